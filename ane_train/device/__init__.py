@@ -1,0 +1,1 @@
+"""The devices that run MIL programs: the Neural Engine and its emulator."""

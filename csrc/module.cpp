@@ -1,0 +1,9 @@
+#include <pybind11/pybind11.h>
+
+namespace ane_train {
+void bind_host(pybind11::module_& module);
+}  // namespace ane_train
+
+PYBIND11_MODULE(_native, module) {
+  ane_train::bind_host(module);
+}
