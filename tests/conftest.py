@@ -1,0 +1,17 @@
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def session_cache(tmp_path_factory):
+    """Keeps fixtures that outlive one test out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANE_TRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache_root(tmp_path_factory, monkeypatch):
+    """Gives each test an empty cache of its own."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("ANE_TRAIN_CACHE", str(folder))
+    return folder
