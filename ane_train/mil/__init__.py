@@ -1,0 +1,36 @@
+"""MIL, the language that the Neural Engine compiles: build it, print it, parse it and check it."""
+
+from ane_train.mil.assemble import build
+from ane_train.mil.blob import BLOB_PATH, read_constant
+from ane_train.mil.checker import Violation, check, check_source, violations
+from ane_train.mil.chips import CHIPS, Chip, chip, chip_for_architecture
+from ane_train.mil.graph import Graph, Value
+from ane_train.mil.ir import BlobRef, Constant, Function, Module, Op, Quantized, Source, TensorType
+from ane_train.mil.merge import merge_blobs
+from ane_train.mil.parser import parse
+
+__all__ = [
+    "BLOB_PATH",
+    "CHIPS",
+    "BlobRef",
+    "Chip",
+    "Constant",
+    "Function",
+    "Graph",
+    "Module",
+    "Op",
+    "Quantized",
+    "Source",
+    "TensorType",
+    "Value",
+    "Violation",
+    "build",
+    "check",
+    "check_source",
+    "chip",
+    "chip_for_architecture",
+    "merge_blobs",
+    "parse",
+    "read_constant",
+    "violations",
+]

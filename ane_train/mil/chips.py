@@ -1,0 +1,176 @@
+"""What is published about each generation of the Neural Engine. docs/hardware-rules.md has the background."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ane_train.errors import Error
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Published timings of one member of a chip family, in seconds, FLOP/s and bytes/s."""
+
+    measured_on: str
+    dispatch_seconds: float
+    """One evaluation of a program that does next to nothing."""
+    matmul_flops: float
+    """A large matmul whose operands both arrive at run time."""
+    baked_flops: float
+    """A large conv or matmul whose weight is in the blob."""
+    bandwidth: float
+    """Streaming weights and ports from memory."""
+    elementwise_bandwidth: float = 17e9
+    """Streaming through a program that has no matmul or conv."""
+    kernel_seconds: float = 0.28e-3
+    """The least that a kernel of training size takes."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    """One generation's limits, arithmetic and speed. `sources` says who published each field."""
+
+    name: str
+    architecture: str
+    speed: Speed
+    max_extent: int
+    """Height and width: the last two axes of any tensor."""
+    max_contraction: int
+    max_conv_inputs: int
+    slice_clip: float | None
+    """A larger magnitude behind a nonzero last-axis slice offset becomes inf. None if slices are exact."""
+    concatenates_offset_slices: bool
+    """Whether a concat of several slices at last-axis offsets gives the right elements."""
+    min_product: float
+    """Smaller products are dropped inside a matmul or conv. 0 if all are kept."""
+    matmul_overflow: Literal["inf", "zero"]
+    """What a sum, or a partial sum, of `matmul_limit` or more becomes."""
+    fp32_io: bool
+    int8_activations: bool
+    max_channels: int = 65536
+    max_ops: int = 2208
+    matmul_limit: float = 32768.0
+    max_loaded_programs: int = 119
+    sources: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+
+_GUIDE = "github.com/sbryngelson/ane-guide"
+_FORGE = "github.com/sbryngelson/ANEForge"
+_PROBES = "github.com/0xCopy/ANE, mlir/README.md"
+_MADERIX = "github.com/maderix/ANE"
+_JULIA = "github.com/pitsianis/AppleNeuralEngine.jl"
+_MINIMAX = "github.com/loading-awesome/MiniMax-H3-Swift, docs/ANE_DIFFERENTIAL_RESULTS.md"
+_TUNED = "github.com/colonelpanichacks/neural-engine, benchmarks.md"
+
+_SOURCES = {
+    "architecture": f"{_GUIDE}; {_JULIA}",
+    "max_extent": f"{_GUIDE}, chapter 17; {_PROBES}",
+    "max_channels": f"{_GUIDE}, chapter 17; {_PROBES}",
+    "max_contraction": f"{_GUIDE}, chapter 4; {_PROBES}",
+    "max_conv_inputs": f"{_PROBES} (measured on M3 Pro; varies with the spatial shape)",
+    "max_ops": f"{_PROBES} (measured on M3 Pro)",
+    "max_loaded_programs": f"{_MADERIX} (119); {_GUIDE}, chapter 14 (about 128)",
+    "slice_clip": f"{_GUIDE}, chapter 3; {_FORGE}",
+    "concatenates_offset_slices": _FORGE,
+    "min_product": f"{_GUIDE}, chapter 3",
+    "matmul_limit": f"{_GUIDE}, chapter 3; {_FORGE}",
+    "matmul_overflow": f"{_GUIDE}, chapter 3; {_FORGE}",
+    "fp32_io": f"{_MADERIX}; {_JULIA}",
+    "int8_activations": f"{_MADERIX}, ane_int8_bench.m; {_PROBES} (both on M3 and later only)",
+}
+
+_M1 = Chip(
+    name="m1",
+    architecture="h13",
+    speed=Speed("M1 family", 0.21e-3, matmul_flops=2.7e12, baked_flops=4.8e12, bandwidth=51e9),
+    max_extent=16384,
+    max_contraction=16384,
+    max_conv_inputs=32512,
+    slice_clip=4094.0,
+    concatenates_offset_slices=False,
+    min_product=2.0**-14,
+    matmul_overflow="inf",
+    fp32_io=False,
+    int8_activations=False,
+    sources={**_SOURCES, "speed": f"{_GUIDE}, chapter 9; {_FORGE}", "fp32_io": f"{_MADERIX}/pull/6"},
+)
+_M2 = replace(
+    _M1,
+    name="m2",
+    architecture="h14",
+    speed=Speed("M2 Pro and Max", 0.15e-3, matmul_flops=3.4e12, baked_flops=3.4e12, bandwidth=60e9),
+    min_product=0.0,
+    fp32_io=True,
+    sources={
+        **_SOURCES,
+        "speed": f"{_JULIA}; {_FORGE}; bandwidth quoted from github.com/Anemll/anemll-bench",
+        "min_product": "not measured; assumed to keep them",
+    },
+)
+_M3 = replace(
+    _M2,
+    name="m3",
+    architecture="h15",
+    speed=Speed("one die of M3 Ultra", 0.185e-3, matmul_flops=3.8e12, baked_flops=5.5e12, bandwidth=120e9),
+    min_product=2.0**-14,
+    matmul_overflow="zero",
+    int8_activations=True,
+    sources={
+        **_SOURCES,
+        "speed": f"{_MINIMAX}; {_MADERIX}; bandwidth of M3 Max quoted from github.com/Anemll/anemll-bench",
+        "slice_clip": "not measured; assumed to clip like M1 and M2",
+        "min_product": _MINIMAX,
+        "matmul_overflow": _MINIMAX,
+    },
+)
+_M4 = Chip(
+    name="m4",
+    architecture="h16",
+    speed=Speed("M4 and M4 Pro", 0.11e-3, matmul_flops=4.2e12, baked_flops=5.4e12, bandwidth=67e9),
+    max_extent=65536,
+    max_contraction=65536,
+    max_conv_inputs=31999,
+    slice_clip=None,
+    concatenates_offset_slices=True,
+    min_product=0.0,
+    matmul_overflow="inf",
+    fp32_io=True,
+    int8_activations=True,
+    sources={
+        **_SOURCES,
+        "speed": f"{_TUNED}; {_MADERIX}; {_FORGE}; the bandwidth is a second-hand figure for the base chip",
+        "max_conv_inputs": f"{_MADERIX} (32000 was refused on M4)",
+        "min_product": "not measured; assumed to keep them, like M5",
+    },
+)
+_M5 = replace(
+    _M4,
+    name="m5",
+    architecture="h17",
+    speed=Speed("M5 Pro and Max", 0.09e-3, matmul_flops=6.9e12, baked_flops=10e12, bandwidth=145e9),
+    sources={
+        **_SOURCES,
+        "speed": f"{_MADERIX}/issues/50; {_FORGE}; {_GUIDE}, chapter 12; matmul_flops by M3's ratio to baked",
+        "max_conv_inputs": "not measured; assumed equal to M4",
+    },
+)
+
+CHIPS: dict[str, Chip] = {facts.name: facts for facts in (_M1, _M2, _M3, _M4, _M5)}
+
+
+def chip(name: str | Chip) -> Chip:
+    """The chip called `m1` to `m5`, in either case."""
+    if isinstance(name, Chip):
+        return name
+    if not isinstance(name, str) or name.lower() not in CHIPS:
+        raise Error(f"unknown chip {name!r}; choose one of {', '.join(CHIPS)} (Pro, Max and Ultra included)")
+    return CHIPS[name.lower()]
+
+
+def chip_for_architecture(architecture: str) -> Chip | None:
+    """The chip that the framework calls, say, `h16` or `h15g`. None for one that is not known."""
+    generation = re.match(r"h\d+", architecture.strip().lower())
+    return next((c for c in CHIPS.values() if generation and c.architecture == generation[0]), None)
