@@ -4,6 +4,7 @@ from ane_train.mil.assemble import build
 from ane_train.mil.blob import BLOB_PATH, read_constant
 from ane_train.mil.checker import Violation, check, check_source, violations
 from ane_train.mil.chips import CHIPS, Chip, chip, chip_for_architecture
+from ane_train.mil.cost import Cost, estimate
 from ane_train.mil.graph import Graph, Value
 from ane_train.mil.ir import BlobRef, Constant, Function, Module, Op, Quantized, Source, TensorType
 from ane_train.mil.merge import merge_blobs
@@ -15,6 +16,7 @@ __all__ = [
     "BlobRef",
     "Chip",
     "Constant",
+    "Cost",
     "Function",
     "Graph",
     "Module",
@@ -29,6 +31,7 @@ __all__ = [
     "check_source",
     "chip",
     "chip_for_architecture",
+    "estimate",
     "merge_blobs",
     "parse",
     "read_constant",

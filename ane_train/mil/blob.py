@@ -1,4 +1,4 @@
-"""Apple's blob file (coremltools, MILBlob/Blob/StorageFormat.hpp): a header, then chunks aligned to 64 bytes."""
+"""Apple's blob file (StorageFormat.hpp in coremltools): a header, then chunks aligned to 64 bytes."""
 
 from __future__ import annotations
 

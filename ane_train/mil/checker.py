@@ -63,7 +63,7 @@ def check(
 
 
 def check_source(source: Source, chip: str | Chip = "m4") -> list[Violation]:
-    """Every rule that a program breaks on a chip, without compiling it. An empty list means that it passes."""
+    """Every rule that a program breaks on a chip, found without compiling. It passes if there is none."""
     if not isinstance(source, Source):
         raise Error(f"expected what build() returns, or Source(text, blobs), not {type(source).__name__}")
     merged = merge_blobs(source)

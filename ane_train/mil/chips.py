@@ -79,6 +79,8 @@ _SOURCES = {
     "matmul_limit": f"{_GUIDE}, chapter 3; {_FORGE}",
     "matmul_overflow": f"{_GUIDE}, chapter 3; {_FORGE}",
     "fp32_io": f"{_MADERIX}; {_JULIA}",
+    "speed.kernel_seconds": f"{_TUNED} (measured on M4 Pro; assumed for the others)",
+    "speed.elementwise_bandwidth": f"{_GUIDE}, chapter 9 (10 to 24 GB/s; assumed for every chip)",
     "int8_activations": f"{_MADERIX}, ane_int8_bench.m; {_PROBES} (both on M3 and later only)",
 }
 

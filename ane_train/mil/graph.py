@@ -1,4 +1,4 @@
-"""The graph builder. Each method checks its operands at once, so an error points at the line that caused it."""
+"""The graph builder. Each method checks its operands at once, so an error points at its cause."""
 
 from __future__ import annotations
 

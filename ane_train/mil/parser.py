@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ def parse(text: str) -> Module:
     """Raises Error with the line at fault. Ops that are not supported are left for the checker to explain."""
     if not isinstance(text, str):
         raise Error(f"MIL text must be a str, not {type(text).__name__}")
+    if not text.isascii() and (stray := re.search("[\ud800-\udfff]", text)):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise Error(f"MIL line {line}: the text is not valid UTF-8")
     parser = _Parser(text)
     try:
         return parser.module()

@@ -12,8 +12,9 @@ from ane_train.mil.ops import REDUCTIONS, SIGNATURES
 
 _HEADER = (
     "program(1.3)\n"
-    '[buildInfo = dict<string, string>({{"coremlc-component-MIL", "3510.2.1"}, {"coremlc-version", "3505.4.1"}, '
-    '{"coremltools-component-milinternal", ""}, {"coremltools-version", "9.0"}})]'
+    '[buildInfo = dict<string, string>({{"coremlc-component-MIL", "3510.2.1"}, '
+    '{"coremlc-version", "3505.4.1"}, {"coremltools-component-milinternal", ""}, '
+    '{"coremltools-version", "9.0"}})]'
 )
 _SCALAR_DTYPES = {bool: "bool", int: "int32", float: "fp16", str: "string"}
 

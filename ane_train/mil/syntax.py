@@ -114,7 +114,7 @@ def _number(text: str, dtype: str) -> Any:
             number = float.fromhex(text) if "x" in text.lower() else float(text)
         except (ValueError, OverflowError):
             number = math.nan
-        if abs(number) < _FLOAT_OVERFLOW[dtype]:
+        if abs(number) < _FLOAT_OVERFLOW[dtype] and text.isascii() and "_" not in text:
             return number
     elif dtype != "bf16" and _INTEGER.fullmatch(text):
         bounds = np.iinfo(NUMPY_DTYPES[dtype])
