@@ -1,0 +1,226 @@
+"""A tokenizer in Hugging Face's files: text to ids and back."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from ane_train.errors import Error
+
+if TYPE_CHECKING:
+    from ane_train.data.chat import ChatTemplate
+
+_SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_REPLACEMENT = "\ufffd"
+
+
+class Tokenizer:
+    """`files` maps names (tokenizer.json, tokenizer_config.json, ...) to their bytes."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        if "tokenizer.json" not in files:
+            raise Error(f"the tokenizer has no tokenizer.json (its files: {', '.join(files) or 'none'})")
+        self.files = dict(files)
+        self._config = self._read_json("special_tokens_map.json") | self._read_json("tokenizer_config.json")
+        self._special_tokens = {
+            name: text for name in _SPECIAL_NAMES if (text := _token_text(self._config.get(name)))
+        }
+        with _failing_as("cannot read tokenizer.json"):
+            self._backend = tokenizers.Tokenizer.from_str(self._read_text("tokenizer.json"))
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        with _failing_as("cannot apply tokenizer_config.json"):
+            self._apply_config()
+            self.start_ids: list[int] = self._leading_special_ids()
+        self.vocab_size: int = max([*self._backend.get_vocab().values(), *self.start_ids], default=-1) + 1
+        listed = self._read_json("generation_config.json").get("eos_token_id")
+        self._end_ids = [
+            token
+            for token in [
+                self._backend.token_to_id(self._special_tokens.get("eos_token", "")),
+                *(listed if isinstance(listed, list) else [listed]),
+            ]
+            if type(token) is int and 0 <= token < self.vocab_size
+        ]
+        self.end_id: int | None = self._end_ids[0] if self._end_ids else None
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """The ids of `text`; with `start`, after the BOS token if this tokenizer uses one."""
+        return (self.start_ids if start else []) + self.encode_many([text])[0]
+
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, with nothing added, on all cores."""
+        with _failing_as("cannot tokenise the text"):
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, with nothing added, and the characters that each one covers."""
+        with _failing_as("cannot tokenise the text"):
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
+        """The ids that a reply follows. `chat=None` uses the chat template if there is one."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Error(f"the prompt is not valid Unicode at character {error.start + 1}") from None
+        if chat or (chat is None and self.has_chat_template):
+            rendered = self.chat_template.render([{"role": "user", "content": text}], open_reply=True)
+            return self.encode(rendered, start=False)
+        # With no BOS, an empty prompt starts where training documents do: after an end token.
+        return self.encode(text) or self._end_ids[:1]
+
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        """The text of `ids`. Ids that only a model's larger vocabulary has give no text."""
+        known = [int(token) for token in ids if 0 <= token < self.vocab_size]
+        with _failing_as("cannot decode the tokens"):
+            return self._backend.decode(known, skip_special_tokens=not keep_special)
+
+    def stream_decoder(self, prompt: Sequence[int] = ()) -> "StreamDecoder":
+        """Give `prompt` where the text continues it, so that the first word keeps its space."""
+        return StreamDecoder(self, prompt)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a reply: the declared ones, and the chat template's end marker."""
+        stops = set(self._end_ids)
+        if self.has_chat_template:
+            try:
+                marker = self.encode(self.chat_template.end_marker, start=False)
+            except Error:  # A template that cannot render must not stop plain generation.
+                marker = []
+            stops.update(set(marker) & self._backend.get_added_tokens_decoder().keys())
+        return frozenset(stops)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._template_sources)
+
+    @cached_property
+    def chat_template(self) -> "ChatTemplate":
+        from ane_train.data.chat import ChatTemplate
+
+        if not self.has_chat_template:
+            raise Error(
+                "the tokenizer has no chat template; use an instruction-tuned model, "
+                "or name its tokenizer with --tokenizer"
+            )
+        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        return ChatTemplate(self._template_sources, self._special_tokens, added)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def _template_sources(self) -> dict[str, str]:
+        if "chat_template.jinja" in self.files:
+            return {"default": self._read_text("chat_template.jinja")}
+        match self._config.get("chat_template"):
+            case None | "":
+                return {}
+            case str(source):
+                return {"default": source}
+            case list(entries) if all(isinstance(entry, dict) for entry in entries):
+                return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
+        raise Error("tokenizer_config.json: chat_template must be text or a list of named templates")
+
+    def _apply_config(self) -> None:
+        """Makes the changes that transformers makes to tokenizer.json as it loads."""
+        backend = self._backend
+        listed = self._config.get("added_tokens_decoder") or {}
+        for key in sorted(listed, key=int):
+            if backend.token_to_id(listed[key]["content"]) is None:
+                backend.add_tokens([tokenizers.AddedToken(**listed[key])])
+        present = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens(
+            [
+                text
+                for text in self._special_tokens.values()
+                if text not in present and backend.token_to_id(text) is not None
+            ]
+        )
+        is_llama = str(self._config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if is_llama and getattr(backend.model, "byte_fallback", False):
+            scheme = "always" if self._config.get("legacy") else "first"
+            if self._config.get("add_prefix_space") is False:
+                scheme = "never"
+            backend.normalizer = None
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+    def _leading_special_ids(self) -> list[int]:
+        encoding = self._backend.encode("a")
+        owners = encoding.sequence_ids
+        return encoding.ids[: owners.index(0)] if 0 in owners else encoding.ids[:1]
+
+    def _read_text(self, name: str) -> str:
+        try:
+            return self.files[name].decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise Error(f"{name}: byte {error.start} is not UTF-8") from None
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        if name not in self.files:
+            return {}
+        try:
+            content = json.loads(self.files[name])
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise Error(f"{name} must hold a JSON object")
+        return content
+
+
+class StreamDecoder:
+    """Turns ids into text as they arrive, holding back a character until all its bytes have come."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        # A token's text depends on the one before it, so each is decoded behind the last ones shown.
+        self._shown = list(prompt[-8:])
+        self._held: list[int] = []
+
+    def step(self, token: int) -> str:
+        """The text that `token` completes, which may be empty."""
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith(_REPLACEMENT):
+            return ""
+        self._shown, self._held = self._held, []
+        return text
+
+    def flush(self) -> str:
+        """The text still held back, without its unfinished character."""
+        text = self._held_text().rstrip(_REPLACEMENT)
+        self._held = []
+        return text
+
+    def _held_text(self) -> str:
+        before, after = self._decode(self._shown), self._decode(self._shown + self._held)
+        if after.startswith(before) and not before.endswith(_REPLACEMENT):
+            return after[len(before) :]
+        return self._decode(self._held)
+
+
+def _token_text(entry: object) -> str | None:
+    text = entry.get("content") if isinstance(entry, dict) else entry
+    return text if isinstance(text, str) else None
+
+
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    """The library raises bare Exceptions, and its panics are not even those."""
+    try:
+        yield
+    except Error:
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise Error(f"{what}: {error}") from None
