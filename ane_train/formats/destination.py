@@ -1,0 +1,91 @@
+"""Puts an export in place whole, replacing an earlier export's files and nobody else's."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ane_train.errors import Error
+from ane_train.formats.files import json_bytes, read_object, reading
+
+_MANIFEST = ".ane_train_export.json"
+_FORMAT_VERSION = 1
+
+
+@contextmanager
+def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path]:
+    """Yield an empty folder whose files move to `folder` if the block succeeds.
+
+    `entry` is the file without which no reader opens the export. Someone else's file under a `reserved`
+    name would be overwritten, or be read as part of the export, so it stops the export before it starts.
+    """
+    staging = None
+    try:
+        exists = folder.exists()
+        if exists and not folder.is_dir():
+            raise Error(f"{folder} is a file; an export needs a folder")
+        earlier = _earlier_files(folder)
+        _refuse_foreign(folder, set(reserved) - earlier)
+        staging = (folder if exists else folder.parent) / f".ane_train_partial_{secrets.token_hex(4)}"
+        staging.mkdir(parents=True)
+        yield staging
+        written = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
+        _write_manifest(staging / _MANIFEST, written)
+        for name in (*written, _MANIFEST):
+            _flush(staging / name)
+        if exists:
+            _move_into(folder, staging, written, earlier, entry)
+        else:
+            staging.rename(folder)
+    except OSError as error:
+        raise Error(f"cannot write {folder}: {error.strerror or error}") from error
+    finally:
+        if staging:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    path = folder / _MANIFEST
+    if not path.exists():
+        return set()
+    with reading(path):
+        manifest = read_object(path)
+        names = manifest.get("files")
+        if manifest.get("format_version") != _FORMAT_VERSION or not isinstance(names, list):
+            raise Error("is damaged or from another version of ane_train; export to a new folder")
+    # Only what is really inside the folder counts, whatever the list says.
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    inside = [path for path in paths if path.parent == folder or not path.parent.is_symlink()]
+    return {name for path in inside if (name := path.relative_to(folder).as_posix()) in names}
+
+
+def _refuse_foreign(folder: Path, names: set[str]) -> None:
+    if foreign := sorted(name for name in names if os.path.lexists(folder / name)):
+        raise Error(
+            f"{folder} already holds {', '.join(foreign)}, which no export wrote; "
+            "choose another folder, or remove them first"
+        )
+
+
+def _move_into(folder: Path, staging: Path, written: set[str], earlier: set[str], entry: str) -> None:
+    _refuse_foreign(folder, written - earlier)
+    _write_manifest(staging / "both", written | earlier)
+    (staging / "both").replace(folder / _MANIFEST)
+    # The entry goes first and comes back last, so a reader never sees two exports mixed.
+    for name in sorted((earlier - written) | (earlier & {entry}), key=lambda name: name != entry):
+        (folder / name).unlink()
+    for name in sorted(written, key=lambda name: name == entry):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)
+    (staging / _MANIFEST).replace(folder / _MANIFEST)
+
+
+def _write_manifest(path: Path, names: set[str]) -> None:
+    path.write_bytes(json_bytes({"format_version": _FORMAT_VERSION, "files": sorted(names)}))
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

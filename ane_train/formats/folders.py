@@ -1,0 +1,69 @@
+"""A folder of model files, on disk or on the Hugging Face hub."""
+
+import logging
+import os
+from pathlib import Path
+
+from ane_train.errors import Error
+from ane_train.formats.files import reading
+
+_HUB_TIMEOUT_SECONDS = 10
+
+
+class Folder:
+    """`name` opens the same folder again from anywhere; `files` lists what is in it."""
+
+    def __init__(self, name: str, files: set[str], root: Path | None) -> None:
+        self.name, self.files, self.root = name, files, root
+
+    @classmethod
+    def on_disk(cls, root: Path, name: str | None = None) -> "Folder":
+        with reading(root):
+            return cls(name or os.path.abspath(root), set(os.listdir(root)), root)
+
+    @classmethod
+    def on_hub(cls, repository: str) -> "Folder":
+        """Lists the repository, or its cached copy if the hub does not answer. Downloads nothing yet."""
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+
+        try:
+            listing = hub.model_info(repository, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
+            return cls(repository, {entry.rfilename for entry in listing}, None)
+        except Exception as error:  # the client lets through whatever its HTTP library raises
+            for marker in ("config.json", "adapter_config.json", "tokenizer.json"):
+                cached = hub.try_to_load_from_cache(repository, marker)
+                if isinstance(cached, str):
+                    if not isinstance(error, errors.OfflineModeIsEnabled):
+                        notice = "Using the cached copy of %s, because the hub did not list it (%s)"
+                        logging.getLogger("ane_train").warning(notice, repository, _summary(error))
+                    return cls.on_disk(Path(cached).parent, repository)
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404):
+                cause = "the Hugging Face hub has no such model (for a private one, run `hf auth login`)"
+            else:
+                cause = f"the Hugging Face hub cannot be reached ({_summary(error)})"
+            raise Error(f"{repository}: no such file or folder, and {cause}") from error
+
+    def place(self, file: str) -> str:
+        """How a message names one of the files."""
+        return f"{self.name}/{file}"
+
+    def fetch(self, file: str) -> Path:
+        """The file's path on disk, after downloading it if need be."""
+        if file not in self.files:
+            raise Error("the file is missing")
+        if self.root is not None:
+            return self.root / file
+        import huggingface_hub as hub
+
+        try:
+            return Path(hub.hf_hub_download(self.name, file))
+        except hub.errors.GatedRepoError as error:
+            raise Error("the model is gated: accept its terms on the hub and run `hf auth login`") from error
+        except Exception as error:  # as above
+            raise Error(f"the download failed ({_summary(error)})") from error
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,154 @@
+"""Reads a model, its configuration, a tokenizer or an adapter from wherever a name points."""
+
+import logging
+from pathlib import Path
+
+from ane_train.errors import Error
+from ane_train.formats import huggingface, huggingface_tokenizer, llama2c, llama2c_tokenizer, peft, sentencepiece
+from ane_train.formats.files import read_small_file, reading
+from ane_train.formats.folders import Folder
+from ane_train.formats.sources import Source, checkpoint_reader, locate
+from ane_train.model import PRESETS, Adapter, Model, ModelConfig
+
+
+def load(source: Source, *, seed: int = 42, scratch: bool = False) -> Model:
+    """Load a preset, a Hugging Face id, a model, adapter or run folder, or a llama2.c or maderix/ANE file.
+
+    A preset gets random weights from `seed`. With `scratch`, any other source does too, and keeps only
+    its shape and its tokenizer.
+    """
+    if isinstance(source, str) and source in PRESETS:
+        return Model.random(PRESETS[source], seed, source)
+    place = locate(source, PRESETS)
+    if not scratch:
+        return _read_model(place)
+    config = _read_config(place)
+    model = Model.random(config, seed, place.name if isinstance(place, Folder) else str(place))
+    model.tokenizer_files = _tokenizer_of(place)
+    return model
+
+
+def peek_config(source: Source) -> ModelConfig:
+    """The configuration that `load` would give, without reading or downloading weights."""
+    if isinstance(source, str) and source in PRESETS:
+        return PRESETS[source]
+    return _read_config(locate(source, PRESETS))
+
+
+def read_adapter(source: Source, model: Model) -> Adapter:
+    """Read a PEFT adapter, from a folder or the hub, and attach it to `model`."""
+    place = locate(source)
+    if not isinstance(place, Folder):
+        raise Error(f"{place} is a file; give the folder that holds {peft.CONFIG}")
+    return _attach_adapter(place, model)
+
+
+def read_tokenizer(source: Source) -> dict[str, bytes]:
+    """Tokenizer files from a tokenizer.json, .model or .bin file, a folder or a Hugging Face id."""
+    place = locate(source)
+    if isinstance(place, Path):
+        return _read_tokenizer_file(Folder.on_disk(place.parent), place.name)
+    if files := _tokenizer_of(place):
+        return files
+    raise Error(f"{place.name}: has no tokenizer.json, tokenizer.model or tokenizer.bin")
+
+
+def _read_config(place: Folder | Path) -> ModelConfig:
+    if isinstance(place, Path):
+        reader = checkpoint_reader(place)
+        with reading(place):
+            return reader.read_config(place)
+    if huggingface.CONFIG in place.files:
+        return huggingface.read_config(place)
+    return _read_config(_weights_behind(place))
+
+
+def _read_model(place: Folder | Path) -> Model:
+    if isinstance(place, Path):
+        config, tokenizer_files = _read_config(place), _tokenizer_of(place)
+        with reading(place):
+            parameters = checkpoint_reader(place).read_parameters(place)
+        return Model(config, parameters, str(place), pretrained=True, tokenizer_files=tokenizer_files)
+    if _has_own_weights(place):
+        model = huggingface.read_model(place)
+    else:
+        model = _read_model(_weights_behind(place))
+    if peft.CONFIG in place.files:
+        _attach_adapter(place, model)
+        model.name = place.name
+        model.tokenizer_files = huggingface_tokenizer.read_files(place) or model.tokenizer_files
+    return model
+
+
+def _has_own_weights(folder: Folder) -> bool:
+    """Some trainers leave the base's config.json beside an adapter."""
+    if peft.CONFIG in folder.files:
+        return huggingface.CONFIG in folder.files and bool({huggingface.WEIGHTS, huggingface.INDEX} & folder.files)
+    return huggingface.CONFIG in folder.files
+
+
+def _weights_behind(folder: Folder) -> Folder | Path:
+    """For a folder that is no transformers model: an adapter's base, or an exported llama2.c file."""
+    if peft.CONFIG in folder.files:
+        name = peft.read_base_name(folder)
+        bundled = folder.root / peft.BUNDLED_BASE if folder.root else None
+        if bundled and Path(name).name == peft.BUNDLED_BASE and bundled.is_dir():
+            return Folder.on_disk(bundled)  # wherever the folder has moved since
+        with reading(f"{folder.place(peft.CONFIG)}: base_model_name_or_path"):
+            base = locate(name)
+            if isinstance(base, Folder) and peft.CONFIG in base.files:
+                raise Error(f"{name} is itself an adapter; merge it into its own base first")
+        return base
+    if llama2c.FILE_NAME in folder.files:
+        with reading(folder.place(llama2c.FILE_NAME)):
+            return folder.fetch(llama2c.FILE_NAME)
+    raise Error(f"{folder.name}: is not a model, adapter or run folder: it has no {huggingface.CONFIG}")
+
+
+def _attach_adapter(folder: Folder, model: Model) -> Adapter:
+    if model.adapter:
+        raise Error(f"{model.name} already has an adapter; call merge_adapter() before adding another")
+    model.adapter = peft.read_adapter(folder, model.config)
+    model.revision += 1
+    return model.adapter
+
+
+def _tokenizer_of(place: Folder | Path) -> dict[str, bytes]:
+    if isinstance(place, Path):
+        return _tokenizer_beside(place)
+    if files := huggingface_tokenizer.read_files(place):
+        return files
+    if llama2c_tokenizer.FILE_NAME in place.files:
+        return _read_tokenizer_file(place, llama2c_tokenizer.FILE_NAME)
+    if peft.CONFIG in place.files:
+        return _tokenizer_of(_weights_behind(place))
+    return {}
+
+
+def _tokenizer_beside(checkpoint: Path) -> dict[str, bytes]:
+    """A model that is one file names no tokenizer, so take the first in its folder that fits."""
+    vocab_size = _read_config(checkpoint).vocab_size
+    folder = Folder.on_disk(checkpoint.parent)
+    custom = (f"tok{vocab_size}.bin", f"tok{vocab_size}.model")  # as llama2.c names the ones it trains
+    usual = (huggingface_tokenizer.TOKENIZER, llama2c_tokenizer.FILE_NAME, huggingface_tokenizer.SENTENCEPIECE)
+    for file in (*custom, *usual):
+        if file in folder.files:
+            files = _read_tokenizer_file(folder, file)
+            with reading(folder.place(file)):
+                size = huggingface_tokenizer.load_tokenizer(files).get_vocab_size()
+            if size <= vocab_size:
+                return files
+            logging.getLogger("ane_train").warning(
+                "%s is not used: it has %d tokens, and the model has %d", folder.place(file), size, vocab_size
+            )
+    return {}
+
+
+def _read_tokenizer_file(folder: Folder, file: str) -> dict[str, bytes]:
+    if file in (huggingface_tokenizer.TOKENIZER, huggingface_tokenizer.SENTENCEPIECE):
+        return huggingface_tokenizer.read_files(folder, file)
+    with reading(folder.place(file)):
+        content = read_small_file(folder.fetch(file))
+        if file.endswith(".json") or content.lstrip().startswith(b'{"'):
+            return {huggingface_tokenizer.TOKENIZER: huggingface_tokenizer.checked_tokenizer(content)}
+        return (sentencepiece if file.endswith(".model") else llama2c_tokenizer).convert(content)

@@ -1,0 +1,69 @@
+"""LoRA: a low-rank change to chosen projections, W + (alpha / rank) B A."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ane_train.errors import Error
+from ane_train.model.config import PROJECTIONS, ModelConfig, Shapes, require_count, require_positive
+from ane_train.model.parameters import generator, uniform
+
+_LARGEST_RANK = 4096
+
+
+@dataclass(eq=False)
+class Adapter:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
+    parameters: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        require_count("the LoRA rank", self.rank, _LARGEST_RANK)
+        self.alpha = require_positive("the LoRA alpha", self.alpha)
+        self.targets = _in_block_order(self.targets)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def parameter_shapes(self, config: ModelConfig) -> Shapes:
+        shapes: Shapes = {}
+        for layer in range(config.num_hidden_layers):
+            for target in self.targets:
+                outputs, inputs = config.projection_shape(target)
+                module = f"model.layers.{layer}.{PROJECTIONS[target]}"
+                shapes[f"{module}.lora_A.weight"] = (self.rank, inputs)
+                shapes[f"{module}.lora_B.weight"] = (outputs, self.rank)
+        return shapes
+
+    def initialise(self, config: ModelConfig, seed: int) -> None:
+        """Draw A as PEFT does. B is zero, so the model's outputs start unchanged."""
+        random = generator(seed)
+        for name, shape in self.parameter_shapes(config).items():
+            if ".lora_A." in name:
+                self.parameters[name] = uniform(random, shape, 1 / math.sqrt(shape[1]))
+            else:
+                self.parameters[name] = np.zeros(shape, np.float32)
+
+    def change_to(self, name: str) -> np.ndarray | None:
+        """What the adapter adds to the model's parameter `name`, if anything."""
+        module = name.removesuffix(".weight")
+        down = self.parameters.get(f"{module}.lora_A.weight")
+        if down is None:
+            return None
+        up = self.parameters[f"{module}.lora_B.weight"]
+        return (self.scale * np.asarray(up, np.float32)) @ np.asarray(down, np.float32)
+
+
+def _in_block_order(targets: Iterable[str]) -> tuple[str, ...]:
+    chosen = [targets] if isinstance(targets, str) else list(targets)
+    choices = ", ".join(PROJECTIONS)
+    if not chosen:
+        raise Error(f"LoRA needs at least one target among {choices}")
+    for target in chosen:
+        if not isinstance(target, str) or target not in PROJECTIONS:
+            raise Error(f"LoRA cannot target {target!r:.80}; the targets are {choices}")
+    return tuple(name for name in PROJECTIONS if name in chosen)

@@ -1,0 +1,102 @@
+"""A model: its configuration, weights, tokenizer files and adapter."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ane_train.errors import Error
+from ane_train.model.adapter import Adapter
+from ane_train.model.config import PROJECTIONS, ModelConfig, writes_to_residual
+from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """Weights are [out, in] under transformers' names, in their stored dtype until they are trained."""
+
+    config: ModelConfig
+    parameters: dict[str, np.ndarray]
+    name: str = "model"
+    pretrained: bool = False
+    tokenizer_files: dict[str, bytes] = field(default_factory=dict)
+    adapter: Adapter | None = None
+    # The hub id or transformers folder that holds these very weights; an exported adapter points to it.
+    origin: str | None = None
+    # Whoever changes weights adds 1, so that staged copies are refreshed.
+    revision: int = 0
+    _flat: tuple[Adapter | None, FlatParameters] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        check_shapes(shapes_of(self.parameters), self.config.parameter_shapes())
+        if self.adapter:
+            check_shapes(shapes_of(self.adapter.parameters), self.adapter.parameter_shapes(self.config))
+
+    def __repr__(self) -> str:
+        adapter = f", LoRA rank {self.adapter.rank}" if self.adapter else ""
+        size = f"{self.config.parameter_count():,} parameters"
+        return f"<Model {self.name}: {self.config.model_type}, {size}{adapter}>"
+
+    @classmethod
+    def random(cls, config: ModelConfig, seed: int = 42, name: str = "model") -> "Model":
+        return cls(config, initial_parameters(config, seed), name)
+
+    def add_adapter(
+        self,
+        rank: int,
+        alpha: float | None = None,
+        targets: Iterable[str] = tuple(PROJECTIONS),
+        seed: int = 42,
+    ) -> Adapter:
+        """Freeze the weights and add LoRA matrices. `alpha` defaults to twice the rank."""
+        if self.adapter:
+            raise Error(f"{self.name} already has an adapter; call merge_adapter() before adding another")
+        chosen = (targets,) if isinstance(targets, str) else tuple(targets)
+        adapter = Adapter(rank, 2 * rank if alpha is None else alpha, chosen)
+        adapter.initialise(self.config, seed)
+        self.adapter = adapter
+        self.revision += 1
+        return adapter
+
+    def merge_adapter(self) -> None:
+        """Add the adapter into the weights, in fp32, and drop it."""
+        if not self.adapter:
+            raise Error(f"{self.name} has no adapter to merge")
+        for name in self.parameters:
+            self.parameters[name] = self._merged(name)
+        self.adapter = self.origin = self._flat = None
+        self.revision += 1
+
+    def trainable(self) -> FlatParameters:
+        """The adapter's parameters, or else all, in one fp32 buffer that the model's arrays then view."""
+        if self.adapter:
+            tensors, shapes = self.adapter.parameters, self.adapter.parameter_shapes(self.config)
+        else:
+            tensors, shapes = self.parameters, self.config.parameter_shapes()
+            self.origin = None
+        if self._flat is None or self._flat[0] is not self.adapter:
+            self._flat = (self.adapter, FlatParameters(shapes))
+        flat = self._flat[1]
+        flat.adopt(tensors)
+        return flat
+
+    def plain_weight(self, name: str) -> np.ndarray:
+        """A parameter in fp32 for a program that knows neither adapters nor the residual scale."""
+        weight = np.asarray(self._merged(name), np.float32)
+        if self.config.residual_scale != 1 and writes_to_residual(name):
+            return weight * np.float32(self.config.residual_scale)
+        return weight
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write an fp32 folder that transformers loads, with any adapter merged into the copy."""
+        from ane_train.formats import export  # formats builds Models, so it cannot be imported first
+
+        export(self, folder, "hf")
+
+    def _merged(self, name: str) -> np.ndarray:
+        change = self.adapter.change_to(name) if self.adapter else None
+        if change is None:
+            return self.parameters[name]
+        change += np.asarray(self.parameters[name], np.float32)
+        return change

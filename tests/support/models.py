@@ -1,0 +1,73 @@
+"""Small transformers models that break every symmetry a wrong implementation could hide behind."""
+
+import torch
+import transformers
+
+import ane_train
+
+KINDS = ("llama", "llama3", "qwen2", "qwen3")
+
+_SHAPE = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 320,
+    "max_position_embeddings": 2048,
+}
+# The short original context puts frequencies in all three of Llama 3's bands within a few dozen tokens.
+_LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_SETTINGS = {
+    "llama": {"rms_norm_eps": 1e-5, "tie_word_embeddings": False},
+    "llama3": {"rope_theta": 5e5, "rope_scaling": _LLAMA3_SCALING, "tie_word_embeddings": True},
+    "qwen2": {"rope_theta": 1e6, "tie_word_embeddings": False},
+    "qwen3": {"rope_theta": 1e6, "tie_word_embeddings": True},
+}
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def random_reference(kind="llama", seed=0, **config_overrides):
+    """An fp32 model with uneven norm gains and biases. Llama and Qwen2 are untied, the others tied."""
+    settings = _SHAPE | _SETTINGS[kind] | config_overrides
+    if settings.get("rope_scaling"):
+        settings["rope_scaling"] = dict(settings["rope_scaling"])  # transformers writes into it
+    config = transformers.AutoConfig.for_model("llama" if kind == "llama3" else kind, **settings)
+    reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    random = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in reference.named_parameters():
+            if "norm" in name:
+                parameter.uniform_(0.5, 1.5, generator=random)
+            elif name.endswith(".bias"):
+                parameter.normal_(0, 0.2, generator=random)
+            else:
+                parameter.normal_(0, 0.7 * parameter.shape[1] ** -0.5, generator=random)
+    return reference.float().eval()
+
+
+def load_reference(reference, folder):
+    reference.save_pretrained(folder)
+    return ane_train.load(folder)
+
+
+def reference_logits(reference, tokens):
+    with torch.no_grad():
+        return reference(torch.as_tensor(tokens, dtype=torch.long)).logits.numpy()
+
+
+def saved_logits(folder, tokens):
+    """The logits that transformers computes from a saved folder, which must load with nothing left over."""
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return reference_logits(loaded, tokens)
