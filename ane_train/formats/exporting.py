@@ -69,5 +69,7 @@ def _bundle_base(model: Model, staging: Path, target: Path) -> str:
 def _write_llama2c(model: Model, staging: Path, quantised: bool) -> None:
     llama2c.write_model(model, staging / llama2c.FILE_NAME, quantised)
     if model.tokenizer_files:
-        llama2c_tokenizer.write(model.tokenizer_files, model.config.vocab_size, staging / llama2c_tokenizer.FILE_NAME)
+        llama2c_tokenizer.write(
+            model.tokenizer_files, model.config.vocab_size, staging / llama2c_tokenizer.FILE_NAME
+        )
         huggingface_tokenizer.write_files(model.tokenizer_files, staging)

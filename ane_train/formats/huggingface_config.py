@@ -79,9 +79,10 @@ def _refuse_unimplemented(settings: dict[str, Any], model_type: str) -> None:
     for name in ("quantization_config", "quantization"):
         if settings.get(name):
             raise Error(f"{name}: quantised weights are not read; use the model's fp32, fp16 or bf16 release")
-    if settings.get("architectures") not in (None, [], [_ARCHITECTURES[model_type]]):
-        if settings["architectures"] != ["LLaMAForCausalLM"]:  # the first conversions' spelling
-            raise _not_implemented("architectures", settings["architectures"])
+    # Case aside, because the first conversions of Llama wrote "LLaMA".
+    named = settings.get("architectures")
+    if named and str(named).lower() != str([_ARCHITECTURES[model_type]]).lower():
+        raise _not_implemented("architectures", named)
     if settings.get("auto_map"):
         raise Error("auto_map: the model asks for code of its own, which is never run")
     for name, neutral in _NEUTRAL_VALUES.items():

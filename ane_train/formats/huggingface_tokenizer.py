@@ -26,7 +26,9 @@ _USUAL_TOKENS = {
 
 def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]:
     """The folder's tokenizer files, or none. `tokenizer` names the one file to take the vocabulary from."""
-    chosen = [tokenizer] if tokenizer else [file for file in (TOKENIZER, SENTENCEPIECE) if file in folder.files]
+    chosen = (
+        [tokenizer] if tokenizer else [file for file in (TOKENIZER, SENTENCEPIECE) if file in folder.files]
+    )
     if not chosen:
         if "vocab.json" in folder.files:
             logging.getLogger("ane_train").warning(
@@ -53,7 +55,9 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
     if _GENERATION not in files and "config.json" in folder.files:
         with reading(folder.place("config.json")):
             settings = read_object(folder.fetch("config.json"))
-        if ids := {f"{role}_id": settings[f"{role}_id"] for role in _ROLES if settings.get(f"{role}_id") is not None}:
+        if ids := {
+            f"{role}_id": settings[f"{role}_id"] for role in _ROLES if settings.get(f"{role}_id") is not None
+        }:
             files[_GENERATION] = json_bytes(ids)
     return files
 

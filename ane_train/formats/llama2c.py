@@ -154,7 +154,9 @@ def check_writable(config: ModelConfig) -> None:
         if getattr(config, name) != value
     ]
     if faults:
-        raise Error(f"llama2.c's format cannot express {', '.join(faults)}; export with the format hf instead")
+        raise Error(
+            f"llama2.c's format cannot express {', '.join(faults)}; export with the format hf instead"
+        )
 
 
 def write_model(model: Model, path: Path, quantised: bool) -> None:
@@ -172,7 +174,9 @@ def write_model(model: Model, path: Path, quantised: bool) -> None:
     with path.open("wb") as file:
         file.write(header)
         for name, shape in layout.sections().items():
-            weight = _rope_tables(config) if name == _ROPE_TABLES else check_finite(name, model.plain_weight(name))
+            weight = (
+                _rope_tables(config) if name == _ROPE_TABLES else check_finite(name, model.plain_weight(name))
+            )
             if is_rotated(name):
                 weight = halves_to_pairs(weight, config.head_dim)
             for array in _quantise(weight, layout.group_size) if layout.is_quantised(shape) else [weight]:

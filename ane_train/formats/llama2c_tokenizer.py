@@ -32,7 +32,9 @@ def convert(content: bytes) -> dict[str, bytes]:
     """A tokenizer.json, with its settings, that gives the ids of run.c."""
     records = _records(content)
     if [text.strip() for _, text in records[: len(_FIRST_TOKENS)]] != [t.encode() for t in _FIRST_TOKENS]:
-        raise Error("does not start with <unk>, <s>, </s> and the 256 byte tokens, as a llama2.c tokenizer does")
+        raise Error(
+            "does not start with <unk>, <s>, </s> and the 256 byte tokens, as a llama2.c tokenizer does"
+        )
     pieces = [Piece(text, 0, special=text in _SPECIALS) for text in _FIRST_TOKENS]
     for score, text in records[len(pieces) :]:
         try:
@@ -53,7 +55,12 @@ def _records(content: bytes) -> list[tuple[float, bytes]]:
     while position < len(content):
         start = position + _RECORD.size
         score, length = _RECORD.unpack(content[position:start].ljust(_RECORD.size, b"\0"))
-        if start + length > len(content) or length > longest or math.isnan(score) or len(records) == MOST_PIECES:
+        if (
+            start + length > len(content)
+            or length > longest
+            or math.isnan(score)
+            or len(records) == MOST_PIECES
+        ):
             raise Error(f"token {len(records)}, at byte {position}, is cut short or damaged")
         position = start + length
         records.append((score, content[start:position]))

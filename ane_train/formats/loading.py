@@ -4,7 +4,14 @@ import logging
 from pathlib import Path
 
 from ane_train.errors import Error
-from ane_train.formats import huggingface, huggingface_tokenizer, llama2c, llama2c_tokenizer, peft, sentencepiece
+from ane_train.formats import (
+    huggingface,
+    huggingface_tokenizer,
+    llama2c,
+    llama2c_tokenizer,
+    peft,
+    sentencepiece,
+)
 from ane_train.formats.files import read_small_file, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.sources import Source, checkpoint_reader, locate
@@ -69,10 +76,7 @@ def _read_model(place: Folder | Path) -> Model:
         with reading(place):
             parameters = checkpoint_reader(place).read_parameters(place)
         return Model(config, parameters, str(place), pretrained=True, tokenizer_files=tokenizer_files)
-    if _has_own_weights(place):
-        model = huggingface.read_model(place)
-    else:
-        model = _read_model(_weights_behind(place))
+    model = huggingface.read_model(place) if _has_own_weights(place) else _read_model(_weights_behind(place))
     if peft.CONFIG in place.files:
         _attach_adapter(place, model)
         model.name = place.name
@@ -83,7 +87,9 @@ def _read_model(place: Folder | Path) -> Model:
 def _has_own_weights(folder: Folder) -> bool:
     """Some trainers leave the base's config.json beside an adapter."""
     if peft.CONFIG in folder.files:
-        return huggingface.CONFIG in folder.files and bool({huggingface.WEIGHTS, huggingface.INDEX} & folder.files)
+        return huggingface.CONFIG in folder.files and bool(
+            {huggingface.WEIGHTS, huggingface.INDEX} & folder.files
+        )
     return huggingface.CONFIG in folder.files
 
 
@@ -130,7 +136,11 @@ def _tokenizer_beside(checkpoint: Path) -> dict[str, bytes]:
     vocab_size = _read_config(checkpoint).vocab_size
     folder = Folder.on_disk(checkpoint.parent)
     custom = (f"tok{vocab_size}.bin", f"tok{vocab_size}.model")  # as llama2.c names the ones it trains
-    usual = (huggingface_tokenizer.TOKENIZER, llama2c_tokenizer.FILE_NAME, huggingface_tokenizer.SENTENCEPIECE)
+    usual = (
+        huggingface_tokenizer.TOKENIZER,
+        llama2c_tokenizer.FILE_NAME,
+        huggingface_tokenizer.SENTENCEPIECE,
+    )
     for file in (*custom, *usual):
         if file in folder.files:
             files = _read_tokenizer_file(folder, file)

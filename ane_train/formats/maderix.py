@@ -35,7 +35,9 @@ def read_config(path: Path) -> ModelConfig:
         head = file.read(_HEADER.size)
     if len(head) < _HEADER.size:
         raise Error("is cut short inside its maderix/ANE header")
-    _, version, layers, vocabulary, width, inner, heads, positions, kv_heads, head_dim, queries = _HEADER.unpack(head)
+    _, version, layers, vocabulary, width, inner, heads, positions, kv_heads, head_dim, queries = (
+        _HEADER.unpack(head)
+    )
     size = path.stat().st_size
     if version == 2:
         count = layers * (4 * width * width + 3 * width * inner + 2 * width) + (vocabulary + 1) * width

@@ -40,7 +40,9 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
 def _read_settings(folder: Folder) -> dict[str, Any]:
     settings = read_object(folder.fetch(CONFIG))
     if "lora_parameters" in settings:
-        raise Error("this is an mlx-lm adapter, which is not read; merge it with mlx_lm.fuse and load the result")
+        raise Error(
+            "this is an mlx-lm adapter, which is not read; merge it with mlx_lm.fuse and load the result"
+        )
     if settings.get("peft_type") != "LORA":
         raise Error(f"peft_type {settings.get('peft_type')!r:.60} is not implemented; only 'LORA' is")
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
@@ -59,7 +61,9 @@ def read_base_name(folder: Folder) -> str:
     with reading(folder.place(CONFIG)):
         name = _read_settings(folder).get("base_model_name_or_path")
         if not name or not isinstance(name, str):
-            raise Error("base_model_name_or_path does not name the base model; set it to a hub id or a folder")
+            raise Error(
+                "base_model_name_or_path does not name the base model; set it to a hub id or a folder"
+            )
         return name
 
 
@@ -83,7 +87,7 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
             adapter.parameters[name] = stored / _folded_scale(name, config)
     if settings.get("lora_dropout"):
         logging.getLogger("ane_train").warning(
-            "%s: lora_dropout = %s is not implemented. Outputs are the same; further training has no dropout.",
+            "%s: lora_dropout = %s is not implemented. Outputs are the same; more training has no dropout.",
             folder.place(CONFIG),
             settings["lora_dropout"],
         )

@@ -32,7 +32,16 @@ def tokenizer_files(
     add_prefix: bool = True,
     squeeze_spaces: bool = False,
 ) -> dict[str, bytes]:
-    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+    from tokenizers import (
+        AddedToken,
+        Regex,
+        Tokenizer,
+        decoders,
+        models,
+        normalizers,
+        pre_tokenizers,
+        processors,
+    )
 
     vocabulary: dict[str, int] = {}
     for index, piece in enumerate(pieces):
@@ -43,7 +52,9 @@ def tokenizer_files(
     tokenizer = Tokenizer(
         models.BPE(vocabulary, _merges(pieces), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    tokenizer.add_special_tokens([AddedToken(piece.text, normalized=False) for piece in pieces if piece.special])
+    tokenizer.add_special_tokens(
+        [AddedToken(piece.text, normalized=False) for piece in pieces if piece.special]
+    )
 
     squeeze = [normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), "")] if squeeze_spaces else []
     prefix = [normalizers.Prepend(WORD_START)] if add_prefix else []
@@ -63,13 +74,20 @@ def tokenizer_files(
             pair="<s> $A <s>:1 $B:1",
             special_tokens=[{"id": "<s>", "ids": [vocabulary[bos]], "tokens": [bos]}],
         )
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "unk_token": unknown, "bos_token": bos, "eos_token": eos}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "unk_token": unknown,
+        "bos_token": bos,
+        "eos_token": eos,
+    }
     return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": json_bytes(settings)}
 
 
 def _merges(pieces: Sequence[Piece]) -> list[tuple[str, str]]:
     byte_pieces = set(BYTE_PIECES)
-    scores = {piece.text: piece.score for piece in pieces if not piece.special and piece.text not in byte_pieces}
+    scores = {
+        piece.text: piece.score for piece in pieces if not piece.special and piece.text not in byte_pieces
+    }
     merges = [
         (text[:cut], text[cut:])
         for text, score in scores.items()
