@@ -1,5 +1,7 @@
 """Train and fine-tune Llama- and Qwen-style transformers on the Apple Neural Engine."""
 
 from ane_train.errors import Error
+from ane_train.formats import load
+from ane_train.model import Model
 
-__all__ = ["Error"]
+__all__ = ["Error", "Model", "load"]
