@@ -1,0 +1,231 @@
+// The source of the loops in loops.h. Each loops_*.cpp compiles it for one instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+
+#include "host/loops.h"
+#include "host/simd.h"
+
+#define ANE_TRAIN_LANES(at) [&](Lanes at) __attribute__((always_inline))
+
+namespace ane_train {
+namespace {
+
+Half stage_loop(In<float> source, Matrix<Half> destination, float scale) {
+  Peak peak;
+  for (std::size_t row = 0; row < source.rows; ++row) {
+    const float* from = source[row];
+    Half* to = destination[row];
+    for_lanes(source.columns, ANE_TRAIN_LANES(at) { at.store(to, peak.see(narrow(at.load(from) * scale))); });
+  }
+  return peak.bits();
+}
+
+ANE_TRAIN_INLINE void transpose_4x4(const float* from, std::ptrdiff_t from_stride, float* to, std::ptrdiff_t to_stride) {
+  using Four = float __attribute__((vector_size(16)));
+  Four rows[4];
+  for (int row = 0; row < 4; ++row) std::memcpy(&rows[row], from + row * from_stride, sizeof(Four));
+  // Interleaving the first two rows with the last two, twice, is a transposition.
+  for (int round = 0; round < 2; ++round) {
+    const Four a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+    rows[0] = Four{a[0], c[0], a[1], c[1]};
+    rows[1] = Four{a[2], c[2], a[3], c[3]};
+    rows[2] = Four{b[0], d[0], b[1], d[1]};
+    rows[3] = Four{b[2], d[2], b[3], d[3]};
+  }
+  for (int row = 0; row < 4; ++row) std::memcpy(to + row * to_stride, &rows[row], sizeof(Four));
+}
+
+void transpose(In<float> from, Matrix<float> to) {
+  const std::size_t whole_rows = from.rows / 4 * 4, whole_columns = from.columns / 4 * 4;
+  for (std::size_t row = 0; row < whole_rows; row += 4) {
+    for (std::size_t column = 0; column < whole_columns; column += 4) {
+      transpose_4x4(from[row] + column, from.stride, to[column] + row, to.stride);
+    }
+  }
+  for (std::size_t row = 0; row < from.rows; ++row) {
+    for (std::size_t column = row < whole_rows ? whole_columns : 0; column < from.columns; ++column) {
+      to[column][row] = from[row][column];
+    }
+  }
+}
+
+Half stage_transposed_loop(In<float> source, Matrix<Half> destination, float scale) {
+  constexpr std::size_t kSide = 64;
+  alignas(64) float buffer[kSide * kSide];
+  Half peak = 0;
+  for (std::size_t row = 0; row < source.rows; row += kSide) {
+    for (std::size_t column = 0; column < source.columns; column += kSide) {
+      const std::size_t rows = std::min(kSide, source.rows - row), columns = std::min(kSide, source.columns - column);
+      const Matrix<float> turned{buffer, columns, rows, kSide};
+      transpose(source[Block{row, column, rows, columns}], turned);
+      peak = std::max(peak, stage_loop(turned.readonly(), destination[Block{column, row, columns, rows}], scale));
+    }
+  }
+  return peak;
+}
+
+Half unstage_loop(In<Half> source, Matrix<float> destination, float scale, In<float> base) {
+  Peak peak;
+  for (std::size_t row = 0; row < source.rows; ++row) {
+    const Half* from = source[row];
+    const float* addend = base[row];
+    float* to = destination[row];
+    for_lanes(source.columns, ANE_TRAIN_LANES(at) {
+      const Floats value = widen(peak.see(at.load(from))) * scale;
+      at.store(to, addend ? at.load(addend) + value : value);
+    });
+  }
+  return peak.bits();
+}
+
+Half copy_half_loop(In<Half> source, Matrix<Half> destination) {
+  Peak peak;
+  for (std::size_t row = 0; row < source.rows; ++row) {
+    const Half* from = source[row];
+    Half* to = destination[row];
+    for_lanes(source.columns, ANE_TRAIN_LANES(at) {
+      const Halves value = peak.see(at.load(from));
+      if (to) at.store(to, value);
+    });
+  }
+  return peak.bits();
+}
+
+Half silu_backward_loop(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
+  Peak peak;
+  for (std::size_t row = 0; row < dh.rows; ++row) {
+    for_lanes(dh.columns, ANE_TRAIN_LANES(at) {
+      const Floats d = widen(at.load(dh[row])), g = widen(at.load(gate[row])), u = widen(at.load(up[row]));
+      const Floats decay = exp_nonpositive(Floats(Words(g) | 0x80000000u));
+      const Floats larger = 1.f / (1.f + decay), smaller = decay * larger;
+      const Floats sigmoid = g < 0.f ? smaller : larger;
+      at.store(dgate[row], peak.see(narrow(d * u * (sigmoid + g * smaller * larger))));
+      at.store(dup[row], peak.see(narrow(d * g * sigmoid)));
+    });
+  }
+  return peak.bits();
+}
+
+void column_dots_loop(In<float> a, In<float> b, const float* row_factors, float* sums) {
+  std::fill_n(sums, a.columns, 0.f);
+  for (std::size_t row = 0; row < a.rows; ++row) {
+    const float factor = row_factors ? row_factors[row] : 1.f;
+    const float *left = a[row], *right = b[row];
+    for_lanes(a.columns, ANE_TRAIN_LANES(at) {
+      at.store(sums, at.load(sums) + at.load(left) * factor * at.load(right));
+    });
+  }
+}
+
+void normalize_loop(In<float> x, const float* gain, const float* inv_rms, Matrix<float> out) {
+  for (std::size_t row = 0; row < x.rows; ++row) {
+    const float factor = gain[row], *from = x[row];
+    float* to = out[row];
+    for_lanes(x.columns, ANE_TRAIN_LANES(at) { at.store(to, at.load(from) * at.load(inv_rms) * factor); });
+  }
+}
+
+Half normalize_to_half_loop(In<float> x, const float* gain, const float* inv_rms, Matrix<Half> out) {
+  Peak peak;
+  for (std::size_t row = 0; row < x.rows; ++row) {
+    const float factor = gain[row], *from = x[row];
+    Half* to = out[row];
+    for_lanes(x.columns, ANE_TRAIN_LANES(at) {
+      at.store(to, peak.see(narrow(at.load(from) * at.load(inv_rms) * factor)));
+    });
+  }
+  return peak.bits();
+}
+
+void normalize_backward_loop(In<float> dy, In<float> x, const float* gain, const float* inv_rms,
+                             const float* projection, Matrix<float> dx, float* dgain) {
+  for (std::size_t row = 0; row < x.rows; ++row) {
+    const float factor = gain[row], *dy_row = dy[row], *x_row = x[row];
+    float* dx_row = dx[row];
+    Floats sums{};
+    for_lanes(x.columns, ANE_TRAIN_LANES(at) {
+      const Floats d = at.load(dy_row), inverse = at.load(inv_rms), normalized = at.load(x_row) * inverse;
+      sums += d * normalized;
+      at.store(dx_row, at.load(dx_row) + inverse * (d * factor - normalized * at.load(projection)));
+    });
+    if (!dgain) continue;
+    float total = 0;
+    for (std::size_t lane = 0; lane < kLanes; ++lane) total += sums[lane];
+    dgain[row] += total;
+  }
+}
+
+void exp_sums_loop(In<float> logits, float* maxima, double* sums) {
+  std::fill_n(maxima, logits.columns, -FLT_MAX);  // Finite, so that a run of -inf sums to 0 and not to NaN.
+  std::fill_n(sums, logits.columns, 0.0);
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    const float* from = logits[row];
+    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
+      const Floats value = at.load(from), largest = at.load(maxima);
+      at.store(maxima, value > largest ? value : largest);
+    });
+  }
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    const float* from = logits[row];
+    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
+      at.add_to(sums, exp_nonpositive(at.load(from) - at.load(maxima)));
+    });
+  }
+}
+
+void scaled_exp_loop(Matrix<float> logits, const float* maxima, const float* factors) {
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    float* values = logits[row];
+    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
+      const Floats factor = at.load(factors);
+      const Floats scaled = factor * exp_nonpositive(at.load(values) - at.load(maxima));
+      at.store(values, factor == 0.f ? Floats{} : scaled);
+    });
+  }
+}
+
+double sum_squares_loop(const float* values, std::size_t count) {
+  Doubles lower_sums{}, upper_sums{};
+  for_lanes(count, ANE_TRAIN_LANES(at) {
+    const Floats value = at.load(values);
+    const Doubles lower = lower_doubles(value), upper = upper_doubles(value);
+    lower_sums += lower * lower;
+    upper_sums += upper * upper;
+  });
+  const Doubles sums = lower_sums + upper_sums;
+  double total = 0;
+  for (std::size_t lane = 0; lane < kLanes / 2; ++lane) total += sums[lane];
+  return total;
+}
+
+void adamw_loop(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v, Matrix<Half> staged,
+                AdamFactors factors) {
+  const AdamFactors f = factors;  // A local copy stays in registers across the stores.
+  for (std::size_t row = 0; row < param.rows; ++row) {
+    float *param_row = param[row], *grad_row = grad[row], *m_row = m[row], *v_row = v[row];
+    Half* staged_row = staged[row];
+    for_lanes(param.columns, ANE_TRAIN_LANES(at) {
+      const Floats g = at.load(grad_row) * f.grad_scale, old_first = at.load(m_row);
+      const Floats first = old_first + (g - old_first) * f.first_rate;
+      const Floats second = at.load(v_row) * f.beta2 + g * f.second_rate * g;
+      const Floats denominator = square_root(second) * f.inverse_root_correction + f.eps;
+      const Floats updated = at.load(param_row) * f.decay - first * f.step_size / denominator;
+      at.store(param_row, updated);
+      at.store(grad_row, Floats{});
+      at.store(m_row, first);
+      at.store(v_row, second);
+      if (staged_row) at.store(staged_row, narrow(updated));
+    });
+  }
+}
+
+constexpr Loops kLoops{
+    kInstructionSet,         stage_loop,       stage_transposed_loop, unstage_loop,           copy_half_loop,
+    silu_backward_loop,      column_dots_loop, normalize_loop,        normalize_to_half_loop, normalize_backward_loop,
+    exp_sums_loop,           scaled_exp_loop,  sum_squares_loop,      adamw_loop,
+};
+
+}  // namespace
+}  // namespace ane_train

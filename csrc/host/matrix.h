@@ -1,0 +1,37 @@
+// Borrowed views of arrays.
+#pragma once
+
+#include <cstddef>
+
+namespace ane_train {
+
+struct Block {
+  std::size_t row, column, rows, columns;
+};
+
+// Rows are contiguous and `stride` elements apart. An optional matrix that is absent has no data.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  std::size_t rows = 0, columns = 0;
+  std::ptrdiff_t stride = 0;
+
+  T* operator[](std::size_t row) const { return data + std::ptrdiff_t(row) * stride; }
+  Matrix operator[](const Block& block) const {
+    return data ? Matrix{(*this)[block.row] + block.column, block.rows, block.columns, stride} : Matrix{};
+  }
+  Matrix<const T> readonly() const { return {data, rows, columns, stride}; }
+};
+
+template <class T>
+struct Span {
+  T* data = nullptr;
+  std::size_t size = 0;
+
+  T& operator[](std::size_t index) const { return data[index]; }
+};
+
+template <class T>
+using In = Matrix<const T>;
+
+}  // namespace ane_train

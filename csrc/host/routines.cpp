@@ -1,0 +1,326 @@
+#include "host/routines.h"
+
+#include <atomic>
+#include <cfloat>
+#include <climits>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "host/denormals.h"
+#include "host/loops.h"
+#include "host/parallel.h"
+
+namespace ane_train {
+namespace {
+
+using std::size_t;
+using std::to_string;
+
+constexpr size_t kBlockElements = 1 << 15;
+constexpr size_t kLeastParallelElements = 1 << 17;
+
+[[noreturn]] void refuse(const std::string& reason) { throw std::invalid_argument(reason); }
+
+template <class T>
+void require_shape(const char* name, const Matrix<T>& matrix, size_t rows, size_t columns) {
+  if (matrix.rows == rows && matrix.columns == columns) return;
+  refuse(std::string(name) + " must have shape (" + to_string(rows) + ", " + to_string(columns) + "), not (" +
+         to_string(matrix.rows) + ", " + to_string(matrix.columns) + ")");
+}
+
+template <class T, class U>
+void require_like(const char* name, const Matrix<T>& matrix, const Matrix<U>& model) {
+  require_shape(name, matrix, model.rows, model.columns);
+}
+
+template <class T>
+void require_size(const char* name, const Span<T>& span, size_t size) {
+  if (span.size == size) return;
+  refuse(std::string(name) + " must have " + to_string(size) + " elements, not " + to_string(span.size));
+}
+
+void require_token(const char* name, Span<const std::int32_t> ids, size_t index, size_t vocabulary) {
+  if (ids[index] >= 0 && size_t(ids[index]) < vocabulary) return;
+  refuse(std::string(name) + "[" + to_string(index) + "] is " + to_string(ids[index]) +
+         ", outside a vocabulary of " + to_string(vocabulary));
+}
+
+// Cuts a matrix into blocks of at most `height` by `width`.
+class Grid {
+ public:
+  Grid(size_t rows, size_t columns, size_t height, size_t width)
+      : rows_(rows), columns_(columns), height_(std::max<size_t>(height, 1)), width_(std::max<size_t>(width, 1)) {}
+
+  template <class T>
+  static Grid elementwise(const Matrix<T>& matrix) {
+    return {matrix.rows, matrix.columns, kBlockElements / std::max<size_t>(matrix.columns, 1), kBlockElements};
+  }
+
+  // For sums down the columns: each band of rows leaves a partial sum, and those are added in order.
+  template <class T>
+  static Grid bands(const Matrix<T>& matrix, size_t height) {
+    return {matrix.rows, matrix.columns, height, matrix.columns};
+  }
+
+  size_t count() const { return divide_up(rows_, height_) * divide_up(columns_, width_); }
+
+  // Calls body(block, its index).
+  template <class Body>
+  void run(const Body& body) const {
+    const size_t across = divide_up(columns_, width_);
+    const auto task = [&](size_t index) {
+      const size_t row = index / across * height_, column = index % across * width_;
+      const FlushDenormals flush;
+      body(Block{row, column, std::min(height_, rows_ - row), std::min(width_, columns_ - column)}, index);
+    };
+    if (rows_ * columns_ >= kLeastParallelElements) return parallel_for(count(), task);
+    for (size_t index = 0, end = count(); index < end; ++index) task(index);
+  }
+
+  // The largest of the fp16 magnitudes that body(block) returns.
+  template <class Body>
+  float peak(const Body& body) const {
+    std::atomic<Half> largest{0};
+    run([&](const Block& block, size_t) {
+      const Half bits = body(block);
+      for (Half seen = largest; bits > seen && !largest.compare_exchange_weak(seen, bits);) {
+      }
+    });
+    constexpr Half kInfinity = 0x7c00;
+    return half_to_float(std::min(largest.load(), kInfinity));
+  }
+
+ private:
+  size_t rows_, columns_, height_, width_;
+};
+
+// The calling thread's one buffer of this type. It only grows, so a steady state allocates nothing.
+template <class T>
+Matrix<T> scratch(size_t rows, size_t columns) {
+  thread_local std::vector<T> buffer;
+  if (buffer.size() < rows * columns) buffer.resize(rows * columns);
+  return {buffer.data(), rows, columns, std::ptrdiff_t(columns)};
+}
+
+constexpr size_t kNormBand = 64;
+
+// means[t] = the mean over c of a[c][t] * b[c][t] * row_factors[c], in scratch memory.
+float* column_means(In<float> a, In<float> b, const float* row_factors) {
+  const Grid bands = Grid::bands(a, kNormBand);
+  const Matrix<float> partial = scratch<float>(bands.count() + 1, a.columns);
+  bands.run([&](const Block& band, size_t index) {
+    loops().column_dots(a[band], b[band], row_factors ? row_factors + band.row : nullptr, partial[index + 1]);
+  });
+  float* means = partial[0];
+  std::fill_n(means, a.columns, 0.f);
+  for (size_t band = 1; band < partial.rows; ++band) {
+    for (size_t t = 0; t < a.columns; ++t) means[t] += partial[band][t];
+  }
+  for (size_t t = 0; t < a.columns; ++t) means[t] /= float(std::max<size_t>(a.rows, 1));
+  return means;
+}
+
+template <class T>
+void find_inv_rms(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<T> out) {
+  require_size("rmsnorm_forward: gain", gain, x.rows);
+  require_size("rmsnorm_forward: inv_rms", inv_rms, x.columns);
+  require_like("rmsnorm_forward: out", out, x);
+  if (!(eps >= 0)) refuse("rmsnorm_forward: eps must be at least 0");
+  const float* mean_squares = column_means(x, x, nullptr);
+  for (size_t t = 0; t < x.columns; ++t) inv_rms[t] = float(1 / std::sqrt(mean_squares[t] + eps));
+}
+
+// Blocks a cache line of the table wide. No two add to the same element, even when a token repeats.
+Grid embedding_grid(In<float> channels) { return Grid::bands(channels, 16); }
+
+size_t leading_dimension(const char* name, In<float> matrix) {
+  if (matrix.rows <= 1 || matrix.columns == 0) return std::max<size_t>(matrix.columns, 1);
+  if (matrix.stride < std::ptrdiff_t(matrix.columns) || matrix.stride > INT_MAX) {
+    refuse(std::string(name) + " must have rows in rising order, apart from each other by under 2^31 elements");
+  }
+  return size_t(matrix.stride);
+}
+
+}  // namespace
+
+float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose) {
+  if (!transpose) {
+    require_like("stage: dst", dst, src);
+    return Grid::elementwise(src).peak([&](const Block& at) { return loops().stage(src[at], dst[at], scale); });
+  }
+  require_shape("stage: dst", dst, src.columns, src.rows);
+  return Grid(src.rows, src.columns, 64, kBlockElements / 64).peak([&](const Block& at) {
+    return loops().stage_transposed(src[at], dst[Block{at.column, at.row, at.columns, at.rows}], scale);
+  });
+}
+
+float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> base) {
+  require_like("unstage: dst", dst, src);
+  if (base.data) require_like("unstage: base", base, src);
+  return Grid::elementwise(src).peak(
+      [&](const Block& at) { return loops().unstage(src[at], dst[at], scale, base[at]); });
+}
+
+float copy_half(In<Half> src, Matrix<Half> dst) {
+  require_like("copy_half: dst", dst, src);
+  return Grid::elementwise(src).peak([&](const Block& at) { return loops().copy_half(src[at], dst[at]); });
+}
+
+float peak(In<Half> src) {
+  return Grid::elementwise(src).peak([&](const Block& at) { return loops().copy_half(src[at], {}); });
+}
+
+float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
+  require_like("silu_backward: gate", gate, dh);
+  require_like("silu_backward: up", up, dh);
+  require_like("silu_backward: dgate", dgate, dh);
+  require_like("silu_backward: dup", dup, dh);
+  return Grid::elementwise(dh).peak(
+      [&](const Block& at) { return loops().silu_backward(dh[at], gate[at], up[at], dgate[at], dup[at]); });
+}
+
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<float> out) {
+  find_inv_rms(x, gain, eps, inv_rms, out);
+  Grid::bands(x, kNormBand).run([&](const Block& band, size_t) {
+    loops().normalize(x[band], &gain[band.row], inv_rms.data, out[band]);
+  });
+  return 0;
+}
+
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<Half> out) {
+  find_inv_rms(x, gain, eps, inv_rms, out);
+  return Grid::bands(x, kNormBand).peak([&](const Block& band) {
+    return loops().normalize_to_half(x[band], &gain[band.row], inv_rms.data, out[band]);
+  });
+}
+
+void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
+                      Matrix<float> dx, Span<float> dgain) {
+  require_like("rmsnorm_backward: dy", dy, x);
+  require_size("rmsnorm_backward: gain", gain, x.rows);
+  require_size("rmsnorm_backward: inv_rms", inv_rms, x.columns);
+  require_like("rmsnorm_backward: dx", dx, x);
+  if (dgain.data) require_size("rmsnorm_backward: dgain", dgain, x.rows);
+  float* projection = column_means(dy, x, gain.data);
+  for (size_t t = 0; t < x.columns; ++t) projection[t] *= inv_rms[t];
+  Grid::bands(x, kNormBand).run([&](const Block& band, size_t) {
+    loops().normalize_backward(dy[band], x[band], &gain[band.row], inv_rms.data, projection, dx[band],
+                               dgain.data ? &dgain[band.row] : nullptr);
+  });
+}
+
+double cross_entropy(Matrix<float> logits, Span<const std::int32_t> targets, Span<const float> weights,
+                     bool gradient) {
+  const size_t tokens = logits.columns;
+  require_size("cross_entropy: targets", targets, tokens);
+  require_size("cross_entropy: weights", weights, tokens);
+  for (size_t t = 0; t < tokens; ++t) {
+    if (weights[t] != 0) require_token("cross_entropy: targets", targets, t, logits.rows);
+  }
+
+  // A band stays in cache between finding its maxima and summing, so the loss reads memory once.
+  const Grid bands = Grid::bands(logits, 256);
+  const size_t count = bands.count();
+  const Matrix<float> band_maxima = scratch<float>(count + 3, tokens);
+  const Matrix<double> band_sums = scratch<double>(count, tokens);
+  float *maxima = band_maxima[count], *factors = band_maxima[count + 1], *at_target = band_maxima[count + 2];
+  bands.run([&](const Block& band, size_t index) {
+    loops().exp_sums(logits[band].readonly(), band_maxima[index], band_sums[index]);
+  });
+
+  double total = 0;
+  for (size_t t = 0; t < tokens; ++t) {
+    maxima[t] = -FLT_MAX;
+    factors[t] = 0;
+    if (weights[t] == 0) continue;
+    for (size_t band = 0; band < count; ++band) maxima[t] = std::max(maxima[t], band_maxima[band][t]);
+    const double maximum = maxima[t];
+    double sum = 0;
+    for (size_t band = 0; band < count; ++band) sum += band_sums[band][t] * std::exp(band_maxima[band][t] - maximum);
+    const double loss = std::log(sum) + (maximum - logits[size_t(targets[t])][t]);
+    total += weights[t] * loss;
+    factors[t] = float(weights[t] / sum);
+    const double slope = weights[t] * std::expm1(-loss);  // softmax - 1, without the cancellation.
+    at_target[t] = std::abs(slope) < FLT_MIN ? 0.f : float(slope);
+  }
+  if (!gradient) return total;
+
+  bands.run([&](const Block& band, size_t) { loops().scaled_exp(logits[band], maxima, factors); });
+  for (size_t t = 0; t < tokens; ++t) {
+    if (weights[t] != 0) logits[size_t(targets[t])][t] = at_target[t];
+  }
+  return total;
+}
+
+void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out) {
+  require_shape("embed: out", out, table.columns, tokens.size);
+  for (size_t t = 0; t < tokens.size; ++t) require_token("embed: tokens", tokens, t, table.rows);
+  embedding_grid(out.readonly()).run([&](const Block& band, size_t) {
+    for (size_t t = 0; t < tokens.size; ++t) {
+      const float* vector = table[size_t(tokens[t])];
+      for (size_t c = band.row; c < band.row + band.rows; ++c) out[c][t] = vector[c];
+    }
+  });
+}
+
+void embed_backward(In<float> dx, Span<const std::int32_t> tokens, Matrix<float> dtable) {
+  require_shape("embed_backward: dx", dx, dtable.columns, tokens.size);
+  for (size_t t = 0; t < tokens.size; ++t) require_token("embed_backward: tokens", tokens, t, dtable.rows);
+  embedding_grid(dx).run([&](const Block& band, size_t) {
+    for (size_t t = 0; t < tokens.size; ++t) {
+      float* vector = dtable[size_t(tokens[t])];
+      for (size_t c = band.row; c < band.row + band.rows; ++c) vector[c] += dx[c][t];
+    }
+  });
+}
+
+double sum_squares(Span<const float> values) {
+  const Grid pieces(1, values.size, 1, 4 * kBlockElements);
+  double* partial = scratch<double>(1, pieces.count()).data;
+  pieces.run([&](const Block& piece, size_t index) {
+    partial[index] = loops().sum_squares(&values[piece.column], piece.columns);
+  });
+  double total = 0;
+  for (size_t index = 0; index < pieces.count(); ++index) total += partial[index];
+  return total;
+}
+
+void adamw(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v, Matrix<Half> staged,
+           const AdamSettings& s) {
+  require_like("adamw: grad", grad, param);
+  require_like("adamw: m", m, param);
+  require_like("adamw: v", v, param);
+  if (staged.data) require_like("adamw: staged", staged, param);
+  if (s.step < 1) refuse("adamw: step counts from 1");
+  if (!(s.beta1 >= 0 && s.beta1 < 1 && s.beta2 >= 0 && s.beta2 < 1)) refuse("adamw: each beta must be in [0, 1)");
+  if (!std::isfinite(s.grad_scale + s.lr + s.eps + s.weight_decay)) {
+    refuse("adamw: grad_scale, lr, eps and weight_decay must be finite");
+  }
+  AdamFactors factors;
+  factors.grad_scale = float(s.grad_scale);
+  factors.decay = float(1 - s.lr * s.weight_decay);
+  factors.first_rate = float(1 - s.beta1);
+  factors.beta2 = float(s.beta2);
+  factors.second_rate = float(1 - s.beta2);
+  factors.step_size = float(s.lr / (1 - std::pow(s.beta1, double(s.step))));
+  factors.inverse_root_correction = float(1 / std::sqrt(1 - std::pow(s.beta2, double(s.step))));
+  factors.eps = float(s.eps);
+  Grid::elementwise(param).run(
+      [&](const Block& at, size_t) { loops().adamw(param[at], grad[at], m[at], v[at], staged[at], factors); });
+}
+
+Gemm describe_gemm(In<float> a, In<float> b, Matrix<float> c, bool transpose_a, bool transpose_b, float alpha,
+                   float beta) {
+  const size_t m = transpose_a ? a.columns : a.rows, k = transpose_a ? a.rows : a.columns;
+  const size_t n = transpose_b ? b.rows : b.columns;
+  require_shape("gemm: b", b, transpose_b ? n : k, transpose_b ? k : n);
+  require_shape("gemm: c", c, m, n);
+  if (m && n && k && (c.data == a.data || c.data == b.data)) refuse("gemm: c must not be a or b");
+  return {transpose_a, transpose_b, m,     n,
+          k,           alpha,       a.data, leading_dimension("gemm: a", a),
+          b.data,      leading_dimension("gemm: b", b), beta, c.data, leading_dimension("gemm: c", c.readonly())};
+}
+
+}  // namespace ane_train

@@ -1,0 +1,41 @@
+// The host's share of a training step; ane_train/_native.pyi says what each routine computes. They check
+// shapes (std::invalid_argument), use the pool when large, and give the same bits with any number of threads.
+#pragma once
+
+#include <cstdint>
+
+#include "host/blas.h"
+#include "host/fp16.h"
+#include "host/matrix.h"
+
+namespace ane_train {
+
+float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose);
+float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> optional_base);
+float copy_half(In<Half> src, Matrix<Half> dst);
+float peak(In<Half> src);
+float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup);
+
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<float> out);
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<Half> out);
+void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
+                      Matrix<float> dx, Span<float> optional_dgain);
+
+double cross_entropy(Matrix<float> logits, Span<const std::int32_t> targets, Span<const float> weights,
+                     bool gradient);
+void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out);
+void embed_backward(In<float> dx, Span<const std::int32_t> tokens, Matrix<float> dtable);
+
+struct AdamSettings {
+  double grad_scale, lr, beta1, beta2, eps, weight_decay;
+  std::int64_t step;
+};
+
+double sum_squares(Span<const float> values);
+void adamw(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v,
+           Matrix<Half> optional_staged, const AdamSettings& settings);
+
+Gemm describe_gemm(In<float> a, In<float> b, Matrix<float> c, bool transpose_a, bool transpose_b, float alpha,
+                   float beta);
+
+}  // namespace ane_train

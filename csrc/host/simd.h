@@ -1,0 +1,139 @@
+// Vectors of the instruction set being compiled. Everything here is private to the file that includes it.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "host/fp16.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define ANE_TRAIN_INLINE inline __attribute__((always_inline))
+
+namespace ane_train {
+namespace {
+
+#if defined(ANE_TRAIN_AVX2)
+constexpr std::size_t kLanes = 8;
+#else
+constexpr std::size_t kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
+
+#if defined(ANE_TRAIN_AVX2)
+constexpr const char* kInstructionSet = "avx2";
+ANE_TRAIN_INLINE Floats widen(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+ANE_TRAIN_INLINE Halves narrow(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+ANE_TRAIN_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
+ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+#elif defined(__aarch64__)
+constexpr const char* kInstructionSet = "neon";
+ANE_TRAIN_INLINE Floats widen(Halves x) { return vcvt_f32_f16(vreinterpret_f16_s16(x)); }
+ANE_TRAIN_INLINE Halves narrow(Floats x) { return vreinterpret_s16_f16(vcvt_f16_f32(x)); }
+ANE_TRAIN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
+ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return vcvt_high_f64_f32(x); }
+#else
+constexpr const char* kInstructionSet = "portable";
+ANE_TRAIN_INLINE Floats widen(Halves x) {
+  Floats result{};
+  for (std::size_t lane = 0; lane < kLanes; ++lane) result[lane] = half_to_float(Half(x[lane]));
+  return result;
+}
+ANE_TRAIN_INLINE Halves narrow(Floats x) {
+  Halves result{};
+  for (std::size_t lane = 0; lane < kLanes; ++lane) result[lane] = std::int16_t(float_to_half(x[lane]));
+  return result;
+}
+ANE_TRAIN_INLINE Floats square_root(Floats x) {
+  return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+}
+ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return Doubles{x[0], x[1]}; }
+ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return Doubles{x[2], x[3]}; }
+#endif
+
+// exp(x) for x <= 0, to about 2e-7; 0 where it would be a denormal. NaN stays NaN.
+ANE_TRAIN_INLINE Floats exp_nonpositive(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // Leaves the biased exponent in the low bits of the sum.
+  const Floats shifted = x * 1.44269504f + kRounder;
+  const Floats n = shifted - kRounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact.
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  return x < -87.f ? Floats{} : series * Floats(Words(shifted) << 23);
+}
+
+// The place of one vector in a row. Lanes past the row's end read as 0 and are not written.
+struct Lanes {
+  std::size_t start, count;
+
+  ANE_TRAIN_INLINE Floats load(const float* row) const { return read<Floats>(row + start, count); }
+  ANE_TRAIN_INLINE Halves load(const Half* row) const { return read<Halves>(row + start, count); }
+  ANE_TRAIN_INLINE void store(float* row, Floats value) const { write(row + start, value, count); }
+  ANE_TRAIN_INLINE void store(Half* row, Halves value) const { write(row + start, value, count); }
+
+  ANE_TRAIN_INLINE void add_to(double* row, Floats value) const {
+    double* sums = row + start;
+    if (count == kLanes) {
+      constexpr std::size_t half = kLanes / 2;
+      write(sums, read<Doubles>(sums, half) + lower_doubles(value), half);
+      write(sums + half, read<Doubles>(sums + half, half) + upper_doubles(value), half);
+    } else {
+      for (std::size_t lane = 0; lane < count; ++lane) sums[lane] += value[lane];
+    }
+  }
+
+ private:
+  template <class Vector, class T>
+  static ANE_TRAIN_INLINE Vector read(const T* from, std::size_t elements) {
+    Vector value{};
+    std::memcpy(&value, from, elements * sizeof(T));
+    return value;
+  }
+  template <class Vector, class T>
+  static ANE_TRAIN_INLINE void write(T* to, Vector value, std::size_t elements) {
+    std::memcpy(to, &value, elements * sizeof(T));
+  }
+};
+
+// Once the body is inlined, `count` is a constant in the loop and each copy above is one instruction.
+template <class Body>
+ANE_TRAIN_INLINE void for_lanes(std::size_t count, const Body& body) {
+  std::size_t start = 0;
+  for (; start + kLanes <= count; start += kLanes) body(Lanes{start, kLanes});
+  if (start < count) body(Lanes{start, count - start});
+}
+
+// Without its sign, a half orders as its bits do.
+struct Peak {
+  Halves largest{};
+
+  ANE_TRAIN_INLINE Halves see(Halves value) {
+    const Halves magnitude = value & 0x7fff;
+    largest = magnitude > largest ? magnitude : largest;
+    return value;
+  }
+  ANE_TRAIN_INLINE Half bits() const {
+    const Halves lanes = largest;
+    std::int16_t result = 0;
+    for (std::size_t lane = 0; lane < kLanes; ++lane) result = lanes[lane] > result ? lanes[lane] : result;
+    return Half(result);
+  }
+};
+
+}  // namespace
+}  // namespace ane_train
