@@ -1,11 +1,51 @@
 """The native host routines. Importing this loads BLAS."""
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 from ane_train import _native
+from ane_train._native import (
+    INSTRUCTION_SET,
+    QUEUE_KIND,
+    GemmQueue,
+    adamw,
+    copy_half,
+    cross_entropy,
+    embed,
+    embed_backward,
+    gemm,
+    peak,
+    rmsnorm_backward,
+    rmsnorm_forward,
+    silu_backward,
+    stage,
+    sum_squares,
+    thread_count,
+    unstage,
+)
 from ane_train.errors import Error
+
+__all__ = [
+    "INSTRUCTION_SET",
+    "QUEUE_KIND",
+    "GemmQueue",
+    "adamw",
+    "copy_half",
+    "cross_entropy",
+    "embed",
+    "embed_backward",
+    "gemm",
+    "peak",
+    "rmsnorm_backward",
+    "rmsnorm_forward",
+    "silu_backward",
+    "stage",
+    "sum_squares",
+    "thread_count",
+    "unstage",
+]
 
 
 def _find_blas() -> tuple[str, str]:
@@ -20,4 +60,21 @@ def _find_blas() -> tuple[str, str]:
     raise Error("no BLAS library was found: run `pip install scipy-openblas32`")
 
 
-_native.load_blas(*_find_blas())
+def _load_blas() -> None:
+    try:
+        _native.load_blas(*_find_blas())
+    except RuntimeError as error:
+        raise Error(f"cannot load BLAS: {error}") from None
+
+
+def _apply_thread_limit() -> None:
+    text = os.environ.get("ANE_TRAIN_THREADS", "")
+    if not text:
+        return
+    if not (text.isdecimal() and len(text) <= 4 and 1 <= int(text) <= 1024):
+        raise Error(f"ANE_TRAIN_THREADS must be a whole number from 1 to 1024, not {text!r}")
+    _native.set_thread_count(int(text))
+
+
+_load_blas()
+_apply_thread_limit()

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from support.arrays import SHAPES, assert_fence_intact, magnitude, random_window, window
+from torch.nn import functional
+
+from ane_train import native
+
+FILLED_SHAPES = [shape for shape in SHAPES if 0 not in shape]
+HALF_ROUNDING = {"rtol": 2.0**-11 + 1e-6, "atol": 2.0**-24}
+
+
+def double(array):
+    return torch.tensor(np.asarray(array, np.float64), requires_grad=True)
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
+def test_rmsnorm_follows_torch(shape):
+    rng = np.random.default_rng(0)
+    x, dy, dx, out = (random_window(rng, shape) for _ in range(4))
+    x[0, 0] = 19267  # A residual whose square overflows fp16.
+    gain, dgain = rng.standard_normal((2, shape[0]), np.float32)
+    torch_x, torch_gain = double(x), double(gain)
+    y = functional.rms_norm(torch_x.T, shape[:1], torch_gain, 1e-2).T
+    y.backward(double(dy))
+    inv_rms = np.empty(shape[1], np.float32)
+
+    assert native.rmsnorm_forward(x, gain, 1e-2, inv_rms, out) == 0
+    assert_allclose(out, y.detach(), rtol=1e-6)
+    assert_allclose(inv_rms, (np.mean(x.astype(np.float64) ** 2, axis=0) + 1e-2) ** -0.5, rtol=1e-6)
+    halves = window(np.zeros(shape), np.float16)
+    assert native.rmsnorm_forward(x, gain, 1e-2, inv_rms, halves) == magnitude(halves)
+    assert_allclose(halves.astype(np.float64), y.detach(), **HALF_ROUNDING)
+
+    expected_dx, expected_dgain = dx + torch_x.grad.numpy(), dgain + torch_gain.grad.numpy()
+    dx_alone = dx.copy()
+    native.rmsnorm_backward(dy, x, gain, inv_rms, dx_alone, None)
+    native.rmsnorm_backward(dy, x, gain, inv_rms, dx, dgain)
+    assert_allclose(dx, expected_dx, atol=1e-6 * magnitude(expected_dx))
+    assert_allclose(dgain, expected_dgain, atol=1e-5 * magnitude(expected_dgain))
+    assert_array_equal(dx_alone, dx)
+    assert_fence_intact(out, halves, dx)
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
+def test_silu_backward_follows_torch(shape):
+    rng = np.random.default_rng(1)
+    dh, gate, up, dgate, dup = (random_window(rng, shape, np.float16, 3) for _ in range(5))
+    torch_gate, torch_up = double(gate), double(up)
+    (functional.silu(torch_gate) * torch_up).backward(double(dh))
+    assert native.silu_backward(dh, gate, up, dgate, dup) == magnitude(dgate, dup)
+    # The slope crosses zero at a gate of -1.28, where only an absolute bound means anything.
+    assert_allclose(dgate.astype(np.float64), torch_gate.grad, rtol=HALF_ROUNDING["rtol"], atol=1e-5)
+    assert_allclose(dup.astype(np.float64), torch_up.grad, **HALF_ROUNDING)
+    assert_fence_intact(dgate, dup)
+
+
+def test_silu_backward_saturates_and_works_in_place():
+    gate = np.array([[-65504, -100, 0, 100, 65504]], np.float16)
+    dh, up = np.full_like(gate, 0.5), np.full_like(gate, 3)
+    assert native.silu_backward(dh, gate, up, gate, up) == 32752
+    assert_array_equal(gate, [[0, 0, 0.75, 1.5, 1.5]])
+    assert_array_equal(up, [[0, 0, 0, 50, 32752]])
+
+
+@pytest.mark.parametrize("shape", [*FILLED_SHAPES, (32000, 9)])
+@pytest.mark.parametrize("spread", [1, 40])
+def test_cross_entropy_follows_torch(shape, spread):
+    rng = np.random.default_rng(2)
+    logits = random_window(rng, shape, scale=spread)
+    targets = rng.integers(shape[0], size=shape[1], dtype=np.int32)
+    weights = rng.random(shape[1], np.float32)
+    weights[1::3] = 0
+    reference = double(logits.T.copy())
+    losses = functional.cross_entropy(reference, torch.tensor(targets).long(), reduction="none")
+    expected = losses @ double(weights)
+    expected.backward()
+
+    before = logits.copy()
+    loss = native.cross_entropy(logits, targets, weights, False)
+    assert_array_equal(logits, before)
+    assert (
+        native.cross_entropy(logits, targets, weights, True) == loss == pytest.approx(expected.item(), 2e-7)
+    )
+    assert_allclose(logits, reference.grad.T, rtol=1e-5, atol=1e-13)
+    assert not ((logits != 0) & (np.abs(logits) < np.finfo(np.float32).tiny)).any()
+    assert_fence_intact(logits)
+
+
+def test_cross_entropy_keeps_a_tail_that_float32_sums_lose():
+    logits = np.full((50_000, 8), -17.5, np.float32)
+    logits[0] = 0
+    loss = native.cross_entropy(logits, np.zeros(8, np.int32), np.full(8, 1 / 8, np.float32), True)
+    tail = 49_999 * np.exp(-17.5)
+    assert loss == pytest.approx(np.log1p(tail), 1e-6)
+    assert_allclose(logits[0], -tail / (1 + tail) / 8, rtol=1e-6)
+
+
+def test_cross_entropy_ignores_whatever_has_no_weight():
+    logits = np.zeros((600, 2), np.float32)
+    logits[:, 0] = np.nan
+    logits[:590, 1] = -np.inf
+    loss = native.cross_entropy(logits, np.array([-100, 599], np.int32), np.array([0, 1], np.float32), True)
+    assert loss == pytest.approx(np.log(10))
+    assert not logits[:, 0].any()
+    assert_allclose(logits[:, 1], [0] * 590 + [0.1] * 9 + [-0.9], rtol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_cross_entropy_does_not_hide_a_bad_logit(bad):
+    logits = np.zeros((600, 9), np.float32)
+    logits[300, 4] = bad
+    assert np.isnan(native.cross_entropy(logits, np.zeros(9, np.int32), np.ones(9, np.float32), False))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_embedding_with_repeated_tokens(shape):
+    rng = np.random.default_rng(3)
+    table, dtable = (random_window(rng, (11, shape[0])) for _ in range(2))
+    out, dx = (random_window(rng, shape) for _ in range(2))
+    tokens = rng.integers(11, size=shape[1], dtype=np.int32)
+    native.embed(table, tokens, out)
+    assert_array_equal(out, table[tokens].T)
+    expected = dtable.copy()
+    np.add.at(expected, tokens, dx.T)
+    native.embed_backward(dx, tokens, dtable)
+    assert_array_equal(dtable, expected)
+    assert_fence_intact(out, dtable)
