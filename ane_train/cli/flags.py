@@ -1,0 +1,104 @@
+"""Flags and TOML keys, made from the options class."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import functools
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ane_train.errors import Error
+from ane_train.training.options import FIELDS, SWITCH, Kind, checked, flag, suggestion
+
+MAX_CONFIG_BYTES = 2**20
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises Error in place of exiting, and suggests the flag that a typo meant."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see `{self.prog} --help`")
+
+    def parse_strictly(self, argv: Sequence[str]) -> argparse.Namespace:
+        known = [name for action in self._actions for name in action.option_strings]
+        for word in argv:
+            name = word.partition("=")[0]
+            if word == "--":
+                break
+            if name.startswith("--") and " " not in name and name not in known:
+                raise Error(f"there is no option {name}{suggestion(name, known)}")
+        return self.parse_args(argv)
+
+
+def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
+    """Adds the flags of these options. One that the user does not give stays out of the parsed arguments."""
+    groups = functools.cache(parser.add_argument_group)
+    for name in names:
+        field = FIELDS[name]
+        kind: Kind = field.metadata["kind"]
+        settings: dict[str, Any] = {"metavar": kind.metavar, "type": functools.partial(_from_text, name)}
+        if kind is SWITCH:
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif kind.many:
+            settings = {"metavar": kind.metavar, "nargs": "+", "action": "extend"}
+        default = default_text(name)
+        summary = field.metadata["help"] + (f" (default: {default})" if default else "")
+        group = groups(field.metadata["group"])
+        group.add_argument(flag(name), default=argparse.SUPPRESS, help=summary, **settings)
+
+
+def default_text(name: str) -> str:
+    default = FIELDS[name].default
+    if isinstance(default, bool):
+        return "on" if default else ""
+    if isinstance(default, tuple):
+        return " ".join(default)
+    return "" if default is None else str(default)
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options that the user set, checked. A flag wins over the file of `--config`."""
+    config = getattr(arguments, "config", None)
+    flags = {name: checked(name, value) for name, value in vars(arguments).items() if name in FIELDS}
+    return (read_config_file(Path(config)) if config else {}) | flags
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            contents = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    if len(contents) > MAX_CONFIG_BYTES:
+        raise Error(f"{path} is larger than 1 MB, so it is no file of options")
+    wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        table = tomllib.loads(contents.decode("utf-16" if wide else "utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid TOML: {error}") from None
+    options: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise Error(f"{path}: remove the heading [{key}]; options are at the top level of the file")
+        if name in options:
+            raise Error(f"{path}: {name} is set twice")
+        try:
+            options[name] = checked(name, value)
+        except Error as error:
+            raise Error(f"{path}: {error}") from None
+    return options
+
+
+def _from_text(name: str, text: str) -> Any:
+    """Text that is no value of its kind stays text, for `checked` to refuse in its own words."""
+    try:
+        return FIELDS[name].metadata["kind"].from_text(text)
+    except ValueError:
+        return text

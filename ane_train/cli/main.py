@@ -1,0 +1,72 @@
+"""`ane-train COMMAND`: finds the command, and turns errors into messages and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from ane_train.cli.flags import Parser
+from ane_train.cli.terminal import printable, showing_notices
+from ane_train.errors import Error
+from ane_train.training.options import suggestion
+
+# Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
+# It is imported only when it runs.
+COMMANDS = {
+    "train": "train or fine-tune a model",
+    "eval": "measure a model's loss and perplexity on some data",
+    "export": "write a model in a format that other tools read",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with showing_notices():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except Error as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; close other programs, or use a smaller --batch-size, --seq-len or model")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes standard output as it exits, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _fail(message: str) -> int:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if name == "--version":
+        print(f"ane_train {metadata.version('ane_train')}")
+        return 0
+    if name not in COMMANDS:
+        hint = suggestion(name, COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
+        raise Error(f"there is no command {name}{hint}")
+    command = importlib.import_module(f"ane_train.cli.{name}")
+    parser = Parser(prog=f"ane-train {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    arguments: argparse.Namespace = parser.parse_strictly(argv[1:])
+    return int(command.run(arguments) or 0)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: ane-train COMMAND [options]\n\nTrain transformers on the Apple Neural Engine.\n\n"
+        f"{commands}\n\n`ane-train COMMAND --help` lists a command's options."
+    )

@@ -1,0 +1,140 @@
+"""How the train command shows a run: a progress bar on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from ane_train.cli.terminal import duration, one_line, say
+from ane_train.training.callbacks import Callback, Record, Report, RunInfo
+
+LINES_IN_A_RUN = 100
+MOST_SECONDS_BETWEEN_LINES = 30
+OUTCOMES = {
+    "finished": "finished",
+    "time_limit": "reached --max-time",
+    "interrupted": "interrupted",
+    "terminated": "told to end",
+    "stopped": "stopped",
+    "failed": "failed",
+}
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM", "") not in ("dumb", "unknown")
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    return "not finite" if value is None else f"{value:.{digits}f}"
+
+
+def seconds_left(record: Record, steps: int) -> float:
+    """At the run's pace so far, validations and checkpoints included."""
+    spent = record["elapsed_s"] - record["phase_seconds"].get("setup", 0.0)
+    return float(spent / record["step"] * (steps - record["step"]))
+
+
+def report_lines(report: Report, folder: Path | None) -> list[str]:
+    """The closing report. A run that only restarts has none."""
+    if report["status"] not in OUTCOMES:
+        return []
+    elapsed = report["elapsed_s"]
+    lines = [
+        f"{OUTCOMES[report['status']]} at step {report['step']:,} of {report['steps']:,}, after {duration(elapsed)}"
+    ]
+    if report["loss"] is not None:
+        lines.append(f"  loss             {number(report['loss'])}")
+    if report["val_loss"] is not None:
+        first = "" if report["initial_val_loss"] is None else f" (from {number(report['initial_val_loss'])})"
+        lines.append(f"  validation loss  {number(report['val_loss'])}{first}")
+    lines.append(
+        f"  tokens/s         {report['tokens_per_s']:,.0f} in training steps, optimizer included; "
+        f"{report['overall_tokens_per_s']:,.0f} over the whole run"
+    )
+    for label, key in (("skipped updates", "skipped_updates"), ("restarts", "restarts")):
+        if report[key]:
+            lines.append(f"  {label:<17}{report[key]:,}")
+    lines.append("where the time went")
+    for phase, seconds in sorted(report["phase_seconds"].items(), key=lambda item: -item[1]):
+        lines.append(f"  {phase:<17}{duration(seconds):>7}  {seconds / elapsed if elapsed else 0:6.1%}")
+    if latest := report.get("checkpoint"):
+        lines.append(f"checkpoint: {_nearby(latest)}")
+        if report["best_checkpoint"] not in (None, latest):
+            lines.append(f"best checkpoint: {_nearby(report['best_checkpoint'])}")
+    if folder and report["status"] not in ("finished", "failed"):
+        lines.append(f"to go on: ane-train train --resume --out {shlex.quote(_nearby(folder))}")
+    return [one_line(line) for line in lines]
+
+
+def _nearby(path: str | Path) -> str:
+    return str(Path(path).relative_to(Path.cwd()) if Path(path).is_relative_to(Path.cwd()) else path)
+
+
+class Lines(Callback):
+    """About a hundred lines for a run, and one at least every half minute."""
+
+    def on_start(self, run: RunInfo) -> None:
+        self.run = run
+        self._printed_at = time.monotonic()
+        if run.folder and not run.restarted:
+            resumed = f", resumed after step {run.steps_done:,}" if run.steps_done else ""
+            say(one_line(f"run: {_nearby(run.folder)}{resumed}"))
+
+    def on_step(self, record: Record) -> None:
+        step, steps = record["step"], self.run.options.steps
+        is_due = step in (1, steps) or step % math.ceil(steps / LINES_IN_A_RUN) == 0
+        if is_due or time.monotonic() - self._printed_at >= MOST_SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            say(
+                f"step {step}/{steps}  loss {number(record['loss'])}  lr {record['lr']:.2e}  "
+                f"{record['tokens_per_s']:,.0f} tokens/s  {duration(seconds_left(record, steps))} left"
+            )
+
+    def on_evaluation(self, step: int, val_loss: float) -> None:
+        say(f"validation loss {number(val_loss)} " + (f"after step {step}" if step else "before training"))
+
+    def on_sample(self, step: int, text: str) -> None:
+        say(one_line(f"sample after step {step}: {text}"))
+
+    def on_end(self, report: Report) -> None:
+        for line in report_lines(report, self.run.folder):
+            say(line)
+
+
+class Bar(Lines):
+    """A live bar in place of the lines for steps. The other lines scroll above it."""
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        # The file is named because rich stands in for sys.stdout while the bar is live.
+        console = Console(file=sys.stdout, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("{task.completed}/{task.total}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            expand=True,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+
+    def on_start(self, run: RunInfo) -> None:
+        super().on_start(run)
+        self._task = self._bar.add_task("", total=run.options.steps, completed=run.steps_done)
+        self._bar.start()
+
+    def on_step(self, record: Record) -> None:
+        left = duration(seconds_left(record, self.run.options.steps))
+        summary = f"loss {number(record['loss'], 3)}  {record['tokens_per_s']:,.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=record["step"], description=summary)
+
+    def on_end(self, report: Report) -> None:
+        self._bar.stop()
+        super().on_end(report)

@@ -1,0 +1,55 @@
+"""Writing to the user's terminal. Text from data, models and file names passes through `printable`."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Controls but for tab and newline, the marks that reorder or break a line, and halves of surrogate pairs.
+UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with each character that a terminal would act on spelled out, as in \\x1b."""
+    return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def say(text: str) -> None:
+    """Prints to standard output now, whatever its encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "notice: " if record.levelno >= logging.WARNING else ""
+        # sys.stderr is looked up each time, because a live display replaces it to keep lines above itself.
+        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing_notices() -> Iterator[None]:
+    """Sends the package's log to standard error, which keeps standard output for a command's result."""
+    log, handler = logging.getLogger("ane_train"), _Notices()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

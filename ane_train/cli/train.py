@@ -1,0 +1,73 @@
+"""`ane-train train`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+import ane_train
+from ane_train.cli import progress
+from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.terminal import one_line, say
+from ane_train.errors import Error
+from ane_train.training.callbacks import Callback
+from ane_train.training.loop import RestartNeeded, Timing
+from ane_train.training.options import Options
+from ane_train.training.ranks import SingleRank
+from ane_train.training.run import folder_of, train
+
+RESTART_VARIABLE = "ANE_TRAIN_RESTART"
+EXIT_CODES = {"interrupted": 128 + signal.SIGINT, "terminated": 128 + signal.SIGTERM}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win over it")
+    add_option_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    timing, ranks = _timing(), SingleRank()
+    given = given_options(arguments)
+
+    def announce(line: str) -> None:
+        if ranks.rank == 0 and not timing.restarted:
+            say(one_line(line))
+
+    try:
+        report = train(given, ranks, timing, announce, callbacks_for)
+    except RestartNeeded:
+        _restart(folder_of(given), timing)
+    return EXIT_CODES.get(report["status"], 0)
+
+
+def callbacks_for(options: Options) -> list[Callback]:
+    """What shows and reports the run. It is called before anything is loaded, so it may refuse an option."""
+    return [progress.Bar() if progress.is_terminal() else progress.Lines()]
+
+
+def _timing() -> Timing:
+    if inherited := os.environ.pop(RESTART_VARIABLE, None):
+        began, counted = json.loads(inherited)
+        return Timing(began, counted, restarted=True)
+    return Timing.from_now()
+
+
+def _restart(folder: str, timing: Timing) -> NoReturn:
+    """The system counts compiles by process, and an exec starts the count again."""
+    # -P keeps a checkout in the working directory from taking the place of the installed package.
+    runs_from_here = Path(ane_train.__file__).resolve().parent.parent == Path.cwd().resolve()
+    python = [sys.executable, *([] if runs_from_here else ["-P"])]
+    environment = {**os.environ, RESTART_VARIABLE: json.dumps([timing.began, timing.counted])}
+    sys.stdout.flush()
+    sys.stderr.flush()
+    try:
+        os.execve(
+            sys.executable, [*python, "-m", "ane_train", "train", "--resume", "--out", folder], environment
+        )
+    except OSError as error:
+        raise Error(f"cannot restart Python ({error.strerror}); go on with --resume --out {folder}") from None

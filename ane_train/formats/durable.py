@@ -1,0 +1,65 @@
+"""Writing files so that a crash or a power cut leaves the old contents or the new, never a mixture."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ane_train.formats.files import json_bytes
+
+from ane_train.errors import Error
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal to write into an error for the user."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "; free some disk space, then go on with --resume" if full else ""
+        raise Error(f"cannot write {path}: {error.strerror or error}{advice}") from None
+
+
+def sync(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's own cache. Some file systems refuse the stronger call.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # network file systems can't sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def replace_file(path: Path, contents: bytes) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            sync(file.fileno())
+        partial.replace(path)
+        sync_folder(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with writing(path):
+        replace_file(path, json_bytes(value))

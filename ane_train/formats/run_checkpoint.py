@@ -1,0 +1,173 @@
+"""One checkpoint of a run: a folder of safetensors files, and a manifest with their checksums."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from ane_train.formats.files import json_bytes, read_object, reading
+from ane_train.formats.tensor_file import read_shapes, read_tensor
+from ane_train.model.parameters import check_shapes, shapes_of
+
+from ane_train.errors import Error
+from ane_train.formats import durable
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+WEIGHTS = "weights.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+
+DTYPES: dict[str, np.dtype] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+Tensors = Mapping[str, np.ndarray]
+
+
+class DamagedError(Error):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    checksums: dict[str, str]
+    notes: dict[str, Any]
+    """All that is not a tensor."""
+
+    @classmethod
+    def open(cls, path: Path) -> Checkpoint:
+        """Reads the manifest alone; `verify` reads the tensors."""
+        try:
+            with reading(path / MANIFEST):
+                manifest = read_object(path / MANIFEST)
+        except Error as error:
+            raise DamagedError(str(error)) from None
+        if manifest.pop("sha256", None) != _digest(manifest):
+            raise DamagedError(f"{path / MANIFEST} does not match its checksum")
+        if manifest.get("version") != VERSION:
+            raise Error(
+                f"{path} has format version {manifest.get('version')!r}, and this ane_train reads "
+                f"version {VERSION}; upgrade ane_train"
+            )
+        match manifest:
+            case {"step": int(step), "files": dict(checksums), "notes": dict(notes)}:
+                return cls(path, step, checksums, notes)
+        raise DamagedError(f"{path / MANIFEST} lacks its step, files or notes")
+
+    @classmethod
+    def write(cls, path: Path, step: int, files: Mapping[str, Tensors], notes: dict[str, Any]) -> Checkpoint:
+        """The folder appears under its name only when all of it is on disk."""
+        partial = path.with_name(path.name + durable.PARTIAL)
+        with durable.writing(path):
+            try:
+                partial.mkdir(parents=True, exist_ok=True)
+                checksums = {name: write_tensors(partial / name, tensors) for name, tensors in files.items()}
+                durable.replace_file(partial / MANIFEST, _manifest(step, checksums, notes))
+                partial.rename(path)
+                durable.sync_folder(path.parent)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        return cls(path, step, checksums, notes)
+
+    def with_notes(self, notes: dict[str, Any]) -> Checkpoint:
+        with durable.writing(self.path / MANIFEST):
+            durable.replace_file(self.path / MANIFEST, _manifest(self.step, self.checksums, notes))
+        return Checkpoint(self.path, self.step, self.checksums, notes)
+
+    def verify(self, *names: str) -> None:
+        for name in names:
+            try:
+                with (self.path / name).open("rb") as file:
+                    found = hashlib.file_digest(file, "sha256").hexdigest()
+            except OSError as error:
+                raise DamagedError(f"cannot read {self.path / name}: {error.strerror}") from None
+            if found != self.checksums.get(name):
+                raise DamagedError(f"{self.path / name} does not match its checksum")
+
+    def delete(self) -> None:
+        """Renamed first, so that a crash leaves nothing that looks like a damaged checkpoint."""
+        with durable.writing(self.path):
+            shutil.rmtree(self.path.rename(self.path.with_name(self.path.name + durable.PARTIAL)))
+
+
+def write_tensors(path: Path, tensors: Tensors) -> str:
+    """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
+    header, end = {}, 0
+    for name, array in tensors.items():
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    text = len(text).to_bytes(8, "little") + text
+    digest = hashlib.sha256(text)
+    with path.open("wb") as file:
+        file.write(text)
+        for array in tensors.values():
+            contents = _bytes_of(array)
+            digest.update(contents)
+            file.write(contents)
+        file.flush()
+        durable.sync(file.fileno())
+    return digest.hexdigest()
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    with reading(path):
+        return {name: read_tensor(path, name) for name in read_shapes(path)}
+
+
+def read_into(path: Path, targets: Tensors) -> None:
+    """Overwrites each array with the stored tensor of its name."""
+    with reading(path):
+        check_shapes(read_shapes(path), shapes_of(targets))
+        for name, array in targets.items():
+            array[...] = read_tensor(path, name)
+
+
+def map_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Read-only arrays that are paged in from the file, for tensors too large to hold twice."""
+    with reading(path):
+        shapes = read_shapes(path)
+        contents = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+    header = json.loads(contents[8:start].tobytes())
+    tensors = {}
+    for name, shape in shapes.items():
+        first, last = header[name]["data_offsets"]
+        tensors[name] = (
+            contents[start + first : start + last].view(DTYPES[header[name]["dtype"]]).reshape(shape)
+        )
+    return tensors
+
+
+def fingerprint(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(f"{name} {DTYPE_NAMES[tensors[name].dtype]} {list(tensors[name].shape)}".encode())
+        digest.update(_bytes_of(tensors[name]))
+    return digest.hexdigest()
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _manifest(step: int, checksums: dict[str, str], notes: dict[str, Any]) -> bytes:
+    manifest = {"version": VERSION, "step": step, "files": checksums, "notes": notes}
+    return json_bytes({**manifest, "sha256": _digest(manifest)})
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

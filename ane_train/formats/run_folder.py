@@ -1,0 +1,240 @@
+"""The folder that a run writes: its description, its checkpoints, and the model that they hold."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ane_train.formats.files import read_object, read_small_file, reading
+from ane_train.model import Adapter, Model, ModelConfig
+
+from ane_train.errors import Error
+from ane_train.formats import durable, run_checkpoint
+from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint, DamagedError
+
+log = logging.getLogger("ane_train")
+
+FORMAT = "ane_train.run"
+VERSION = 1
+DESCRIPTION = "run.json"
+METRICS = "metrics.jsonl"
+SAMPLE = "sample.json"
+REPORT = "report.json"
+TOKENIZER = "tokenizer"
+CHECKPOINTS = "checkpoints"
+BASE = "base.safetensors"
+CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass
+class Description:
+    """run.json. Until the model and the data are open, it holds only the options."""
+
+    options: dict[str, Any]
+    """As the user asked for them, with paths made absolute."""
+    status: str = "starting"
+    pid: int = 0
+    resolved: dict[str, Any] = field(default_factory=dict)
+    """The options whose `auto` became a choice."""
+    device: str = ""
+    ranks: int = 1
+    model: dict[str, Any] = field(default_factory=dict)
+    """name, pretrained and config; for LoRA also adapter (rank, alpha, targets) and base."""
+    data: dict[str, Any] = field(default_factory=dict)
+    """description, sources and fingerprint."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Description:
+        if stored.get("format") != FORMAT:
+            raise Error("does not describe a run of ane_train")
+        if stored.get("version") != VERSION:
+            raise Error(
+                f"has format version {stored.get('version')!r:.20}, and this ane_train reads version "
+                f"{VERSION}; upgrade ane_train"
+            )
+        examples = vars(cls({}))
+        _require(stored, **{name: type(example) for name, example in examples.items()})
+        description = cls(**{name: stored[name] for name in examples})
+        if model := description.model:
+            _require(model, name=str, pretrained=bool, config=dict)
+            _require(description.data, description=str, sources=list, fingerprint=str)
+            if "adapter" in model or "base" in model:
+                _require(model, adapter=dict, base=dict)
+                _require(model["adapter"], rank=int, alpha=int | float, targets=list)
+                _require(model["base"], source=str | None, scratch=bool, seed=int, fingerprint=str)
+        return description
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+
+
+class RunFolder:
+    """Reads a run, which another process may be writing."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(os.path.abspath(path))
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path / DESCRIPTION)
+
+    def description(self) -> Description:
+        with reading(self.path / DESCRIPTION):
+            return Description.from_json(read_object(self.path / DESCRIPTION))
+
+    def describe(self, description: Description) -> None:
+        durable.write_json(self.path / DESCRIPTION, description.to_json())
+
+    def config(self) -> ModelConfig:
+        model = self.description().model
+        if not model:
+            raise self._no_checkpoint()
+        with reading(self.path / DESCRIPTION):
+            return ModelConfig.from_json(json.dumps(model["config"]))
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        folder = self.path / TOKENIZER
+        with reading(folder):
+            paths = sorted(folder.iterdir()) if folder.is_dir() else []
+            # The Finder leaves dot files in a folder that it has shown.
+            wanted = [path for path in paths if path.name[0] != "." and path.suffix != durable.PARTIAL]
+            return {path.name: read_small_file(path) for path in wanted}
+
+    def latest_sample(self) -> dict[str, Any] | None:
+        """step, prompt and text."""
+        return self._optional(SAMPLE)
+
+    def report(self) -> dict[str, Any] | None:
+        return self._optional(REPORT)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / CHECKPOINTS / f"step-{step:08}"
+
+    def checkpoint_paths(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        folder = self.path / CHECKPOINTS
+        with reading(folder):
+            names = os.listdir(folder) if folder.is_dir() else []
+        found = filter(None, map(CHECKPOINT_NAME.fullmatch, names))
+        return dict(sorted((int(match[1]), folder / match[0]) for match in found))
+
+    def checkpoints(self) -> Iterator[Checkpoint]:
+        """Those with a whole manifest, oldest first. Their tensors are not verified."""
+        for path in self.checkpoint_paths().values():
+            try:
+                yield Checkpoint.open(path)
+            except DamagedError:
+                continue
+
+    def latest_checkpoint(self, *files: str) -> Checkpoint | None:
+        """The newest in which `files` are whole; None if the run has written none."""
+        damage: list[str] = []
+        for path in reversed(self.checkpoint_paths().values()):
+            try:
+                checkpoint = Checkpoint.open(path)
+                checkpoint.verify(*files)
+            except DamagedError as error:
+                damage.append(str(error))
+                continue
+            for problem in damage:
+                log.warning(f"a checkpoint is damaged: {problem}; using the one of step {checkpoint.step}")
+            return checkpoint
+        if damage:
+            raise Error(f"every checkpoint of {self.path} is damaged: {'; '.join(damage)}")
+        return None
+
+    def model(self, checkpoint: Checkpoint, base_source: str | None = None) -> Model:
+        """The model at a verified checkpoint. `base_source` is where an adapter's base has moved to."""
+        stored, config = self.description().model, self.config()
+        tensors = run_checkpoint.read_tensors(checkpoint.path / WEIGHTS)
+        files = self.tokenizer_files()
+        if "adapter" not in stored:
+            with reading(checkpoint.path / WEIGHTS):
+                return Model(config, tensors, stored["name"], True, files)
+        base = self._base(stored["base"], config, base_source)
+        with reading(checkpoint.path / WEIGHTS):
+            shape = stored["adapter"]
+            adapter = Adapter(shape["rank"], shape["alpha"], shape["targets"], tensors)
+            return Model(config, base.parameters, stored["name"], True, files, adapter, base.origin)
+
+    def _base(self, stored: dict[str, Any], config: ModelConfig, moved_to: str | None) -> Model:
+        from ane_train.formats import load  # which itself reads run folders
+
+        source = moved_to or stored["source"]
+        advice = "put it back, or give its new place as --model when you resume"
+        try:
+            if source is None:
+                base = Model(config, run_checkpoint.read_tensors(self.path / BASE))
+            elif is_run_folder(source) and _locate(source)[0].path == self.path:
+                raise Error("a run cannot be its own base")
+            else:
+                base = load(source, seed=stored["seed"], scratch=stored["scratch"])
+        except Error as error:
+            raise Error(
+                f"{self.path} holds an adapter whose base cannot be loaded: {error}; {advice}"
+            ) from error
+        if run_checkpoint.fingerprint(base.parameters) != stored["fingerprint"]:
+            raise Error(
+                f"the base model {source or self.path / BASE} has changed: its weights are not those that "
+                f"the adapter in {self.path} was trained on; {advice}"
+            )
+        return base
+
+    def _optional(self, name: str) -> dict[str, Any] | None:
+        with reading(self.path / name):
+            return read_object(self.path / name) if (self.path / name).exists() else None
+
+    def _no_checkpoint(self) -> Error:
+        return Error(f"the run in {self.path} has no checkpoint yet; `train --resume --out` goes on with it")
+
+
+def is_run_folder(path: PathLike) -> bool:
+    """True for a run, and for one of its checkpoints. A model folder with a run.json of its own is neither."""
+    return _locate(path)[0].exists() and not os.path.exists(Path(path) / "config.json")
+
+
+def run_of(path: PathLike) -> RunFolder:
+    """The run that `path` is, or is a checkpoint of."""
+    return _locate(path)[0]
+
+
+def read_config(path: PathLike) -> ModelConfig:
+    return run_of(path).config()
+
+
+def read_tokenizer(path: PathLike) -> dict[str, bytes]:
+    return run_of(path).tokenizer_files()
+
+
+def read_model(path: PathLike) -> Model:
+    """The model at the run's newest whole checkpoint, or at the checkpoint that `path` names."""
+    run, named = _locate(path)
+    run.description()
+    if named:
+        checkpoint = Checkpoint.open(named)
+        checkpoint.verify(WEIGHTS)
+        return run.model(checkpoint)
+    if latest := run.latest_checkpoint(WEIGHTS):
+        return run.model(latest)
+    raise run._no_checkpoint()
+
+
+def _locate(path: PathLike) -> tuple[RunFolder, Path | None]:
+    absolute = Path(os.path.abspath(path))
+    if absolute.parent.name == CHECKPOINTS and CHECKPOINT_NAME.fullmatch(absolute.name):
+        return RunFolder(absolute.parent.parent), absolute
+    return RunFolder(absolute), None
+
+
+def _require(stored: dict[str, Any], /, **kinds: Any) -> None:
+    for name, kind in kinds.items():
+        if name not in stored or not isinstance(stored[name], kind):
+            raise Error(f"its entry {name} is missing or of the wrong type")

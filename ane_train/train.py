@@ -1,0 +1,8 @@
+"""python -m ane_train.train"""
+
+import sys
+
+from ane_train.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))

@@ -1,0 +1,145 @@
+"""From the names in the options to a model, an adapter and data."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ane_train.data import Dataset, Tokenizer, open_dataset
+from ane_train.formats.sources import locate
+from ane_train.model import PRESETS, Adapter, Model, ModelConfig
+
+from ane_train import formats
+from ane_train.errors import Error
+from ane_train.formats import peft, run_folder
+from ane_train.training.options import Options, flag
+
+log = logging.getLogger("ane_train")
+
+FINE_TUNE_LR = 5e-5
+
+
+def anchored(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with their paths made absolute, so that they mean the same from any directory."""
+    options = dict(given)
+    for name in ("model", "tokenizer", "adapter"):
+        if options.get(name) and not (name == "model" and options[name] in PRESETS):
+            options[name] = _absolute_if_present(options[name])
+    if "data" in options:
+        options["data"] = tuple(map(_absolute_if_present, options["data"]))
+    if options.get("out"):
+        options["out"] = os.path.abspath(os.path.expanduser(options["out"]))
+    return options
+
+
+def default_folder(model: str) -> str:
+    return os.path.abspath(
+        Path("runs", re.sub(r"\.bin$", "", os.path.basename(model.rstrip("/"))) or "model")
+    )
+
+
+def open_model(source: str, options: Options, given: Collection[str]) -> tuple[Model, Options]:
+    """The model that a new run starts from, and the options with what follows from it."""
+    model = formats.load(source, seed=options.seed, scratch=options.scratch)
+    if options.adapter:
+        formats.read_adapter(options.adapter, model)
+    elif model.adapter and not options.lora_rank:
+        log.warning(
+            f"the adapter of {options.model} is merged, and every weight is trained; "
+            f"--lora-rank {model.adapter.rank} goes on training the adapter instead"
+        )
+        model.merge_adapter()
+    if model.adapter:
+        options = with_adapter(options, model.adapter, given)
+    elif model.pretrained and not options.lora_rank and "lr" not in given:
+        options = options.replace(lr=FINE_TUNE_LR)
+    return model, options
+
+
+def peek_adapter(source: str, config: ModelConfig) -> Adapter:
+    """An adapter read before its base is, because the memory that a run needs depends on it."""
+    place = locate(source)
+    if isinstance(place, Path):
+        raise Error(f"{place} is a file; --adapter takes the folder that holds {peft.CONFIG}")
+    return peft.read_adapter(place, config)
+
+
+def with_adapter(options: Options, adapter: Adapter, given: Collection[str]) -> Options:
+    own = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha, "lora_targets": adapter.targets}
+    for name, value in own.items():
+        if name in given and getattr(options, name) not in (value, None):
+            raise Error(
+                f"{flag(name)} is {getattr(options, name)}, but the adapter in "
+                f"{options.adapter or options.model} has {value}"
+            )
+    return options.replace(**own)
+
+
+def open_data(
+    model: Model, options: Options, sources: Sequence[str], tokenizer_files: dict[str, bytes] | None = None
+) -> Dataset:
+    """Opens training data, and gives the model the tokenizer that it is read with."""
+    _check_apart(options.out, sources)
+    if tokenizer_files is None:
+        tokenizer_files = (
+            formats.read_tokenizer(options.tokenizer) if options.tokenizer else model.tokenizer_files
+        )
+    dataset = open_dataset(
+        sources,
+        tokenizer=Tokenizer(tokenizer_files) if tokenizer_files else None,
+        vocab_size=model.config.vocab_size,
+        seq_len=options.seq_len,
+        seed=options.seed,
+        mask_prompt=options.mask_prompt,
+    )
+    if dataset.tokenizer and not tokenizer_files and model.pretrained:
+        log.warning(
+            f"{model.name} has no tokenizer, and its weights do not know the one trained on this data; "
+            "give its own with --tokenizer"
+        )
+    if options.sample_prompt and not dataset.tokenizer:
+        raise Error("--sample-prompt needs a tokenizer, and the data is token ids; give one with --tokenizer")
+    model.tokenizer_files = dict(dataset.tokenizer.files) if dataset.tokenizer else {}
+    return dataset
+
+
+def held_out_data(source: str, wanted: Options) -> Dataset:
+    """The data of a run, split as it was for training."""
+    folder = run_folder.run_of(source)
+    config, description, files = folder.config(), folder.description(), folder.tokenizer_files()
+    options = Options.from_keywords(**description.options)
+    for name in ("seq_len", "mask_prompt"):
+        if (value := getattr(options, name)) != getattr(wanted, name):
+            raise Error(f"the held-out split was made with {flag(name)} {value}; to change that, give --data")
+    dataset = open_dataset(
+        description.data["sources"],
+        tokenizer=Tokenizer(files) if files else None,
+        vocab_size=config.vocab_size,
+        seq_len=options.seq_len,
+        seed=options.seed,
+        mask_prompt=options.mask_prompt,
+    )
+    if dataset.fingerprint != description.data["fingerprint"]:
+        raise Error(
+            f"{', '.join(dataset.sources)} has changed since {folder.path} was trained on it, "
+            "so the held-out split is lost; give --data"
+        )
+    return dataset
+
+
+def _absolute_if_present(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def _check_apart(out: str | None, sources: Sequence[str]) -> None:
+    for source in sources:
+        if out and os.path.isdir(source) and Path(out).resolve().is_relative_to(Path(source).resolve()):
+            raise Error(
+                f"the run folder {out} is inside the data folder {source}, so its files would be read as data; "
+                "choose an --out elsewhere, or name the data files"
+            )

@@ -1,0 +1,280 @@
+"""Setting a run up, for the train command and for `Trainer.fit`: all that comes before the loop."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+from ane_train.data import Dataset
+from ane_train.model import Model
+from ane_train.training.memory import check_memory
+from ane_train.training.ranks import Ranks
+from ane_train.training.trainer import Trainer
+
+from ane_train import formats
+from ane_train.device import open_device
+from ane_train.errors import Error
+from ane_train.formats import run_checkpoint
+from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.training import checkpoints, inputs, resuming
+from ane_train.training.callbacks import Callback, History, Record, Report
+from ane_train.training.loop import Loop, Timing
+from ane_train.training.metrics import Progress
+from ane_train.training.options import Options, checked
+from ane_train.training.recorder import Recorder
+
+log = logging.getLogger("ane_train")
+
+NO_MODEL = "--model is needed: a preset such as tiny, a Hugging Face id, a folder or a file"
+FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "dashboard", "report_to"} | {
+    "data",
+    "tokenizer",
+    "mask_prompt",
+}
+
+
+def folder_of(given: Mapping[str, Any]) -> str:
+    """The run folder that the user's options point to."""
+    if given.get("out"):
+        return os.path.abspath(os.path.expanduser(given["out"]))
+    if given.get("model"):
+        return inputs.default_folder(inputs.anchored(given)["model"])
+    if given.get("resume"):
+        raise Error("--resume needs --out, the run's folder (or --model, for the folder runs/<model>)")
+    raise Error(NO_MODEL)
+
+
+def train(
+    given: Mapping[str, Any],
+    ranks: Ranks,
+    timing: Timing,
+    announce: Callable[[str], None],
+    callbacks_for: Callable[[Options], Sequence[Callback]],
+) -> Report:
+    """The train command. `given` holds only the options that the user set; `announce` shows a line."""
+    given = inputs.anchored({**given, "out": folder_of(given)})
+    with ExitStack() as stack:
+        run = _Run(given, ranks, stack)
+        options = run.options
+        with open_device(options.device, options.chip) as device:
+            announce(f"device: {device.description}")
+        callbacks = callbacks_for(options) if ranks.rank == 0 else []
+        model, options = _open_model(run, announce)
+        dataset = run.open_data(model, options)
+        announce(f"data: {dataset.description}")
+        vocabulary = dataset.used_token_ids() if options.compact_vocab else None
+        base = None if run.description.model or not options.lora_rank else _base_of(model, options)
+        trainer = stack.enter_context(closing(Trainer(model, options, ranks=ranks, vocabulary=vocabulary)))
+        announce(f"model: {_summary(model)}")
+        announce(f"training: {_plan(trainer.resolved_options)}")
+        return run.loop(trainer, options, dataset, base, timing, callbacks).run()
+
+
+def fit(
+    trainer: Trainer, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any
+) -> History:
+    """Trains up to the trainer's `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
+    timing = Timing.from_now()
+    keywords = {name: checked(name, value) for name, value in keywords.items()}
+    if fixed := [
+        name
+        for name in keywords
+        if name not in FIT_OPTIONS and keywords[name] != getattr(trainer.options, name)
+    ]:
+        raise Error(
+            f"{fixed[0]} is set when the Trainer is made, as in Trainer(model, {fixed[0]}=...), not in fit"
+        )
+    options = trainer.options.replace(**keywords, **({} if data is None else {"data": data}))
+    if options.dashboard or options.report_to:
+        raise Error("dashboard and report_to belong to the train command; give fit a callback instead")
+    if options.resume and not options.out:
+        raise Error("resume needs out, the run's folder")
+    unset = {name for name in ("model", "data", "tokenizer", "adapter") if not getattr(options, name)}
+    given = inputs.anchored({name: value for name, value in vars(options).items() if name not in unset})
+    model, collector = trainer.model, _Collector()
+    with ExitStack() as stack:
+        run = _Run(given, trainer.ranks, stack)
+        base = _base_of(model, None) if model.adapter and run.folder else None
+        run.check_model(model, base)
+        options = options.replace(**given)
+        dataset = run.open_data(model, options)
+        loop = run.loop(trainer, options, dataset, base, timing, [collector, *callbacks])
+        collector.history.report = loop.run()
+    if collector.history.report["status"] == "terminated":
+        raise SystemExit(
+            128 + signal.SIGTERM
+        )  # the process was told to end, and only the checkpoint has held that up
+    return collector.history
+
+
+class _Collector(Callback):
+    def __init__(self) -> None:
+        self.history = History()
+
+    def on_step(self, record: Record) -> None:
+        self.history.append(record)
+
+
+class _Run:
+    """A new or a resumed run, with its folder locked until `stack` closes. Only rank 0 has a recorder."""
+
+    def __init__(self, given: Mapping[str, Any], ranks: Ranks, stack: ExitStack) -> None:
+        self.ranks = ranks
+        self.options = Options.from_keywords(**given)
+        self.folder = RunFolder(self.options.out) if self.options.out else None
+        self.description = Description({name: given[name] for name in given if name != "resume"})
+        self.checkpoint: Checkpoint | None = None
+        self.recorder: Recorder | None = None
+        if not self.folder:
+            return
+        if ranks.rank == 0:
+            self.recorder = stack.enter_context(Recorder(self.folder))
+        resumes = self.options.resume and self.folder.exists()
+        if resumes:
+            self._reopen(self.folder, given)
+        elif self.options.resume and self.options.model is None and not self.options.data:
+            raise Error(f"there is no run to resume in {self.folder.path}")
+        elif self.options.resume:
+            log.warning(f"there is no run in {self.folder.path} yet, so it starts from step 1")
+        ranks.maximum(np.zeros(1))  # every rank has seen the folder before rank 0 changes it
+        if self.recorder and not resumes:
+            self.recorder.create(self.description)
+
+    def _reopen(self, folder: RunFolder, given: Mapping[str, Any]) -> None:
+        self.description = folder.description()
+        resuming.check_ranks(folder, self.description, self.ranks.size)
+        resuming.amend(folder, self.description, {name: given[name] for name in given if name != "resume"})
+        self.options = resuming.stored_options(folder, self.description)
+        self.checkpoint = folder.latest_checkpoint(WEIGHTS, OPTIMIZER)
+        if not self.checkpoint:
+            log.warning(f"the run in {folder.path} has no checkpoint yet, so it starts from step 1")
+
+    def check_model(self, model: Model, base: dict[str, Any] | None) -> None:
+        """A model from elsewhere than the checkpoint must be the one that the run was made with."""
+        if not self.folder or not (stored := self.description.model):
+            return
+        now = _described(model, base)
+        for part in ("config", "adapter"):
+            then, found = stored.get(part, {}), now.get(part, {})
+            if names := [name for name in {**then, **found} if then.get(name) != found.get(name)]:
+                differences = "; ".join(
+                    f"{name} was {then.get(name)} and is now {found.get(name)}" for name in names
+                )
+                raise Error(f"cannot resume {self.folder.path} with another model: {differences}")
+        if base and base["fingerprint"] != stored["base"]["fingerprint"]:
+            raise Error(f"cannot resume {self.folder.path}: its adapter was trained on other base weights")
+
+    def open_data(self, model: Model, options: Options) -> Dataset:
+        if not self.folder or not self.description.data:
+            return inputs.open_data(model, options, options.data)
+        dataset = inputs.open_data(
+            model, options, self.description.data["sources"], self.folder.tokenizer_files()
+        )
+        resuming.check_data(self.folder, self.description, dataset)
+        return dataset
+
+    def loop(
+        self,
+        trainer: Trainer,
+        options: Options,
+        dataset: Dataset,
+        base: dict[str, Any] | None,
+        timing: Timing,
+        callbacks: Sequence[Callback],
+    ) -> Loop:
+        """Restores the trainer, brings the folder up to date, and returns the loop."""
+        progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
+        self.ranks.maximum(np.zeros(1))  # as above
+        if self.recorder:
+            self._describe(self.recorder, trainer, options, dataset, base)
+            self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))
+        return Loop(trainer, options, dataset, progress, timing, self.recorder, callbacks)
+
+    def _describe(
+        self,
+        recorder: Recorder,
+        trainer: Trainer,
+        options: Options,
+        dataset: Dataset,
+        base: dict[str, Any] | None,
+    ) -> None:
+        description, model = self.description, trainer.model
+        if not description.model:
+            recorder.store_tokenizer(model.tokenizer_files)
+            if base and base["source"] is None:
+                recorder.store_base(model.parameters)
+            description.options = options.replace(resume=False).to_json()
+            description.model = _described(model, base)
+        chosen, asked = trainer.resolved_options.to_json(), trainer.options.to_json()
+        description.resolved |= {
+            name: chosen[name] for name in resuming.ROUNDING if chosen[name] != asked[name]
+        }
+        description.data = {
+            "description": dataset.description,
+            "sources": list(dataset.sources),
+            "fingerprint": dataset.fingerprint,
+        }
+        description.status, description.device = "running", trainer.device.description
+        description.ranks = self.ranks.size
+        recorder.describe(description)
+
+
+def _open_model(run: _Run, announce: Callable[[str], None]) -> tuple[Model, Options]:
+    options, stored = run.options, run.description.model
+    if run.folder and run.checkpoint:
+        announce(f"memory: {check_memory(run.folder.config(), options)}")
+        return run.folder.model(run.checkpoint, stored.get("base", {}).get("source")), options
+    if options.model is None:
+        raise Error(NO_MODEL)
+    config, given = formats.peek_config(options.model), run.description.options.keys()
+    planned = options
+    if options.adapter:
+        planned = inputs.with_adapter(options, inputs.peek_adapter(options.adapter, config), given)
+    announce(f"memory: {check_memory(config, planned)}")
+    model, options = inputs.open_model(options.model, options, given)
+    if stored:
+        if options.lora_rank and not model.adapter:
+            model.add_adapter(options.lora_rank, options.lora_alpha, options.lora_targets, options.seed)
+        run.check_model(model, _base_of(model, options) if model.adapter else None)
+    return model, options
+
+
+def _base_of(model: Model, options: Options | None) -> dict[str, Any]:
+    """How to find the frozen weights again. With no source, the run folder holds a copy."""
+    how = options or Options(model=model.origin)
+    fingerprint = run_checkpoint.fingerprint(model.parameters)
+    return {"source": how.model, "scratch": how.scratch, "seed": how.seed, "fingerprint": fingerprint}
+
+
+def _described(model: Model, base: dict[str, Any] | None) -> dict[str, Any]:
+    described = {
+        "name": model.name,
+        "pretrained": model.pretrained,
+        "config": json.loads(model.config.to_json()),
+    }
+    if adapter := model.adapter:
+        shape = {"rank": adapter.rank, "alpha": adapter.alpha, "targets": list(adapter.targets)}
+        described |= {"adapter": shape, "base": base}
+    return described
+
+
+def _summary(model: Model) -> str:
+    summary = f"{model.name}, {model.config.parameter_count():,} parameters"
+    if model.adapter:
+        summary += f", frozen; LoRA of rank {model.adapter.rank} trains {model.trainable().buffer.size:,}"
+    return summary
+
+
+def _plan(options: Options) -> str:
+    plan = (
+        f"{options.steps:,} steps of {options.batch_size} x {options.seq_len} tokens, an update every "
+        f"{options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
+    )
+    return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")
