@@ -42,10 +42,8 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     """The closing report. A run that only restarts has none."""
     if report["status"] not in OUTCOMES:
         return []
-    elapsed = report["elapsed_s"]
-    lines = [
-        f"{OUTCOMES[report['status']]} at step {report['step']:,} of {report['steps']:,}, after {duration(elapsed)}"
-    ]
+    outcome, elapsed = OUTCOMES[report["status"]], report["elapsed_s"]
+    lines = [f"{outcome} at step {report['step']:,} of {report['steps']:,}, after {duration(elapsed)}"]
     if report["loss"] is not None:
         lines.append(f"  loss             {number(report['loss'])}")
     if report["val_loss"] is not None:

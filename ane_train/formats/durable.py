@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ane_train.formats.files import json_bytes
-
 from ane_train.errors import Error
+from ane_train.formats.files import json_bytes
 
 PARTIAL = ".partial"
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from ane_train.formats.files import json_bytes, read_object, reading
-from ane_train.formats.tensor_file import read_shapes, read_tensor
-from ane_train.model.parameters import check_shapes, shapes_of
 
 from ane_train.errors import Error
 from ane_train.formats import durable
+from ane_train.formats.files import json_bytes, read_object, reading
+from ane_train.formats.tensor_file import read_shapes, read_tensor
+from ane_train.model.parameters import check_shapes, shapes_of
 
 VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ane_train.formats.files import read_object, read_small_file, reading
-from ane_train.model import Adapter, Model, ModelConfig
-
 from ane_train.errors import Error
 from ane_train.formats import durable, run_checkpoint
+from ane_train.formats.files import read_object, read_small_file, reading
 from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint, DamagedError
+from ane_train.model import Adapter, Model, ModelConfig
 
 log = logging.getLogger("ane_train")
 
@@ -197,7 +196,7 @@ class RunFolder:
 
 
 def is_run_folder(path: PathLike) -> bool:
-    """True for a run, and for one of its checkpoints. A model folder with a run.json of its own is neither."""
+    """True for a run, and for one of its checkpoints. A model folder with a stray run.json is neither."""
     return _locate(path)[0].exists() and not os.path.exists(Path(path) / "config.json")
 
 

@@ -6,12 +6,11 @@ import dataclasses
 import hashlib
 from typing import TYPE_CHECKING, Any
 
-from ane_train.model import Model
-
 from ane_train.errors import Error
 from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import RunFolder
+from ane_train.model import Model
 from ane_train.training.metrics import Progress
 
 if TYPE_CHECKING:

@@ -9,13 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ane_train.data import Dataset, Tokenizer, open_dataset
-from ane_train.formats.sources import locate
-from ane_train.model import PRESETS, Adapter, Model, ModelConfig
-
 from ane_train import formats
+from ane_train.data import Dataset, Tokenizer, open_dataset
 from ane_train.errors import Error
 from ane_train.formats import peft, run_folder
+from ane_train.formats.sources import locate
+from ane_train.model import PRESETS, Adapter, Model, ModelConfig
 from ane_train.training.options import Options, flag
 
 log = logging.getLogger("ane_train")
@@ -140,6 +139,6 @@ def _check_apart(out: str | None, sources: Sequence[str]) -> None:
     for source in sources:
         if out and os.path.isdir(source) and Path(out).resolve().is_relative_to(Path(source).resolve()):
             raise Error(
-                f"the run folder {out} is inside the data folder {source}, so its files would be read as data; "
-                "choose an --out elsewhere, or name the data files"
+                f"the run folder {out} is inside the data folder {source}, so its files would be read as "
+                "data; choose an --out elsewhere, or name the data files"
             )

@@ -23,8 +23,9 @@ from ane_train.training.recorder import Recorder
 from ane_train.training.validation import validation_loss
 
 if TYPE_CHECKING:
-    from ane_train.data import Dataset
     from ane_train.training.trainer import Trainer
+
+    from ane_train.data import Dataset
 
 log = logging.getLogger("ane_train")
 
@@ -155,7 +156,7 @@ class Loop:
         return record
 
     def _finish_step(self, record: Record, stop: str) -> None:
-        """What follows a step. After a restart in the middle of it, the parts that are done are passed over."""
+        """What follows a step. After a restart in the middle of it, what is done is not done again."""
         step, options, progress = record["step"], self.options, self.progress
         ending = step == options.steps or (stop and stop not in URGENT)
         is_best = False
@@ -275,7 +276,7 @@ class Loop:
         raise outcome from error
 
     def _is_unwanted(self, error: BaseException) -> bool:
-        """Whether the error rules out a checkpoint: it would hold diverged weights, or delay a second Ctrl-C."""
+        """Whether a checkpoint would hold diverged weights, or hold up a second Ctrl-C."""
         impatient = isinstance(error, KeyboardInterrupt) and self._signals.received is not None
         return impatient or isinstance(error, health.DivergenceError)
 

@@ -6,9 +6,8 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ane_train.formats.files import reading
-
 from ane_train.errors import Error
+from ane_train.formats.files import reading
 from ane_train.formats.run_folder import DESCRIPTION, Description, RunFolder
 from ane_train.training.options import DEVICE, FIELDS, RUN, Options, flag
 
@@ -69,9 +68,10 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
 def check_data(folder: RunFolder, description: Description, dataset: Dataset) -> None:
     if description.data and dataset.fingerprint != description.data["fingerprint"]:
         raise Error(
-            f"cannot resume {folder.path} with changed data: the contents of {', '.join(dataset.sources)} are "
-            f"not what it was trained on (then: {description.data['description']}; now: {dataset.description}). "
-            "Put the data back, or start a new run from its weights by giving the folder as --model"
+            f"cannot resume {folder.path} with changed data: the contents of {', '.join(dataset.sources)} "
+            f"are not what it was trained on (then: {description.data['description']}; "
+            f"now: {dataset.description}). Put the data back, "
+            "or start a new run from its weights by giving the folder as --model"
         )
 
 

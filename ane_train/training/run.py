@@ -11,18 +11,18 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
-from ane_train.data import Dataset
-from ane_train.model import Model
 from ane_train.training.memory import check_memory
 from ane_train.training.ranks import Ranks
 from ane_train.training.trainer import Trainer
 
 from ane_train import formats
+from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.model import Model
 from ane_train.training import checkpoints, inputs, resuming
 from ane_train.training.callbacks import Callback, History, Record, Report
 from ane_train.training.loop import Loop, Timing
