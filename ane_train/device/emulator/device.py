@@ -1,0 +1,161 @@
+"""The emulator as a device. It refuses what the hardware refuses, and what the hardware would get wrong."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+
+from ane_train import mil
+from ane_train._native import emulator as native
+from ane_train.device import base
+from ane_train.device.emulator.lowering import lower
+from ane_train.device.emulator.plan import Plan
+from ane_train.errors import DeviceError, Error
+
+
+class Emulator(base.Device):
+    """Runs MIL on the CPU with one chip's arithmetic.
+
+    `shortcuts=False` runs op by op, and `instruction_set` picks slower inner loops; both serve as cross-checks.
+    """
+
+    name = "emulator"
+
+    def __init__(self, chip: mil.Chip, *, shortcuts: bool = True, instruction_set: str | None = None) -> None:
+        super().__init__(chip)
+        self.shortcuts = shortcuts
+        self.instruction_set = instruction_set or native.instruction_sets()[0]
+        self._arena = native.Arena()
+        self._surfaces: weakref.WeakSet[EmulatorSurface] = weakref.WeakSet()
+
+    @property
+    def description(self) -> str:
+        return f"emulator of the {self.chip.name.upper()} Neural Engine, on the CPU"
+
+    @property
+    def live_surfaces(self) -> int:
+        return len(self._surfaces)
+
+    @property
+    def arena_bytes(self) -> int:
+        """The memory for intermediate values, which all programs share."""
+        return self._arena.size
+
+    def surface(self, nbytes: int) -> base.Surface:
+        if nbytes <= 0:
+            raise DeviceError(f"cannot create a surface of {nbytes} bytes")
+        try:
+            surface = EmulatorSurface(nbytes)
+        except (MemoryError, ValueError):
+            raise DeviceError(f"there is no memory for a surface of {nbytes} bytes") from None
+        self._surfaces.add(surface)
+        return surface
+
+    def close(self) -> None:
+        super().close()
+        self._arena.release()
+
+    def _load(self, source: mil.Source, module: mil.Module, label: str) -> base.Program:
+        if self.loaded_programs >= self.chip.max_loaded_programs:
+            raise DeviceError(
+                f"cannot load {label}: {self.loaded_programs} programs are loaded, which is all that "
+                f"{self.chip.name} holds; close those that are not in use"
+            )
+        return EmulatorProgram(self, source, module, label)
+
+
+class EmulatorSurface(base.Surface):
+    def __init__(self, nbytes: int) -> None:
+        memory = np.zeros(nbytes + base.ROW_ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % base.ROW_ALIGNMENT
+        self.data = memory[start : start + nbytes]
+        self.locks: list[bool] = []
+
+    def lock(self, write: bool) -> None:
+        self.locks.append(write)
+
+    def unlock(self, write: bool) -> None:
+        if write not in self.locks:
+            raise DeviceError(f"the surface is not locked for {'writing' if write else 'reading'}")
+        self.locks.remove(write)
+
+
+class EmulatorProgram(base.Program):
+    device: Emulator
+
+    def __init__(self, device: Emulator, source: mil.Source, module: mil.Module, label: str) -> None:
+        super().__init__(device, source, module, label)
+        chip = device.chip
+        arithmetic = native.Arithmetic(chip.min_product, chip.matmul_limit, chip.matmul_overflow == "zero")
+        self.plans = {
+            name: Plan(
+                lower(function, source.blobs, chip, device.shortcuts),
+                list(function.outputs),
+                arithmetic,
+                device.instruction_set,
+            )
+            for name, function in module.functions.items()
+        }
+        needed = max(plan.arena_bytes for plan in self.plans.values())
+        try:
+            device._arena.reserve(needed)
+        except MemoryError:
+            raise DeviceError(f"cannot load {label}: no memory for {needed} bytes of intermediates") from None
+
+    def require_loaded(self) -> None:
+        if not self.plans:
+            raise DeviceError(f"{self.label} is closed")
+
+    def reload(self) -> None:
+        self.require_loaded()
+
+    def _unload(self, purge: bool) -> None:
+        self.plans = {}
+
+    def _bind(self, function: str, inputs: list[base.Surface], outputs: list[base.Surface]) -> base.Request:
+        self.require_loaded()
+        signature = self.module.functions[function]
+        types = signature.inputs | signature.outputs
+        names = [*sorted(signature.inputs), *sorted(signature.outputs)]
+        ports = {}
+        for name, surface in zip(names, inputs + outputs, strict=True):
+            if not isinstance(surface, EmulatorSurface):
+                raise Error(f"{self.label}: {name} needs a surface of the emulator, not {type(surface).__name__}")
+            if surface.data.nbytes < base.surface_bytes(types[name]):
+                raise DeviceError(
+                    f"{self.label}: the surface for {name} has {surface.data.nbytes} bytes, but {types[name]} "
+                    f"needs {base.surface_bytes(types[name])} with its rows padded to {base.ROW_ALIGNMENT} bytes"
+                )
+            ports[name] = surface
+            if name in signature.outputs and (others := [n for n in ports if n != name and ports[n] is surface]):
+                raise DeviceError(f"{self.label}: one surface is bound to both {others[0]} and the output {name}")
+        memory = {name: surface.data for name, surface in ports.items()}
+        return EmulatorRequest(self, ports, self.plans[function].bind(self.device._arena, memory))
+
+
+class EmulatorRequest(base.Request):
+    def __init__(self, program: EmulatorProgram, ports: dict[str, EmulatorSurface], bound: native.Request) -> None:
+        self._program = program
+        self._ports = ports
+        self._bound = bound
+        self._failure: DeviceError | None = None
+
+    def run(self) -> None:
+        self._program.require_loaded()
+        for name, surface in self._ports.items():
+            if surface.locks:
+                raise DeviceError(f"{self._program.label}: cannot evaluate while the surface for {name} is locked")
+        self._bound.run()
+
+    def start(self) -> None:
+        # The evaluation needs every core, so there is nothing to gain by overlapping it with the host.
+        try:
+            self.run()
+        except DeviceError as failure:
+            self._failure = failure
+
+    def wait(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure

@@ -1,0 +1,222 @@
+"""Lowers a MIL function to a schedule. It looks at one op at a time, and recognises no kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from ane_train import mil
+from ane_train.device import base
+from ane_train.device.emulator import views
+from ane_train.device.emulator.schedule import Matmul, Reduce, Schedule, Softmax, Step, Tensor
+from ane_train.device.emulator.views import Shape, View, temporary
+
+_SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
+
+
+def lower(function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool) -> list[Step]:
+    """Without `shortcuts`, every op is a pass of its own that writes a dense result."""
+    return _Lowering(function, blobs, chip, shortcuts).run()
+
+
+class _Lowering:
+    def __init__(self, function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool):
+        self.function = function
+        self.blobs = blobs
+        self.chip = chip
+        self.shortcuts = shortcuts
+        self.schedule = Schedule(fuse=shortcuts)
+        self.tensors: dict[str, Tensor] = {name: _port(name, port) for name, port in function.inputs.items()}
+        self.homes = {name: _port(name, port) for name, port in function.outputs.items()}
+        if shortcuts:
+            _find_homes(function, self.homes)
+
+    def run(self) -> list[Step]:
+        for op in self.function.ops:
+            operands = [self._operand(name) for name in op.inputs]
+            results = self._split(op, *operands) if op.kind == "split" else [self._lower(op, operands)]
+            for name, result in zip(op.outputs, results, strict=True):
+                if name in self.homes:
+                    self.schedule.copy(result, self.homes[name])
+                self.tensors[name] = self._kept(result)
+        return self.schedule.steps
+
+    def _kept(self, tensor: Tensor) -> Tensor:
+        return tensor if self.shortcuts else self.schedule.copy(tensor, temporary(tensor.dtype, tensor.shape))
+
+    def _operand(self, name: str) -> Tensor:
+        if name in self.tensors:
+            return self.tensors[name]
+        constant = self.function.constants[name]
+        if isinstance(constant.value, mil.Quantized) and constant.value.data.type.dtype == "int8":
+            # Widened for each use, so that int8 weights take half the memory here too.
+            parts = constant.value.data, constant.value.zero_point, constant.value.scale
+            data, *factors = (mil.read_constant(part, self.blobs) for part in parts)
+            columns = [values.astype(np.float32).reshape(-1, *[1] * (data.ndim - 1)) for values in factors]
+            operands = [views.constant("int8", data), *(views.constant("fp32", column) for column in columns)]
+            return self.schedule.apply("dequantize", operands, "fp16", data.shape)
+        self.tensors[name] = views.constant(constant.type.dtype, mil.read_constant(constant, self.blobs))
+        return self.tensors[name]
+
+    def _destination(self, op: mil.Op, shape: Shape | None = None) -> View:
+        declared = self.function.types[op.output]
+        home = self.homes.get(op.output) if self.shortcuts else None
+        shape = declared.shape if shape is None else shape
+        return (home and home.reshaped(shape)) or temporary(declared.dtype, shape)
+
+    def _lower(self, op: mil.Op, operands: list[Tensor]) -> Tensor:
+        schedule, params, shape = self.schedule, op.params, self.function.types[op.output].shape
+        x = operands[0]
+        match op.kind:
+            case "reshape":
+                return self._reshape(x, shape)
+            case "transpose":
+                return schedule.in_memory(x).transposed(params["perm"])
+            case "slice_by_size":
+                return self._slice(x, params["begin"], shape)
+            case "concat":
+                return self._concat(op, operands)
+            case "tile":
+                return self._tile(op, x)
+            case "matmul":
+                left = self._matrices(x, params["transpose_x"])
+                right = self._matrices(operands[1], params["transpose_y"])
+                return self._matmul(left, right, self._destination(op))
+            case "conv":
+                return self._conv(op, *operands)
+            case "softmax":
+                return schedule.append(Softmax(params["axis"], (schedule.in_memory(x), self._destination(op))))
+            case "reduce_sum" | "reduce_mean" | "reduce_max":
+                kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
+                step = Reduce(op.kind, params["axes"], (schedule.in_memory(x), self._destination(op, kept)))
+                return self._reshape(schedule.append(step), shape)
+            case "scaled_dot_product_attention":
+                return self._attention(op, *operands)
+        return self._elementwise(op, operands)
+
+    def _elementwise(self, op: mil.Op, operands: list[Tensor]) -> Tensor:
+        result, params, x = self.function.types[op.output], op.params, operands[0]
+
+        def apply(opcode: str, *arguments: Tensor) -> Tensor:
+            return self.schedule.apply(opcode, arguments, result.dtype, result.shape)
+
+        match op.kind:
+            case "greater" | "greater_equal":
+                return apply(_SWAPPED[op.kind], *reversed(operands))
+            case "square":
+                return apply("mul", x, x)
+            case "rsqrt" | "log" | "inverse":
+                return apply(op.kind, x, _scalar(params["epsilon"]))
+            case "clip":
+                return apply("minimum", apply("maximum", x, _scalar(params["alpha"])), _scalar(params["beta"]))
+            case "cast":
+                return apply("round", x)
+            case "quantize":
+                with np.errstate(over="ignore"):
+                    return apply("quantize", x, _scalar(float(np.float16(1 / params["scale"]))))
+            case "dequantize":
+                return apply("mul", x, _scalar(params["scale"]))
+        return apply(op.kind, *operands)
+
+    def _reshape(self, x: Tensor, shape: Shape) -> View:
+        view = self.schedule.in_memory(x)
+        if reshaped := view.reshaped(shape):
+            return reshaped
+        dense = temporary(view.dtype, shape)
+        self.schedule.copy(view, View(dense.buffer, view.dtype, 0, view.shape, views.dense_strides(view.shape)))
+        return dense
+
+    def _slice(self, x: Tensor, begin: Shape, shape: Shape) -> Tensor:
+        view = self.schedule.in_memory(x).sliced(begin, shape)
+        if self.chip.slice_clip is None or not any(begin[-1:]):
+            return view
+        return self.schedule.apply("overflow_beyond", [view, _scalar(self.chip.slice_clip)], view.dtype, shape)
+
+    def _split(self, op: mil.Op, x: Tensor) -> list[Tensor]:
+        shape, axis = self.function.types[op.output].shape, op.params["axis"]
+        return [self._slice(x, _along(axis, part * shape[axis], shape), shape) for part in range(len(op.outputs))]
+
+    def _concat(self, op: mil.Op, operands: list[Tensor]) -> View:
+        whole = self._destination(op)
+        for name, operand, part in zip(op.inputs, operands, _parts(self.function, op, whole), strict=True):
+            if self.homes.get(name) != part:
+                self.schedule.copy(operand, part)
+        return whole
+
+    def _tile(self, op: mil.Op, x: Tensor) -> View:
+        whole = self._destination(op)
+        copies = whole.reshaped(tuple(n for pair in zip(op.params["reps"], x.shape, strict=True) for n in pair))
+        assert copies is not None  # strides can always split an axis
+        self.schedule.copy(self._reshape(x, tuple(n for size in x.shape for n in (1, size))), copies)
+        return whole
+
+    def _matrices(self, x: Tensor, transposed: bool = False) -> View:
+        view = self.schedule.in_memory(x)
+        return self.schedule.in_memory(self._kept(view.matrices_transposed())) if transposed else view
+
+    def _matmul(self, left: View, right: View, result: View) -> View:
+        left, right = (view.broadcast(result.shape[:-2] + view.shape[-2:]) for view in (left, right))
+        return self.schedule.append(Matmul((left, right, result)))
+
+    def _conv(self, op: mil.Op, x: Tensor, weight: Tensor) -> View:
+        shape = batch, outputs, height, width = self.function.types[op.output].shape
+        left = self._reshape(weight, weight.shape[:2])
+        right = self._reshape(x, (batch, x.shape[1], height * width))
+        return self._reshape(self._matmul(left, right, self._destination(op, (batch, outputs, height * width))), shape)
+
+    def _attention(self, op: mil.Op, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> View:
+        schedule = self.schedule
+        shape = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-2], key.shape[-2])
+        products = self._matmul(self._matrices(query), self._matrices(key, True), temporary("fp16", shape))
+        scores = schedule.apply("mul", [products, _scalar(query.shape[-1] ** -0.5)], "fp16", shape)
+        for mask in masks:
+            scores = schedule.apply("add", [scores, mask], "fp16", shape)
+        weights = schedule.append(Softmax(len(shape) - 1, (schedule.in_memory(scores), temporary("fp16", shape))))
+        return self._matmul(weights, self._matrices(value), self._destination(op))
+
+
+def _find_homes(function: mil.Function, homes: dict[str, View]) -> None:
+    """Works back from outputs and concats, so that a value is computed in the place where it has to end up."""
+    producers = {name: op.kind for op in function.ops for name in op.outputs}
+    uses = Counter(name for op in function.ops for name in op.inputs)
+
+    def offer(name: str, home: View | None) -> None:
+        if home is not None and name in producers:
+            homes.setdefault(name, home)
+
+    for op in reversed(function.ops):
+        result, source = function.types[op.output], op.inputs[0]
+        if op.kind == "concat":
+            whole = homes.setdefault(op.output, temporary(result.dtype, result.shape))
+            for name, part in zip(op.inputs, _parts(function, op, whole), strict=True):
+                offer(name, part)
+        elif op.kind == "reshape" and op.output in homes:
+            offer(source, homes[op.output].reshaped(function.types[source].shape))
+        elif op.kind == "transpose" and op.output in homes:
+            order = op.params["perm"]
+            # Only a matmul writes columns as quickly as rows.
+            if order[-1:] == (len(order) - 1,) or (producers.get(source) == "matmul" and uses[source] == 1):
+                offer(source, homes[op.output].transposed([order.index(axis) for axis in range(len(order))]))
+
+
+def _parts(function: mil.Function, concat: mil.Op, whole: View) -> list[View]:
+    axis, start, parts = concat.params["axis"], 0, []
+    for name in concat.inputs:
+        shape = function.types[name].shape
+        parts.append(whole.sliced(_along(axis, start, shape), shape))
+        start += shape[axis]
+    return parts
+
+
+def _along(axis: int, start: int, shape: Shape) -> Shape:
+    return tuple(start if other == axis else 0 for other in range(len(shape)))
+
+
+def _port(name: str, port: mil.TensorType) -> View:
+    return views.port(name, port.dtype, port.shape, base.row_bytes(port))
+
+
+def _scalar(value: float) -> View:
+    return views.constant("fp32", np.array(value, np.float32))
