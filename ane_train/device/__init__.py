@@ -1,1 +1,66 @@
 """The devices that run MIL programs: the Neural Engine and its emulator."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Mapping
+
+from ane_train import mil
+from ane_train.device.base import Device, Program, Request, Surface, row_bytes, surface_bytes
+from ane_train.device.emulator import Emulator
+from ane_train.errors import Error
+
+__all__ = [
+    "Device",
+    "Emulator",
+    "Program",
+    "Request",
+    "Surface",
+    "compile",
+    "open_device",
+    "row_bytes",
+    "surface_bytes",
+]
+
+DEFAULT_CHIP = "m4"
+
+_log = logging.getLogger("ane_train")
+
+
+def open_device(name: str = "auto", chip: str | None = None) -> Device:
+    """`auto` is the Neural Engine where there is one, and otherwise the emulator."""
+    if name not in ("auto", "ane", "emulator"):
+        raise Error(f"unknown device {name!r}; choose auto, ane or emulator")
+    rules = None if chip is None else mil.chip(chip)
+    if name != "emulator":
+        from ane_train.device import ane
+
+        reason = ane.unavailable_reason() if name == "auto" else None
+        if reason is None:
+            return ane.NeuralEngine(rules)
+        if sys.platform == "darwin":
+            _log.warning("using the emulator on the CPU, because the Neural Engine is unavailable: %s", reason)
+    return Emulator(rules or mil.chip(DEFAULT_CHIP))
+
+
+def compile(
+    text: str | mil.Source,
+    blobs: Mapping[str, bytes] | None = None,
+    device: str | Device = "emulator",
+    chip: str | None = None,
+) -> Program:
+    """Check and load MIL text. Call the result with arrays by input name; it gives arrays by output name.
+
+    `blobs` maps each path in the text to the bytes of that file. `chip` defaults to the Mac's own, or `m4`.
+    """
+    if isinstance(text, mil.Source):
+        text, blobs = text.text, text.blobs if blobs is None else blobs
+    if not isinstance(text, str):
+        raise Error(f"a program is MIL text, not {type(text).__name__}")
+    source = mil.merge_blobs(mil.Source(text, {} if blobs is None else blobs))
+    if not isinstance(device, Device):
+        device = open_device(device, chip)
+    elif chip is not None and mil.chip(chip) != device.chip:
+        raise Error(f"the device follows {device.chip.name}, not {chip}")
+    return device.compile(source, strict=False)
