@@ -1,7 +1,8 @@
 """Train and fine-tune Llama- and Qwen-style transformers on the Apple Neural Engine."""
 
+from ane_train.device import compile
 from ane_train.errors import Error
 from ane_train.formats import load
 from ane_train.model import Model
 
-__all__ = ["Error", "Model", "load"]
+__all__ = ["Error", "Model", "compile", "load"]

@@ -40,7 +40,9 @@ def open_device(name: str = "auto", chip: str | None = None) -> Device:
         if reason is None:
             return ane.NeuralEngine(rules)
         if sys.platform == "darwin":
-            _log.warning("using the emulator on the CPU, because the Neural Engine is unavailable: %s", reason)
+            _log.warning(
+                "using the emulator on the CPU, because the Neural Engine is unavailable: %s", reason
+            )
     return Emulator(rules or mil.chip(DEFAULT_CHIP))
 
 

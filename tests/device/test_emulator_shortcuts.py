@@ -17,10 +17,14 @@ def run(case, chip, **options):
 def assert_same_bits(actual, expected, seed):
     assert actual.keys() == expected.keys()
     for name in expected:
-        np.testing.assert_array_equal(actual[name].view(np.uint16), expected[name].view(np.uint16), f"{seed} {name}")
+        np.testing.assert_array_equal(
+            actual[name].view(np.uint16), expected[name].view(np.uint16), f"{seed} {name}"
+        )
 
 
-@pytest.mark.parametrize(("chip", "seeds"), [("m4", range(100)), ("m1", range(100, 130)), ("m3", range(130, 160))])
+@pytest.mark.parametrize(
+    ("chip", "seeds"), [("m4", range(100)), ("m1", range(100, 130)), ("m3", range(130, 160))]
+)
 def test_the_optimised_plan_gives_the_bits_of_op_by_op(chip, seeds):
     for seed in seeds:
         case = RandomGraph(seed)
@@ -31,7 +35,9 @@ def test_the_optimised_plan_gives_the_bits_of_op_by_op(chip, seeds):
 def test_graphs_of_exactly_rounded_ops_give_the_bits_of_numpy(chip, seeds):
     for seed in seeds:
         case = RandomGraph(seed, EXACT)
-        assert_same_bits(run(case, chip), mil_reference.evaluate(case.source, case.inputs, mil.chip(chip)), seed)
+        assert_same_bits(
+            run(case, chip), mil_reference.evaluate(case.source, case.inputs, mil.chip(chip)), seed
+        )
 
 
 @pytest.mark.parametrize("chip", ["m1", "m4"])

@@ -99,7 +99,9 @@ def evaluate(source, inputs, chip):
     [function] = mil.parse(source.text).functions.values()
     arrays = inputs | {name: mil.read_constant(c, source.blobs) for name, c in function.constants.items()}
     with np.errstate(all="ignore"):
-        values = {name: np.where(np.isnan(a), np.inf, a.astype(np.float64)) + 0.0 for name, a in arrays.items()}
+        values = {
+            name: np.where(np.isnan(a), np.inf, a.astype(np.float64)) + 0.0 for name, a in arrays.items()
+        }
         for op in function.ops:
             operands = [values[name] for name in op.inputs]
             if op.kind == "split":

@@ -6,7 +6,19 @@ import numpy as np
 
 from ane_train import mil
 
-EXACT = ("binary", "binary", "scalar", "select", "reshape", "transpose", "slice", "concat", "tile", "split", "reduce")
+EXACT = (
+    "binary",
+    "binary",
+    "scalar",
+    "select",
+    "reshape",
+    "transpose",
+    "slice",
+    "concat",
+    "tile",
+    "split",
+    "reduce",
+)
 """Moves for which float64 and fp32 arithmetic round to the same half."""
 ALL = (*EXACT, "unary", "matmul", "matmul", "conv", "softmax")
 
@@ -55,18 +67,24 @@ class RandomGraph:
 
     def binary(self, x):
         operands = [x, self.operand(self.broadcastable(x.shape))][:: self.pick((1, -1))]
-        return getattr(self.graph, self.pick(("add", "sub", "mul", "real_div", "maximum", "minimum")))(*operands)
+        return getattr(self.graph, self.pick(("add", "sub", "mul", "real_div", "maximum", "minimum")))(
+            *operands
+        )
 
     def scalar(self, x):
         operands = [x, self.pick((0.3, -1.0, 1.5))][:: self.pick((1, -1))]
         return getattr(self.graph, self.pick(("add", "sub", "mul")))(*operands)
 
     def unary(self, x):
-        return getattr(self.graph, self.pick(("exp", "sigmoid", "tanh", "square", "sqrt", "silu", "inverse")))(x)
+        return getattr(
+            self.graph, self.pick(("exp", "sigmoid", "tanh", "square", "sqrt", "silu", "inverse"))
+        )(x)
 
     def select(self, x):
         compare = getattr(self.graph, self.pick(("less", "greater", "greater_equal", "less_equal")))
-        return self.graph.select(compare(self.operand(self.broadcastable(x.shape)), 0.1), x, self.operand(x.shape))
+        return self.graph.select(
+            compare(self.operand(self.broadcastable(x.shape)), 0.1), x, self.operand(x.shape)
+        )
 
     def reshape(self, x):
         shape, left = [1], math.prod(x.shape)
@@ -86,7 +104,10 @@ class RandomGraph:
     def concat(self, x):
         # Doubling keeps clear of the rule against joining two offset slices.
         others = [self.operand(x.shape) for _ in range(self.rng.integers(1, 3))]
-        parts = [self.graph.mul(other, 2.0) if self.rng.random() < 0.5 else self.transposed_twice(other) for other in others]
+        parts = [
+            self.graph.mul(other, 2.0) if self.rng.random() < 0.5 else self.transposed_twice(other)
+            for other in others
+        ]
         return self.graph.concat([x, *parts, parts[0]][: self.pick((3, 4))], self.pick((1, 1, 2, 3)))
 
     def transposed_twice(self, x):
@@ -117,4 +138,6 @@ class RandomGraph:
         if self.rng.random() < 0.5:
             return self.graph.conv(x, self.graph.constant(self.numbers(shape)))
         data = self.rng.integers(-128, 128, shape, dtype=np.int8)
-        return self.graph.conv(x, self.graph.quantized_constant(data, self.rng.uniform(0.001, 0.02, shape[0])))
+        return self.graph.conv(
+            x, self.graph.quantized_constant(data, self.rng.uniform(0.001, 0.02, shape[0]))
+        )

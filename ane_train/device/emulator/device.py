@@ -17,7 +17,7 @@ from ane_train.errors import DeviceError, Error
 class Emulator(base.Device):
     """Runs MIL on the CPU with one chip's arithmetic.
 
-    `shortcuts=False` runs op by op, and `instruction_set` picks slower inner loops; both serve as cross-checks.
+    As cross-checks, `shortcuts=False` runs op by op, and `instruction_set` picks other inner loops.
     """
 
     name = "emulator"
@@ -121,21 +121,30 @@ class EmulatorProgram(base.Program):
         ports = {}
         for name, surface in zip(names, inputs + outputs, strict=True):
             if not isinstance(surface, EmulatorSurface):
-                raise Error(f"{self.label}: {name} needs a surface of the emulator, not {type(surface).__name__}")
-            if surface.data.nbytes < base.surface_bytes(types[name]):
+                raise Error(
+                    f"{self.label}: {name} needs a surface of the emulator, not {type(surface).__name__}"
+                )
+            size, needed = surface.data.nbytes, base.surface_bytes(types[name])
+            if size < needed:
                 raise DeviceError(
-                    f"{self.label}: the surface for {name} has {surface.data.nbytes} bytes, but {types[name]} "
-                    f"needs {base.surface_bytes(types[name])} with its rows padded to {base.ROW_ALIGNMENT} bytes"
+                    f"{self.label}: the surface for {name} has {size} bytes, but {types[name]} "
+                    f"needs {needed} with its rows padded to {base.ROW_ALIGNMENT} bytes"
                 )
             ports[name] = surface
-            if name in signature.outputs and (others := [n for n in ports if n != name and ports[n] is surface]):
-                raise DeviceError(f"{self.label}: one surface is bound to both {others[0]} and the output {name}")
+            if name in signature.outputs and (
+                others := [n for n in ports if n != name and ports[n] is surface]
+            ):
+                raise DeviceError(
+                    f"{self.label}: one surface is bound to both {others[0]} and the output {name}"
+                )
         memory = {name: surface.data for name, surface in ports.items()}
         return EmulatorRequest(self, ports, self.plans[function].bind(self.device._arena, memory))
 
 
 class EmulatorRequest(base.Request):
-    def __init__(self, program: EmulatorProgram, ports: dict[str, EmulatorSurface], bound: native.Request) -> None:
+    def __init__(
+        self, program: EmulatorProgram, ports: dict[str, EmulatorSurface], bound: native.Request
+    ) -> None:
         self._program = program
         self._ports = ports
         self._bound = bound
@@ -145,7 +154,9 @@ class EmulatorRequest(base.Request):
         self._program.require_loaded()
         for name, surface in self._ports.items():
             if surface.locks:
-                raise DeviceError(f"{self._program.label}: cannot evaluate while the surface for {name} is locked")
+                raise DeviceError(
+                    f"{self._program.label}: cannot evaluate while the surface for {name} is locked"
+                )
         self._bound.run()
 
     def start(self) -> None:

@@ -87,7 +87,9 @@ class _Lowering:
             case "conv":
                 return self._conv(op, *operands)
             case "softmax":
-                return schedule.append(Softmax(params["axis"], (schedule.in_memory(x), self._destination(op))))
+                return schedule.append(
+                    Softmax(params["axis"], (schedule.in_memory(x), self._destination(op)))
+                )
             case "reduce_sum" | "reduce_mean" | "reduce_max":
                 kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
                 step = Reduce(op.kind, params["axes"], (schedule.in_memory(x), self._destination(op, kept)))
@@ -110,7 +112,9 @@ class _Lowering:
             case "rsqrt" | "log" | "inverse":
                 return apply(op.kind, x, _scalar(params["epsilon"]))
             case "clip":
-                return apply("minimum", apply("maximum", x, _scalar(params["alpha"])), _scalar(params["beta"]))
+                return apply(
+                    "minimum", apply("maximum", x, _scalar(params["alpha"])), _scalar(params["beta"])
+                )
             case "cast":
                 return apply("round", x)
             case "quantize":
@@ -125,18 +129,24 @@ class _Lowering:
         if reshaped := view.reshaped(shape):
             return reshaped
         dense = temporary(view.dtype, shape)
-        self.schedule.copy(view, View(dense.buffer, view.dtype, 0, view.shape, views.dense_strides(view.shape)))
+        self.schedule.copy(
+            view, View(dense.buffer, view.dtype, 0, view.shape, views.dense_strides(view.shape))
+        )
         return dense
 
     def _slice(self, x: Tensor, begin: Shape, shape: Shape) -> Tensor:
         view = self.schedule.in_memory(x).sliced(begin, shape)
         if self.chip.slice_clip is None or not any(begin[-1:]):
             return view
-        return self.schedule.apply("overflow_beyond", [view, _scalar(self.chip.slice_clip)], view.dtype, shape)
+        return self.schedule.apply(
+            "overflow_beyond", [view, _scalar(self.chip.slice_clip)], view.dtype, shape
+        )
 
     def _split(self, op: mil.Op, x: Tensor) -> list[Tensor]:
         shape, axis = self.function.types[op.output].shape, op.params["axis"]
-        return [self._slice(x, _along(axis, part * shape[axis], shape), shape) for part in range(len(op.outputs))]
+        return [
+            self._slice(x, _along(axis, part * shape[axis], shape), shape) for part in range(len(op.outputs))
+        ]
 
     def _concat(self, op: mil.Op, operands: list[Tensor]) -> View:
         whole = self._destination(op)
@@ -147,7 +157,9 @@ class _Lowering:
 
     def _tile(self, op: mil.Op, x: Tensor) -> View:
         whole = self._destination(op)
-        copies = whole.reshaped(tuple(n for pair in zip(op.params["reps"], x.shape, strict=True) for n in pair))
+        copies = whole.reshaped(
+            tuple(n for pair in zip(op.params["reps"], x.shape, strict=True) for n in pair)
+        )
         assert copies is not None  # strides can always split an axis
         self.schedule.copy(self._reshape(x, tuple(n for size in x.shape for n in (1, size))), copies)
         return whole
@@ -164,7 +176,9 @@ class _Lowering:
         shape = batch, outputs, height, width = self.function.types[op.output].shape
         left = self._reshape(weight, weight.shape[:2])
         right = self._reshape(x, (batch, x.shape[1], height * width))
-        return self._reshape(self._matmul(left, right, self._destination(op, (batch, outputs, height * width))), shape)
+        return self._reshape(
+            self._matmul(left, right, self._destination(op, (batch, outputs, height * width))), shape
+        )
 
     def _attention(self, op: mil.Op, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> View:
         schedule = self.schedule
@@ -173,12 +187,14 @@ class _Lowering:
         scores = schedule.apply("mul", [products, _scalar(query.shape[-1] ** -0.5)], "fp16", shape)
         for mask in masks:
             scores = schedule.apply("add", [scores, mask], "fp16", shape)
-        weights = schedule.append(Softmax(len(shape) - 1, (schedule.in_memory(scores), temporary("fp16", shape))))
+        weights = schedule.append(
+            Softmax(len(shape) - 1, (schedule.in_memory(scores), temporary("fp16", shape)))
+        )
         return self._matmul(weights, self._matrices(value), self._destination(op))
 
 
 def _find_homes(function: mil.Function, homes: dict[str, View]) -> None:
-    """Works back from outputs and concats, so that a value is computed in the place where it has to end up."""
+    """Works back from outputs and concats, so that a value is computed where it has to end up."""
     producers = {name: op.kind for op in function.ops for name in op.outputs}
     uses = Counter(name for op in function.ops for name in op.inputs)
 

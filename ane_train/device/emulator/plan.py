@@ -18,12 +18,18 @@ class Plan:
     """One function, ready to be bound to surfaces."""
 
     def __init__(
-        self, steps: Sequence[Step], outputs: Sequence[str], arithmetic: native.Arithmetic, instruction_set: str
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[str],
+        arithmetic: native.Arithmetic,
+        instruction_set: str,
     ) -> None:
         self.steps = len(steps)
         self._places = _place_temporaries(steps)
         self.arena_bytes = max((start + buffer.nbytes for buffer, start in self._places.items()), default=0)
-        external = dict.fromkeys(view.buffer for step in steps for view in step.views if not view.buffer.temporary)
+        external = dict.fromkeys(
+            view.buffer for step in steps for view in step.views if not view.buffer.temporary
+        )
         self._indices = {buffer: index for index, buffer in enumerate(external, start=1)}
         self._native = native.Plan(
             [self.arena_bytes, *(buffer.nbytes for buffer in external)],
@@ -43,7 +49,10 @@ class Plan:
                     self._add_softmax(step)
 
     def bind(self, arena: native.Arena, ports: Mapping[str, np.ndarray]) -> native.Request:
-        arrays = [ports[str(buffer.port)] if buffer.constant is None else buffer.constant for buffer in self._indices]
+        arrays = [
+            ports[str(buffer.port)] if buffer.constant is None else buffer.constant
+            for buffer in self._indices
+        ]
         return native.Request(self._native, arena, arrays)
 
     def _operand(self, view: View) -> native.Operand:
@@ -53,7 +62,9 @@ class Plan:
     def _add_chain(self, chain: Chain) -> None:
         views = chain.views
         # The innermost loop takes the axis along which the most operands are dense.
-        order = sorted(range(len(chain.shape)), key=lambda axis: sum(view.strides[axis] == 1 for view in views))
+        order = sorted(
+            range(len(chain.shape)), key=lambda axis: sum(view.strides[axis] == 1 for view in views)
+        )
         merged = merge_axes([view.transposed(order) for view in views], least_rank=2)
         self._native.add_map([self._operand(view) for view in merged], _instructions(chain))
 
@@ -78,7 +89,7 @@ class Plan:
 
 
 def _instructions(chain: Chain) -> list[tuple[str, int, list[int]]]:
-    """Registers are reused as soon as they are free, which keeps a long chain inside the first-level cache."""
+    """Registers are reused as soon as they are free, which keeps a long chain in the fastest cache."""
     views = chain.views
     last_use = {
         argument: index
@@ -96,12 +107,14 @@ def _instructions(chain: Chain) -> list[tuple[str, int, list[int]]]:
         registers = {live: register for live, register in registers.items() if last_use.get(live, 0) > index}
         target = registers[index] = min(set(range(len(registers) + 1)) - set(registers.values()))
         instructions.append((opcode, target, arguments))
-        instructions += [("store", target, [views.index(view)]) for stored, view in chain.stores if stored == index]
+        instructions += [
+            ("store", target, [views.index(view)]) for stored, view in chain.stores if stored == index
+        ]
     return instructions
 
 
 def _place_temporaries(steps: Sequence[Step]) -> dict[Buffer, int]:
-    """First fit, in the order of the steps. A temporary's bytes are free again after the last step that uses it."""
+    """First fit, step by step. A temporary's bytes are free again after the last step that uses it."""
     last_use = {view.buffer: position for position, step in enumerate(steps) for view in step.views}
     places: dict[Buffer, int] = {}
     live: list[Buffer] = []

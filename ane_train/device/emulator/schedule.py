@@ -18,7 +18,7 @@ class Instruction:
 
 @dataclass(eq=False)
 class Chain:
-    """Element-wise work on one shape. Each node is a view to load or an instruction, whose result is rounded."""
+    """Element-wise work on one shape. A node is a view to load, or an instruction, which rounds."""
 
     shape: Shape
     position: int
@@ -120,7 +120,10 @@ class Schedule:
         return chain
 
     def _chain_for(self, arguments: Sequence[Tensor], shape: Shape) -> Chain:
-        candidates = [*self.steps[-1:], *(tensor.chain for tensor in arguments if isinstance(tensor, Pending))]
+        candidates = [
+            *self.steps[-1:],
+            *(tensor.chain for tensor in arguments if isinstance(tensor, Pending)),
+        ]
         for chain in candidates if self._fuse else ():
             if (
                 isinstance(chain, Chain)

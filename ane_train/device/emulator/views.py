@@ -30,7 +30,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """The offset and the strides count elements. An axis of size 1 has stride 0, so equal views compare equal."""
+    """Offset and strides count elements. An axis of size 1 has stride 0, so equal views compare equal."""
 
     buffer: Buffer
     dtype: str
@@ -44,7 +44,9 @@ class View:
 
     def transposed(self, order: Sequence[int]) -> View:
         return replace(
-            self, shape=tuple(self.shape[axis] for axis in order), strides=tuple(self.strides[axis] for axis in order)
+            self,
+            shape=tuple(self.shape[axis] for axis in order),
+            strides=tuple(self.strides[axis] for axis in order),
         )
 
     def matrices_transposed(self) -> View:
