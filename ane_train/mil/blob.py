@@ -39,7 +39,7 @@ class BlobWriter:
         sample = payload[:: payload.size // 1024 | 1].tobytes()
         candidates = self._chunks.setdefault((dtype, payload.size, sample), [])
         for other, offset in candidates:
-            if np.array_equal(other, payload):
+            if _same_bytes(other, payload):
                 return offset
         padding = -self._end % _ALIGNMENT
         offset = self._end + padding
@@ -53,6 +53,11 @@ class BlobWriter:
 
     def finish(self) -> bytes:
         return b"".join([_FILE_HEADER.pack(self._count, _VERSION), *self._pieces])
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray, block: int = 1 << 18) -> bool:
+    """Compares in blocks, to stop at the first difference and to need no large temporary."""
+    return all(np.array_equal(a[at : at + block], b[at : at + block]) for at in range(0, a.size, block))
 
 
 def read_chunk(blobs: Mapping[str, bytes], reference: BlobRef, expected: TensorType) -> np.ndarray:

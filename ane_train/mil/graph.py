@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import operator
 import re
 from collections.abc import Sequence
@@ -35,6 +34,7 @@ class Value:
 
 
 Operand: TypeAlias = Value | float
+_NUMBER = (int, float, np.integer, np.floating)
 
 
 class Graph:
@@ -253,7 +253,7 @@ class Graph:
         return value
 
     def _operand(self, operand: Operand) -> Value:
-        if not isinstance(operand, numbers.Real):
+        if not isinstance(operand, _NUMBER):
             return self._own(operand)
         number = _half_scalar(operand)
         if number not in self._scalars:
@@ -296,7 +296,10 @@ def _integers(values: Any, what: str) -> tuple[int, ...]:
 
 
 def _to_half(values: ArrayLike, what: str) -> np.ndarray:
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as problem:
+        raise Error(f"{what} is no array of numbers: {problem}") from None
     if not np.can_cast(array.dtype, np.float64, "same_kind") or not array.size:
         raise Error(f"{what} must hold real numbers, not {array.dtype} of shape {list(array.shape)}")
     with np.errstate(over="ignore", invalid="ignore"):
@@ -308,9 +311,10 @@ def _to_half(values: ArrayLike, what: str) -> np.ndarray:
 
 
 def _half_scalar(number: Any) -> float:
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, _NUMBER):
         raise Error(f"expected a number, not {type(number).__name__}")
-    rounded = float(_to_half(float(number), f"the number {number}"))
+    plain = number.item() if isinstance(number, np.generic) else number
+    rounded = float(_to_half(plain if abs(plain) < 2**16 else np.inf, f"the number {number}"))
     if number and not rounded:
         raise Error(f"the number {number} is 0 in fp16, whose smallest is 6e-8; rescale the computation")
     return rounded
