@@ -67,7 +67,7 @@ def reference_logits(reference, tokens):
 def saved_logits(folder, tokens):
     """The logits that transformers computes from a saved folder, which must load with nothing left over."""
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return reference_logits(loaded, tokens)
