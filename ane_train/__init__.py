@@ -3,6 +3,7 @@
 from ane_train.device import compile
 from ane_train.errors import Error
 from ane_train.formats import load
+from ane_train.mil import Graph, Source, build, check_source
 from ane_train.model import Model
 
-__all__ = ["Error", "Model", "compile", "load"]
+__all__ = ["Error", "Graph", "Model", "Source", "build", "check_source", "compile", "load"]
