@@ -5,5 +5,6 @@ from ane_train.errors import Error
 from ane_train.formats import load
 from ane_train.mil import Graph, Source, build, check_source
 from ane_train.model import Model
+from ane_train.training import Trainer
 
-__all__ = ["Error", "Graph", "Model", "Source", "build", "check_source", "compile", "load"]
+__all__ = ["Error", "Graph", "Model", "Source", "Trainer", "build", "check_source", "compile", "load"]

@@ -23,9 +23,8 @@ from ane_train.training.recorder import Recorder
 from ane_train.training.validation import validation_loss
 
 if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer
-
     from ane_train.data import Dataset
+    from ane_train.training.trainer import Trainer
 
 log = logging.getLogger("ane_train")
 

@@ -172,8 +172,8 @@ class Options:
     classifier_share: float | None = option(
         None, SHARE, DEVICE, "share of the classifier computed on the device; chosen if not set"
     )
-    compile_budget: int = option(
-        100, integer(1), DEVICE, "compiles that one process may make before the command restarts itself"
+    compile_budget: int | None = option(
+        None, integer(1), DEVICE, "compiles before the command restarts itself; if not set, 100 on an ANE"
     )
 
     def __post_init__(self) -> None:

@@ -11,9 +11,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
-from ane_train.training.memory import check_memory
-from ane_train.training.ranks import Ranks
-from ane_train.training.trainer import Trainer
 
 from ane_train import formats
 from ane_train.data import Dataset
@@ -26,9 +23,12 @@ from ane_train.model import Model
 from ane_train.training import checkpoints, inputs, resuming
 from ane_train.training.callbacks import Callback, History, Record, Report
 from ane_train.training.loop import Loop, Timing
+from ane_train.training.memory import check_memory
 from ane_train.training.metrics import Progress
 from ane_train.training.options import Options, checked
+from ane_train.training.ranks import Ranks
 from ane_train.training.recorder import Recorder
+from ane_train.training.trainer import Trainer
 
 log = logging.getLogger("ane_train")
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer
-
     from ane_train.data import Batch, Dataset
+    from ane_train.training.trainer import Trainer
 
 Evaluate = Callable[[np.ndarray, np.ndarray | None], tuple[float, int]]
 

@@ -1,0 +1,109 @@
+"""Where each operand of a kernel lies in the kernel's inputs and outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ane_train.kernels.recipe import aligned
+from ane_train.mil import Graph, TensorType, Value
+
+
+class Role(Enum):
+    ACTIVATION = "changes with every batch"
+    PARAMETER = "belongs to the model, and is staged again after an update"
+    LEVEL = "one number that the host sets to keep values inside fp16's range"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A named tensor that crosses a kernel's boundary. Matrices are [1, rows, 1, columns]."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The rectangle of a port that holds an operand."""
+
+    operand: Operand
+    port: str
+    rows: int
+    columns: int
+    row: int = 0
+    column: int = 0
+    transposed: bool = False
+
+
+@dataclass
+class Ports:
+    """The inputs, or the outputs, of one kernel."""
+
+    types: dict[str, TensorType] = field(default_factory=dict)
+    slots: dict[str, Slot] = field(default_factory=dict)
+
+    def declare(self, graph: Graph) -> dict[str, Value]:
+        return {port: graph.input(port, kind.shape) for port, kind in self.types.items()}
+
+
+def separate_ports(operands: Sequence[Operand], prefix: str) -> Ports:
+    """A port for each operand. Equal-length names sort in order, which is how the hardware binds them."""
+    ports = Ports()
+    for index, operand in enumerate(operands):
+        port = f"{prefix}{index:02d}"
+        ports.types[port] = TensorType("fp16", (*operand.shape[:-1], aligned(operand.columns)))
+        ports.slots[operand.name] = Slot(operand, port, operand.rows, operand.columns)
+    return ports
+
+
+def packed_port(operands: Sequence[Operand], prefix: str, tokens: int) -> Ports:
+    """One port: activations stacked at offset 0, where no chip clips them, and weights to their right."""
+    port = f"{prefix}00"
+    ports = Ports()
+    height = 0
+    for operand in operands:
+        if operand.role is Role.ACTIVATION:
+            rows = operand.rows * operand.columns // tokens
+            ports.slots[operand.name] = Slot(operand, port, rows, tokens, row=height)
+            height += rows
+
+    weights = [operand for operand in operands if operand.role is not Role.ACTIVATION]
+    height = max([height, *(min(rows for rows, _, _ in _orientations(weight)) for weight in weights)])
+    width = tokens
+    strips: list[_Strip] = []
+    for weight in weights:
+        fitting = [form for form in _orientations(weight) if form[0] <= height]
+        rows, columns, transposed = max(fitting, key=lambda form: form[0])
+        strip = next((s for s in strips if s.width >= columns and s.used + rows <= height), None)
+        if strip is None:
+            strip = _Strip(width, aligned(columns))
+            strips.append(strip)
+            width += strip.width
+        ports.slots[weight.name] = Slot(weight, port, rows, columns, strip.used, strip.column, transposed)
+        strip.used += rows
+    ports.types[port] = TensorType("fp16", (1, height, 1, width))
+    return ports
+
+
+@dataclass
+class _Strip:
+    column: int
+    width: int
+    used: int = 0
+
+
+def _orientations(weight: Operand) -> list[tuple[int, int, bool]]:
+    upright = (weight.rows, weight.columns, False)
+    return [upright] if weight.columns == 1 else [upright, (weight.columns, weight.rows, True)]

@@ -1,0 +1,120 @@
+"""Everything that decides the text of a model's programs: padded sizes and the choices of plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ane_train.model import ModelConfig
+
+ALIGNMENT = 32
+"""Widths and last-axis offsets are multiples of this many fp16 values, which is one 64-byte row unit."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer, and the names of the values on each side of it."""
+
+    name: str
+    block: str
+    source: str
+    result: str
+
+    @property
+    def path(self) -> str:
+        """Its name in transformers, below the layer."""
+        return f"{self.block}.{self.name}"
+
+
+PROJECTIONS = {
+    projection.name: projection
+    for projection in (
+        Projection("q_proj", "self_attn", "attn_in", "q_raw"),
+        Projection("k_proj", "self_attn", "attn_in", "k_raw"),
+        Projection("v_proj", "self_attn", "attn_in", "v"),
+        Projection("o_proj", "self_attn", "context", "attn_out"),
+        Projection("gate_proj", "mlp", "ffn_in", "gate"),
+        Projection("up_proj", "mlp", "ffn_in", "up"),
+        Projection("down_proj", "mlp", "hidden", "ffn_out"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Half a layer: a norm, a branch that runs on the device, and a residual add."""
+
+    name: str
+    path: str
+    norm: str
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [projection for projection in PROJECTIONS.values() if projection.block == self.path]
+
+
+ATTENTION = Block("attn", "self_attn", "input_layernorm.weight")
+FFN = Block("ffn", "mlp", "post_attention_layernorm.weight")
+BLOCKS = (ATTENTION, FFN)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: ModelConfig
+    batch_size: int
+    seq_len: int
+    plan: str = "fused"
+    weights: str = "separate"
+    activation: str = "exp"
+    quantize: str = "none"
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+    lora_targets: tuple[str, ...] = ()
+    backward: bool = True
+    norm_on_device: bool = False
+    dw_share: float = 0.0
+    classifier_share: float = 0.0
+
+    @property
+    def row_length(self) -> int:
+        return aligned(self.seq_len)
+
+    @property
+    def tokens(self) -> int:
+        """The width of every activation: the padded rows of the batch, side by side."""
+        return self.batch_size * self.row_length
+
+    @property
+    def trains_base(self) -> bool:
+        return self.backward and not self.lora_rank
+
+    def size(self, value: str) -> int:
+        """The channels of a value, or of its gradient, that hold numbers of the model."""
+        config = self.config
+        kind = value.removeprefix("d_")
+        if kind.startswith(("attn_", "ffn_")):
+            return config.hidden_size
+        if kind in ("gate", "up", "hidden"):
+            return config.intermediate_size
+        if kind in ("q_norm", "k_norm"):
+            return config.head_dim
+        heads = (
+            config.num_attention_heads if kind in ("q_raw", "q", "context") else config.num_key_value_heads
+        )
+        return heads * config.head_dim
+
+    def channels(self, value: str) -> int:
+        """Its channels on the device. Padding is zero; heads are never padded, or they would not line up."""
+        padded = value.removeprefix("d_").startswith(("attn_", "ffn_", "gate", "up", "hidden"))
+        return aligned(self.size(value)) if padded else self.size(value)
+
+    def dw_on_device(self, layer: int) -> bool:
+        """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry."""
+        return round((layer + 1) * self.dw_share) > round(layer * self.dw_share)
+
+
+def parameter_name(layer: int, path: str) -> str:
+    return f"model.layers.{layer}.{path}"

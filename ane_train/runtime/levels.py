@@ -1,0 +1,90 @@
+"""Powers of two that keep values between the hardware's two cliffs.
+
+A matmul overflows at 2^15, and M1 and M3 drop products under 2^-14. An overflow can come back as a finite
+number, so the levels follow the magnitudes that the host sees and never wait for an inf or a NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+ALARM = 2.0**14
+"""A peak this close to matmul's limit may hide a partial sum that passed it."""
+
+WINDOW = 50
+"""Passes that must all stay low before a level rises."""
+
+
+class Levels:
+    """A factor for each site, steered so that the largest value there lies just under `target`."""
+
+    def __init__(self, sites: int, *, start: float, target: float, least: float, most: float) -> None:
+        self.values = [start] * sites
+        self.peaks = [0.0] * sites
+        self.least = least
+        self._target = target
+        self._most = most
+        self._recent = [0.0] * sites
+        self._passes = 0
+
+    def see(self, site: int, peak: float) -> None:
+        if peak > self.peaks[site]:
+            self.peaks[site] = peak
+
+    def clear(self) -> None:
+        self.peaks[:] = [0.0] * len(self.peaks)
+
+    @property
+    def overflowed(self) -> bool:
+        return max(self.peaks, default=0.0) >= ALARM
+
+    def centre(self, slack: float) -> bool:
+        """If the last pass overflowed or was over `slack` times too low, moves every level and says so."""
+        wanted = [self._fitted(value, peak) for value, peak in zip(self.values, self.peaks, strict=True)]
+        too_low = any(new > old * slack for new, old in zip(wanted, self.values, strict=True))
+        if not (self.overflowed or too_low) or wanted == self.values:
+            return False
+        self._restart(wanted)
+        return True
+
+    def back_off(self) -> None:
+        """After an overflow. Sites further on saw garbage, so their peaks say nothing, and all drop alike."""
+        self._restart([max(value / 4, self.least) for value in self.values])
+
+    def follow(self) -> None:
+        """After a good pass: drop at once when near the alarm, and rise only after a quiet window."""
+        self._passes += 1
+        quiet = self._passes >= WINDOW
+        for site, (value, peak) in enumerate(zip(self.values, self.peaks, strict=True)):
+            self._recent[site] = recent = max(self._recent[site], peak / value)
+            if peak > 2 * self._target or quiet:
+                self.values[site] = self._fitted(value, recent * value)
+        if quiet:
+            self._restart(self.values)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"values": list(self.values), "recent": list(self._recent), "passes": self._passes}
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        if not len(stored["values"]) == len(stored["recent"]) == len(self.values):
+            raise ValueError("the levels belong to another model")
+        self.values[:] = map(float, stored["values"])
+        self._recent = [float(peak) for peak in stored["recent"]]
+        self._passes = int(stored["passes"])
+
+    def _restart(self, values: list[float]) -> None:
+        self.values[:] = values
+        self._recent = [0.0] * len(values)
+        self._passes = 0
+
+    def _fitted(self, value: float, peak: float) -> float:
+        if peak == 0:
+            return value
+        factor = 2.0 ** math.floor(math.log2(self._target / peak)) if math.isfinite(peak) else 2.0**-6
+        return min(max(value * factor, self.least), self._most)
+
+
+def output_gains(layers: int) -> Levels:
+    """One for each block: its last projection runs times this, and the host's residual add undoes it."""
+    return Levels(2 * layers, start=2.0**-3, target=2.0**12, least=2.0**-12, most=2.0**6)

@@ -1,0 +1,173 @@
+"""Loads kernels on a device, within the limits on loaded programs and on compiles."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ane_train import mil
+from ane_train.device import Device, Program, Request, Surface
+from ane_train.errors import CompileBudgetError, DeviceError, Error
+from ane_train.kernels import Kernel, parameter_name
+from ane_train.model import Model
+from ane_train.runtime.schedule import Counters
+
+logger = logging.getLogger("ane_train")
+
+MOST_PROGRAMS = 40
+"""Of the 64 that may be loaded, this leaves room for the programs that sample text during training."""
+
+ANE_COMPILE_BUDGET = 100
+"""Processes have been reported to fail from about their 119th compile."""
+
+
+class Call:
+    """One kernel of one layer, bound to its surfaces."""
+
+    program: Program
+    request: Request
+
+    def __init__(self, kernel: Kernel, layer: int, inputs: dict[str, Surface], outputs: dict[str, Surface]):
+        self.kernel = kernel
+        self.layer = layer
+        self.inputs = inputs
+        self.outputs = outputs
+        self.started = False
+
+    def start(self) -> None:
+        self.request.start()
+        self.started = True
+
+    def wait(self) -> DeviceError | None:
+        self.started = False
+        try:
+            self.request.wait()
+        except DeviceError as fault:
+            return fault
+        return None
+
+
+def finish(calls: Sequence[Call]) -> None:
+    """Waits for started calls. After a fault, it reloads the program and runs them all once more."""
+    faults = {call.program: fault for call in calls if (fault := call.wait())}
+    for program, fault in faults.items():
+        logger.warning("reloading %s and trying once more, after: %s", program.label, fault)
+        program.reload()
+    if faults:
+        for call in calls:
+            call.request.run()
+
+
+class Programs:
+    """All layers share a kernel's program, unless it has baked weights, which call for rebuilding."""
+
+    def __init__(
+        self, device: Device, kernels: Iterable[Kernel], model: Model, counters: Counters, budget: int | None
+    ) -> None:
+        self._device = device
+        self._kernels = list(kernels)
+        self._model = model
+        self._counters = counters
+        self._budget = budget or (ANE_COMPILE_BUDGET if device.name == "ane" else None)
+        self._layer_groups = self._group_layers()
+        self._calls: list[Call] = []
+        self._loaded: dict[str, list[Program]] = {}
+        self._weights_change = any(kernel.recipe.trains_base for kernel in self._kernels)
+
+    def call(
+        self, kernel: Kernel, layer: int, inputs: dict[str, Surface], outputs: dict[str, Surface]
+    ) -> Call:
+        """It can run after the next `load`."""
+        self._calls.append(Call(kernel, layer, inputs, outputs))
+        return self._calls[-1]
+
+    def load(self) -> None:
+        """Compiles what is not loaded. Raises CompileBudgetError first if that would pass the budget."""
+        missing = [kernel for kernel in self._kernels if kernel.name not in self._loaded]
+        self._check_budget(sum(len(self._layer_groups) if kernel.baked else 1 for kernel in missing))
+        for kernel in missing:
+            before = self._device.compiles
+            try:
+                with self._counters.timed("compile"):
+                    self._load(kernel)
+            finally:
+                self._counters.compiles += self._device.compiles - before
+
+    def drop_baked(self) -> None:
+        for kernel in self._kernels:
+            if kernel.baked:
+                self._unload(kernel)
+
+    def drain(self) -> None:
+        """Waits for whatever an interrupted pass left running."""
+        for call in self._calls:
+            if call.started:
+                call.wait()
+
+    def close(self) -> None:
+        self.drain()
+        for kernel in self._kernels:
+            self._unload(kernel)
+
+    def _load(self, kernel: Kernel) -> None:
+        programs: list[Program] = []
+        try:
+            for source, label in self._sources(kernel):
+                programs.append(self._device.compile(source, label))
+            for call in self._calls:
+                if call.kernel is kernel:
+                    group, index = divmod(call.layer, len(self._layer_groups[0])) if kernel.baked else (0, 0)
+                    call.program = programs[group]
+                    call.request = call.program.bind(call.inputs, call.outputs, _function_name(index))
+        except BaseException:
+            for program in programs:
+                program.close()
+            raise
+        self._loaded[kernel.name] = programs
+
+    def _unload(self, kernel: Kernel) -> None:
+        for program in self._loaded.pop(kernel.name, []):
+            # Weights that will never recur would fill the system's compile cache.
+            program.close(purge=bool(kernel.baked) and self._weights_change)
+
+    def _sources(self, kernel: Kernel) -> Iterator[tuple[mil.Source, str]]:
+        if not kernel.baked:
+            yield kernel.source(), f"kernel {kernel.name}"
+            return
+        for layers in self._layer_groups:
+            graphs = [
+                kernel.graph(_function_name(index), partial(self._weight, layer))
+                for index, layer in enumerate(layers)
+            ]
+            yield mil.build(*graphs), f"kernel {kernel.name} of layers {layers[0]} to {layers[-1]}"
+
+    def _weight(self, layer: int, path: str) -> np.ndarray:
+        return self._model.parameters[parameter_name(layer, path)]
+
+    def _group_layers(self) -> list[range]:
+        """Half the budget at most, so that a fresh process can always rebuild once."""
+        layers = self._model.config.num_hidden_layers
+        baked = sum(bool(kernel.baked) for kernel in self._kernels)
+        room = min(MOST_PROGRAMS, self._budget // 2) if self._budget else MOST_PROGRAMS
+        groups = max(1, (room - (len(self._kernels) - baked)) // max(baked, 1))
+        size = -(-layers // groups)
+        return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
+
+    def _check_budget(self, needed: int) -> None:
+        used, budget = self._device.compiles, self._budget
+        if budget is None or not needed or used + needed <= budget:
+            return
+        if needed > budget or not used:
+            raise Error(f"--compile-budget {budget} is too small: this model needs {needed} programs at once")
+        raise CompileBudgetError(
+            f"this process has made {used} of its {budget} compiles and needs {needed} more: save, and go on "
+            "in a new process, or use weights='separate', which never compiles again"
+        )
+
+
+def _function_name(index: int) -> str:
+    """They sort in the order of the text, whichever of the two a procedure index follows."""
+    return f"main_{index:03d}" if index else "main"

@@ -1,0 +1,69 @@
+"""Checks a batch that a caller gave, and lays it out as the kernels expect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ane_train.errors import Error
+from ane_train.kernels import Recipe
+
+
+@dataclass(frozen=True)
+class CheckedBatch:
+    tokens: np.ndarray
+    mask: np.ndarray | None
+    count: int
+    """The targets that count."""
+
+    def lay_out(self, recipe: Recipe, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+        """Rows go side by side. Padding follows each row, unseen by causal attention, with weight 0."""
+        rows, length = self.tokens.shape[0], self.tokens.shape[1] - 1
+        weight = token_weight(recipe) * (1 if self.mask is None else self.mask)
+        for flat, values in ((inputs, self.tokens[:, :-1]), (targets, self.tokens[:, 1:]), (weights, weight)):
+            flat.fill(0)
+            flat.reshape(recipe.batch_size, -1)[:rows, :length] = values
+
+
+def token_weight(recipe: Recipe) -> float:
+    """It is the same in every step, so accumulated steps equal one large batch whatever the masks."""
+    return float(np.float32(1 / (recipe.batch_size * recipe.seq_len)))
+
+
+def check_batch(
+    recipe: Recipe, tokens: ArrayLike, mask: ArrayLike | None, may_be_smaller: bool
+) -> CheckedBatch:
+    ids, full = _array("tokens", tokens), (recipe.batch_size, recipe.seq_len + 1)
+    smaller = (
+        may_be_smaller and ids.ndim == 2 and 1 <= ids.shape[0] <= full[0] and 2 <= ids.shape[1] <= full[1]
+    )
+    if ids.shape != full and not smaller:
+        raise Error(f"tokens must have shape [batch_size, seq_len + 1] = {list(full)}, not {list(ids.shape)}")
+    if ids.dtype.kind not in "iu":
+        raise Error(f"tokens must be integers, not {ids.dtype}")
+    vocabulary = recipe.config.vocab_size
+    if ids.min() < 0 or ids.max() >= vocabulary:
+        row, position = np.argwhere((ids < 0) | (ids >= vocabulary))[0]
+        raise Error(
+            f"token {ids[row, position]} in row {row} at position {position} is outside "
+            f"the model's vocabulary of {vocabulary}"
+        )
+    if mask is None:
+        return CheckedBatch(ids, None, ids[:, 1:].size)
+    counted = _array("mask", mask)
+    if counted.shape != ids[:, 1:].shape:
+        raise Error(
+            f"mask must have shape {list(ids[:, 1:].shape)}, one for each target, not {list(counted.shape)}"
+        )
+    if counted.dtype != bool and not np.isin(counted, (0, 1)).all():
+        raise Error("mask must hold booleans, true where a target counts")
+    return CheckedBatch(ids, counted.astype(bool), int(np.count_nonzero(counted)))
+
+
+def _array(name: str, values: ArrayLike) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as problem:
+        raise Error(f"{name} is not a rectangular array: {problem}") from None

@@ -1,0 +1,84 @@
+"""Turns options into a recipe, settling each `auto`."""
+
+from __future__ import annotations
+
+import logging
+
+from ane_train.device import Device
+from ane_train.errors import Error
+from ane_train.kernels import Plan, Recipe
+from ane_train.model import Model, ModelConfig
+from ane_train.training.options import Options
+
+logger = logging.getLogger("ane_train")
+
+
+def check_combination(options: Options, backward: bool) -> None:
+    if options.quantize != "none" and backward and not options.lora_rank:
+        raise Error("--quantize is for frozen weights: add --lora-rank, or train without it")
+    if options.quantize != "none" and options.weights not in ("auto", "baked"):
+        raise Error(
+            f"--quantize bakes the weights into the programs, so it excludes --weights {options.weights}"
+        )
+    if options.dw_share and backward and options.lora_rank:
+        raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
+
+
+def with_defaults(options: Options) -> Options:
+    """The fixed meaning of `auto` on the emulator, so that equal runs give equal bits."""
+    defaults = {
+        "plan": "fused",
+        "weights": "separate" if options.quantize == "none" else "baked",
+        "activation": "exp",
+        "dw_share": 0.0,
+        "classifier_share": 0.0,
+    }
+    return options.replace(**{k: v for k, v in defaults.items() if getattr(options, k) in ("auto", None)})
+
+
+def with_adapter_of(model: Model, options: Options) -> Options:
+    """A model that comes with an adapter goes on with that adapter."""
+    adapter = model.adapter
+    if adapter is None:
+        return options
+    if options.lora_rank not in (0, adapter.rank):
+        raise Error(
+            f"--lora-rank is {options.lora_rank}, but the model has an adapter of rank {adapter.rank}"
+        )
+    if options.lora_alpha not in (None, adapter.alpha):
+        raise Error(f"--lora-alpha is {options.lora_alpha:g}, but the model's adapter has {adapter.alpha:g}")
+    return options.replace(
+        lora_rank=adapter.rank, lora_alpha=adapter.alpha, lora_targets=tuple(adapter.targets)
+    )
+
+
+def make_recipe(config: ModelConfig, options: Options, backward: bool = True) -> Recipe:
+    check_combination(options, backward)
+    options = with_defaults(options)
+    rank = options.lora_rank
+    return Recipe(
+        config,
+        options.batch_size,
+        options.seq_len,
+        plan=options.plan,
+        weights=options.weights,
+        activation=options.activation,
+        quantize=options.quantize,
+        lora_rank=rank,
+        lora_scale=(options.lora_alpha or 2 * rank) / rank if rank else 1.0,
+        lora_targets=options.lora_targets if rank else (),
+        backward=backward,
+        norm_on_device=options.weights == "baked",
+        dw_share=(options.dw_share or 0.0) * backward,
+        classifier_share=options.classifier_share or 0.0,
+    )
+
+
+def choose(model: Model, options: Options, device: Device, backward: bool = True) -> Options:
+    """The options with every choice fixed, for programs that pass the rules of the device's chip."""
+    Plan(make_recipe(model.config, options, backward)).check(device.chip)
+    if options.seq_len > (positions := model.config.max_position_embeddings):
+        logger.warning(
+            "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
+        )
+    return with_defaults(options).replace(device=device.name, chip=device.chip.name)

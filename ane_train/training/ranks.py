@@ -1,0 +1,24 @@
+"""The processes that train one model together."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+class Ranks:
+    """A single process. A subclass joins several, which must all make the same calls in the same order."""
+
+    rank = 0
+    size = 1
+
+    def start_sum(self, array: np.ndarray) -> None:
+        """Begins to replace the array with its sum over the ranks."""
+
+    def finish(self) -> None:
+        """Returns when every started sum is complete."""
+
+    def maximum(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def total(self, array: np.ndarray) -> np.ndarray:
+        return array

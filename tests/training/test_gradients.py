@@ -1,0 +1,206 @@
+"""Loss and gradients against transformers and peft in fp32."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from support.gradients import (
+    assert_matches,
+    random_tokens,
+    reference_loss,
+    reference_loss_and_grads,
+    relative_errors,
+)
+from support.models import KINDS, load_reference, random_reference
+
+import ane_train
+from ane_train.training import Evaluator
+
+CHIPS = ["m1", "m2", "m3", "m4", "m5"]
+PLANS = ["classic", "fused"]
+WEIGHTS = ["packed", "separate", "baked"]
+
+
+def emulated(model, **options):
+    return ane_train.Trainer(model, device="emulator", **options)
+
+
+def check(reference, folder, *, rows=1, seq_len=64, mask=None, tolerance=0.01, **options):
+    model = load_reference(reference, folder)
+    with emulated(model, seq_len=seq_len, batch_size=rows, **options) as trainer:
+        tokens = random_tokens(reference.config.vocab_size, rows, seq_len)
+        assert_matches(trainer, reference, tokens, mask, tolerance)
+        return trainer
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_plan_matches(kind, plan, weights, tmp_path):
+    check(random_reference(kind), tmp_path, rows=2, plan=plan, weights=weights)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("plan", PLANS)
+def test_sizes_that_are_not_aligned_are_padded(plan, weights, tmp_path):
+    shape = {"hidden_size": 72, "intermediate_size": 172, "head_dim": 12, "vocab_size": 301}
+    check(random_reference("qwen2", **shape), tmp_path, rows=3, seq_len=100, plan=plan, weights=weights)
+
+
+@pytest.mark.parametrize("seq_len", [1, 33])
+def test_short_rows(seq_len, tmp_path):
+    reference = random_reference()
+    trainer = emulated(load_reference(reference, tmp_path), seq_len=seq_len)
+    tokens = random_tokens(320, 1, seq_len)
+    loss, grads = trainer.loss_and_grads(tokens)
+    expected_loss, expected = reference_loss_and_grads(reference, tokens)
+    assert loss == pytest.approx(expected_loss, abs=2e-3)
+    # With one key, attention ignores queries and keys, and their gradients are zero.
+    ours, theirs = (np.concatenate([each[name].ravel() for name in expected]) for each in (grads, expected))
+    assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("plan", "weights"), [("classic", "packed"), ("fused", "separate"), ("fused", "baked")]
+)
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_chip_matches(chip, kind, plan, weights, tmp_path):
+    check(random_reference(kind), tmp_path, chip=chip, plan=plan, weights=weights, tolerance=0.03)
+
+
+@pytest.mark.parametrize("chip", ["m1", "m3"])
+def test_small_weights_survive_chips_that_drop_small_products(chip, tmp_path):
+    reference = random_reference()
+    with torch.no_grad():
+        for parameter in reference.parameters():
+            if parameter.ndim == 2:
+                parameter *= 0.02 / parameter.std()
+    check(reference, tmp_path, seq_len=256, chip=chip)
+
+
+@pytest.mark.parametrize("chip", ["m1", "m3", "m4"])
+def test_a_residual_past_fp16s_matmul_limit(chip, tmp_path):
+    reference = random_reference()
+    with torch.no_grad():
+        reference.model.layers[0].mlp.down_proj.weight[5] *= 1.5e4
+        reference.model.layers[0].mlp.up_proj.weight *= 8
+    tokens = torch.as_tensor(random_tokens(320, 1, 64))
+    assert reference(tokens[:, :-1], output_hidden_states=True).hidden_states[1].abs().max() > 32768
+    trainer = emulated(load_reference(reference, tmp_path), seq_len=64, chip=chip, weights="packed")
+    loss, _ = trainer.loss_and_grads(tokens.numpy())
+    assert loss == pytest.approx(reference_loss(reference, tokens).item(), abs=2e-3)
+
+
+def test_masked_targets_do_not_count(tmp_path):
+    mask = np.random.default_rng(1).random((2, 64)) < 0.3
+    check(random_reference(), tmp_path, rows=2, mask=mask)
+
+
+@pytest.mark.parametrize("kind", ["llama3", "qwen2", "qwen3"])
+def test_ids_above_65535_and_several_chunks_of_logits(kind, tmp_path):
+    reference = random_reference(kind, vocab_size=70_000, hidden_size=48, num_hidden_layers=1)
+    trainer = emulated(load_reference(reference, tmp_path), seq_len=192, batch_size=3)
+    assert_matches(trainer, reference, random_tokens(10_000, 3, 192) + 60_000)
+
+
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("share", [0.5, 1.0])
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_dw_and_classifier_on_the_device(kind, share, weights, chip, tmp_path):
+    reference = random_reference(kind, vocab_size=9001, head_dim=12)
+    shares = {"dw_share": share, "classifier_share": share}
+    check(reference, tmp_path, rows=2, weights=weights, chip=chip, **shares)
+
+
+def test_the_sigmoid_table_is_a_usable_fallback(tmp_path):
+    check(random_reference(), tmp_path, activation="sigmoid", tolerance=0.03)
+
+
+def test_norms_leave_the_device_when_tokens_differ_too_much(tmp_path, caplog):
+    reference = random_reference()
+    with torch.no_grad():
+        reference.model.embed_tokens.weight[::2] *= 3000
+    check(reference, tmp_path, weights="baked")
+    assert "RMSNorm stays on the host" in caplog.text
+
+
+def test_the_residual_scale_is_folded_in_on_save(tmp_path):
+    model = ane_train.load("tiny")
+    assert model.config.residual_scale < 1
+    tokens = random_tokens(model.config.vocab_size, 1, 64)
+    loss, grads = emulated(model, seq_len=64).loss_and_grads(tokens)
+    model.save(tmp_path)
+    expected_loss, expected = reference_loss_and_grads(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens
+    )
+    for name in expected:
+        if "o_proj" in name or "down_proj" in name:
+            expected[name] *= model.config.residual_scale
+    assert loss == pytest.approx(expected_loss, abs=2e-3)
+    assert max(relative_errors(grads, expected).values()) < 0.01
+
+
+def test_a_compact_vocabulary_is_a_softmax_over_those_ids(tmp_path):
+    reference = random_reference("llama3")
+    ids = np.arange(0, 320, 3)
+    tokens = ids[random_tokens(len(ids), 1, 64)]
+    trainer = emulated(load_reference(reference, tmp_path), seq_len=64, compact_vocab=True, vocabulary=ids)
+    outside = torch.full((320,), -torch.inf).index_fill(0, torch.as_tensor(ids), 0)
+    reference.lm_head.register_forward_hook(lambda module, inputs, logits: logits + outside)
+    assert_matches(trainer, reference, tokens)
+    with pytest.raises(ane_train.Error, match="token 1 is a target, but is not in the compact"):
+        trainer.step(np.ones_like(tokens))
+
+
+def with_random_adapter(kind, folder, targets):
+    reference = random_reference(kind)
+    reference.save_pretrained(folder / "base")
+    reference.name_or_path = str(folder / "base")
+    adapted = peft.get_peft_model(reference, peft.LoraConfig(r=4, lora_alpha=12, target_modules=targets))
+    random = torch.Generator().manual_seed(3)
+    with torch.no_grad():
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(0, 0.05, generator=random)
+    adapted.save_pretrained(folder / "adapter")
+    return adapted, ane_train.load(folder / "adapter")
+
+
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize(
+    ("kind", "plan", "targets"),
+    [
+        ("qwen3", "fused", "all-linear"),
+        ("qwen2", "classic", "all-linear"),
+        ("llama", "fused", ["q_proj", "v_proj"]),
+        ("llama3", "classic", ["down_proj"]),
+    ],
+)
+def test_lora_matches_peft(kind, plan, targets, weights, chip, tmp_path):
+    adapted, model = with_random_adapter(kind, tmp_path, targets)
+    trainer = emulated(model, seq_len=64, batch_size=2, plan=plan, weights=weights, chip=chip)
+    assert_matches(trainer, adapted, random_tokens(320, 2, 64))
+
+
+def test_lora_on_an_int8_base_matches_peft_on_the_same_rounded_weights(tmp_path):
+    adapted, model = with_random_adapter("llama", tmp_path, "all-linear")
+    with torch.no_grad():
+        for name, weight in adapted.named_parameters():
+            if name.endswith("base_layer.weight"):
+                step = (weight.abs().amax(1, keepdim=True) / 127).half().float()
+                weight.copy_((weight / step).round() * step)
+    assert_matches(emulated(model, seq_len=64, quantize="int8"), adapted, random_tokens(320, 1, 64))
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_the_evaluator_takes_smaller_batches_too(weights, tmp_path):
+    adapted, model = with_random_adapter("qwen3", tmp_path, "all-linear")
+    evaluator = Evaluator(model, seq_len=64, batch_size=2, weights=weights, device="emulator")
+    for tokens in (random_tokens(320, 2, 64), random_tokens(320, 1, 20)):
+        total, count = evaluator.evaluate(tokens)
+        assert count == tokens[:, 1:].size
+        assert total / count == pytest.approx(reference_loss(adapted, tokens).item(), abs=2e-3)
