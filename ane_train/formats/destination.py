@@ -76,6 +76,8 @@ def _move_into(folder: Path, staging: Path, written: set[str], earlier: set[str]
     # The entry goes first and comes back last, so a reader never sees two exports mixed.
     for name in sorted((earlier - written) | (earlier & {entry}), key=lambda name: name != entry):
         (folder / name).unlink()
+        if "/" in name and not any((folder / name).parent.iterdir()):
+            (folder / name).parent.rmdir()
     for name in sorted(written, key=lambda name: name == entry):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)

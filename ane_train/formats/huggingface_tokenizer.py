@@ -63,9 +63,10 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
 
 
 def checked_tokenizer(content: bytes) -> bytes:
-    if not isinstance(parse_object(content).get("model"), dict):
-        raise Error('is not a tokenizer.json: it has no "model" object')
-    return as_utf8(content)
+    parse_object(content)  # for the line of a syntax error
+    content = as_utf8(content)
+    load_tokenizer({TOKENIZER: content})
+    return content
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:
@@ -73,8 +74,10 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
 
     try:
         return Tokenizer.from_buffer(files[TOKENIZER])
-    except Exception as error:  # the library has no error class of its own
-        raise Error(f"{TOKENIZER} cannot be loaded: {error}") from error
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library has no error class, and its panics are no Exception
+        raise Error(f"not a usable tokenizer: {error}") from error
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:

@@ -1,0 +1,119 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import transformers
+from sentencepiece import SentencePieceProcessor
+from support.checkpoints import CORPUS, RunCTokenizer, sample_texts, tokenizer_bin, train_sentencepiece
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
+
+from ane_train import Error, Model, formats
+from ane_train.model import PRESETS
+
+
+@pytest.fixture(scope="module", params=["small", "llama2"])
+def pair(request, tmp_path_factory):
+    """One tokenizer as a SentencePiece model and in llama2.c's format."""
+    if request.param == "llama2":
+        path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "llama2-tokenizer.model"
+        if not path.exists():
+            pytest.skip("ANE_TRAIN_TEST_DATA does not name a folder with Llama 2's tokenizer")
+    else:
+        path = tmp_path_factory.mktemp("pair") / "small.model"
+        path.write_bytes(train_sentencepiece())
+        path.with_suffix(".bin").write_bytes(tokenizer_bin(path.read_bytes()))
+    return path, path.with_suffix(".bin")
+
+
+def converted(path):
+    return Tokenizer.from_buffer(formats.read_tokenizer(path)["tokenizer.json"])
+
+
+def exported(tokenizer, vocab_size, folder, format):
+    model = Model.random(replace(PRESETS["tiny"], num_hidden_layers=1, vocab_size=vocab_size))
+    model.tokenizer_files = formats.read_tokenizer(tokenizer)
+    formats.export(model, folder, format)
+    return folder
+
+
+def test_conversions_give_the_ids_of_the_originals(pair):
+    processor, run_c = SentencePieceProcessor(str(pair[0])), RunCTokenizer(pair[1].read_bytes())
+    from_model, from_bin = map(converted, pair)
+    for text in sample_texts():
+        assert from_model.encode(text).ids == [1, *processor.encode(text)], text
+        assert from_bin.encode(text).ids == run_c.encode(text), text
+        assert from_bin.decode(run_c.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"remove_extra_whitespaces": True},
+        {"add_dummy_prefix": False},
+        {"split_by_whitespace": False},
+        {"byte_fallback": False},
+    ],
+)
+def test_sentencepiece_settings_are_followed(settings, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece(**settings))
+    processor, tokenizer = SentencePieceProcessor(str(tmp_path / "tokenizer.model")), converted(tmp_path)
+    for text in sample_texts():
+        assert tokenizer.encode(text).ids == [1, *processor.encode(text)], text
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model_type": "unigram"}, "model_type"),
+        ({"normalization_rule_name": "nmt_nfkc"}, "nmt_nfkc"),
+        ({"user_defined_symbols": ["<fill>"]}, "<fill>"),
+    ],
+)
+def test_other_sentencepiece_settings_are_refused(settings, named, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(train_sentencepiece(**settings))
+    with pytest.raises(Error, match=f"tokenizer.model: .*{named}"):
+        formats.read_tokenizer(tmp_path)
+
+
+def test_an_exported_tokenizer_bin_encodes_alike(pair, tmp_path, caplog):
+    original = RunCTokenizer(pair[1].read_bytes())
+    size = len(original.pieces)
+    ours = RunCTokenizer((exported(pair[0], size + 5, tmp_path, "llama2c") / "tokenizer.bin").read_bytes())
+    assert ours.pieces[:size] == original.pieces and len(ours.pieces) == size + 5
+    assert [ours.encode(text) for text in sample_texts()] == [original.encode(text) for text in sample_texts()]
+    assert not caplog.text
+
+
+def test_transformers_reads_a_converted_tokenizer(pair, tmp_path):
+    run_c = RunCTokenizer(pair[1].read_bytes())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported(pair[1], len(run_c.pieces), tmp_path, "hf"))
+    assert [tokenizer.encode(text) for text in sample_texts(10)] == [run_c.encode(t) for t in sample_texts(10)]
+
+
+def test_a_byte_level_tokenizer_is_exported_for_printing_with_a_notice(tmp_path, caplog):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([CORPUS], 400, show_progress=False)
+    tokenizer.save(str(tmp_path / "own.json"))
+    folder = exported(tmp_path / "own.json", 512, tmp_path / "out", "llama2c")
+    pieces = RunCTokenizer((folder / "tokenizer.bin").read_bytes()).pieces
+    for text in sample_texts(5):
+        assert b"".join(pieces[index] for index in tokenizer.encode(text).ids).decode() == text
+    assert "not a Llama 2-style tokenizer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.bin", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("tokenizer.bin", b"\5\0\0\0\0\0\0\0\5\0\0\0<un", "token 0, at byte 4, is cut short"),
+        ("tokenizer.model", b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
+        ("tokenizer.json", b'{"model": {},\n}', "line 2"),
+        ("tokenizer.json", b'{"model": {}}', "not a usable tokenizer"),
+        ("vocab.json", b'{"a": 0}', "not a usable tokenizer"),
+    ],
+)
+def test_a_bad_file_is_explained(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(Error, match=f"{name}: .*{message}"):
+        formats.read_tokenizer(tmp_path / name)
