@@ -69,7 +69,9 @@ def fuzz(path, read, damage, rounds):
 @pytest.mark.parametrize("kind", [0, 1, 2, "maderix"])
 def test_checkpoints(kind, rounds, tmp_path):
     weights, path = checkpoints.random_weights(), tmp_path / "checkpoint.bin"
-    content = checkpoints.maderix_file(weights) if kind == "maderix" else checkpoints.llama2c_file(weights, kind)[0]
+    content = (
+        checkpoints.maderix_file(weights) if kind == "maderix" else checkpoints.llama2c_file(weights, kind)[0]
+    )
     path.write_bytes(content)
     fuzz(path, lambda: ane_train.load(path), damaged_bytes, rounds)
 

@@ -77,7 +77,9 @@ def test_saving_never_holds_a_second_copy(tmp_path):
 def test_old_configs_mean_what_they_mean_to_transformers(kind, settings, tmp_path):
     absent = ("rope_parameters", "rms_norm_eps", "layer_types", "tie_word_embeddings", "mlp_bias")
     ane_train.load(saved(tmp_path / "in", kind, absent, **settings)).save(tmp_path / "out")
-    np.testing.assert_array_equal(saved_logits(tmp_path / "out", TOKENS), saved_logits(tmp_path / "in", TOKENS))
+    np.testing.assert_array_equal(
+        saved_logits(tmp_path / "out", TOKENS), saved_logits(tmp_path / "in", TOKENS)
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
@@ -130,7 +132,9 @@ def test_what_is_not_implemented_is_refused_by_name(settings, named, tmp_path):
 )
 def test_faulty_tensors_are_named(changes, message, tmp_path):
     path = saved(tmp_path, "llama3") / "model.safetensors"
-    save_file({name: tensor for name, tensor in (load_file(path) | changes).items() if tensor is not None}, path)
+    save_file(
+        {name: tensor for name, tensor in (load_file(path) | changes).items() if tensor is not None}, path
+    )
     with pytest.raises(Error, match=message):
         ane_train.load(tmp_path)
 

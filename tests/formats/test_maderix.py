@@ -16,7 +16,9 @@ def test_version_4_computes_what_its_trainer_does(head_dim, tmp_path):
     ane_train.load(tmp_path / "ckpt.bin").save(tmp_path / "out")
     logits = saved_logits(tmp_path / "out", TOKENS[None])[0]
     scale = (2 * LAYERS) ** -0.5
-    np.testing.assert_allclose(logits, forward(weights, TOKENS, lambda head: head % KV_HEADS, scale), atol=2e-5)
+    np.testing.assert_allclose(
+        logits, forward(weights, TOKENS, lambda head: head % KV_HEADS, scale), atol=2e-5
+    )
     in_llamas_order = forward(weights, TOKENS, lambda head: head * KV_HEADS // HEADS, scale)
     assert np.abs(logits - in_llamas_order).max() > 0.1
 

@@ -57,7 +57,9 @@ def test_an_exported_adapter_names_its_base_and_round_trips(tmp_path):
     model = with_trained_adapter(load_reference(random_reference("qwen3"), tmp_path / "model"))
     formats.export(model, tmp_path / "adapter", "peft")
     model.save(tmp_path / "merged")
-    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(tmp_path / "model")
+    assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(
+        tmp_path / "model"
+    )
     expected = saved_logits(tmp_path / "merged", TOKENS)
     np.testing.assert_allclose(peft_logits(tmp_path / "adapter"), expected, atol=1e-4)
     again = ane_train.load(tmp_path / "adapter")
@@ -97,7 +99,9 @@ def test_the_mlx_form_is_transposed_with_one_scale(tmp_path):
     assert (settings["num_layers"], settings["lora_parameters"]["rank"]) == (2, 8)
     assert settings["lora_parameters"]["scale"] == 2
     stored = load_file(tmp_path / "mlx/adapters.safetensors")
-    modules = [f"model.layers.{layer}.{key}" for layer in (0, 1) for key in settings["lora_parameters"]["keys"]]
+    modules = [
+        f"model.layers.{layer}.{key}" for layer in (0, 1) for key in settings["lora_parameters"]["keys"]
+    ]
     assert len(stored) == 2 * len(modules) == 28
     for module in modules:
         for side in "AB":

@@ -81,14 +81,20 @@ def test_an_exported_tokenizer_bin_encodes_alike(pair, tmp_path, caplog):
     size = len(original.pieces)
     ours = RunCTokenizer((exported(pair[0], size + 5, tmp_path, "llama2c") / "tokenizer.bin").read_bytes())
     assert ours.pieces[:size] == original.pieces and len(ours.pieces) == size + 5
-    assert [ours.encode(text) for text in sample_texts()] == [original.encode(text) for text in sample_texts()]
+    assert [ours.encode(text) for text in sample_texts()] == [
+        original.encode(text) for text in sample_texts()
+    ]
     assert not caplog.text
 
 
 def test_transformers_reads_a_converted_tokenizer(pair, tmp_path):
     run_c = RunCTokenizer(pair[1].read_bytes())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(exported(pair[1], len(run_c.pieces), tmp_path, "hf"))
-    assert [tokenizer.encode(text) for text in sample_texts(10)] == [run_c.encode(t) for t in sample_texts(10)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        exported(pair[1], len(run_c.pieces), tmp_path, "hf")
+    )
+    assert [tokenizer.encode(text) for text in sample_texts(10)] == [
+        run_c.encode(t) for t in sample_texts(10)
+    ]
 
 
 def test_a_byte_level_tokenizer_is_exported_for_printing_with_a_notice(tmp_path, caplog):

@@ -20,7 +20,12 @@ def test_shapes_and_frequencies_are_those_of_transformers(kind, settings, tmp_pa
 
 @pytest.mark.parametrize(
     ("preset", "count"),
-    [("stories15m", 15_191_712), ("stories110m", 109_529_856), ("qwen3-0.6b", 596_049_920), ("qwen3_06b", 596_049_920)],
+    [
+        ("stories15m", 15_191_712),
+        ("stories110m", 109_529_856),
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen3_06b", 596_049_920),
+    ],
 )
 def test_presets_have_the_published_sizes(preset, count):
     assert PRESETS[preset].parameter_count() == count
@@ -39,7 +44,13 @@ def test_damaged_json_is_an_error(text):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("hidden_size", 0), ("vocab_size", True), ("head_dim", 7), ("num_key_value_heads", 3), ("rope_theta", np.nan)],
+    [
+        ("hidden_size", 0),
+        ("vocab_size", True),
+        ("head_dim", 7),
+        ("num_key_value_heads", 3),
+        ("rope_theta", np.nan),
+    ],
 )
 def test_impossible_values_are_named(name, value):
     with pytest.raises(ane_train.Error, match=name):

@@ -20,7 +20,9 @@ def test_the_seed_decides_the_weights():
     assert not np.array_equal(first[QUERY], other[QUERY])
 
 
-@pytest.mark.parametrize("preset", ["tiny", "stories15m", pytest.param("stories110m", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "preset", ["tiny", "stories15m", pytest.param("stories110m", marks=pytest.mark.slow)]
+)
 def test_the_first_loss_is_near_a_uniform_guess(preset, tmp_path):
     model = ane_train.load(preset)
     model.save(tmp_path)

@@ -86,7 +86,9 @@ def llama2c_file(weights, version, group_size=16):
 
 def maderix_file(weights, version=4):
     size = weights["wq"].shape[1] // HEADS
-    header = struct.pack("<Ii2i6i", 0x424C5A54, version, 700, 10000, LAYERS, VOCABULARY, WIDTH, INNER, HEADS, POSITIONS)
+    header = struct.pack(
+        "<Ii2i6i", 0x424C5A54, version, 700, 10000, LAYERS, VOCABULARY, WIDTH, INNER, HEADS, POSITIONS
+    )
     header += struct.pack("<2f3d6i", 3e-4, 2.5, 0, 1e5, 2e5, 700, 0, 70, KV_HEADS, size, HEADS * size)
     order = ("wq", "wk", "wv", "wo", "w1", "w2", "w3", "att", "ffn")
     groups = [[weights[name][layer] for name in order] for layer in range(LAYERS)]
@@ -152,6 +154,15 @@ class RunCTokenizer:
 
 def sample_texts(count=150):
     chance = random.Random(0)
-    awkward = ["", " ", "a", "  two  spaces ", "tab\tand\r\nline\n", "naïve 日本語 🙂", "x" + " " * 37 + "y", "=" * 41]
+    awkward = [
+        "",
+        " ",
+        "a",
+        "  two  spaces ",
+        "tab\tand\r\nline\n",
+        "naïve 日本語 🙂",
+        "x" + " " * 37 + "y",
+        "=" * 41,
+    ]
     passages = [CORPUS[start : start + 60] for start in chance.sample(range(len(CORPUS)), count)]
     return awkward + passages + ["".join(chance.choices("aeelst  -=*\n", k=30)) for _ in range(count)]
