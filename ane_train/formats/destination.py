@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ane_train.errors import Error
+from ane_train.formats import durable
 from ane_train.formats.files import json_bytes, read_object, reading
 
 _MANIFEST = ".ane_train_export.json"
@@ -90,4 +91,4 @@ def _write_manifest(path: Path, names: set[str]) -> None:
 
 def _flush(path: Path) -> None:
     with path.open("rb") as file:
-        os.fsync(file.fileno())
+        durable.sync(file.fileno())

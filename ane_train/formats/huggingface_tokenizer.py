@@ -90,6 +90,14 @@ def write_files(files: Mapping[str, bytes], folder: Path) -> None:
             (folder / _SETTINGS).write_bytes(json_bytes(settings))
 
 
+def warn_unless_qwen2(files: Mapping[str, bytes]) -> None:
+    if TOKENIZER in files and not str(_settings(files)["tokenizer_class"]).startswith("Qwen2"):
+        logging.getLogger("ane_train").warning(
+            "AutoTokenizer applies Qwen2's own rules to any Qwen2 folder. To get this tokenizer's ids, "
+            "load it with transformers.PreTrainedTokenizerFast.from_pretrained(folder)."
+        )
+
+
 def _settings(files: Mapping[str, bytes]) -> dict[str, Any]:
     if _SETTINGS in files:
         settings = parse_object(files[_SETTINGS])

@@ -10,6 +10,7 @@ from ane_train.formats import (
     llama2c,
     llama2c_tokenizer,
     peft,
+    run_folder,
     sentencepiece,
 )
 from ane_train.formats.files import read_small_file, reading
@@ -65,6 +66,8 @@ def _read_config(place: Folder | Path) -> ModelConfig:
         reader = checkpoint_reader(place)
         with reading(place):
             return reader.read_config(place)
+    if run := _run_in(place):
+        return run_folder.read_config(run)
     if huggingface.CONFIG in place.files:
         return huggingface.read_config(place)
     return _read_config(_weights_behind(place))
@@ -76,12 +79,18 @@ def _read_model(place: Folder | Path) -> Model:
         with reading(place):
             parameters = checkpoint_reader(place).read_parameters(place)
         return Model(config, parameters, str(place), pretrained=True, tokenizer_files=tokenizer_files)
+    if run := _run_in(place):
+        return run_folder.read_model(run)
     model = huggingface.read_model(place) if _has_own_weights(place) else _read_model(_weights_behind(place))
     if peft.CONFIG in place.files:
         _attach_adapter(place, model)
         model.name = place.name
         model.tokenizer_files = huggingface_tokenizer.read_files(place) or model.tokenizer_files
     return model
+
+
+def _run_in(folder: Folder) -> Path | None:
+    return folder.root if folder.root and run_folder.is_run_folder(folder.root) else None
 
 
 def _has_own_weights(folder: Folder) -> bool:
@@ -122,6 +131,8 @@ def _attach_adapter(folder: Folder, model: Model) -> Adapter:
 def _tokenizer_of(place: Folder | Path) -> dict[str, bytes]:
     if isinstance(place, Path):
         return _tokenizer_beside(place)
+    if run := _run_in(place):
+        return run_folder.read_tokenizer(run)
     if files := huggingface_tokenizer.read_files(place):
         return files
     if llama2c_tokenizer.FILE_NAME in place.files:

@@ -75,7 +75,7 @@ def test_a_failed_export_changes_nothing(target, tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "fsync", full_disk)
+    monkeypatch.setattr(formats.durable, "sync", full_disk)
     with pytest.raises(Error, match="No space left"):
         ane_train.load("tiny", seed=1).save(tmp_path / target)
     assert contents(tmp_path) == before
