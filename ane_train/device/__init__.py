@@ -57,7 +57,7 @@ def compile(
     `blobs` maps each path in the text to the bytes of that file. `chip` defaults to the Mac's own, or `m4`.
     """
     if isinstance(text, mil.Source):
-        text, blobs = text.text, text.blobs if blobs is None else blobs
+        return compile(text.text, text.blobs if blobs is None else blobs, device, chip)
     if not isinstance(text, str):
         raise Error(f"a program is MIL text, not {type(text).__name__}")
     source = mil.merge_blobs(mil.Source(text, {} if blobs is None else blobs))
