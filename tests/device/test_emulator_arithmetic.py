@@ -46,7 +46,9 @@ def assert_rounds_alike(actual, expected):
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@pytest.mark.parametrize("op", ["exp", "sqrt", "square", "tanh", "sigmoid", "silu", "rsqrt", "log", "inverse"])
+@pytest.mark.parametrize(
+    "op", ["exp", "sqrt", "square", "tanh", "sigmoid", "silu", "rsqrt", "log", "inverse"]
+)
 def test_unary_ops_on_every_half(op, instruction_set):
     assert_rounds_alike(*both(lambda g, x: getattr(g, op)(x), EVERY_HALF, instruction_set=instruction_set))
 
@@ -55,7 +57,9 @@ def test_unary_ops_on_every_half(op, instruction_set):
 @pytest.mark.parametrize("op", ["add", "sub", "mul", "real_div", "maximum", "minimum"])
 def test_arithmetic_is_exactly_rounded_for_every_half(op, instruction_set):
     others = np.random.default_rng(0).permutation(EVERY_HALF, axis=3)[:, [0, 1, 3, 2, 5, 4, 7, 6]]
-    actual, expected = both(lambda g, x, y: getattr(g, op)(x, y), EVERY_HALF, others, instruction_set=instruction_set)
+    actual, expected = both(
+        lambda g, x, y: getattr(g, op)(x, y), EVERY_HALF, others, instruction_set=instruction_set
+    )
     np.testing.assert_array_equal(actual.view(np.uint16), expected.view(np.uint16))
 
 
@@ -80,7 +84,9 @@ def test_reductions(op, axes):
     assert_rounds_alike(*both(lambda g, x: getattr(g, op)(x, axes), normal(1, 70, 5, 301) - 1))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((1, 3, 70, 257), 3), ((1, 32000, 1, 3), 1), ((1, 2, 40, 33), 2)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1, 3, 70, 257), 3), ((1, 32000, 1, 3), 1), ((1, 2, 40, 33), 2)]
+)
 def test_softmax(shape, axis):
     assert_rounds_alike(*both(lambda g, x: g.softmax(x, axis), 3 * normal(*shape)))
 
@@ -92,7 +98,9 @@ def test_softmax_gives_masked_entries_nothing_and_infinite_ones_everything():
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("flags", [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize(("heads", "m", "k", "n"), [(1, 1, 1, 1), (3, 13, 9, 35), (1, 401, 519, 263), (2, 64, 256, 32)])
+@pytest.mark.parametrize(
+    ("heads", "m", "k", "n"), [(1, 1, 1, 1), (3, 13, 9, 35), (1, 401, 519, 263), (2, 64, 256, 32)]
+)
 def test_matmul_is_the_fp32_sum_in_order_rounded_once(heads, m, k, n, flags, instruction_set):
     x, y = normal(1, heads, m, k), normal(1, 1, k, n, seed=1)
     g = mil.Graph()
@@ -109,7 +117,7 @@ def test_matmul_is_the_fp32_sum_in_order_rounded_once(heads, m, k, n, flags, ins
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("chip", ["m1", "m3", "m4"])
-@pytest.mark.parametrize(("x_scale", "y_scale"), [(2.0**-9, 2.0**-9), (4, 8)])
+@pytest.mark.parametrize(("x_scale", "y_scale"), [(2.0**-9, 2.0**-9), (4.0, 8.0)])
 def test_matmul_at_both_ends_of_its_range(x_scale, y_scale, chip, instruction_set):
     # Small integers times a power of two sum exactly, so the two must agree on every drop and overflow.
     rng = np.random.default_rng(0)
@@ -143,7 +151,10 @@ def test_attention_applies_a_mask_that_is_an_input():
 
 def test_fp32_and_int8_ports():
     g = mil.Graph()
-    total = g.add(g.cast(g.input("x", (1, 2, 1, 3), "fp32"), "fp16"), g.dequantize(g.input("n", (1, 2, 1, 1), "int8"), 2.0))
+    total = g.add(
+        g.cast(g.input("x", (1, 2, 1, 3), "fp32"), "fp16"),
+        g.dequantize(g.input("n", (1, 2, 1, 1), "int8"), 2.0),
+    )
     g.output("wide", g.cast(total, "fp32"))
     g.output("narrow", g.quantize(total, 1.0))
     x = np.array([2049, 1e6, np.nan, 6.5, 1.5, -1e-9]).reshape(1, 2, 1, 3)
