@@ -15,3 +15,12 @@ def cache_root(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("ANE_TRAIN_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture
+def ane_double(tmp_path_factory):
+    """Makes this machine a Mac whose framework is the double; see support/double.py."""
+    from support.double import installed
+
+    with installed(tmp_path_factory.mktemp("mac")) as double:
+        yield double

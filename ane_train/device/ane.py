@@ -1,0 +1,296 @@
+"""The Apple Neural Engine as a device."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from dataclasses import dataclass
+from time import sleep
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ane_train import mil
+from ane_train.cache import cache_folder
+from ane_train.device.ane_framework import ROUTES, framework_report, open_framework, unavailable_reason
+from ane_train.device.ane_layout import Procedure, read_layout
+from ane_train.device.ane_loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
+from ane_train.device.ane_staging import TEXT_FILE, program_files, write_files
+from ane_train.device.ane_system import Mac
+from ane_train.device.base import Device, Program, Request, Surface, fingerprint, surface_bytes
+from ane_train.errors import DeviceError, Error
+
+if TYPE_CHECKING:
+    from ane_train import _ane
+
+__all__ = ["Identity", "NeuralEngine", "framework_report", "unavailable_reason"]
+
+QOS_CLASSES = {"background": 9, "utility": 17, "default": 21, "user-initiated": 25, "user-interactive": 33}
+LARGEST_SAVED_BLOB = 16 << 20
+
+log = logging.getLogger("ane_train")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything on which a program's results on this machine depend."""
+
+    chip: str
+    architecture: str
+    os_version: str
+    os_build: str
+
+    def __str__(self) -> str:
+        return f"{self.chip} ({self.architecture}), macOS {self.os_version} ({self.os_build})"
+
+
+class NeuralEngine(Device):
+    """`chip` gives the rules for a processor that is not known; a known one always gets its own.
+
+    `route` is `auto`, or `memory` or `file` to allow only that way into the framework.
+    """
+
+    name = "ane"
+
+    def __init__(self, chip: mil.Chip | None = None, *, qos: int = DEFAULT_QOS, route: str = "auto") -> None:
+        if route not in ("auto", *ROUTES):
+            raise Error(f"unknown route {route!r}; choose auto, {' or '.join(ROUTES)}")
+        self.qos = qos
+        try:
+            mac, self._framework = open_framework()
+            self._loader = Loader(self._framework, route)
+        except DeviceError as error:
+            raise DeviceError(f"cannot use the Neural Engine: {error}") from None
+        super().__init__(_rules_for(mac, self._framework.architecture, chip))
+        self.identity = Identity(
+            mac.processor, self._framework.architecture or "unknown", mac.version, mac.build
+        )
+        self._layout_noted = False
+        if self._framework.cores == 0:
+            log.warning("macOS counts no Neural Engine cores on this Mac; the self-test decides if it works")
+
+    @property
+    def description(self) -> str:
+        return f"Apple Neural Engine on {self.identity}"
+
+    @property
+    def qos(self) -> int:
+        """The quality of service of evaluations from now on. It picks a queue, not a clock speed."""
+        return self._qos
+
+    @qos.setter
+    def qos(self, value: int) -> None:
+        if value not in range(64):
+            known = ", ".join(f"{number} ({name})" for name, number in QOS_CLASSES.items())
+            raise Error(f"the quality of service must be 0 to 63, not {value}; macOS names {known}")
+        self._qos = int(value)
+
+    def surface(self, nbytes: int) -> Surface:
+        size = min(max(int(nbytes), 0), sys.maxsize)  # whatever is out of range, the bridge refuses
+        try:
+            try:
+                return _Surface(self._framework.native.Surface(size), self.identity)
+            except DeviceError:
+                sleep(RETRY_SECONDS)  # IOSurfaceCreate fails now and then when memory is tight
+                return _Surface(self._framework.native.Surface(size), self.identity)
+        except DeviceError as error:
+            raise DeviceError(
+                f"cannot make a surface of {nbytes:,} bytes on {self.identity}: {error}"
+            ) from None
+
+    def _load(self, source: mil.Source, module: mil.Module, label: str) -> Program:
+        return NeuralEngineProgram(self, source, module, label)
+
+    def _note_unconfirmed(self, label: str, unconfirmed: list[str]) -> None:
+        if unconfirmed and not self._layout_noted:
+            self._layout_noted = True
+            log.warning(
+                "%s: the framework does not confirm %s; assuming the usual, which the self-test checks",
+                label,
+                unconfirmed[0],
+            )
+
+
+class NeuralEngineProgram(Program):
+    device: NeuralEngine
+
+    def __init__(self, device: NeuralEngine, source: mil.Source, module: mil.Module, label: str) -> None:
+        super().__init__(device, source, module, label)
+        self._model: LoadedModel | None = None
+        self._procedures: dict[str, Procedure] = {}
+        self._closed = False
+        self.reload()
+
+    @property
+    def route(self) -> str:
+        return self._loaded().route
+
+    @property
+    def from_cache(self) -> bool:
+        """Whether the system had compiled this program before."""
+        return self._loaded().from_cache
+
+    def reload(self) -> None:
+        # The framework's model writes its files only once, and unloading deletes them: make a new model.
+        if self._closed:
+            raise DeviceError(f"{self.label} is closed")
+        self._drop(purge=False)
+        try:
+            self._model = self.device._loader.load(self.source, self.label, owner=self)
+            layout = read_layout(self.module, self._model.attributes())
+        except BaseException as error:
+            self._drop(purge=False)
+            if isinstance(error, DeviceError):
+                raise self._explained(error) from None
+            raise
+        self._procedures = layout.procedures
+        self.device._note_unconfirmed(self.label, layout.unconfirmed)
+
+    def _bind(self, function: str, inputs: list[Surface], outputs: list[Surface]) -> Request:
+        signature = self.module.functions[function]
+        ports = [*sorted(signature.inputs.items()), *sorted(signature.outputs.items())]
+        surfaces = []
+        for (name, port), surface in zip(ports, [*inputs, *outputs], strict=True):
+            if not isinstance(surface, _Surface):
+                raise DeviceError(f"{self.label}: the surface for {name} belongs to another device")
+            # The allocation is rounded up to whole pages, so the framework would not always notice.
+            if surface.data.size < surface_bytes(port):
+                raise DeviceError(
+                    f"{self.label}: the surface for {name} is too small: "
+                    f"{surface.data.size:,} bytes, not {surface_bytes(port):,}"
+                )
+            if name in signature.outputs and [*inputs, *outputs].count(surface) > 1:
+                raise DeviceError(f"{self.label}: the surface for {name} is also bound to another port")
+            surfaces.append(surface.native)
+        return _Request(self, function, surfaces[: len(inputs)], surfaces[len(inputs) :])
+
+    def _unload(self, purge: bool) -> None:
+        self._closed = True
+        self._drop(purge)
+
+    def _drop(self, purge: bool) -> None:
+        if self._model is not None:
+            self._model.unload(purge)
+            self._model = None
+
+    def _loaded(self) -> LoadedModel:
+        if self._model is None:
+            raise DeviceError("the program is not loaded")
+        return self._model
+
+    def _explained(self, error: DeviceError, function: str | None = None) -> DeviceError:
+        signature = self.module.functions[function or next(iter(self.module.functions))]
+        inputs, outputs = (
+            ", ".join(f"{name} {port.dtype}{list(port.shape)}" for name, port in ports.items())
+            for ports in (signature.inputs, signature.outputs)
+        )
+        return DeviceError(
+            f"{self.label}: {error}\n"
+            f"  shapes: {inputs} -> {outputs}\n"
+            f"  machine: {self.device.identity}\n"
+            f"  MIL: {self._save()}"
+        )
+
+    def _save(self) -> str:
+        name = re.sub(r"\W+", "-", self.label, flags=re.ASCII)[:60]
+        files = {TEXT_FILE: self.source.text.encode()}
+        try:
+            if sum(map(len, self.source.blobs.values())) <= LARGEST_SAVED_BLOB:
+                files = program_files(self.source, self.label)
+            folder = cache_folder("failures") / f"{name}-{fingerprint(self.source)[:12]}"
+            write_files(folder, files)
+        except (Error, OSError) as error:
+            return f"not saved ({error})"
+        return str(folder / TEXT_FILE)
+
+
+class _Surface(Surface):
+    def __init__(self, native: _ane.Surface, identity: Identity) -> None:
+        self.native = native
+        self.data = np.frombuffer(memoryview(native), np.uint8)
+        self._identity = identity
+
+    def lock(self, write: bool) -> None:
+        try:
+            self.native.lock(write)
+        except DeviceError as error:
+            raise self._explained(error) from None
+
+    def unlock(self, write: bool) -> None:
+        try:
+            self.native.unlock(write)
+        except DeviceError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: DeviceError) -> DeviceError:
+        return DeviceError(f"{error}, for a surface of {self.data.size:,} bytes on {self._identity}")
+
+
+class _Request(Request):
+    """`run` releases the GIL and takes no device-wide lock, so each thread can have a request in flight."""
+
+    def __init__(
+        self,
+        program: NeuralEngineProgram,
+        function: str,
+        inputs: list[_ane.Surface],
+        outputs: list[_ane.Surface],
+    ) -> None:
+        self._program = program
+        self._function = function
+        self._inputs = inputs
+        self._outputs = outputs
+        try:
+            self._bind_to(program._loaded())
+        except DeviceError as error:
+            raise program._explained(error, function) from None
+
+    def run(self) -> None:
+        try:
+            self._current().run(self._program.device.qos)
+        except DeviceError as error:
+            raise self._program._explained(error, self._function) from None
+
+    def start(self) -> None:
+        try:
+            self._current().start(self._program.device.qos)
+        except DeviceError as error:
+            raise self._program._explained(error, self._function) from None
+
+    def wait(self) -> None:
+        try:
+            self._native.wait()
+        except DeviceError as error:
+            raise self._program._explained(error, self._function) from None
+
+    def _current(self) -> _ane.Request:
+        if self._model is not self._program._model:
+            self._bind_to(self._program._loaded())
+        return self._native
+
+    def _bind_to(self, model: LoadedModel) -> None:
+        procedure = self._program._procedures[self._function]
+        self._native = self._program.device._framework.native.Request(
+            model.native,
+            list(zip(self._inputs, procedure.inputs, strict=True)),
+            list(zip(self._outputs, procedure.outputs, strict=True)),
+            procedure.index,
+        )
+        self._model = model
+
+
+def _rules_for(mac: Mac, architecture: str | None, asked: mil.Chip | None) -> mil.Chip:
+    if own := mil.CHIPS.get(mac.chip_name or ""):
+        if asked is not None and asked.name != own.name:
+            log.warning(
+                "This Mac has an %s, so the rules of %s apply, not %s", mac.processor, own.name, asked.name
+            )
+        return own
+    assumed = asked or mil.chip_for_architecture(architecture or "") or list(mil.CHIPS.values())[-1]
+    log.warning(
+        "The chip %r is unknown; assuming the rules of %s, which the self-test checks",
+        mac.processor,
+        assumed.name,
+    )
+    return assumed

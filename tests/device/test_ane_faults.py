@@ -1,0 +1,271 @@
+"""The Neural Engine device while the framework misbehaves. Every test here must also leak nothing."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import double_build
+from support.bridge_programs import Bound, affine, check_affine, gain, values
+
+from ane_train.device import ane_staging
+from ane_train.device.ane import NeuralEngine
+from ane_train.errors import DeviceError
+
+routes = pytest.mark.parametrize("route", ["memory", "file"])
+failures = pytest.mark.parametrize("how", ["error", "nil", "exception"])
+REFUSED = {"domain": "com.apple.appleneuralengine.compiler", "code": 1, "text": "ANECCompile() FAILED"}
+
+
+def leftovers(double):
+    bridge_objects = {name: count for name, count in double.live_objects().items() if name.startswith("_ANE")}
+    bridge_objects.pop("_ANEClient", None)  # a singleton
+    return bridge_objects, double.live_surfaces(), len(double.loaded), double.staged()
+
+
+NOTHING = ({}, 0, 0, [])
+
+
+@pytest.fixture
+def double(ane_double):
+    yield ane_double
+
+    assert leftovers(ane_double) == NOTHING
+
+
+def whole_life(route):
+    """The message of the DeviceError that ended it, if any."""
+    try:
+        with NeuralEngine(route=route) as device:
+            program = device.compile(affine(), "the kernel")
+            check_affine(program)
+            request = Bound(program).request
+            request.start()
+            request.wait()
+            program.close(purge=True)
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def test_the_leak_check_sees_what_is_alive(ane_double):
+    bound = Bound(NeuralEngine().compile(affine()))
+    objects, surfaces, loaded, staged = leftovers(ane_double)
+    assert objects == {"_ANEInMemoryModel": 1, "_ANEModel": 1, "_ANERequest": 1, "_ANEIOSurfaceObject": 2}
+    assert (surfaces, loaded, len(staged)) == (2, 1, 1)
+    del bound
+
+
+@routes
+def test_a_thousand_evaluations_leave_no_object_of_any_class(double, route):
+    with NeuralEngine(route=route) as device:
+        bound = Bound(device.compile(affine()), values(0))
+
+        def evaluate(pairs):
+            for _ in range(pairs):
+                bound.request.run()
+                bound.request.start()
+                bound.request.wait()
+
+        evaluate(1)
+        before = double.live_objects()
+        evaluate(500)
+        assert double.live_objects() == before
+        assert double.calls["evaluate"] == 1002
+        np.testing.assert_array_equal(bound.result(), values(0) * gain() + 1)
+
+
+FATAL = ["model", "compile", "load", "surface", "lock", "unlock", "surface_object", "request", "evaluate"]
+
+
+@failures
+@pytest.mark.parametrize(
+    ("route", "call"),
+    [("memory", call) for call in [*FATAL, "descriptor", "identifier"]]
+    + [("file", call) for call in ["connect", "model", "compile", "load", "evaluate"]],
+)
+def test_each_failing_call_gives_a_device_error(double, route, call, how):
+    double.fail(call, how)
+    first = whole_life(route)
+    assert "Apple M4" in first and "26A100" in first
+    assert ("NSInternalInconsistencyException: an injected fault" in first) == (how == "exception")
+    before = double.live_objects()
+    assert whole_life(route) == first
+    assert double.live_objects() == before
+
+
+@pytest.mark.parametrize("how", ["nil", "exception"])
+@pytest.mark.parametrize(
+    "call", ["is_virtual", "cores", "architecture", "path", "is_cached", "attributes", "purge"]
+)
+def test_a_failing_call_that_is_not_essential_stops_nothing(double, call, how):
+    double.fail(call, how)
+    assert whole_life("memory") is None
+    assert double.calls[call] > 0
+
+
+@pytest.mark.parametrize("call", ["compile", "load", "evaluate"])
+def test_an_error_gives_all_that_a_bug_report_needs(double, call):
+    double.fail(call, code=3, text="status=0xf")
+    message = whole_life("auto")
+    assert message.startswith(f"the kernel: {call} failed: com.apple.appleneuralengine error 3: status=0xf")
+    assert "x fp16[1, 4, 2, 32] -> y fp16[1, 4, 2, 32]" in message
+    assert "Apple M4 (h16g), macOS 27.0 (26A100)" in message
+    saved = Path(re.search("MIL: (.*)", message)[1])
+    assert saved.read_text() == affine().text
+    assert (saved.parent / "weights" / "weight.bin").read_bytes() == next(iter(affine().blobs.values()))
+
+
+def test_an_error_survives_a_cache_that_cannot_be_written(double, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANE_TRAIN_CACHE", str(tmp_path / "file"))
+    double.fail("evaluate", "nil")
+    assert re.search(
+        "evaluate failed: the framework gave no reason.*MIL: not saved", whole_life("auto"), re.S
+    )
+
+
+@failures
+def test_a_started_evaluation_reports_its_failure_once_and_to_its_own_request(double, how):
+    with NeuralEngine() as device:
+        program = device.compile(affine())
+        failing, sound = Bound(program), Bound(program, values(0))
+        double.fail("evaluate", how, times=1)
+        failing.request.start()
+        sound.request.start()
+        sound.request.wait()
+        with pytest.raises(DeviceError, match="evaluate"):
+            failing.request.wait()
+        failing.request.start()
+        failing.request.wait()
+        np.testing.assert_array_equal(sound.result(), values(0) * gain() + 1)
+
+
+@failures
+@pytest.mark.parametrize("call", ["load", "unload"])
+def test_a_call_that_works_the_second_time_is_retried_after_100_ms(double, caplog, call, how):
+    double.fail(call, how, times=1)
+    assert whole_life("auto") is None
+    assert double.sleeps == [0.1] and double.calls["compile"] == 1
+    assert not caplog.records
+
+
+def test_a_null_surface_is_asked_for_again(double):
+    double.fail("surface", "nil", times=1)
+    assert whole_life("auto") is None
+
+
+def test_a_program_that_will_not_unload_gives_a_warning(ane_double, caplog):
+    ane_double.fail("unload")
+    assert whole_life("file") is None
+    assert "the kernel was not released cleanly" in caplog.text
+    assert leftovers(ane_double) == ({}, 0, 1, [])
+
+
+@routes
+def test_a_cached_copy_that_does_not_load_is_purged_and_compiled_again(double, route):
+    with NeuralEngine(route=route) as device:
+        device.compile(affine()).close()
+        double.fail("load", times=2)
+        program = device.compile(affine())
+        check_affine(program)
+        assert not program.from_cache
+    assert (double.calls["purge"], double.calls["compile"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "error", [{"code": 22}, {"domain": "NSCocoaErrorDomain", "code": 4097}], ids=["memory", "connection"]
+)
+def test_a_compile_that_fails_for_a_passing_reason_is_retried(double, error):
+    double.fail("compile", times=1, **error)
+    assert whole_life("memory") is None
+
+
+@pytest.mark.parametrize("call", ["descriptor", "compile", "load"])
+def test_the_file_route_takes_over_with_one_notice(double, caplog, call):
+    double.fail(call, route="memory")
+    with NeuralEngine() as device:
+        for seed in range(2):
+            program = device.compile(affine(seed))
+            check_affine(program, seed)
+            assert program.route == "file"
+    assert ["Using _ANEClient instead" in message for message in caplog.messages] == [True]
+
+
+def test_a_refused_program_is_not_sent_twice_and_the_compiler_gets_a_rest(double):
+    with NeuralEngine() as device:
+        device.compile(affine(0))
+        double.fail("compile", times=1, **REFUSED)
+        with pytest.raises(DeviceError, match="ANECCompile"):
+            device.compile(affine(1))
+        assert double.calls["compile"] == 2 and not double.sleeps
+        check_affine(device.compile(affine(2)), 2)
+    assert len(double.sleeps) == 1 and 0.1 < double.sleeps[0] <= 15
+
+
+def test_a_failed_reload_can_be_repeated(double):
+    with NeuralEngine(route="memory") as device:
+        program = device.compile(affine())
+        bound = Bound(program, values(0))
+        double.fail("load", times=4)
+        with pytest.raises(DeviceError, match="load failed"):
+            program.reload()
+        with pytest.raises(DeviceError, match="not loaded"):
+            bound.request.run()
+        program.reload()
+        bound.request.run()
+        np.testing.assert_array_equal(bound.result(), values(0) * gain() + 1)
+
+
+def test_wrong_numbers_come_with_success_so_only_a_comparison_finds_them(double):
+    double.fail("evaluate", "wrong numbers", matching="BLOBFILE")
+    with NeuralEngine() as device, pytest.raises(AssertionError, match="not equal"):
+        check_affine(device.compile(affine()))
+
+
+def test_a_changed_signature_leaks_nothing(double):
+    double.redeclare("_ANEIOSurfaceObject", "+objectWithIOSurface:", "@20@0:8I16")
+    assert "objectWithIOSurface" in whole_life("auto")
+
+
+def test_a_full_disk_while_staging_is_reported(double, monkeypatch):
+    def full(*_):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert re.search("cannot write the program to .*: No space left", whole_life("auto"))
+
+
+def test_a_lock_that_is_never_released_ends_in_an_error(double, monkeypatch):
+    monkeypatch.setattr(ane_staging, "LOCK_FILES", 1)
+    monkeypatch.setattr(ane_staging, "QUIET_WAIT_SECONDS", 0)
+    monkeypatch.setattr(ane_staging, "LONGEST_WAIT_SECONDS", 0)
+    with ane_staging.Staging(double.temporary / "other").locked():
+        assert "keeps holding" in whole_life("auto")
+
+
+def test_ctrl_c_during_a_load_cleans_up(double, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    double.fail("load", times=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("ane_train.device.ane_loader.sleep", interrupt)
+        whole_life("auto")
+
+
+@pytest.mark.slow
+def test_the_bridge_is_clean_under_address_and_undefined_behaviour_sanitizers(ane_double):
+    files = [Path(__file__).with_name(f"test_ane{part}.py") for part in ("", "_guards", "_faults")]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *files],
+        env=os.environ | double_build.sanitizer_environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert "skipped" not in result.stdout
+    assert b"__asan_report" in (double_build.build(sanitize=True) / "_ane.so").read_bytes()
