@@ -23,7 +23,7 @@ from ane_train.runtime import (
 )
 from ane_train.training.parameter_gradients import Operands, ParameterGradients
 
-UNREAD_GRADIENTS = {ATTENTION: ("d_probs", "d_q", "d_k", "d_v"), FFN: ("d_gate", "d_up")}
+UNREAD_GRADIENTS = ("d_probs", "d_q", "d_k", "d_v", "d_gate", "d_up")
 """They can pass from kernel to kernel unseen, so an audit looks at them now and then."""
 
 
@@ -135,7 +135,8 @@ class BackwardPass:
         schedule.add("norms", renormalise)
         dispatcher.finish()
 
-        unread = [pipeline.workspace.home(name, layer) for name in UNREAD_GRADIENTS[block]]
+        results = {name for kernel in self._plan.backward[block] for name in kernel.outputs.slots}
+        unread = [pipeline.workspace.home(name, layer) for name in UNREAD_GRADIENTS if name in results]
         schedule.add("staging", partial(self._audit, site, unread))
         for index, name in enumerate(self._plan.input_gradients(block)):
             result = self._home(name, layer)
