@@ -84,8 +84,8 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
       Prefetcher prefetcher(more_rows ? part(left, row + kRowsPackedAtOnce, kRowsPackedAtOnce, step, kPanelDepth)
                                       : part(left, 0, last ? 0 : kRowsPackedAtOnce, last ? 0 : step + kPanelDepth, kPanelDepth),
                             left_panels * right_panels);
-      for (Index i = 0; i < left_panels; ++i) {
-        for (Index j = 0; j < right_panels; ++j) {
+      for (Index j = 0; j < right_panels; ++j) {
+        for (Index i = 0; i < left_panels; ++i) {
           prefetcher.advance();
           float* const tile_sums = sums + (first && last ? 0 : ((first_panel + i) * right_panels + j) * tile_floats);
           const Tile tile = {packed_left + i * panel_floats(tile_rows), packed_right + j * panel_floats(tile_columns),

@@ -210,11 +210,13 @@ def _find_homes(function: mil.Function, homes: dict[str, View]) -> None:
                 offer(name, part)
         elif op.kind == "reshape" and op.output in homes:
             offer(source, homes[op.output].reshaped(function.types[source].shape))
-        elif op.kind == "transpose" and op.output in homes:
+        elif op.kind == "transpose":
             order = op.params["perm"]
-            # Only a matmul writes columns as quickly as rows.
-            if order[-1:] == (len(order) - 1,) or (producers.get(source) == "matmul" and uses[source] == 1):
-                offer(source, homes[op.output].transposed([order.index(axis) for axis in range(len(order))]))
+            # Only a matmul writes columns as quickly as rows, so it can hand over a dense transpose for free.
+            from_matmul = producers.get(source) == "matmul" and uses[source] == 1
+            if from_matmul or (op.output in homes and order[-1:] == (len(order) - 1,)):
+                home = homes.setdefault(op.output, temporary(result.dtype, result.shape))
+                offer(source, home.transposed([order.index(axis) for axis in range(len(order))]))
 
 
 def _parts(function: mil.Function, concat: mil.Op, whole: View) -> list[View]:

@@ -1,13 +1,14 @@
 // Loads, stores and element-wise loops. An instruction set includes this inside its own namespace, after it has
 // defined kLanes, Floats, Ints, splat, lesser, greater, widen, narrow and nearest_half.
 
-ANE_TRAIN_INLINE Floats read(const float* from) {
-  Floats value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
+// Through memcpy, g++ would move a tile's sums by way of the stack.
+struct __attribute__((packed, may_alias)) Unaligned {
+  Floats floats;
+};
 
-ANE_TRAIN_INLINE void write(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+ANE_TRAIN_INLINE Floats read(const float* from) { return reinterpret_cast<const Unaligned*>(from)->floats; }
+
+ANE_TRAIN_INLINE void write(float* to, Floats value) { reinterpret_cast<Unaligned*>(to)->floats = value; }
 
 ANE_TRAIN_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
@@ -17,12 +18,15 @@ ANE_TRAIN_INLINE Floats infinity_like(Floats x) { return Floats((Ints(x) & ~0x7f
 
 ANE_TRAIN_INLINE Floats as_input(Floats x) { return lesser(x, splat(kInfinity)) + 0.0f; }
 
-// The hardware gives 0 where IEEE gives NaN or -0. Setting a float's last bit moves an exact tie away from zero
-// and changes no other rounding; the clamp keeps that bit from turning an infinity into a NaN.
-ANE_TRAIN_INLINE Floats rounded(Floats x) {
-  const Floats finite = greater(lesser(keep_where(x == x, x), splat(65536.0f)), splat(-65536.0f));
-  return nearest_half(Floats(Ints(finite) | 1)) + 0.0f;
+// Makes IEEE's conversion round as the hardware does. The comparison turns NaN, and what would become -0, into 0.
+// Setting a float's last bit moves an exact tie away from zero and changes no other rounding; the clamp keeps
+// that bit from turning an infinity into a NaN.
+ANE_TRAIN_INLINE Floats ready_to_narrow(Floats x) {
+  const Floats finite = greater(lesser(x, splat(65536.0f)), splat(-65536.0f));
+  return keep_where(magnitude(x) >= 0x1p-25f, Floats(Ints(finite) | 1));
 }
+
+ANE_TRAIN_INLINE Floats rounded(Floats x) { return nearest_half(ready_to_narrow(x)); }
 
 // Accurate to 2e-7 between the clamps, outside which fp16 has only 0 and infinity.
 ANE_TRAIN_INLINE Floats exponential(Floats x) {

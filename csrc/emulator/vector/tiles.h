@@ -119,7 +119,7 @@ ANE_TRAIN_INLINE void multiply_rows(const Tile& tile, Index first_row, const Ari
   Floats sums[rows * kTileVectors];
 #pragma GCC unroll 32
   for (Index i = 0; i < rows * kTileVectors; ++i) sums[i] = tile.first ? Floats{} : read(stored + i * kLanes);
-#pragma GCC unroll 4
+#pragma GCC unroll 2
   for (Index steps = tile.depth; steps > 0; --steps, left += kTileRows, right += kTileColumns) {
 #pragma GCC unroll 8
     for (Index row = 0; row < rows; ++row) {
@@ -156,12 +156,16 @@ void multiply(const Tile& tile, const Arithmetic& arithmetic) {
 
 void finish_tile(float* sums, const Patch& to, const Arithmetic& arithmetic) {
   const Floats ceiling = splat(arithmetic.overflow_is_zero ? arithmetic.matmul_limit : kInfinity);
-  for (Index i = 0; i < kTileRows * kTileColumns; i += kLanes) {
-    const Floats sum = read(sums + i);
-    write(sums + i, rounded(keep_where(magnitude(sum) <= ceiling, sum)));
-  }
-  for (Index row = 0; row < to.rows; ++row) {
-    store_halves(sums + row * kTileColumns, static_cast<Half*>(to.data) + row * to.row_stride, to.column_stride, to.columns);
+  const Index rows = to.rows, row_stride = to.row_stride;
+  const bool whole_rows = to.columns == kTileColumns && to.column_stride == 1;
+  Half* destination = static_cast<Half*>(to.data);
+  for (Index row = 0; row < rows; ++row, sums += kTileColumns, destination += row_stride) {
+    for (Index i = 0; i < kTileColumns; i += kLanes) {
+      const Floats sum = read(sums + i);
+      const Floats result = ready_to_narrow(keep_where(magnitude(sum) <= ceiling, sum));
+      whole_rows ? narrow(result, destination + i) : write(sums + i, result);
+    }
+    if (!whole_rows) store_halves(sums, destination, to.column_stride, to.columns);
   }
 }
 
