@@ -18,7 +18,7 @@ from ane_train.errors import Error
 from ane_train.training.callbacks import Callback
 from ane_train.training.loop import RestartNeeded, Timing
 from ane_train.training.options import Options
-from ane_train.training.ranks import SingleRank
+from ane_train.training.ranks import Ranks
 from ane_train.training.run import folder_of, train
 
 RESTART_VARIABLE = "ANE_TRAIN_RESTART"
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    timing, ranks = _timing(), SingleRank()
+    timing, ranks = _timing(), Ranks()
     given = given_options(arguments)
 
     def announce(line: str) -> None:

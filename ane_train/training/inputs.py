@@ -43,6 +43,10 @@ def default_folder(model: str) -> str:
 
 def open_model(source: str, options: Options, given: Collection[str]) -> tuple[Model, Options]:
     """The model that a new run starts from, and the options with what follows from it."""
+    if not options.lora_rank and not options.adapter:
+        for name in ("lora_alpha", "lora_targets"):
+            if getattr(options, name) != getattr(Options(), name):
+                raise Error(f"{flag(name)} has no effect without --lora-rank")
     model = formats.load(source, seed=options.seed, scratch=options.scratch)
     if options.adapter:
         formats.read_adapter(options.adapter, model)

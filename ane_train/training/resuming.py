@@ -55,9 +55,9 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
         log.warning(f"{differences['steps']}: the schedule stretches, so the learning rate may rise again")
     if rounding := [text for name, text in differences.items() if name in ROUNDING]:
         log.warning(f"{'; '.join(rounding)}: the run goes on, but its numbers are rounded differently")
-        description.resolved = {
-            name: value for name, value in description.resolved.items() if name not in ROUNDING
-        }
+        # The choices that were made for one device say nothing about another.
+        outdated = ROUNDING if "device" in changed else changed
+        description.resolved = {k: v for k, v in description.resolved.items() if k not in outdated}
     description.options |= changed
     if "data" in changed and description.data:
         description.data["sources"] = list(changed["data"])

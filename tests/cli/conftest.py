@@ -1,0 +1,22 @@
+import pytest
+from support.runs import Workshop
+
+from ane_train.cli.main import main
+
+
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workshop(tmp_path)
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must fail, and gives its message."""
+
+    def run(flags):
+        capsys.readouterr()
+        assert main([str(flag) for flag in flags]) == 1
+        return capsys.readouterr().err
+
+    return run

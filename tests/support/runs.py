@@ -1,0 +1,143 @@
+"""A very small model, some text for it, and ways to train one on the other."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import ane_train
+from ane_train.cli.main import main
+from ane_train.model import Model, ModelConfig
+
+CONFIG = ModelConfig(
+    hidden_size=32,
+    intermediate_size=64,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=16,
+    vocab_size=320,
+    residual_scale=0.7,
+)
+SETTINGS = {"seq_len": 32, "accum": 3, "warmup": 2, "lr": 0.01, "eval_batches": 2, "device": "emulator"}
+TIMEOUT_SECONDS = 300
+
+
+def story(sentences=400, seed=0):
+    pick = random.Random(seed).choice
+    who = ["The miller", "A heron", "My aunt", "The ferryman", "One small fox"]
+    does = ["carried", "painted", "lost", "mended", "counted"]
+    what = ["the blue kettle", "seven pears", "a wet rope", "the last lantern"]
+    when = ["at dawn", "before the rain", "on market day"]
+    return "".join(f"{pick(who)} {pick(does)} {pick(what)} {pick(when)}.\n" for _ in range(sentences))
+
+
+def small_model(seed=0):
+    return Model.random(CONFIG, seed, "small")
+
+
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        flags += [flag] if value is True else [] if value is None else [flag, str(value)]
+    return flags
+
+
+class Workshop:
+    """A folder with a model and text in it. Runs are named folders beside them."""
+
+    def __init__(self, root):
+        self.root = root
+        self.model, self.data = root / "small model", root / "a story.txt"
+        small_model().save(self.model)
+        self.data.write_text(story())
+
+    def flags(self, run, **options):
+        start = {"model": self.model, "scratch": True, "data": self.data, "out": self.root / run, "steps": 10}
+        return ["train", *as_flags(start | SETTINGS | options)]
+
+    def resume_flags(self, run, **options):
+        return ["train", "--resume", *as_flags({"out": self.root / run} | options)]
+
+    def train(self, run, **options):
+        assert main(self.flags(run, **options)) == 0
+        return self.root / run
+
+    def resume(self, run, **options):
+        assert main(self.resume_flags(run, **options)) == 0
+        return self.root / run
+
+
+def spawn(flags, **settings):
+    """The command in a process of its own, with both of its streams in one pipe."""
+    package_parent = str(Path(ane_train.__file__).parent.parent)
+    environment = os.environ | {"PYTHONPATH": package_parent} | settings.pop("env", {})
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [sys.executable, "-m", "ane_train", *map(str, flags)]
+    return subprocess.Popen(command, text=True, env=environment, **streams | settings)
+
+
+def finish(process):
+    try:
+        output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def wait_until(condition, process):
+    """Returns early if the process ends."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition() and process.poll() is None:
+        assert time.monotonic() < deadline
+        time.sleep(0.003)
+
+
+def lines_written(run):
+    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def report(run):
+    return json.loads((run / "report.json").read_text())
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in (run / "checkpoints").glob("step-" + "[0-9]" * 8))
+
+
+def checkpoint(run, step=None):
+    return run / "checkpoints" / f"step-{saved_steps(run)[-1] if step is None else step:08}"
+
+
+def assert_same_training(run, unbroken):
+    """Each step once, with the same numbers, and the same weights, moments and loss scale at the end."""
+    keys = ("step", "loss", "lr", "loss_scale", "grad_norm", "skipped_updates", "tokens")
+    ours, theirs = ([[record.get(key) for key in keys] for record in metrics(r)] for r in (run, unbroken))
+    assert ours == theirs
+    for record, other in zip(metrics(run), metrics(unbroken), strict=True):
+        assert "val_loss" not in other or record["val_loss"] == other["val_loss"]
+    assert saved_steps(run)[-1] == len(ours)
+    for name in ("weights.safetensors", "optimizer.safetensors"):
+        np.testing.assert_equal(load_file(checkpoint(run) / name), load_file(checkpoint(unbroken) / name))
+    states = [
+        json.loads((checkpoint(r) / "checkpoint.json").read_text())["notes"]["trainer"]
+        for r in (run, unbroken)
+    ]
+    assert states[0] == states[1]
+
+
+def flip_a_bit(path, offset=-5):
+    contents = bytearray(path.read_bytes())
+    contents[offset] ^= 1
+    path.write_bytes(contents)
