@@ -5,6 +5,17 @@ from ane_train.errors import Error
 from ane_train.formats import load
 from ane_train.mil import Graph, Source, build, check_source
 from ane_train.model import Model
-from ane_train.training import Trainer
+from ane_train.training import Callback, Trainer
 
-__all__ = ["Error", "Graph", "Model", "Source", "Trainer", "build", "check_source", "compile", "load"]
+__all__ = [
+    "Callback",
+    "Error",
+    "Graph",
+    "Model",
+    "Source",
+    "Trainer",
+    "build",
+    "check_source",
+    "compile",
+    "load",
+]

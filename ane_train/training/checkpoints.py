@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ane_train.errors import Error
 from ane_train.formats import run_checkpoint
@@ -12,9 +12,7 @@ from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import RunFolder
 from ane_train.model import Model
 from ane_train.training.metrics import Progress
-
-if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer, TrainerState
+from ane_train.training.trainer import Trainer, TrainerState
 
 
 def save(
@@ -40,8 +38,6 @@ def save(
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> Progress:
     """Gives the trainer the weights and the state of a verified checkpoint."""
-    from ane_train.training.trainer import TrainerState  # the trainer imports this module, through `fit`
-
     run_checkpoint.read_into(checkpoint.path / WEIGHTS, trainer.model.trainable().arrays)
     trainer.model.revision += 1
     if checkpoint.notes.get("layout") != _layout(trainer.model):

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-from ane_train.training.engine import Engine
 from safetensors.numpy import load_file
 from support import runs
 
@@ -12,6 +11,7 @@ from ane_train.cli import train
 from ane_train.cli.main import main
 from ane_train.errors import DeviceError
 from ane_train.training.callbacks import Callback
+from ane_train.training.engine import Engine
 
 LORA = {"scratch": None, "lora_rank": 4}
 

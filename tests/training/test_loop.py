@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from ane_train.training.ranks import Ranks
 from support import runs
 
 import ane_train
@@ -22,6 +21,7 @@ from ane_train.training import loop, process
 from ane_train.training.callbacks import Callback
 from ane_train.training.loop import Loop, Timing
 from ane_train.training.metrics import Progress
+from ane_train.training.ranks import Ranks
 
 
 @pytest.fixture
