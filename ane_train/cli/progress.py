@@ -14,6 +14,7 @@ from ane_train.training.callbacks import Callback, Record, Report, RunInfo
 
 LINES_IN_A_RUN = 100
 MOST_SECONDS_BETWEEN_LINES = 30
+LEAST_SHARE_SHOWN = 0.001
 OUTCOMES = {
     "finished": "finished",
     "time_limit": "reached --max-time",
@@ -58,7 +59,8 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
             lines.append(f"  {label:<17}{report[key]:,}")
     lines.append("where the time went")
     for phase, seconds in sorted(report["phase_seconds"].items(), key=lambda item: -item[1]):
-        lines.append(f"  {phase:<17}{duration(seconds):>7}  {seconds / elapsed if elapsed else 0:6.1%}")
+        if seconds > LEAST_SHARE_SHOWN * elapsed:
+            lines.append(f"  {phase:<17}{duration(seconds):>7}  {seconds / elapsed:6.1%}")
     if latest := report.get("checkpoint"):
         lines.append(f"checkpoint: {_nearby(latest)}")
         if report["best_checkpoint"] not in (None, latest):
