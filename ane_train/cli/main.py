@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # such as a full disk under redirected output
+        return _fail(str(error))
 
 
 def _fail(message: str) -> int:

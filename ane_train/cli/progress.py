@@ -70,6 +70,10 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     return [one_line(line) for line in lines]
 
 
+def _moment(step: int) -> str:
+    return f"after step {step}" if step else "before training"
+
+
 def _nearby(path: str | Path) -> str:
     return str(Path(path).relative_to(Path.cwd()) if Path(path).is_relative_to(Path.cwd()) else path)
 
@@ -95,10 +99,10 @@ class Lines(Callback):
             )
 
     def on_evaluation(self, step: int, val_loss: float) -> None:
-        say(f"validation loss {number(val_loss)} " + (f"after step {step}" if step else "before training"))
+        say(f"validation loss {number(val_loss)} {_moment(step)}")
 
     def on_sample(self, step: int, text: str) -> None:
-        say(one_line(f"sample after step {step}: {text}"))
+        say(one_line(f"sample {_moment(step)}: {text}"))
 
     def on_end(self, report: Report) -> None:
         for line in report_lines(report, self.run.folder):

@@ -52,6 +52,7 @@ def callbacks_for(options: Options) -> list[Callback]:
 
 def _timing() -> Timing:
     if inherited := os.environ.pop(RESTART_VARIABLE, None):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         began, counted = json.loads(inherited)
         return Timing(began, counted, restarted=True)
     return Timing.from_now()
@@ -65,6 +66,8 @@ def _restart(folder: str, timing: Timing) -> NoReturn:
     environment = {**os.environ, RESTART_VARIABLE: json.dumps([timing.began, timing.counted])}
     sys.stdout.flush()
     sys.stderr.flush()
+    # A Ctrl-C waits until the new process has done its imports, where it would give a traceback.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         os.execve(
             sys.executable, [*python, "-m", "ane_train", "train", "--resume", "--out", folder], environment

@@ -31,7 +31,6 @@ log = logging.getLogger("ane_train")
 REPORT_VERSION = 1
 # When ranks disagree, or several reasons hold, the later one wins.
 STOPS = ("", "stopped", "time_limit", "interrupted", "terminated")
-URGENT = ("interrupted", "terminated")
 
 
 @dataclass
@@ -85,12 +84,17 @@ class Loop:
         compiling = self.trainer.phase_seconds.get("compile", 0.0)
         self._lap("setup", {"compile": compiling})
         self.progress.restarts += self.timing.restarted
-        with self._signals, staying_awake():
-            try:
-                status = self._train()
-            except BaseException as error:
-                return self._end_early(error)
-            return self._end(status)
+        try:
+            with self._signals, staying_awake():
+                try:
+                    status = self._train()
+                except BaseException as error:
+                    return self._end_early(error)
+                return self._end(status)
+        except RestartNeeded:
+            if self._signals.received is not None:  # it came at the last moment, and a restart would lose it
+                signal.raise_signal(self._signals.received)
+            raise
 
     def _train(self) -> str:
         trainer, progress = self.trainer, self.progress
@@ -101,6 +105,7 @@ class Loop:
         )
         if trainer.steps_done == 0 and progress.initial_val_loss is None:
             progress.initial_val_loss = self._validate()
+            self._sample(0)
         stop = self._agreed_stop(timed=False)
         if progress.unwritten:
             stop = self._agreed_stop()
@@ -157,7 +162,7 @@ class Loop:
     def _finish_step(self, record: Record, stop: str) -> None:
         """What follows a step. After a restart in the middle of it, what is done is not done again."""
         step, options, progress = record["step"], self.options, self.progress
-        ending = step == options.steps or (stop and stop not in URGENT)
+        ending = step == options.steps or stop in ("stopped", "time_limit")
         is_best = False
         if ending or _is_due(step, options.eval_every):
             if "val_loss" not in record and (val_loss := self._validate()) is not None:
@@ -253,10 +258,11 @@ class Loop:
             self.progress.unwritten = None
         try:
             if isinstance(error, CompileBudgetError) and alone and self.recorder:
-                self._save()
+                if self._has_advanced:
+                    self._save()
                 if self._signals.received is not None:
                     return self._end(self._agreed_stop(timed=False))
-                if self._has_advanced:
+                if self._has_advanced:  # or else a new process would get no further
                     status, outcome = "restarting", RestartNeeded(str(error))
             elif isinstance(error, DeviceError) and alone and self.recorder:
                 self._save_if_new()

@@ -17,7 +17,7 @@ import numpy as np
 from ane_train.errors import Error
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,9 @@ def several(kind: Kind, allow_none: bool = True) -> Kind:
 def _seconds(value: Any) -> float:
     if isinstance(value, str):
         spelled = re.sub(r"\s", "", value.lower())
-        _accept(value, bool(re.fullmatch(r"(\d+(\.\d+)?[smhd])+|\d+(\.\d+)?", spelled)))
-        value = sum(float(n) * SECONDS_IN[unit] for n, unit in re.findall(r"([\d.]+)([smhd]?)", spelled))
+        parts = re.findall(r"([\d.]+)([smhd])", spelled)
+        has_units = "".join(map("".join, parts)) == spelled
+        value = sum(float(n) * SECONDS_IN[unit] for n, unit in parts) if has_units else float(value)
     return float(POSITIVE.convert(value))
 
 
