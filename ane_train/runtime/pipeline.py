@@ -15,6 +15,8 @@ from ane_train.runtime.workspace import Workspace
 
 
 class Pipeline:
+    """With a `lender`, whose weights are `separate` like its own, it reads that one's staged weights."""
+
     def __init__(
         self,
         model: Model,
@@ -24,24 +26,28 @@ class Pipeline:
         *,
         kept: Collection[str] = (),
         budget: int | None = None,
+        lender: Pipeline | None = None,
     ) -> None:
         kernels = list(kernels)
         self.model = model
         self.device = device
         self.counters = counters
         self.programs = Programs(device, kernels, model, counters, budget)
-        self.workspace = Workspace(device, kernels, kept)
-        self.weights = StagedWeights(model, self.workspace, counters)
+        self.workspace = Workspace(device, kernels, kept, lender.workspace if lender else None)
+        self.weights: StagedWeights = (
+            lender.weights if lender else StagedWeights(model, self.workspace, counters)
+        )
+        self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
 
     def prepare(self) -> None:
         """Brings staged and baked weights up to the model's revision."""
-        revision = self.model.revision
-        if self._staged_revision != revision:
+        revision, stager = self.model.revision, self._lender or self
+        if stager._staged_revision != revision:
             with self.counters.timed("staging"):
                 self.weights.refresh()
-            self._staged_revision = revision
+            stager._staged_revision = revision
         if self._baked_revision != revision:
             self.programs.drop_baked()
             self._baked_revision = revision

@@ -16,13 +16,24 @@ class Workspace:
     """An unpacked value has one surface, so one kernel's output is the next one's input with no copy.
 
     Parameters and the values in `kept` have a surface for each layer; all layers share the rest.
+    An unpacked parameter that `lender` holds keeps that surface.
     """
 
-    def __init__(self, device: Device, kernels: Iterable[Kernel], kept: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        device: Device,
+        kernels: Iterable[Kernel],
+        kept: Collection[str] = (),
+        lender: Workspace | None = None,
+    ) -> None:
         self._device = device
         self._kernels = list(kernels)
         self._kept = kept
         self.surfaces: dict[SurfaceKey, Surface] = {}
+        if lender:
+            slots = (item for kernel in self._kernels for item in kernel.inputs.slots.items())
+            parameters = {name for name, slot in slots if slot.operand.role is Role.PARAMETER}
+            self.surfaces = {key: surface for key, surface in lender.surfaces.items() if key[0] in parameters}
 
     def ports(self, kernel: Kernel, layer: int) -> tuple[dict[str, Surface], dict[str, Surface]]:
         inputs, outputs = (

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ane_train.device import open_device
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.model import Model
-from ane_train.runtime import Counters
+from ane_train.runtime import Counters, Pipeline
 from ane_train.training.batch import CheckedBatch, check_batch, token_weight
 from ane_train.training.choices import choose, make_recipe, with_adapter_of
 from ane_train.training.engine import Engine
@@ -99,6 +99,13 @@ class Trainer:
     @property
     def counters(self) -> Counters:
         return self._engine.counters
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """The model as it is staged on the device."""
+        if self._closed:
+            raise Error("this trainer is closed; make a new one")
+        return self._engine.pipeline
 
     @property
     def phase_seconds(self) -> dict[str, float]:
