@@ -3,6 +3,7 @@
 from ane_train.device import compile
 from ane_train.errors import Error
 from ane_train.formats import load
+from ane_train.inference import Generator, generate
 from ane_train.mil import Graph, Source, build, check_source
 from ane_train.model import Model
 from ane_train.training import Callback, Trainer
@@ -10,6 +11,7 @@ from ane_train.training import Callback, Trainer
 __all__ = [
     "Callback",
     "Error",
+    "Generator",
     "Graph",
     "Model",
     "Source",
@@ -17,5 +19,6 @@ __all__ = [
     "build",
     "check_source",
     "compile",
+    "generate",
     "load",
 ]

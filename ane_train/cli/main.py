@@ -20,6 +20,7 @@ from ane_train.training.options import suggestion
 COMMANDS = {
     "train": "train or fine-tune a model",
     "eval": "measure a model's loss and perplexity on some data",
+    "generate": "continue a prompt, or answer it",
     "export": "write a model in a format that other tools read",
 }
 
