@@ -33,7 +33,7 @@ class Pipeline:
         self.device = device
         self.counters = counters
         self.programs = Programs(device, kernels, model, counters, budget)
-        self.workspace = Workspace(device, kernels, kept, lender.workspace if lender else None)
+        self.workspace: Workspace = Workspace(device, kernels, kept, lender.workspace if lender else None)
         self.weights: StagedWeights = (
             lender.weights if lender else StagedWeights(model, self.workspace, counters)
         )
