@@ -152,6 +152,7 @@ class Device(ABC):
         self.chip = chip
         self.compiles = 0
         self._loaded: dict[str, Program] = {}
+        self._kept: list[Program] = []
 
     @property
     @abstractmethod
@@ -177,10 +178,18 @@ class Device(ABC):
             self._loaded[key] = self._load(source, module, label)
             self.compiles += 1
         program = self._loaded[key]
-        program._users += 1
+        if program in self._kept:
+            self._kept.remove(program)
+        else:
+            program._users += 1
         return program
 
+    def keep_loaded(self, program: Program) -> None:
+        """In place of closing it: passes this use on to whoever compiles the same program next."""
+        self._kept.append(program)
+
     def close(self) -> None:
+        self._kept.clear()
         while self._loaded:
             _, program = self._loaded.popitem()
             program._users = 0

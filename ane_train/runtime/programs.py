@@ -13,7 +13,9 @@ from ane_train.device import Device, Program, Request, Surface
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.kernels import Kernel, parameter_name
 from ane_train.model import Model
+from ane_train.runtime.probes import function_name
 from ane_train.runtime.schedule import Counters
+from ane_train.runtime.verification import Structure, Verifier
 
 logger = logging.getLogger("ane_train")
 
@@ -72,7 +74,9 @@ class Programs:
         self._model = model
         self._counters = counters
         self._budget = budget or (ANE_COMPILE_BUDGET if device.name == "ane" else None)
-        self._layer_groups = self._group_layers()
+        layers = model.config.num_hidden_layers
+        self._layer_groups = group_layers(self._kernels, layers, self._budget)
+        self._untested = program_structures(self._kernels, layers, self._budget)
         self._calls: list[Call] = []
         self._loaded: dict[str, list[Program]] = {}
         self._weights_change = any(kernel.recipe.trains_base for kernel in self._kernels)
@@ -85,13 +89,15 @@ class Programs:
         return self._calls[-1]
 
     def load(self) -> None:
-        """Compiles what is not loaded. Raises CompileBudgetError first if that would pass the budget."""
+        """Tests and compiles what is not loaded, or raises CompileBudgetError before it begins."""
         missing = [kernel for kernel in self._kernels if kernel.name not in self._loaded]
         self._check_budget(sum(len(self._layer_groups) if kernel.baked else 1 for kernel in missing))
         for kernel in missing:
             before = self._device.compiles
             try:
-                with self._counters.timed("compile"):
+                with self._counters.timed("compile"), Verifier(self._device) as verifier:
+                    verifier.require(each for each in self._untested if each[0] is kernel)
+                    self._untested = [each for each in self._untested if each[0] is not kernel]
                     self._load(kernel)
             finally:
                 self._counters.compiles += self._device.compiles - before
@@ -121,7 +127,7 @@ class Programs:
                 if call.kernel is kernel:
                     group, index = divmod(call.layer, len(self._layer_groups[0])) if kernel.baked else (0, 0)
                     call.program = programs[group]
-                    call.request = call.program.bind(call.inputs, call.outputs, _function_name(index))
+                    call.request = call.program.bind(call.inputs, call.outputs, function_name(index))
         except BaseException:
             for program in programs:
                 program.close()
@@ -139,22 +145,13 @@ class Programs:
             return
         for layers in self._layer_groups:
             graphs = [
-                kernel.graph(_function_name(index), partial(self._weight, layer))
+                kernel.graph(function_name(index), partial(self._weight, layer))
                 for index, layer in enumerate(layers)
             ]
             yield mil.build(*graphs), f"kernel {kernel.name} of layers {layers[0]} to {layers[-1]}"
 
     def _weight(self, layer: int, path: str) -> np.ndarray:
         return self._model.parameters[parameter_name(layer, path)]
-
-    def _group_layers(self) -> list[range]:
-        """Half the budget at most, so that a fresh process can always rebuild once."""
-        layers = self._model.config.num_hidden_layers
-        baked = sum(bool(kernel.baked) for kernel in self._kernels)
-        room = min(MOST_PROGRAMS, self._budget // 2) if self._budget else MOST_PROGRAMS
-        groups = max(1, (room - (len(self._kernels) - baked)) // max(baked, 1))
-        size = -(-layers // groups)
-        return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
 
     def _check_budget(self, needed: int) -> None:
         used, budget = self._device.compiles, self._budget
@@ -168,6 +165,16 @@ class Programs:
         )
 
 
-def _function_name(index: int) -> str:
-    """They sort in the order of the text, whichever of the two a procedure index follows."""
-    return f"main_{index:03d}" if index else "main"
+def group_layers(kernels: Sequence[Kernel], layers: int, budget: int | None) -> list[range]:
+    """Half the budget at most, so that a fresh process can always rebuild once."""
+    baked = sum(bool(kernel.baked) for kernel in kernels)
+    room = min(MOST_PROGRAMS, budget // 2) if budget else MOST_PROGRAMS
+    groups = max(1, (room - (len(kernels) - baked)) // max(baked, 1))
+    size = -(-layers // groups)
+    return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
+
+
+def program_structures(kernels: Sequence[Kernel], layers: int, budget: int | None) -> list[Structure]:
+    """What the self-test has to cover for these kernels."""
+    sizes = sorted({len(group) for group in group_layers(kernels, layers, budget)})
+    return [(kernel, size) for kernel in kernels for size in (sizes if kernel.baked else [1])]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Sequence
 
 from ane_train.device import Device
 from ane_train.errors import Error
-from ane_train.kernels import Plan, Recipe
+from ane_train.kernels import Kernel, Plan, Recipe
 from ane_train.model import Model, ModelConfig
+from ane_train.runtime.verification import Verifier
 from ane_train.training.options import Options
+from ane_train.training.ranks import Ranks
 
 logger = logging.getLogger("ane_train")
 
@@ -74,11 +77,37 @@ def make_recipe(config: ModelConfig, options: Options, backward: bool = True) ->
     )
 
 
-def choose(model: Model, options: Options, device: Device, backward: bool = True) -> Options:
-    """The options with every choice fixed, for programs that pass the rules of the device's chip."""
-    Plan(make_recipe(model.config, options, backward)).check(device.chip)
+def choose(
+    model: Model,
+    options: Options,
+    device: Device,
+    backward: bool = True,
+    *,
+    ranks: Ranks | None = None,
+    vocabulary: int | None = None,
+    kernels: Callable[[Recipe], Sequence[Kernel]] | None = None,
+) -> Options:
+    """The options with every choice fixed, for programs that pass the chip's rules and the self-test.
+
+    All `ranks` must call it, and get the same choices. `vocabulary` is the size of a compact one.
+    `kernels` gives the layers' kernels for a recipe, if they are not those of training.
+    """
+    # They build on this module.
+    from ane_train.training.selection import Work, first_that_passes
+
+    if kernels is None:
+        Plan(make_recipe(model.config, options, backward)).check(device.chip)
     if options.seq_len > (positions := model.config.max_position_embeddings):
         logger.warning(
             "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
         )
-    return with_defaults(options).replace(device=device.name, chip=device.chip.name)
+    work = Work(model, device, backward, ranks or Ranks(), vocabulary, kernels)
+    check_combination(options, backward)
+    chosen = with_defaults(options)
+    if work.largest(device.name == "ane")[0]:
+        with Verifier(device) as verifier:
+            chosen, notice = first_that_passes(work, verifier, options)
+            if notice:
+                logger.warning("%s", notice)
+            verifier.hand_over(work.structures(chosen))
+    return chosen.replace(device=device.name, chip=device.chip.name)

@@ -50,7 +50,7 @@ class Engine:
     ) -> None:
         layers = recipe.config.num_hidden_layers
         self.recipe = recipe
-        self.counters = Counters()
+        self.counters = Counters(compiles=device.compiles)
         self.gains = output_gains(layers)
         self.scales = loss_scales(layers)
         self.device_scales = dw_scales(layers if recipe.dw_share else 0)

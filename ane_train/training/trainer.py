@@ -76,7 +76,10 @@ class Trainer:
         self.skipped_updates = 0
         self.last: StepReport | None = None
         self.device = open_device(self.options.device, self.options.chip)
-        self.resolved_options = options = choose(model, self.options, self.device)
+        vocabulary = None if vocabulary is None else np.unique(vocabulary)
+        rows = None if vocabulary is None else len(vocabulary)
+        options = choose(model, self.options, self.device, ranks=self.ranks, vocabulary=rows)
+        self.resolved_options = options
         if options.lora_rank and model.adapter is None:
             alpha = options.lora_alpha or 2 * options.lora_rank
             model.add_adapter(options.lora_rank, alpha, options.lora_targets, options.seed)
@@ -92,7 +95,7 @@ class Trainer:
             self.device,
             self._gradients,
             ranks=self.ranks,
-            vocabulary=None if vocabulary is None else np.unique(vocabulary),
+            vocabulary=vocabulary,
             budget=options.compile_budget,
         )
 

@@ -1,0 +1,68 @@
+"""What has been found out about this Mac, kept between runs. Losing it only costs time."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ane_train.cache import cache_folder
+from ane_train.device.base import Device
+from ane_train.errors import Error
+
+LARGEST_FILE = 1 << 16
+
+_log = logging.getLogger("ane_train")
+
+
+class Findings:
+    """A file for each subject, so that processes never overwrite each other's findings."""
+
+    def __init__(self, device: Device, topic: str, version: int) -> None:
+        self._topic = topic
+        # The description names the chip and the OS build, on which results and speed depend.
+        self._heading = {"version": version, "machine": device.description, "rules": device.chip.name}
+        self._complained = False
+
+    def recall(self, subject: str) -> Any:
+        """None if nothing is known, or if the file is damaged."""
+        with suppress(Error, OSError, ValueError, RecursionError, KeyError, TypeError):
+            with self._path(subject).open("rb") as file:
+                finding = json.loads(stored := file.read(LARGEST_FILE))["finding"]
+            if stored == self._encode(subject, finding):
+                return finding
+        return None
+
+    def record(self, subject: str, finding: Any) -> None:
+        try:
+            path = self._path(subject)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                partial = Path(folder, path.name)
+                partial.write_bytes(self._encode(subject, finding))
+                os.replace(partial, path)
+        except (Error, OSError) as error:
+            if not self._complained:
+                _log.warning(
+                    "the %s will be repeated next time, as it cannot be cached: %s", self._topic, error
+                )
+            self._complained = True
+
+    def forget(self, subject: str) -> None:
+        with suppress(Error, OSError):
+            self._path(subject).unlink()
+
+    def _path(self, subject: str) -> Path:
+        return cache_folder(self._topic) / f"{_digest([self._heading, subject])}.json"
+
+    def _encode(self, subject: str, finding: Any) -> bytes:
+        entry = self._heading | {"subject": subject, "finding": finding}
+        return json.dumps(entry | {"checksum": _digest(entry)}, indent=1).encode()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]

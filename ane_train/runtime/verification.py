@@ -1,0 +1,81 @@
+"""No kernel runs on a Neural Engine before it has passed the self-test there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Self
+
+from ane_train.device import Device, Program
+from ane_train.device.base import fingerprint
+from ane_train.device.selftest import SelfTestError, compare, passes_of
+from ane_train.errors import DeviceError
+from ane_train.kernels import Kernel
+from ane_train.runtime.probes import make_probe
+
+Structure = tuple[Kernel, int]
+"""A kernel and the number of functions in its program: all that decides the program but baked weights."""
+
+
+def structure_key(kernel: Kernel, functions: int) -> str:
+    return f"{fingerprint(kernel.source())} x {functions}"
+
+
+class Verifier:
+    """Keeps what it has compiled loaded until it closes, so that a user of the same program shares it."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._passes = passes_of(device)
+        self._failures: dict[str, SelfTestError] = {}
+        self._held: dict[str, Program] = {}
+
+    def require(self, structures: Iterable[Structure], hold: bool = False) -> None:
+        """Raises SelfTestError unless all pass, now or in an earlier run. The emulator needs no test.
+
+        With `hold`, it also loads the programs that passed earlier and that all layers share.
+        """
+        if self.device.name != "ane":
+            return
+        keyed = {structure_key(*structure): structure for structure in structures}
+        for key in keyed:
+            if key in self._failures:
+                raise self._failures[key]
+        for key, (kernel, functions) in keyed.items():
+            if key not in self._passes:
+                self.test(kernel, functions)
+            elif hold and not kernel.baked and key not in self._held:
+                self._held[key] = self.device.compile(kernel.source(), f"kernel {kernel.name}")
+
+    def test(self, kernel: Kernel, functions: int = 1) -> float:
+        """Tests it whatever is cached. Gives the largest difference, or raises SelfTestError."""
+        key, probe = structure_key(kernel, functions), make_probe(kernel, functions)
+        self._passes.discard(key)
+        try:
+            if key not in self._held:
+                self._held[key] = self.device.compile(probe.source, probe.label)
+            difference = compare(self._held[key], probe)
+        except DeviceError as fault:
+            self._failures[key] = SelfTestError(f"the self-test failed for {fault}")
+            raise self._failures[key] from None
+        finally:
+            if key in self._held and (kernel.baked or key in self._failures):
+                self._held.pop(key).close(purge=True)
+        if self.device.name == "ane":
+            self._passes.add(key, probe.label, difference)
+        return difference
+
+    def hand_over(self, structures: Collection[Structure]) -> None:
+        """Leaves these programs loaded for whoever compiles them next."""
+        for structure in structures if self._held else ():
+            if program := self._held.pop(structure_key(*structure), None):
+                self.device.keep_loaded(program)
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
