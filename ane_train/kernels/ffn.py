@@ -7,15 +7,17 @@ from ane_train.mil import Value
 
 
 def swiglu(scope: Scope) -> None:
+    """`hidden` carries the block's gain, which also keeps this product of two projections inside fp16."""
     graph = scope.graph
     scope["gate"] = gate = scope.linear("gate_proj", scope["ffn_in"])
     scope["up"] = up = scope.linear("up_proj", scope["ffn_in"])
-    scope["hidden"] = graph.mul(graph.mul(gate, _sigmoid(scope, gate)), up)
+    scope["hidden"] = graph.mul(
+        graph.mul(gate, _sigmoid(scope, gate)), graph.mul(up, scope.level("ffn_gain"))
+    )
 
 
 def project_hidden(scope: Scope) -> None:
-    levelled = scope.graph.mul(scope["hidden"], scope.level("ffn_gain"))
-    scope["ffn_out"] = scope.linear("down_proj", levelled, boost=1)
+    scope["ffn_out"] = scope.linear("down_proj", scope["hidden"], boost=1)
 
 
 def project_hidden_backward(scope: Scope) -> None:

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from ane_train import native
 from ane_train.kernels import BLOCKS, Block, Kernel, Recipe, parameter_name
+from ane_train.kernels.attention import VALUE_BOOST
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
-from ane_train.runtime.region import LevelInput
+from ane_train.runtime.region import LevelInput, Region
 from ane_train.runtime.schedule import Schedule
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 
 LARGEST_SQUARE_SUM = 2.0**14
+MATMUL_LIMIT = 2.0**15
+TAP_LIMITS = dict.fromkeys(("q", "k", "gate", "up"), MATMUL_LIMIT) | {
+    "v": MATMUL_LIMIT / VALUE_BOOST,
+    "hidden": math.inf,
+}
 
 AfterKernel = Callable[[Kernel, int, Dispatcher, Schedule], None]
 """Lets a caller schedule host work between the kernels of a layer."""
@@ -48,6 +55,7 @@ class ForwardPass:
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
 
+        self._auditing = False
         self.schedule = Schedule(pipeline.counters)
         self.schedule.add("embedding", self._embed)
         for layer in range(config.num_hidden_layers):
@@ -55,7 +63,9 @@ class ForwardPass:
                 self._add_block(layer, block, kernels[block], after_kernel)
         self.schedule.add("norms", self._final_norm)
 
-    def run(self) -> None:
+    def run(self, audit: bool = False) -> None:
+        """An audit also looks at the taps: an overflow inside a block can leave its result finite."""
+        self._auditing = audit
         self.gains.clear()
         self.square_spread = 0.0
         self.schedule.run()
@@ -97,6 +107,20 @@ class ForwardPass:
                 after_kernel(kernel, layer, dispatcher, self.schedule)
         dispatcher.finish()
         self.schedule.add("staging", add_branch, branch.nbytes)
+        if self._recipe.backward:
+            names = {name for kernel in kernels for name in kernel.outputs.slots} & TAP_LIMITS.keys()
+            self.schedule.add(
+                "staging", partial(self._audit, site, {name: home(name, layer) for name in names})
+            )
+
+    def _audit(self, site: int, taps: Mapping[str, Region]) -> None:
+        for name, tap in taps.items() if self._auditing else ():
+            self._pipeline.counters.staged_bytes += tap.nbytes
+            peak = tap.peak()
+            if peak >= TAP_LIMITS[name]:
+                self.gains.see(site, math.inf)
+            elif name == "hidden":
+                self.gains.see(site, peak / 4)
 
     def _normalised_feed(self, layer: int, block: Block, x: np.ndarray) -> Callable[[], object]:
         region = self._pipeline.workspace.home(f"{block.name}_in", layer).crop(len(x))

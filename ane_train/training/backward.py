@@ -101,6 +101,7 @@ class BackwardPass:
             block,
             operands,
             self._gradients,
+            self._forward.gains,
             scales,
             self._device_scales,
         )

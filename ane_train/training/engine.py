@@ -16,7 +16,7 @@ from ane_train.errors import Error
 from ane_train.kernels import Plan, Recipe
 from ane_train.model import FlatParameters, Model
 from ane_train.runtime import Counters, ForwardPass, Levels, Pipeline, output_gains
-from ane_train.runtime.levels import WINDOW
+from ane_train.runtime.levels import ALARM, WINDOW
 from ane_train.training.backward import BackwardPass, loss_scales
 from ane_train.training.batch import CheckedBatch, token_weight
 from ane_train.training.classifier import Classifier, classifier_name
@@ -175,14 +175,16 @@ class Engine:
             self._classifier.discard()
             raise
 
-    def _run_forward(self, batch: CheckedBatch, ranks: Ranks, spread_allowance: float = 1.0) -> None:
+    def _run_forward(
+        self, batch: CheckedBatch, ranks: Ranks, audit: bool = False, spread_allowance: float = 1.0
+    ) -> None:
         """Forward changes nothing, so it is repeated until its gains fit and never costs an update."""
         for tries_left in reversed(range(MOST_TRIES)):
             self.prepare()
             forward, classifier = self._forward, self._classifier
             batch.lay_out(self.recipe, forward.tokens, classifier.targets, classifier.weights)
             classifier.compact_targets()
-            forward.run()
+            forward.run(audit)
             *self.gains.peaks, spread = _agree(ranks, [*self.gains.peaks, forward.square_spread])
             overflowed = self.gains.overflowed
             if spread > SAFE_SQUARE_SPREAD * spread_allowance and self.recipe.norm_on_device:
@@ -194,7 +196,7 @@ class Engine:
                 if not overflowed:
                     return
                 break
-        block = next((site for site, peak in enumerate(self.gains.peaks) if not peak < 2**14), 0)
+        block = next((site for site, peak in enumerate(self.gains.peaks) if peak >= ALARM), 0)
         raise Error(
             f"the activations of layer {block // 2} overflow fp16, which the device computes in. "
             "If training led here it has diverged: go back to a checkpoint, with a lower --lr"
@@ -204,7 +206,7 @@ class Engine:
         assert self._gradients is not None
         d_table = self._gradients.arrays.get(classifier_name(self.recipe))
         with self._pass():
-            self._run_forward(batch, self._ranks)
+            self._run_forward(batch, self._ranks, audit)
             self.scales.clear()
             self.device_scales.clear()
             with self.counters.timed("classifier"):

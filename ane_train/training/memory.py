@@ -12,7 +12,7 @@ from ane_train.kernels import BLOCKS, PROJECTIONS, Plan, Recipe
 from ane_train.kernels.offload import classifier_tokens
 from ane_train.model import ModelConfig
 from ane_train.runtime.workspace import workspace_bytes
-from ane_train.training.choices import make_recipe
+from ane_train.training.choices import make_recipe, with_defaults
 from ane_train.training.options import Options
 
 INTERPRETER = 200_000_000
@@ -38,8 +38,9 @@ def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     estimate = estimate_memory(config, options)
     if estimate.total <= estimate.available:
         return estimate
+    separate = with_defaults(options).weights == "separate"
     changes: dict[str, dict[str, object]] = {
-        "--weights separate": {"weights": "separate", "quantize": "none"},
+        "--weights separate": {} if separate else {"weights": "separate", "quantize": "none"},
         "--batch-size 1 (with a higher --accum)": {"batch_size": 1},
         f"--seq-len {min(options.seq_len, 256)}": {"seq_len": min(options.seq_len, 256)},
         "--lora-rank 8": {} if options.lora_rank else {"lora_rank": 8, "dw_share": None},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -57,6 +58,7 @@ class ParameterGradients:
         block: Block,
         operands: Operands,
         gradients: Mapping[str, np.ndarray],
+        gains: Levels,
         scales: Levels,
         device_scales: Levels,
     ) -> None:
@@ -67,6 +69,7 @@ class ParameterGradients:
         self._block = block
         self._operands = operands
         self._gradients = gradients
+        self._gains = gains
         self._scales = scales
         self._device_scales = device_scales
         self._site = block_site(layer, block)
@@ -100,8 +103,7 @@ class ParameterGradients:
             if name is not None and name not in made_on_host:
                 target = self._operands.arrays[name]
                 tap = self._home(name).crop(len(target))
-                read = self._read_gradient if name.startswith("d_") else Region.read
-                self._schedule.add("staging", partial(read, tap, target), tap.nbytes)
+                self._schedule.add("staging", partial(self._read, name, tap, target), tap.nbytes)
         products = [product for term in self._terms for product in self._products(term)]
         self._schedule.add("staging", partial(self._operands.submit, products))
 
@@ -134,11 +136,19 @@ class ParameterGradients:
             (narrow, right, self._gradient(down), False, True, recipe.lora_scale, 1.0),
         ]
 
-    def _read_gradient(self, tap: Region, target: np.ndarray) -> None:
-        self._scales.see(self._site, tap.read(target, 1 / self._scales.values[self._site]))
+    def _read(self, name: str, tap: Region, target: np.ndarray) -> None:
+        peak = tap.read(target, 1 / self._scale_of(name))
+        if name.startswith("d_") or peak == math.inf:
+            self._scales.see(self._site, peak)
+
+    def _scale_of(self, value: str) -> float:
+        """What a value on the device has been multiplied by."""
+        if value.startswith("d_"):
+            return self._scales.values[self._site]
+        return self._gains.values[self._site] if value == "hidden" else 1.0
 
     def _set_gain(self, projection: str, gain_input: LevelInput) -> None:
-        incoming = self._scales.values[self._site]
+        incoming = self._scales.values[self._site] * self._scale_of(PROJECTIONS[projection].source)
         gain = self._device_scales.values[self._dw_site(projection)] / incoming
         gain = min(max(gain, 2.0**-14), MOST_DW_GAIN)
         gain_input.set(gain)

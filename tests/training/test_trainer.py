@@ -12,7 +12,6 @@ from support.models import load_reference, random_reference
 
 import ane_train
 from ane_train.errors import CompileBudgetError, DeviceError
-from ane_train.runtime.programs import Call
 from ane_train.training import Options, TrainerState
 from ane_train.training.optimizer import learning_rate
 
@@ -226,7 +225,11 @@ class Failing:
         self.request, self.times = request, times
 
     def start(self):
-        pass
+        if self.times <= 0:
+            self.request.start()
+
+    def wait(self):
+        return self.run() if self.times > 0 else self.request.wait()
 
     def run(self):
         self.times -= 1
@@ -234,37 +237,29 @@ class Failing:
             raise DeviceError("the device failed")
         self.request.run()
 
-    wait = run
+
+def break_kernel(trainer, name, times):
+    call = next(c for c in trainer._engine.pipeline.programs._calls if (c.kernel.name, c.layer) == (name, 0))
+    call.request = Failing(call.request, times)
 
 
-def break_kernel(monkeypatch, name, times):
-    start = Call.start
-
-    def start_broken(call):
-        if call.kernel.name == name and call.layer == 0 and not isinstance(call.request, Failing):
-            call.request = Failing(call.request, times)
-        start(call)
-
-    monkeypatch.setattr(Call, "start", start_broken)
-
-
-def test_one_fault_is_retried_with_the_same_result(folder, monkeypatch, caplog):
+def test_one_fault_is_retried_with_the_same_result(folder, caplog):
     plain, faulty = trainer_for(folder), trainer_for(folder)
     expected = [plain.step(tokens) for tokens in BATCHES[:3]]
     losses = [faulty.step(BATCHES[0])]
-    break_kernel(monkeypatch, "attention_backward_1", times=1)
+    break_kernel(faulty, "attention_backward_1", times=1)
     losses += [faulty.step(tokens) for tokens in BATCHES[1:3]]
     assert "trying once more" in caplog.text
     assert losses == expected
 
 
-def test_a_lasting_fault_goes_back_to_the_last_update(folder, monkeypatch):
+def test_a_lasting_fault_goes_back_to_the_last_update(folder):
     plain, faulty = trainer_for(folder, accum=2), trainer_for(folder, accum=2)
     expected = [plain.step(tokens) for tokens in BATCHES[:6]]
     for tokens in BATCHES[:3]:
         faulty.step(tokens)
     before = weights_of(faulty)
-    break_kernel(monkeypatch, "qkv_backward", times=2)
+    break_kernel(faulty, "qkv_backward", times=2)
     with pytest.raises(DeviceError):
         faulty.step(BATCHES[3])
     assert faulty.steps_done == 2
