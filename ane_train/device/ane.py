@@ -247,10 +247,18 @@ class _Request(Request):
             raise program._explained(error, function) from None
 
     def run(self) -> None:
-        try:
-            self._current().run(self._program.device.qos)
-        except DeviceError as error:
-            raise self._program._explained(error, self._function) from None
+        program = self._program
+        for may_change_route in (True, False):
+            try:
+                self._current().run(program.device.qos)
+            except DeviceError as error:
+                model = program._model
+                if not (may_change_route and model and program.device._loader.turn_from(model, str(error))):
+                    raise program._explained(error, self._function) from None
+                program.reload()
+            else:
+                program.device._loader.has_evaluated.add(self._model.route)
+                return
 
     def start(self) -> None:
         try:
@@ -263,6 +271,7 @@ class _Request(Request):
             self._native.wait()
         except DeviceError as error:
             raise self._program._explained(error, self._function) from None
+        self._program.device._loader.has_evaluated.add(self._model.route)
 
     def _current(self) -> _ane.Request:
         if self._model is not self._program._model:

@@ -156,7 +156,8 @@ class Loader:
         self._framework = framework
         wanted = ROUTES if route == "auto" else (route,)
         self.routes = [name for name in wanted if framework.offers(name)]
-        self._proven: set[str] = set()
+        self.has_evaluated: set[str] = set()
+        self._has_loaded: set[str] = set()
         problems = "; ".join(framework.problems(wanted[0]))
         if not self.routes:
             raise DeviceError(f"the {ROUTE_NAMES[route]} route cannot be used: {problems}")
@@ -173,15 +174,26 @@ class Loader:
                     model.load()
                 except DeviceError as error:
                     failures.append(f"{error} (through {ROUTE_NAMES[route]})")
-                    if route in self._proven and _REFUSED_BY_COMPILER.search(str(error)):
+                    if route in self._has_loaded and _REFUSED_BY_COMPILER.search(str(error)):
                         break  # the route is sound, and the other one leads to the same compiler
                     continue
                 if failures:
-                    log.warning("%s: %s. Using %s instead", label, failures[0], ROUTE_NAMES[route])
-                    self.routes.reverse()
-                self._proven.add(route)
+                    self._swap_routes(label, failures[0])
+                self._has_loaded.add(route)
                 return model
             raise DeviceError("; then ".join(failures))
+
+    def turn_from(self, model: LoadedModel, failure: str) -> bool:
+        """After a failed evaluation: whether the route may be to blame. If so, the other now comes first."""
+        if model.route != "memory" or "memory" in self.has_evaluated or "file" not in self.routes:
+            return False
+        if self.routes[0] == "memory":
+            self._swap_routes(model.label, f"{failure} (through {ROUTE_NAMES['memory']})")
+        return True
+
+    def _swap_routes(self, label: str, failure: str) -> None:
+        self.routes.reverse()
+        log.warning("%s: %s. Using %s instead", label, failure, ROUTE_NAMES[self.routes[0]])
 
 
 class _Process:

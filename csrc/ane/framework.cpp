@@ -65,7 +65,8 @@ std::optional<std::string> method_encoding(const std::string& owner, const std::
         Class found = objc_lookUpClass(owner.c_str());
         if (!found) return std::nullopt;
         SEL name = sel_registerName(selector.c_str() + 1);
-        Method method = selector[0] == '+' ? class_getClassMethod(found, name) : class_getInstanceMethod(found, name);
+        Method method =
+            selector[0] == '+' ? class_getClassMethod(found, name) : class_getInstanceMethod(found, name);
         if (!method) return std::nullopt;
         return encoding_text(method);
     });

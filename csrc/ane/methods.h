@@ -22,11 +22,16 @@ inline std::vector<Signature>& signatures() {
 
 template <class Type>
 constexpr const char* encoding_of() {
-    if constexpr (std::is_void_v<Type>) return "v";
-    else if constexpr (std::is_same_v<Type, BOOL>) return "B";
-    else if constexpr (std::is_same_v<Type, unsigned>) return "I";
-    else if constexpr (std::is_same_v<Type, id>) return "@";
-    else if constexpr (std::is_same_v<Type, id*>) return "^@";
+    if constexpr (std::is_void_v<Type>)
+        return "v";
+    else if constexpr (std::is_same_v<Type, BOOL>)
+        return "B";
+    else if constexpr (std::is_same_v<Type, unsigned>)
+        return "I";
+    else if constexpr (std::is_same_v<Type, id>)
+        return "@";
+    else if constexpr (std::is_same_v<Type, id*>)
+        return "^@";
     else {
         static_assert(std::is_same_v<Type, void*>);
         return "^v";
@@ -46,7 +51,9 @@ public:
         signatures().push_back({feature, owner, selector, encoding});
     }
 
-    Result on(id receiver, Arguments... arguments) const { return send<Result>(receiver, name_, arguments...); }
+    Result on(id receiver, Arguments... arguments) const {
+        return send<Result>(receiver, name_, arguments...);
+    }
     Result on_class(Arguments... arguments) const { return on(class_named(owner_), arguments...); }
 
 private:
@@ -61,7 +68,8 @@ inline const PrivateMethod<BOOL()> is_virtual{"is_virtual", "_ANEDeviceInfo", "+
 inline const PrivateMethod<unsigned()> core_count{"core_count", "_ANEDeviceInfo", "+numANECores"};
 inline const PrivateMethod<id()> architecture{"architecture", "_ANEDeviceInfo", "+aneArchitectureType"};
 
-inline const PrivateMethod<id(void*)> wrap_surface{"requests", "_ANEIOSurfaceObject", "+objectWithIOSurface:"};
+inline const PrivateMethod<id(void*)> wrap_surface{"requests", "_ANEIOSurfaceObject",
+                                                   "+objectWithIOSurface:"};
 inline const PrivateMethod<id(id, id, id, id, id, id, id)> make_request{
     "requests", "_ANERequest",
     "+requestWithInputs:inputIndices:outputs:outputIndices:weightsBuffer:perfStats:procedureIndex:"};
@@ -72,7 +80,8 @@ inline const PrivateMethod<id(id, id, id)> describe{"memory", "_ANEInMemoryModel
                                                     "+modelWithMILText:weights:optionsPlist:"};
 inline const PrivateMethod<id(id)> make{"memory", kModel, "+inMemoryModelWithDescriptor:"};
 inline const PrivateMethod<id()> identifier{"memory", kModel, "-hexStringIdentifier"};
-inline const PrivateMethod<BOOL(unsigned, id, id*)> compile{"memory", kModel, "-compileWithQoS:options:error:"};
+inline const PrivateMethod<BOOL(unsigned, id, id*)> compile{"memory", kModel,
+                                                            "-compileWithQoS:options:error:"};
 inline const PrivateMethod<BOOL(unsigned, id, id*)> load{"memory", kModel, "-loadWithQoS:options:error:"};
 inline const PrivateMethod<BOOL(unsigned, id, id, id*)> evaluate{"memory", kModel,
                                                                  "-evaluateWithQoS:options:request:error:"};
@@ -89,7 +98,8 @@ inline const PrivateMethod<id(id, id)> make{"file", "_ANEModel", "+modelAtURL:ke
 inline const PrivateMethod<id()> client{"file", kClient, "+sharedConnection"};
 inline const PrivateMethod<BOOL(id, id, unsigned, id*)> compile{"file", kClient,
                                                                 "-compileModel:options:qos:error:"};
-inline const PrivateMethod<BOOL(id, id, unsigned, id*)> load{"file", kClient, "-loadModel:options:qos:error:"};
+inline const PrivateMethod<BOOL(id, id, unsigned, id*)> load{"file", kClient,
+                                                             "-loadModel:options:qos:error:"};
 inline const PrivateMethod<BOOL(id, id, id, unsigned, id*)> evaluate{
     "file", kClient, "-evaluateWithModel:options:request:qos:error:"};
 inline const PrivateMethod<BOOL(id, id, unsigned, id*)> unload{"file", kClient,

@@ -42,7 +42,8 @@ void change_lock(Locking* change, const char* step, void* reference, bool write)
     guarded(step, [&] {
         if (const int status = change(reference, write ? 0 : kLockReadOnly, nullptr)) {
             char text[64];
-            std::snprintf(text, sizeof text, "%s failed with status %#x", step, static_cast<unsigned>(status));
+            std::snprintf(text, sizeof text, "%s failed with status %#x", step,
+                          static_cast<unsigned>(status));
             throw Failure(text);
         }
     });
@@ -51,7 +52,8 @@ void change_lock(Locking* change, const char* step, void* reference, bool write)
 }  // namespace
 
 Surface::Surface(size_t bytes) : size_(bytes) {
-    if (bytes == 0 || bytes > kLargestSurface) throw Failure("a surface holds at least 1 byte and under 4 GiB");
+    if (bytes == 0 || bytes > kLargestSurface)
+        throw Failure("a surface holds at least 1 byte and under 4 GiB");
     const size_t rounded = (bytes + kPage - 1) / kPage * kPage;
     guarded("IOSurfaceCreate", [&] {
         reference_.reset(io().create(make_dictionary({

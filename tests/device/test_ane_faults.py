@@ -184,7 +184,7 @@ def test_a_compile_that_fails_for_a_passing_reason_is_retried(double, error):
     assert whole_life("memory") is None
 
 
-@pytest.mark.parametrize("call", ["descriptor", "compile", "load"])
+@pytest.mark.parametrize("call", ["descriptor", "compile", "load", "evaluate"])
 def test_the_file_route_takes_over_with_one_notice(double, caplog, call):
     double.fail(call, route="memory")
     with NeuralEngine() as device:
@@ -193,6 +193,16 @@ def test_the_file_route_takes_over_with_one_notice(double, caplog, call):
             check_affine(program, seed)
             assert program.route == "file"
     assert ["Using _ANEClient instead" in message for message in caplog.messages] == [True]
+
+
+def test_a_route_that_has_evaluated_is_not_blamed_for_a_later_failure(double):
+    double.fail("evaluate", after=1, route="memory")
+    with NeuralEngine() as device:
+        program = device.compile(affine())
+        check_affine(program)
+        with pytest.raises(DeviceError, match="evaluate failed"):
+            check_affine(program)
+        assert program.route == "memory"
 
 
 def test_a_refused_program_is_not_sent_twice_and_the_compiler_gets_a_rest(double):

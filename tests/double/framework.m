@@ -16,14 +16,22 @@ static void Expect(id object, Class class) {
 @end
 
 @implementation _ANEDeviceInfo
-+ (BOOL)hasANE { return [Ask(@"has_ane", NOTHING, NULL) boolValue]; }
-+ (BOOL)isVirtualMachine { return [Ask(@"is_virtual", NOTHING, NULL) boolValue]; }
-+ (unsigned)numANECores { return [Ask(@"cores", NOTHING, NULL) unsignedIntValue]; }
-+ (NSString *)aneArchitectureType { return Ask(@"architecture", NOTHING, NULL); }
++ (BOOL)hasANE {
+    return [Ask(@"has_ane", NOTHING, NULL) boolValue];
+}
++ (BOOL)isVirtualMachine {
+    return [Ask(@"is_virtual", NOTHING, NULL) boolValue];
+}
++ (unsigned)numANECores {
+    return [Ask(@"cores", NOTHING, NULL) unsignedIntValue];
+}
++ (NSString *)aneArchitectureType {
+    return Ask(@"architecture", NOTHING, NULL);
+}
 @end
 
 @interface _ANEIOSurfaceObject : NSObject {
-@public
+   @public
     IOSurfaceRef surface;
 }
 @end
@@ -60,8 +68,8 @@ static void Expect(id object, Class class) {
     Expect(procedure, [NSNumber class]);
     if (weights || statistics || !Ask(@"request", NOTHING, NULL)) return nil;
     _ANERequest *request = [[self new] autorelease];
-    request->parts = [TABLE(inputs, @"inputs", inputIndices, @"input_indices", outputs, @"outputs", outputIndices,
-                            @"output_indices", procedure, @"procedure") retain];
+    request->parts = [TABLE(inputs, @"inputs", inputIndices, @"input_indices", outputs, @"outputs",
+                            outputIndices, @"output_indices", procedure, @"procedure") retain];
     return request;
 }
 
@@ -86,7 +94,7 @@ static void Expect(id object, Class class) {
 
 // Releasing one does not unload it.
 @interface _ANEModel : NSObject {
-@public
+   @public
     NSString *route, *directory, *key;
     int handle;
 }
@@ -125,14 +133,20 @@ static void Expect(id object, Class class) {
     return handle != 0;
 }
 
-- (BOOL)evaluate:(_ANERequest *)request qos:(unsigned)qos options:(NSDictionary *)options error:(NSError **)error {
+- (BOOL)evaluate:(_ANERequest *)request
+             qos:(unsigned)qos
+         options:(NSDictionary *)options
+           error:(NSError **)error {
     Expect(request, [_ANERequest class]);
     Expect(options, [NSDictionary class]);
-    NSDictionary *arguments = TABLE([NSNumber numberWithInt:qos], @"qos", options, @"options", [request state], @"request");
+    NSDictionary *arguments =
+        TABLE([NSNumber numberWithInt:qos], @"qos", options, @"options", [request state], @"request");
     return [self ask:@"evaluate" with:arguments error:error] != nil;
 }
 
-- (NSDictionary *)modelAttributes { return [self ask:@"attributes" with:NOTHING error:NULL]; }
+- (NSDictionary *)modelAttributes {
+    return [self ask:@"attributes" with:NOTHING error:NULL];
+}
 
 - (void)dealloc {
     [directory release];
@@ -147,19 +161,32 @@ static void Expect(id object, Class class) {
 @implementation _ANEClient
 static _ANEClient *shared;
 
-+ (void)initialize { shared = [_ANEClient new]; }
++ (void)initialize {
+    shared = [_ANEClient new];
+}
 
-+ (id)sharedConnection { return Ask(@"connect", TABLE(kFile, @"route"), NULL) ? shared : nil; }
++ (id)sharedConnection {
+    return Ask(@"connect", TABLE(kFile, @"route"), NULL) ? shared : nil;
+}
 
-- (BOOL)compileModel:(_ANEModel *)model options:(NSDictionary *)options qos:(unsigned)qos error:(NSError **)error {
+- (BOOL)compileModel:(_ANEModel *)model
+             options:(NSDictionary *)options
+                 qos:(unsigned)qos
+               error:(NSError **)error {
     return [model ask:@"compile" qos:qos options:options error:error] != nil;
 }
 
-- (BOOL)loadModel:(_ANEModel *)model options:(NSDictionary *)options qos:(unsigned)qos error:(NSError **)error {
+- (BOOL)loadModel:(_ANEModel *)model
+          options:(NSDictionary *)options
+              qos:(unsigned)qos
+            error:(NSError **)error {
     return [model loadWithQoS:qos options:options error:error];
 }
 
-- (BOOL)unloadModel:(_ANEModel *)model options:(NSDictionary *)options qos:(unsigned)qos error:(NSError **)error {
+- (BOOL)unloadModel:(_ANEModel *)model
+            options:(NSDictionary *)options
+                qos:(unsigned)qos
+              error:(NSError **)error {
     return [model ask:@"unload" qos:qos options:options error:error] != nil;
 }
 
@@ -175,11 +202,13 @@ static _ANEClient *shared;
     return [[model ask:@"is_cached" with:NOTHING error:NULL] boolValue];
 }
 
-- (void)purgeCompiledModel:(_ANEModel *)model { [model ask:@"purge" with:NOTHING error:NULL]; }
+- (void)purgeCompiledModel:(_ANEModel *)model {
+    [model ask:@"purge" with:NOTHING error:NULL];
+}
 @end
 
 @interface _ANEInMemoryModelDescriptor : NSObject {
-@public
+   @public
     NSData *text;
     NSDictionary *weights;
     NSString *identifier;
@@ -190,7 +219,8 @@ static _ANEClient *shared;
 + (id)modelWithMILText:(NSData *)newText weights:(NSDictionary *)newWeights optionsPlist:(NSData *)options {
     if (!newText || !newWeights || options) return nil;
     Expect(newText, [NSData class]);
-    NSString *hash = Ask(@"descriptor", TABLE(kMemory, @"route", newText, @"text", newWeights, @"weights"), NULL);
+    NSString *hash =
+        Ask(@"descriptor", TABLE(kMemory, @"route", newText, @"text", newWeights, @"weights"), NULL);
     if (!hash) return nil;
     _ANEInMemoryModelDescriptor *descriptor = [[self new] autorelease];
     descriptor->text = [newText retain];
@@ -224,11 +254,21 @@ static _ANEClient *shared;
     return model;
 }
 
-- (NSString *)hexStringIdentifier { return [inner ask:@"identifier" with:NOTHING error:NULL]; }
-- (NSString *)localModelPath { return [inner ask:@"path" with:NOTHING error:NULL]; }
-- (NSDictionary *)modelAttributes { return [inner modelAttributes]; }
-- (BOOL)compiledModelExists { return [[inner ask:@"is_cached" with:NOTHING error:NULL] boolValue]; }
-- (void)purgeCompiledModel { [inner ask:@"purge" with:NOTHING error:NULL]; }
+- (NSString *)hexStringIdentifier {
+    return [inner ask:@"identifier" with:NOTHING error:NULL];
+}
+- (NSString *)localModelPath {
+    return [inner ask:@"path" with:NOTHING error:NULL];
+}
+- (NSDictionary *)modelAttributes {
+    return [inner modelAttributes];
+}
+- (BOOL)compiledModelExists {
+    return [[inner ask:@"is_cached" with:NOTHING error:NULL] boolValue];
+}
+- (void)purgeCompiledModel {
+    [inner ask:@"purge" with:NOTHING error:NULL];
+}
 
 // Happens once in a model's life. It writes neither model.mil nor the blobs, and each blob overwrites `data`.
 - (void)saveModelFiles {
@@ -236,7 +276,8 @@ static _ANEClient *shared;
     NSString *directory = inner->directory;
     [descriptor->text writeToFile:[directory stringByAppendingPathComponent:@"net.plist"] atomically:NO];
     for (NSDictionary *entry in [descriptor->weights allValues])
-        [[entry objectForKey:@"data"] writeToFile:[directory stringByAppendingPathComponent:@"data"] atomically:NO];
+        [[entry objectForKey:@"data"] writeToFile:[directory stringByAppendingPathComponent:@"data"]
+                                       atomically:NO];
     DESTROY(descriptor);
 }
 
@@ -249,7 +290,10 @@ static _ANEClient *shared;
     return [inner loadWithQoS:qos options:options error:error];
 }
 
-- (BOOL)evaluateWithQoS:(unsigned)qos options:(NSDictionary *)options request:(id)request error:(NSError **)error {
+- (BOOL)evaluateWithQoS:(unsigned)qos
+                options:(NSDictionary *)options
+                request:(id)request
+                  error:(NSError **)error {
     return [inner evaluate:request qos:qos options:options error:error];
 }
 

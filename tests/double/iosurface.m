@@ -25,7 +25,8 @@ static int living;
 int double_live_surfaces(void) { return living; }
 
 IOSurfaceRef IOSurfaceCreate(NSDictionary *properties) {
-    if (!Ask(@"surface", [NSDictionary dictionaryWithObject:properties forKey:@"properties"], NULL)) return NULL;
+    if (!Ask(@"surface", [NSDictionary dictionaryWithObject:properties forKey:@"properties"], NULL))
+        return NULL;
     IOSurfaceRef surface = calloc(1, sizeof *surface);
     surface->references = 1;
     surface->size = [[properties objectForKey:kIOSurfaceAllocSize] unsignedLongLongValue];
@@ -66,9 +67,9 @@ int IOSurfaceUnlock(IOSurfaceRef surface, uint32_t options, uint32_t *seed) {
 }
 
 NSDictionary *SurfaceState(IOSurfaceRef surface) {
-    return [NSDictionary
-        dictionaryWithObjectsAndKeys:[NSString stringWithFormat:@"%p", surface->memory], @"address",
-                                     [NSNumber numberWithLongLong:surface->size], @"size",
-                                     [NSNumber numberWithInt:surface->readers], @"readers",
-                                     [NSNumber numberWithInt:surface->writers], @"writers", nil];
+    return [NSDictionary dictionaryWithObjectsAndKeys:[NSString stringWithFormat:@"%p", surface->memory],
+                                                      @"address", [NSNumber numberWithLongLong:surface->size],
+                                                      @"size", [NSNumber numberWithInt:surface->readers],
+                                                      @"readers", [NSNumber numberWithInt:surface->writers],
+                                                      @"writers", nil];
 }

@@ -33,7 +33,8 @@ id Ask(NSString *call, NSDictionary *arguments, NSError **error) {
     size_t length = 0;
     void *bytes = daemon_([sent bytes], [sent length], &length);
     if (length == 0) [NSException raise:@"DoubleFailure" format:@"the daemon gave no answer to %@", call];
-    NSDictionary *answer = [NSPropertyListSerialization propertyListWithData:[NSData dataWithBytes:bytes length:length]
+    NSDictionary *answer = [NSPropertyListSerialization propertyListWithData:[NSData dataWithBytes:bytes
+                                                                                            length:length]
                                                                      options:0
                                                                       format:NULL
                                                                        error:NULL];
@@ -44,7 +45,8 @@ id Ask(NSString *call, NSDictionary *arguments, NSError **error) {
     if (text && error)
         *error = [NSError errorWithDomain:[answer objectForKey:@"domain"]
                                      code:[[answer objectForKey:@"code"] integerValue]
-                                 userInfo:[NSDictionary dictionaryWithObject:text forKey:NSLocalizedDescriptionKey]];
+                                 userInfo:[NSDictionary dictionaryWithObject:text
+                                                                      forKey:NSLocalizedDescriptionKey]];
     return [answer objectForKey:@"value"];
 }
 
@@ -67,7 +69,8 @@ void double_live_objects(char *text, size_t capacity) {
     size_t used = 0;
     text[0] = 0;
     for (Class *each = classes; *each && used < capacity; ++each)
-        used += snprintf(text + used, capacity - used, "%s %d\n", class_getName(*each), GSDebugAllocationCount(*each));
+        used += snprintf(text + used, capacity - used, "%s %d\n", class_getName(*each),
+                         GSDebugAllocationCount(*each));
     free(classes);
 }
 

@@ -87,7 +87,7 @@ class Double(Daemon):
             self._library.double_redeclare_method(method, selector[1:].encode(), original)
 
     def environment(self):
-        """For a subprocess that is to see this Mac, with the faults set so far. It survives exec and mpirun."""
+        """For a subprocess that is to see this Mac and the faults set so far, across exec and mpirun."""
         settings = {
             "folder": str(self.folder),
             "build": str(self._build),
