@@ -135,9 +135,10 @@ class Tokenizer:
         """Makes the changes that transformers makes to tokenizer.json as it loads."""
         backend = self._backend
         listed = self._config.get("added_tokens_decoder") or {}
-        for key in sorted(listed, key=int):
-            if backend.token_to_id(listed[key]["content"]) is None:
-                backend.add_tokens([tokenizers.AddedToken(**listed[key])])
+        missing = [
+            key for key in sorted(listed, key=int) if backend.token_to_id(listed[key]["content"]) is None
+        ]
+        backend.add_tokens([tokenizers.AddedToken(**listed[key]) for key in missing])
         present = {token.content for token in backend.get_added_tokens_decoder().values()}
         backend.add_special_tokens(
             [
@@ -183,7 +184,8 @@ class StreamDecoder:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
         # A token's text depends on the one before it, so each is decoded behind the last ones shown.
-        self._shown = list(prompt[-8:])
+        tails = (list(prompt[-length:]) for length in range(1, 9))
+        self._shown = next((tail for tail in tails if self._is_whole(tail)), [])
         self._held: list[int] = []
 
     def step(self, token: int) -> str:
@@ -201,11 +203,13 @@ class StreamDecoder:
         self._held = []
         return text
 
+    def _is_whole(self, ids: list[int]) -> bool:
+        text = self._decode(ids)
+        return bool(text) and _REPLACEMENT not in text
+
     def _held_text(self) -> str:
         before, after = self._decode(self._shown), self._decode(self._shown + self._held)
-        if after.startswith(before) and not before.endswith(_REPLACEMENT):
-            return after[len(before) :]
-        return self._decode(self._held)
+        return after[len(before) :] if after.startswith(before) else self._decode(self._held)
 
 
 def _token_text(entry: object) -> str | None:
