@@ -137,7 +137,7 @@ class Loop:
             "step": trainer.steps_done,
             "loss": finite(last.loss),
             "lr": float(last.lr),
-            "tokens_per_s": progress.count_step(int(last.tokens), seconds, options.accum),
+            "tokens_per_s": progress.count_step(last.step, int(last.tokens), seconds, options.accum),
             "loss_scale": float(last.loss_scale),
         }
         if last.grad_norm is not None:
@@ -254,8 +254,7 @@ class Loop:
         """Saves what is worth saving, and raises `error`, unless a signal has asked for this very stop."""
         alone = self.trainer.ranks.size == 1  # other ranks are somewhere else, and can't be waited for
         status, outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error
-        if self.progress.unwritten and self.progress.unwritten["step"] != self.trainer.steps_done:
-            self.progress.unwritten = None
+        self.progress.rewind(self.trainer.steps_done)
         try:
             if isinstance(error, CompileBudgetError) and alone and self.recorder:
                 if self._has_advanced:

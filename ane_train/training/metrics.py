@@ -20,6 +20,7 @@ MAX_LINE_BYTES = 2**16
 class Progress:
     """The loop's own state. A checkpoint holds it, so its totals run on across resumes and restarts."""
 
+    step: int = 0
     elapsed_s: float = 0.0
     training_s: float = 0.0
     tokens: int = 0
@@ -39,13 +40,20 @@ class Progress:
     def spend(self, phase: str, seconds: float) -> None:
         self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
 
-    def count_step(self, tokens: int, seconds: float, accum: int) -> float:
+    def count_step(self, step: int, tokens: int, seconds: float, accum: int) -> float:
         """Returns tokens/s over the last `accum` steps, so that the update is always part of the rate."""
+        self.step = step
         self.tokens += tokens
         self.training_s += seconds
         self.recent_steps = [*self.recent_steps, [tokens, seconds]][-accum:]
         recent_tokens, recent_seconds = map(sum, zip(*self.recent_steps, strict=True))
         return rate(recent_tokens, recent_seconds)
+
+    def rewind(self, step: int) -> None:
+        """Follows a trainer that went back to its last update. The time that was lost stays counted."""
+        if step < self.step:
+            self.tokens = max(0, self.tokens - (self.step - step) * int(self.recent_steps[-1][0]))
+            self.step, self.unwritten = step, None
 
 
 def rate(tokens: float, seconds: float) -> float:

@@ -173,10 +173,8 @@ def test_callbacks_hear_everything_in_order(text, tmp_path, monkeypatch):
             heard.append(report["status"])
 
     make_trainer(steps=2).fit(text, out="run", sample_prompt="Once", sample_tokens=5, callbacks=[Listener()])
-    assert (
-        ", ".join(heard)
-        == "start run, evaluation 0, Once 0 5, step 1, evaluation 2, Once 2 5, step 2, step-00000002, finished"
-    )
+    assert heard[:4] == ["start run", "evaluation 0", "Once 0 5", "step 1"]
+    assert heard[4:] == ["evaluation 2", "Once 2 5", "step 2", "step-00000002", "finished"]
     assert RunFolder("run").latest_sample() == {"step": 2, "prompt": "Once", "text": "Once 2 5"}
 
 
