@@ -40,6 +40,14 @@ def test_saving_and_validating_change_no_loss(shop):
     assert runs.saved_steps(quiet) == [10]
 
 
+def test_sampling_changes_no_loss_and_the_latest_sample_is_kept(shop, capsys):
+    run = shop.train("run", eval_every=4, sample_prompt="The miller", sample_tokens=6)
+    sample = json.loads((run / "sample.json").read_text())
+    assert (sample["step"], sample["prompt"]) == (10, "The miller")
+    assert f"sample after step 10: {one_line(sample['text'])}\n" in capsys.readouterr().out
+    runs.assert_same_training(run, shop.train("silent"))
+
+
 def test_the_default_folder_is_named_after_the_model_and_resumes_by_it(shop):
     assert main(shop.flags("", out=None, max_time=1e-6)) == 0
     assert len(runs.metrics(shop.root / "runs" / "small model")) == 1
