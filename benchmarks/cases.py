@@ -1,0 +1,72 @@
+"""What the training benchmarks run. Each case gets a fresh process, so that its peak memory is its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    runner: str
+    """`ane_train`, `torch-cpu`, `torch-mps`, `mlx-lm`, `python-time` or `corpus`."""
+    model: str
+    batch_size: int = 1
+    seq_len: int = 256
+    steps: int = 6
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def but(self, name: str, **changes: Any) -> Case:
+        options = self.options | changes.pop("options", {})
+        return replace(self, name=name, options=options, **changes)
+
+
+def peers(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    """The other trainers that are installed, and a note for each that is not."""
+    wanted = {"torch-cpu": ("torch", "transformers")}
+    if on_mac:
+        wanted |= {"torch-mps": ("torch", "transformers"), "mlx-lm": ("mlx_lm",)}
+    found = [runner for runner, modules in wanted.items() if all(map(find_spec, modules))]
+    notes = [f"{r} is left out: pip install {' '.join(m)}" for r, m in wanted.items() if r not in found]
+    return [base.but(runner, runner=runner) for runner in found], notes
+
+
+def step_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    others, notes = peers(base, on_mac)
+    classic = base.but("classic, packed", options={"plan": "classic", "weights": "packed"})
+    single = [base.but("auto"), classic, *others]
+    batched = [
+        case.but(case.name, batch_size=4 * base.batch_size, steps=max(2, base.steps // 2))
+        for case in (single[0], *others)
+    ]
+    return [*single, *batched, base.but("auto", runner="python-time")], notes
+
+
+def plan_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    plans = [
+        base.but(f"{plan}, {weights}", options={"plan": plan, "weights": weights})
+        for plan in ("classic", "fused")
+        for weights in ("packed", "separate")
+    ]
+    shared = base.but("dW and classifier on the device", options={"dw_share": 1.0, "classifier_share": 1.0})
+    lora = base.but("LoRA", options={"lora_rank": 8})
+    baked = lora.but("LoRA, baked", options={"weights": "baked"})
+    return [*plans, shared, lora, baked], []
+
+
+def large_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    qwen = base.but("auto", model="qwen3-0.6b", steps=max(2, base.steps // 2))
+    return [qwen, qwen.but("LoRA", options={"lora_rank": 8})], []
+
+
+def scaling_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    tenfold = base.but("auto", batch_size=10 * base.batch_size, steps=2)
+    corpora = [
+        base.but(f"{size} MB of text", runner="corpus", options={"megabytes": size}) for size in (5, 50)
+    ]
+    return [base.but("auto"), tenfold, *corpora], []
+
+
+SUITES = {"step": step_suite, "plans": plan_suite, "large": large_suite, "scaling": scaling_suite}

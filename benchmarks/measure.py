@@ -1,0 +1,163 @@
+"""Measures one case and prints the result as JSON. `run.py` starts this in a fresh process for each."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from cases import Case
+
+import ane_train
+from ane_train import native
+from ane_train._native import emulator
+from ane_train.formats import peek_config
+
+Result = dict[str, Any]
+WARM_UP_STEPS = 2
+COUNTERS = ("dispatches", "staged_bytes", "weight_bytes", "compiles")
+
+
+def batches(case: Case) -> np.ndarray:
+    shape = (WARM_UP_STEPS + case.steps, case.batch_size, case.seq_len + 1)
+    return np.random.default_rng(0).integers(0, peek_config(case.model).vocab_size, shape)
+
+
+def time_steps(case: Case, step: Callable[[np.ndarray], float], warmed_up: Callable[[], object]) -> Result:
+    """Every step is forward, backward, clipping and an update, by the wall clock."""
+    seconds, losses = [], []
+    for index, tokens in enumerate(batches(case)):
+        if index == WARM_UP_STEPS:
+            warmed_up()
+        start = time.perf_counter()
+        losses.append(step(tokens))
+        seconds.append(time.perf_counter() - start)
+    if not np.isfinite(losses).all():
+        raise ane_train.Error(f"the losses are {losses}, so the times mean nothing")
+    median = statistics.median(seconds[WARM_UP_STEPS:])
+    return {"step_s": median, "tokens_per_s": case.batch_size * case.seq_len / median, "each_step_s": seconds}
+
+
+def make_trainer(case: Case) -> ane_train.Trainer:
+    shape = {"batch_size": case.batch_size, "seq_len": case.seq_len, "accum": 1}
+    return ane_train.Trainer(ane_train.load(case.model), **shape | case.options)
+
+
+def ours(case: Case) -> Result:
+    with make_trainer(case) as trainer:
+        before: dict[str, float] = {}
+
+        def totals() -> dict[str, float]:
+            return {name: getattr(trainer.counters, name) for name in COUNTERS} | trainer.phase_seconds
+
+        result = time_steps(case, trainer.step, lambda: before.update(totals()))
+        if trainer.skipped_updates:
+            raise ane_train.Error(f"{trainer.skipped_updates} updates were skipped, which flatters the times")
+        each = {name: (total - before.get(name, 0)) / case.steps for name, total in totals().items()}
+        chosen = trainer.resolved_options
+        return result | {
+            "device": trainer.device.description,
+            "emulated": trainer.device.name == "emulator",
+            "choice": {k: getattr(chosen, k) for k in ("plan", "weights", "dw_share", "classifier_share")},
+            "counters": {name: each.pop(name) for name in COUNTERS},
+            "programs": trainer.counters.compiles,
+            "phase_s": {name: seconds for name, seconds in each.items() if seconds},
+        }
+
+
+def python_time(case: Case) -> Result:
+    """The main thread's CPU time outside native calls, with part of the stopwatch's own cost."""
+    inside = 0.0
+
+    def stopwatch(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            nonlocal inside
+            start = time.thread_time()
+            result = function(*arguments)
+            inside += time.thread_time() - start
+            return result
+
+        return timed
+
+    # The emulator's calls are the ones that can be timed from outside; the Python above them is the same.
+    model, options = ane_train.load(case.model), case.options | {"accum": 1, "device": "emulator"}
+    for name in native.__all__:
+        if name.islower():
+            setattr(native, name, stopwatch(getattr(native, name)))
+    methods = [(native.GemmQueue, name) for name in ("submit", "wait", "wait_all")]
+    for owner, name in [*methods, (emulator.Request, "run")]:
+        setattr(owner, name, stopwatch(getattr(owner, name)))
+
+    # The backward pass binds this one numpy routine when it is built.
+    with patch.object(np, "multiply", stopwatch(np.multiply)):
+        trainer = ane_train.Trainer(model, batch_size=case.batch_size, seq_len=case.seq_len, **options)
+    seconds = []
+    with trainer:
+        for tokens in batches(case):
+            inside, start = 0.0, time.thread_time()
+            trainer.step(tokens)
+            seconds.append(time.thread_time() - start - inside)
+    return {"python_s": statistics.median(seconds[WARM_UP_STEPS:])}
+
+
+def corpus(case: Case) -> Result:
+    """Tokenises that much text into an empty cache, then draws batches from it."""
+    from pydoc_data.topics import topics
+
+    from ane_train.data import open_dataset
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ANE_TRAIN_CACHE"] = folder
+        sample, path = "\n".join(topics.values()), Path(folder, "text.txt")
+        shape = {"vocab_size": peek_config(case.model).vocab_size, "seq_len": case.seq_len, "seed": 0}
+        path.write_text(sample)
+        tokenizer = open_dataset([str(path)], tokenizer=None, **shape).tokenizer
+        with path.open("a") as text:
+            while text.tell() < case.options["megabytes"] * 1e6:
+                text.write(sample)
+        start = time.perf_counter()
+        dataset = open_dataset([str(path)], tokenizer=tokenizer, **shape)
+        opened = time.perf_counter()
+        for step in range(1000):
+            dataset.train_batch(step * case.batch_size, case.batch_size)
+        return {"tokenise_s": opened - start, "batch_s": (time.perf_counter() - opened) / 1000}
+
+
+def peer(case: Case) -> Result:
+    import peers
+
+    trainer = peers.MlxTrainer(case) if case.runner == "mlx-lm" else peers.TorchTrainer(case)
+    result = time_steps(case, trainer.step, trainer.phase_s.clear)
+    phases = {name: seconds / case.steps for name, seconds in trainer.phase_s.items()}
+    return result | {"device": trainer.description, "phase_s": phases}
+
+
+def peak_memory() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux ru_maxrss starts from the parent's peak.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+
+def main() -> None:
+    case = Case(**json.loads(sys.argv[1]))
+    runners = {"ane_train": ours, "python-time": python_time, "corpus": corpus}
+    try:
+        result = runners.get(case.runner, peer)(case) | {"peak_bytes": peak_memory()}
+    except ane_train.Error as error:
+        result = {"error": str(error)}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The same training step in other libraries: fp32 weights, the whole vocabulary, clipping and AdamW."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from cases import Case
+
+from ane_train import native
+from ane_train.formats import peek_config
+from ane_train.formats.huggingface_config import config_settings
+
+ADAMW: dict[str, Any] = {"betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
+RATE = 3e-5
+
+
+class TorchTrainer:
+    """transformers' model in eager mode, with PyTorch's fused attention and fused AdamW."""
+
+    def __init__(self, case: Case) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(native.thread_count())
+        self._device = case.runner.removeprefix("torch-")
+        config = transformers.AutoConfig.for_model(**config_settings(peek_config(case.model)))
+        self._model = transformers.AutoModelForCausalLM.from_config(config).float().to(self._device)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), RATE, fused=True, **ADAMW)
+        self.description = f"PyTorch {torch.__version__}, {self._device}, {torch.get_num_threads()} threads"
+        self.phase_s: dict[str, float] = defaultdict(float)
+
+    def step(self, batch: np.ndarray) -> float:
+        import torch
+
+        start = self._now()
+        tokens = torch.as_tensor(batch, device=self._device)
+        logits = self._model(tokens[:, :-1], use_cache=False).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        del logits
+        loss.backward()
+        middle = self._now()
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._optimizer.step()
+        end = self._now()
+        self._optimizer.zero_grad()
+        self.phase_s["forward and backward"] += middle - start
+        self.phase_s["update"] += end - middle
+        return loss.item()
+
+    def _now(self) -> float:
+        if self._device == "mps":
+            import torch
+
+            torch.mps.synchronize()
+        return time.perf_counter()
+
+
+class MlxTrainer:
+    """mlx-lm's model, with the whole step compiled as mlx-lm's own trainer does."""
+
+    def __init__(self, case: Case) -> None:
+        from importlib import import_module
+
+        import mlx.core as mx
+        from mlx import nn, optimizers
+
+        settings = config_settings(peek_config(case.model))
+        family = import_module(f"mlx_lm.models.{settings['model_type']}")
+        model = family.Model(family.ModelArgs.from_dict(settings))
+        optimizer = optimizers.AdamW(RATE, bias_correction=True, **ADAMW)
+        optimizer.init(model.trainable_parameters())
+
+        def loss_of(tokens: Any) -> Any:
+            return nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:], reduction="mean")
+
+        def update(tokens: Any) -> Any:
+            loss, gradients = nn.value_and_grad(model, loss_of)(tokens)
+            optimizer.update(model, optimizers.clip_grad_norm(gradients, 1.0)[0])
+            return loss
+
+        self._state = [model.state, optimizer.state]
+        self._update = mx.compile(update, inputs=self._state, outputs=self._state)
+        self.description = f"mlx-lm on {mx.default_device()}"
+        self.phase_s: dict[str, float] = {}
+
+    def step(self, batch: np.ndarray) -> float:
+        import mlx.core as mx
+
+        loss = self._update(mx.array(batch))
+        mx.eval(loss, self._state)
+        return float(loss)

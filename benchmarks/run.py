@@ -1,0 +1,123 @@
+"""Times training steps beside other trainers, or probes the hardware. Writes tables, JSON and plots."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import report
+from cases import SUITES, Case
+from rich.console import Console
+
+import ane_train
+from ane_train import native
+from ane_train.device import open_device
+from ane_train.formats import peek_config
+
+FORMAT_VERSION = 1
+EMULATOR_NOTICE = "These are times of the emulator on this CPU. They say nothing about a Neural Engine."
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=[*SUITES], default=["step"], help="default: step")
+    parser.add_argument("--model", default="stories110m")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--seq-len", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in a case; the median is reported")
+    parser.add_argument("--device", choices=["auto", "ane", "emulator"], default="auto")
+    parser.add_argument("--chip", help="the chip that the emulator follows")
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmark-results"), help="folder for JSON and plots"
+    )
+    arguments = parser.parse_args()
+    if min(arguments.batch_size, arguments.seq_len, arguments.steps) < 1:
+        parser.error("--batch-size, --seq-len and --steps must be at least 1")
+    return arguments
+
+
+def describe_machine() -> dict[str, Any]:
+    if sys.platform == "darwin":
+        cpu = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    else:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next(
+            (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+        )
+    return {
+        "cpu": cpu,
+        "threads": native.thread_count(),
+        "instruction_set": native.INSTRUCTION_SET,
+        "os": platform.platform(),
+        "python": platform.python_version(),
+    }
+
+
+def measure(case: Case) -> dict[str, Any]:
+    row = dataclasses.asdict(case)
+    command = [sys.executable, str(Path(__file__).with_name("measure.py")), json.dumps(row)]
+    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if finished.returncode:
+        return row | {"error": f"its process ended with status {finished.returncode}"}
+    return row | dict(json.loads(finished.stdout.splitlines()[-1]))
+
+
+def run(arguments: argparse.Namespace, console: Console) -> bool:
+    peek_config(arguments.model)
+    with open_device(arguments.device, arguments.chip) as device:
+        description, emulated = device.description, device.name == "emulator"
+    machine = describe_machine()
+    title = f"{description}; {machine['cpu']}, {machine['threads']} threads, {machine['os']}"
+    title += f"\n{EMULATOR_NOTICE}" if emulated else ""
+    console.print(title)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    header = {"version": FORMAT_VERSION, "device": description, "emulated": emulated, "machine": machine}
+
+    options = {"device": arguments.device, "chip": arguments.chip}
+    base = Case(
+        "", "ane_train", arguments.model, arguments.batch_size, arguments.seq_len, arguments.steps, options
+    )
+    succeeded = True
+    for suite in arguments.suite:
+        cases, notes = SUITES[suite](base, sys.platform == "darwin")
+        rows = []
+        for index, case in enumerate(cases, 1):
+            print(
+                f"[{index}/{len(cases)}] {report.label(dataclasses.asdict(case))}",
+                file=sys.stderr,
+                flush=True,
+            )
+            rows.append(measure(case))
+        report.add_ratios(rows)
+        report.print_tables(rows, console)
+        path = arguments.out / f"{suite}.json"
+        path.write_text(json.dumps(header | {"suite": suite, "results": rows}, indent=2) + "\n")
+        notes.append(f"wrote {path}")
+        try:
+            report.plot(rows, title, path.with_suffix(".png"))
+            notes.append(f"wrote {path.with_suffix('.png')}")
+        except ModuleNotFoundError:
+            notes.append("there is no plot: pip install matplotlib")
+        console.print("\n".join(notes))
+        succeeded &= not any("error" in row for row in rows)
+    return succeeded
+
+
+def main() -> None:
+    console = Console(
+        markup=False, highlight=False, soft_wrap=True, width=None if sys.stdout.isatty() else 140
+    )
+    try:
+        sys.exit(0 if run(parse_arguments(), console) else 1)
+    except (ane_train.Error, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "run.py"
+
+
+def benchmark(*arguments):
+    return subprocess.run([sys.executable, SCRIPT, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_the_step_suite_writes_a_table_json_and_a_plot(tmp_path):
+    done = benchmark(
+        "--model", "tiny", "--seq-len", 32, "--steps", 1, "--device", "emulator", "--out", tmp_path
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "say nothing about a Neural Engine" in done.stdout
+    assert "tiny 4x32 torch-cpu" in done.stdout
+    results = json.loads((tmp_path / "step.json").read_text())["results"]
+    dispatches = {
+        (row["name"], row["batch_size"]): row["counters"]["dispatches"]
+        for row in results
+        if "counters" in row
+    }
+    assert dispatches == {("auto", 1): 24, ("classic, packed", 1): 40, ("auto", 4): 24}
+    assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unknown_model_is_a_plain_error(tmp_path):
+    done = benchmark("--model", tmp_path / "nothing", "--out", tmp_path)
+    assert done.returncode == 1
+    assert "nothing" in done.stderr and "Traceback" not in done.stderr
