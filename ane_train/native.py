@@ -48,21 +48,21 @@ __all__ = [
 ]
 
 
-def _find_blas() -> tuple[str, str]:
-    """The library's path, and the prefix of its symbols."""
-    if sys.platform == "darwin":
-        return "/System/Library/Frameworks/Accelerate.framework/Accelerate", ""
+def _find_openblas() -> str:
     # Importing the package would put its symbols in the global namespace, where SciPy's own copy finds them.
     package = find_spec("scipy_openblas32")
     if package is not None and package.origin is not None:
         for library in sorted(Path(package.origin).parent.glob("lib/libscipy_openblas*.so")):
-            return str(library), "scipy_"
+            return str(library)
     raise Error("no BLAS library was found: run `pip install scipy-openblas32`")
 
 
 def _load_blas() -> None:
     try:
-        _native.load_blas(*_find_blas())
+        if sys.platform == "darwin":
+            _native.load_accelerate()
+        else:
+            _native.load_openblas(_find_openblas())
     except RuntimeError as error:
         raise Error(f"cannot load BLAS: {error}") from None
 

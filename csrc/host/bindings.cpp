@@ -35,7 +35,9 @@ const char* dtype_name() {
   return std::is_same_v<Element, float> ? "float32" : std::is_same_v<Element, Half> ? "float16" : "int32";
 }
 
-[[noreturn]] void refuse(const char* name, const std::string& reason) { throw py::value_error(name + reason); }
+[[noreturn]] void refuse(const char* name, const std::string& reason) {
+  throw py::value_error(name + reason);
+}
 
 py::array as_array(Array object, const char* name) {
   if (py::isinstance<py::array>(object)) return py::reinterpret_borrow<py::array>(object);
@@ -56,8 +58,10 @@ T* checked_data(const py::array& array, const char* name, int dimensions) {
   if (!std::is_const_v<T> && !array.writeable()) refuse(name, " is read-only");
   if (array.size() > 0) {
     const int last = dimensions - 1;
-    if (array.shape(last) > 1 && array.strides(last) != size) refuse(name, " must be contiguous along its last axis");
-    if (reinterpret_cast<std::uintptr_t>(array.data()) % size || (array.shape(0) > 1 && array.strides(0) % size)) {
+    if (array.shape(last) > 1 && array.strides(last) != size)
+      refuse(name, " must be contiguous along its last axis");
+    if (reinterpret_cast<std::uintptr_t>(array.data()) % size ||
+        (array.shape(0) > 1 && array.strides(0) % size)) {
       refuse(name, " is not aligned");
     }
   }
@@ -68,7 +72,8 @@ template <class T>
 Matrix<T> matrix(Array object, const char* name) {
   const py::array array = as_array(object, name);
   T* data = checked_data<T>(array, name, 2);
-  const py::ssize_t rows = array.shape(0), columns = array.shape(1), stride = array.strides(0) / py::ssize_t(sizeof(T));
+  const py::ssize_t rows = array.shape(0), columns = array.shape(1),
+                    stride = array.strides(0) / py::ssize_t(sizeof(T));
   if (!std::is_const_v<T> && rows > 1 && std::abs(stride) < columns) refuse(name, " has rows that overlap");
   return {data, std::size_t(rows), std::size_t(columns), stride};
 }
@@ -105,14 +110,15 @@ float rmsnorm_into(Array x, Array gain, double eps, Array inv_rms, Array out) {
 }
 
 Gemm gemm_of(Array a, Array b, Array c, bool transpose_a, bool transpose_b, float alpha, float beta) {
-  return describe_gemm(matrix<const float>(a, "a"), matrix<const float>(b, "b"), matrix<float>(c, "c"), transpose_a,
-                       transpose_b, alpha, beta);
+  return describe_gemm(matrix<const float>(a, "a"), matrix<const float>(b, "b"), matrix<float>(c, "c"),
+                       transpose_a, transpose_b, alpha, beta);
 }
 
 // Keeps each product's arrays alive until it is done.
 class OwningQueue {
  public:
-  GemmQueue::Ticket submit(Array a, Array b, Array c, bool transpose_a, bool transpose_b, float alpha, float beta) {
+  GemmQueue::Ticket submit(Array a, Array b, Array c, bool transpose_a, bool transpose_b, float alpha,
+                           float beta) {
     const Gemm gemm = gemm_of(a, b, c, transpose_a, transpose_b, alpha, beta);
     release_finished();
     held_.push_back({queue_.submitted() + 1, hold(a), hold(b), hold(c)});
@@ -162,10 +168,11 @@ void bind_staging(py::module_& module) {
       "src"_a, "dst"_a, "scale"_a = 1.0, "base"_a = py::none());
   module.def(
       "copy_half",
-      [](Array src, Array dst) { return call(copy_half, matrix<const Half>(src, "src"), matrix<Half>(dst, "dst")); },
+      [](Array src, Array dst) {
+        return call(copy_half, matrix<const Half>(src, "src"), matrix<Half>(dst, "dst"));
+      },
       "src"_a, "dst"_a);
-  module.def(
-      "peak", [](Array src) { return call(peak, matrix<const Half>(src, "src")); }, "src"_a);
+  module.def("peak", [](Array src) { return call(peak, matrix<const Half>(src, "src")); }, "src"_a);
 }
 
 void bind_layers(py::module_& module) {
@@ -194,8 +201,9 @@ void bind_layers(py::module_& module) {
   module.def(
       "cross_entropy",
       [](Array logits, Array targets, Array weights, bool gradient) {
-        return call(cross_entropy, matrix<float>(logits, "logits"), span<const std::int32_t>(targets, "targets"),
-                    span<const float>(weights, "weights"), gradient);
+        return call(cross_entropy, matrix<float>(logits, "logits"),
+                    span<const std::int32_t>(targets, "targets"), span<const float>(weights, "weights"),
+                    gradient);
       },
       "logits"_a, "targets"_a, "weights"_a, "gradient"_a);
   module.def(
@@ -216,7 +224,8 @@ void bind_layers(py::module_& module) {
 
 void bind_optimizer(py::module_& module) {
   module.def(
-      "sum_squares", [](Array values) { return call(sum_squares, span<const float>(values, "values")); }, "values"_a);
+      "sum_squares", [](Array values) { return call(sum_squares, span<const float>(values, "values")); },
+      "values"_a);
   module.def(
       "adamw",
       [](Array param, Array grad, Array m, Array v, Array staged, double grad_scale, double lr, double beta1,
@@ -230,7 +239,8 @@ void bind_optimizer(py::module_& module) {
 }
 
 void bind_gemm(py::module_& module) {
-  module.def("load_blas", load_blas, "path"_a, "prefix"_a);
+  module.def("load_accelerate", load_accelerate);
+  module.def("load_openblas", load_openblas, "path"_a);
   module.def(
       "gemm",
       [](Array a, Array b, Array c, bool transpose_a, bool transpose_b, float alpha, float beta) {
@@ -239,8 +249,8 @@ void bind_gemm(py::module_& module) {
       "a"_a, "b"_a, "c"_a, "transpose_a"_a = false, "transpose_b"_a = false, "alpha"_a = 1.0, "beta"_a = 0.0);
   py::class_<OwningQueue>(module, "GemmQueue")
       .def(py::init<>())
-      .def("submit", &OwningQueue::submit, "a"_a, "b"_a, "c"_a, "transpose_a"_a = false, "transpose_b"_a = false,
-           "alpha"_a = 1.0, "beta"_a = 0.0)
+      .def("submit", &OwningQueue::submit, "a"_a, "b"_a, "c"_a, "transpose_a"_a = false,
+           "transpose_b"_a = false, "alpha"_a = 1.0, "beta"_a = 0.0)
       .def("wait", &OwningQueue::wait, "ticket"_a)
       .def("wait_all", &OwningQueue::wait_all);
 }

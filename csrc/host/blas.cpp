@@ -103,17 +103,28 @@ class Tiling {
   std::size_t height_, width_;
 };
 
+void* find_symbol(const std::string& path, const char* name) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* symbol = library ? dlsym(library, name) : nullptr;
+  if (symbol) return symbol;
+  const char* reason = dlerror();
+  throw std::runtime_error(reason ? reason : path + " has no " + name);
+}
+
+void use_sgemm(void* symbol) {
+  if (!cblas_sgemm.exchange(reinterpret_cast<CblasSgemm>(symbol))) guard_exit_and_fork();
+}
+
 }  // namespace
 
-void load_blas(const std::string& path, const std::string& prefix) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!library) throw std::runtime_error(dlerror());
-  void* symbol = dlsym(library, (prefix + "cblas_sgemm").c_str());
-  if (!symbol) throw std::runtime_error(path + " has no " + prefix + "cblas_sgemm");
-  void* set_threads = dlsym(library, (prefix + "openblas_set_num_threads").c_str());
-  if (set_threads) reinterpret_cast<void (*)(int)>(set_threads)(1);
-  library_has_threads = !set_threads;
-  if (!cblas_sgemm.exchange(reinterpret_cast<CblasSgemm>(symbol))) guard_exit_and_fork();
+void load_accelerate() {
+  use_sgemm(find_symbol("/System/Library/Frameworks/Accelerate.framework/Accelerate", "cblas_sgemm"));
+  library_has_threads = true;
+}
+
+void load_openblas(const std::string& path) {
+  reinterpret_cast<void (*)(int)>(find_symbol(path, "scipy_openblas_set_num_threads"))(1);
+  use_sgemm(find_symbol(path, "scipy_cblas_sgemm"));
 }
 
 void sgemm(const Gemm& g) {
@@ -129,8 +140,8 @@ void sgemm(const Gemm& g) {
   const InsideLibrary inside;
   const FlushDenormals flush;
   call(kRowMajor, g.transpose_a ? kTranspose : kNoTranspose, g.transpose_b ? kTranspose : kNoTranspose,
-       blas_int(g.m), blas_int(g.n), blas_int(g.k), g.alpha, g.a, blas_int(g.lda), g.b, blas_int(g.ldb), g.beta,
-       g.c, blas_int(g.ldc));
+       blas_int(g.m), blas_int(g.n), blas_int(g.k), g.alpha, g.a, blas_int(g.lda), g.b, blas_int(g.ldb),
+       g.beta, g.c, blas_int(g.ldc));
 }
 
 void parallel_sgemm(const Gemm& gemm) {

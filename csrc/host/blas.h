@@ -20,8 +20,9 @@ struct Gemm {
   std::size_t ldc;
 };
 
-// Opens the library at `path`, whose symbols start with `prefix`. Importing ane_train.native does this.
-void load_blas(const std::string& path, const std::string& prefix);
+// Importing ane_train.native calls one of these.
+void load_accelerate();
+void load_openblas(const std::string& path);  // The library in scipy-openblas32.
 
 // On the calling thread, so it suits a task of parallel_for. (Accelerate may add threads of its own.)
 void sgemm(const Gemm& gemm);

@@ -22,7 +22,8 @@ Half stage_loop(In<float> source, Matrix<Half> destination, float scale) {
   return peak.bits();
 }
 
-ANE_TRAIN_INLINE void transpose_4x4(const float* from, std::ptrdiff_t from_stride, float* to, std::ptrdiff_t to_stride) {
+ANE_TRAIN_INLINE void transpose_4x4(const float* from, std::ptrdiff_t from_stride, float* to,
+                                    std::ptrdiff_t to_stride) {
   using Four = float __attribute__((vector_size(16)));
   Four rows[4];
   for (int row = 0; row < 4; ++row) std::memcpy(&rows[row], from + row * from_stride, sizeof(Four));
@@ -57,10 +58,12 @@ Half stage_transposed_loop(In<float> source, Matrix<Half> destination, float sca
   Half peak = 0;
   for (std::size_t row = 0; row < source.rows; row += kSide) {
     for (std::size_t column = 0; column < source.columns; column += kSide) {
-      const std::size_t rows = std::min(kSide, source.rows - row), columns = std::min(kSide, source.columns - column);
+      const std::size_t rows = std::min(kSide, source.rows - row),
+                        columns = std::min(kSide, source.columns - column);
       const Matrix<float> turned{buffer, columns, rows, kSide};
       transpose(source[Block{row, column, rows, columns}], turned);
-      peak = std::max(peak, stage_loop(turned.readonly(), destination[Block{column, row, columns, rows}], scale));
+      peak = std::max(peak,
+                      stage_loop(turned.readonly(), destination[Block{column, row, columns, rows}], scale));
     }
   }
   return peak;
@@ -72,10 +75,11 @@ Half unstage_loop(In<Half> source, Matrix<float> destination, float scale, In<fl
     const Half* from = source[row];
     const float* addend = base[row];
     float* to = destination[row];
-    for_lanes(source.columns, ANE_TRAIN_LANES(at) {
-      const Floats value = widen(peak.see(at.load(from))) * scale;
-      at.store(to, addend ? at.load(addend) + value : value);
-    });
+    for_lanes(
+        source.columns, ANE_TRAIN_LANES(at) {
+          const Floats value = widen(peak.see(at.load(from))) * scale;
+          at.store(to, addend ? at.load(addend) + value : value);
+        });
   }
   return peak.bits();
 }
@@ -85,10 +89,11 @@ Half copy_half_loop(In<Half> source, Matrix<Half> destination) {
   for (std::size_t row = 0; row < source.rows; ++row) {
     const Half* from = source[row];
     Half* to = destination[row];
-    for_lanes(source.columns, ANE_TRAIN_LANES(at) {
-      const Halves value = peak.see(at.load(from));
-      if (to) at.store(to, value);
-    });
+    for_lanes(
+        source.columns, ANE_TRAIN_LANES(at) {
+          const Halves value = peak.see(at.load(from));
+          if (to) at.store(to, value);
+        });
   }
   return peak.bits();
 }
@@ -96,14 +101,16 @@ Half copy_half_loop(In<Half> source, Matrix<Half> destination) {
 Half silu_backward_loop(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
   Peak peak;
   for (std::size_t row = 0; row < dh.rows; ++row) {
-    for_lanes(dh.columns, ANE_TRAIN_LANES(at) {
-      const Floats d = widen(at.load(dh[row])), g = widen(at.load(gate[row])), u = widen(at.load(up[row]));
-      const Floats decay = exp_nonpositive(Floats(Words(g) | 0x80000000u));
-      const Floats larger = 1.f / (1.f + decay), smaller = decay * larger;
-      const Floats sigmoid = g < 0.f ? smaller : larger;
-      at.store(dgate[row], peak.see(narrow(d * u * (sigmoid + g * smaller * larger))));
-      at.store(dup[row], peak.see(narrow(d * g * sigmoid)));
-    });
+    for_lanes(
+        dh.columns, ANE_TRAIN_LANES(at) {
+          const Floats d = widen(at.load(dh[row])), g = widen(at.load(gate[row])),
+                       u = widen(at.load(up[row]));
+          const Floats decay = exp_nonpositive(Floats(Words(g) | 0x80000000u));
+          const Floats larger = 1.f / (1.f + decay), smaller = decay * larger;
+          const Floats sigmoid = g < 0.f ? smaller : larger;
+          at.store(dgate[row], peak.see(narrow(d * u * (sigmoid + g * smaller * larger))));
+          at.store(dup[row], peak.see(narrow(d * g * sigmoid)));
+        });
   }
   return peak.bits();
 }
@@ -113,9 +120,9 @@ void column_dots_loop(In<float> a, In<float> b, const float* row_factors, float*
   for (std::size_t row = 0; row < a.rows; ++row) {
     const float factor = row_factors ? row_factors[row] : 1.f;
     const float *left = a[row], *right = b[row];
-    for_lanes(a.columns, ANE_TRAIN_LANES(at) {
-      at.store(sums, at.load(sums) + at.load(left) * factor * at.load(right));
-    });
+    for_lanes(
+        a.columns,
+        ANE_TRAIN_LANES(at) { at.store(sums, at.load(sums) + at.load(left) * factor * at.load(right)); });
   }
 }
 
@@ -132,9 +139,9 @@ Half normalize_to_half_loop(In<float> x, const float* gain, const float* inv_rms
   for (std::size_t row = 0; row < x.rows; ++row) {
     const float factor = gain[row], *from = x[row];
     Half* to = out[row];
-    for_lanes(x.columns, ANE_TRAIN_LANES(at) {
-      at.store(to, peak.see(narrow(at.load(from) * at.load(inv_rms) * factor)));
-    });
+    for_lanes(
+        x.columns,
+        ANE_TRAIN_LANES(at) { at.store(to, peak.see(narrow(at.load(from) * at.load(inv_rms) * factor))); });
   }
   return peak.bits();
 }
@@ -145,11 +152,12 @@ void normalize_backward_loop(In<float> dy, In<float> x, const float* gain, const
     const float factor = gain[row], *dy_row = dy[row], *x_row = x[row];
     float* dx_row = dx[row];
     Floats sums{};
-    for_lanes(x.columns, ANE_TRAIN_LANES(at) {
-      const Floats d = at.load(dy_row), inverse = at.load(inv_rms), normalized = at.load(x_row) * inverse;
-      sums += d * normalized;
-      at.store(dx_row, at.load(dx_row) + inverse * (d * factor - normalized * at.load(projection)));
-    });
+    for_lanes(
+        x.columns, ANE_TRAIN_LANES(at) {
+          const Floats d = at.load(dy_row), inverse = at.load(inv_rms), normalized = at.load(x_row) * inverse;
+          sums += d * normalized;
+          at.store(dx_row, at.load(dx_row) + inverse * (d * factor - normalized * at.load(projection)));
+        });
     if (!dgain) continue;
     float total = 0;
     for (std::size_t lane = 0; lane < kLanes; ++lane) total += sums[lane];
@@ -162,69 +170,77 @@ void exp_sums_loop(In<float> logits, float* maxima, double* sums) {
   std::fill_n(sums, logits.columns, 0.0);
   for (std::size_t row = 0; row < logits.rows; ++row) {
     const float* from = logits[row];
-    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
-      const Floats value = at.load(from), largest = at.load(maxima);
-      at.store(maxima, value > largest ? value : largest);
-    });
+    for_lanes(
+        logits.columns, ANE_TRAIN_LANES(at) {
+          const Floats value = at.load(from), largest = at.load(maxima);
+          at.store(maxima, value > largest ? value : largest);
+        });
   }
   for (std::size_t row = 0; row < logits.rows; ++row) {
     const float* from = logits[row];
-    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
-      at.add_to(sums, exp_nonpositive(at.load(from) - at.load(maxima)));
-    });
+    for_lanes(
+        logits.columns,
+        ANE_TRAIN_LANES(at) { at.add_to(sums, exp_nonpositive(at.load(from) - at.load(maxima))); });
   }
 }
 
 void scaled_exp_loop(Matrix<float> logits, const float* maxima, const float* factors) {
   for (std::size_t row = 0; row < logits.rows; ++row) {
     float* values = logits[row];
-    for_lanes(logits.columns, ANE_TRAIN_LANES(at) {
-      const Floats factor = at.load(factors);
-      const Floats scaled = factor * exp_nonpositive(at.load(values) - at.load(maxima));
-      at.store(values, factor == 0.f ? Floats{} : scaled);
-    });
+    for_lanes(
+        logits.columns, ANE_TRAIN_LANES(at) {
+          const Floats factor = at.load(factors);
+          const Floats scaled = factor * exp_nonpositive(at.load(values) - at.load(maxima));
+          at.store(values, factor == 0.f ? Floats{} : scaled);
+        });
   }
 }
 
 double sum_squares_loop(const float* values, std::size_t count) {
   Doubles lower_sums{}, upper_sums{};
-  for_lanes(count, ANE_TRAIN_LANES(at) {
-    const Floats value = at.load(values);
-    const Doubles lower = lower_doubles(value), upper = upper_doubles(value);
-    lower_sums += lower * lower;
-    upper_sums += upper * upper;
-  });
+  for_lanes(
+      count, ANE_TRAIN_LANES(at) {
+        const Floats value = at.load(values);
+        const Doubles lower = lower_doubles(value), upper = upper_doubles(value);
+        lower_sums += lower * lower;
+        upper_sums += upper * upper;
+      });
   const Doubles sums = lower_sums + upper_sums;
   double total = 0;
   for (std::size_t lane = 0; lane < kLanes / 2; ++lane) total += sums[lane];
   return total;
 }
 
-void adamw_loop(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v, Matrix<Half> staged,
-                AdamFactors factors) {
+void adamw_loop(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v,
+                Matrix<Half> staged, AdamFactors factors) {
   const AdamFactors f = factors;  // A local copy stays in registers across the stores.
   for (std::size_t row = 0; row < param.rows; ++row) {
     float *param_row = param[row], *grad_row = grad[row], *m_row = m[row], *v_row = v[row];
     Half* staged_row = staged[row];
-    for_lanes(param.columns, ANE_TRAIN_LANES(at) {
-      const Floats g = at.load(grad_row) * f.grad_scale, old_first = at.load(m_row);
-      const Floats first = old_first + (g - old_first) * f.first_rate;
-      const Floats second = at.load(v_row) * f.beta2 + g * f.second_rate * g;
-      const Floats denominator = square_root(second) * f.inverse_root_correction + f.eps;
-      const Floats updated = at.load(param_row) * f.decay - first * f.step_size / denominator;
-      at.store(param_row, updated);
-      at.store(grad_row, Floats{});
-      at.store(m_row, first);
-      at.store(v_row, second);
-      if (staged_row) at.store(staged_row, narrow(updated));
-    });
+    for_lanes(
+        param.columns, ANE_TRAIN_LANES(at) {
+          const Floats g = at.load(grad_row) * f.grad_scale, old_first = at.load(m_row);
+          const Floats first = old_first + (g - old_first) * f.first_rate;
+          const Floats second = at.load(v_row) * f.beta2 + g * f.second_rate * g;
+          const Floats denominator = square_root(second) * f.inverse_root_correction + f.eps;
+          const Floats updated = at.load(param_row) * f.decay - first * f.step_size / denominator;
+          at.store(param_row, updated);
+          at.store(grad_row, Floats{});
+          at.store(m_row, first);
+          at.store(v_row, second);
+          if (staged_row) at.store(staged_row, narrow(updated));
+        });
   }
 }
 
 constexpr Loops kLoops{
-    kInstructionSet,         stage_loop,       stage_transposed_loop, unstage_loop,           copy_half_loop,
-    silu_backward_loop,      column_dots_loop, normalize_loop,        normalize_to_half_loop, normalize_backward_loop,
-    exp_sums_loop,           scaled_exp_loop,  sum_squares_loop,      adamw_loop,
+    kInstructionSet,        stage_loop,
+    stage_transposed_loop,  unstage_loop,
+    copy_half_loop,         silu_backward_loop,
+    column_dots_loop,       normalize_loop,
+    normalize_to_half_loop, normalize_backward_loop,
+    exp_sums_loop,          scaled_exp_loop,
+    sum_squares_loop,       adamw_loop,
 };
 
 }  // namespace

@@ -181,7 +181,8 @@ std::atomic<Pool*> current_pool{nullptr};
 
 // A pool is never destroyed, so its workers may sleep through the exit. A forked child makes its own.
 Pool& pool() {
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { current_pool = nullptr; });
   Pool* existing = current_pool;
   if (existing) return *existing;
   const std::size_t requested = requested_threads;

@@ -51,11 +51,15 @@ void require_token(const char* name, Span<const std::int32_t> ids, size_t index,
 class Grid {
  public:
   Grid(size_t rows, size_t columns, size_t height, size_t width)
-      : rows_(rows), columns_(columns), height_(std::max<size_t>(height, 1)), width_(std::max<size_t>(width, 1)) {}
+      : rows_(rows),
+        columns_(columns),
+        height_(std::max<size_t>(height, 1)),
+        width_(std::max<size_t>(width, 1)) {}
 
   template <class T>
   static Grid elementwise(const Matrix<T>& matrix) {
-    return {matrix.rows, matrix.columns, kBlockElements / std::max<size_t>(matrix.columns, 1), kBlockElements};
+    return {matrix.rows, matrix.columns, kBlockElements / std::max<size_t>(matrix.columns, 1),
+            kBlockElements};
   }
 
   // For sums down the columns: each band of rows leaves a partial sum, and those are added in order.
@@ -138,7 +142,8 @@ Grid embedding_grid(In<float> channels) { return Grid::bands(channels, 16); }
 size_t leading_dimension(const char* name, In<float> matrix) {
   if (matrix.rows <= 1 || matrix.columns == 0) return std::max<size_t>(matrix.columns, 1);
   if (matrix.stride < std::ptrdiff_t(matrix.columns) || matrix.stride > INT_MAX) {
-    refuse(std::string(name) + " must have rows in rising order, apart from each other by under 2^31 elements");
+    refuse(std::string(name) +
+           " must have rows in rising order, apart from each other by under 2^31 elements");
   }
   return size_t(matrix.stride);
 }
@@ -148,7 +153,8 @@ size_t leading_dimension(const char* name, In<float> matrix) {
 float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose) {
   if (!transpose) {
     require_like("stage: dst", dst, src);
-    return Grid::elementwise(src).peak([&](const Block& at) { return loops().stage(src[at], dst[at], scale); });
+    return Grid::elementwise(src).peak(
+        [&](const Block& at) { return loops().stage(src[at], dst[at], scale); });
   }
   require_shape("stage: dst", dst, src.columns, src.rows);
   return Grid(src.rows, src.columns, 64, kBlockElements / 64).peak([&](const Block& at) {
@@ -181,7 +187,8 @@ float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate,
       [&](const Block& at) { return loops().silu_backward(dh[at], gate[at], up[at], dgate[at], dup[at]); });
 }
 
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<float> out) {
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
+                      Matrix<float> out) {
   find_inv_rms(x, gain, eps, inv_rms, out);
   Grid::bands(x, kNormBand).run([&](const Block& band, size_t) {
     loops().normalize(x[band], &gain[band.row], inv_rms.data, out[band]);
@@ -189,7 +196,8 @@ float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<floa
   return 0;
 }
 
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<Half> out) {
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
+                      Matrix<Half> out) {
   find_inv_rms(x, gain, eps, inv_rms, out);
   return Grid::bands(x, kNormBand).peak([&](const Block& band) {
     return loops().normalize_to_half(x[band], &gain[band.row], inv_rms.data, out[band]);
@@ -238,7 +246,8 @@ double cross_entropy(Matrix<float> logits, Span<const std::int32_t> targets, Spa
     for (size_t band = 0; band < count; ++band) maxima[t] = std::max(maxima[t], band_maxima[band][t]);
     const double maximum = maxima[t];
     double sum = 0;
-    for (size_t band = 0; band < count; ++band) sum += band_sums[band][t] * std::exp(band_maxima[band][t] - maximum);
+    for (size_t band = 0; band < count; ++band)
+      sum += band_sums[band][t] * std::exp(band_maxima[band][t] - maximum);
     const double loss = std::log(sum) + (maximum - logits[size_t(targets[t])][t]);
     total += weights[t] * loss;
     factors[t] = float(weights[t] / sum);
@@ -294,7 +303,8 @@ void adamw(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<floa
   require_like("adamw: v", v, param);
   if (staged.data) require_like("adamw: staged", staged, param);
   if (s.step < 1) refuse("adamw: step counts from 1");
-  if (!(s.beta1 >= 0 && s.beta1 < 1 && s.beta2 >= 0 && s.beta2 < 1)) refuse("adamw: each beta must be in [0, 1)");
+  if (!(s.beta1 >= 0 && s.beta1 < 1 && s.beta2 >= 0 && s.beta2 < 1))
+    refuse("adamw: each beta must be in [0, 1)");
   if (!std::isfinite(s.grad_scale + s.lr + s.eps + s.weight_decay)) {
     refuse("adamw: grad_scale, lr, eps and weight_decay must be finite");
   }
@@ -307,8 +317,9 @@ void adamw(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<floa
   factors.step_size = float(s.lr / (1 - std::pow(s.beta1, double(s.step))));
   factors.inverse_root_correction = float(1 / std::sqrt(1 - std::pow(s.beta2, double(s.step))));
   factors.eps = float(s.eps);
-  Grid::elementwise(param).run(
-      [&](const Block& at, size_t) { loops().adamw(param[at], grad[at], m[at], v[at], staged[at], factors); });
+  Grid::elementwise(param).run([&](const Block& at, size_t) {
+    loops().adamw(param[at], grad[at], m[at], v[at], staged[at], factors);
+  });
 }
 
 Gemm describe_gemm(In<float> a, In<float> b, Matrix<float> c, bool transpose_a, bool transpose_b, float alpha,
@@ -318,9 +329,19 @@ Gemm describe_gemm(In<float> a, In<float> b, Matrix<float> c, bool transpose_a, 
   require_shape("gemm: b", b, transpose_b ? n : k, transpose_b ? k : n);
   require_shape("gemm: c", c, m, n);
   if (m && n && k && (c.data == a.data || c.data == b.data)) refuse("gemm: c must not be a or b");
-  return {transpose_a, transpose_b, m,     n,
-          k,           alpha,       a.data, leading_dimension("gemm: a", a),
-          b.data,      leading_dimension("gemm: b", b), beta, c.data, leading_dimension("gemm: c", c.readonly())};
+  return {transpose_a,
+          transpose_b,
+          m,
+          n,
+          k,
+          alpha,
+          a.data,
+          leading_dimension("gemm: a", a),
+          b.data,
+          leading_dimension("gemm: b", b),
+          beta,
+          c.data,
+          leading_dimension("gemm: c", c.readonly())};
 }
 
 }  // namespace ane_train

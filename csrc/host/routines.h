@@ -16,7 +16,8 @@ float copy_half(In<Half> src, Matrix<Half> dst);
 float peak(In<Half> src);
 float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup);
 
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<float> out);
+float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
+                      Matrix<float> out);
 float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<Half> out);
 void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
                       Matrix<float> dx, Span<float> optional_dgain);

@@ -16,7 +16,8 @@
 
 namespace ane_train {
 
-// Calls work(context) in the background once for each post(), one call at a time. The destructor waits for them.
+// Calls work(context) in the background once for each post(), one call at a time. The destructor waits for
+// them.
 class SerialExecutor {
  public:
   using Work = void (*)(void*);

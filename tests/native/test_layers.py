@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from support import host_reference as reference
 from support.arrays import SHAPES, assert_fence_intact, magnitude, random_window, window
-from torch.nn import functional
 
 from ane_train import native
 
@@ -11,29 +10,23 @@ FILLED_SHAPES = [shape for shape in SHAPES if 0 not in shape]
 HALF_ROUNDING = {"rtol": 2.0**-11 + 1e-6, "atol": 2.0**-24}
 
 
-def double(array):
-    return torch.tensor(np.asarray(array, np.float64), requires_grad=True)
-
-
 @pytest.mark.parametrize("shape", FILLED_SHAPES)
-def test_rmsnorm_follows_torch(shape):
+def test_rmsnorm_follows_the_reference(shape):
     rng = np.random.default_rng(0)
     x, dy, dx, out = (random_window(rng, shape) for _ in range(4))
     x[0, 0] = 19267  # A residual whose square overflows fp16.
     gain, dgain = rng.standard_normal((2, shape[0]), np.float32)
-    torch_x, torch_gain = double(x), double(gain)
-    y = functional.rms_norm(torch_x.T, shape[:1], torch_gain, 1e-2).T
-    y.backward(double(dy))
+    y, x_gradient, gain_gradient = reference.rmsnorm(x, gain, 1e-2, dy)
     inv_rms = np.empty(shape[1], np.float32)
 
     assert native.rmsnorm_forward(x, gain, 1e-2, inv_rms, out) == 0
-    assert_allclose(out, y.detach(), rtol=1e-6)
+    assert_allclose(out, y, rtol=1e-6)
     assert_allclose(inv_rms, (np.mean(x.astype(np.float64) ** 2, axis=0) + 1e-2) ** -0.5, rtol=1e-6)
     halves = window(np.zeros(shape), np.float16)
     assert native.rmsnorm_forward(x, gain, 1e-2, inv_rms, halves) == magnitude(halves)
-    assert_allclose(halves.astype(np.float64), y.detach(), **HALF_ROUNDING)
+    assert_allclose(halves.astype(np.float64), y, **HALF_ROUNDING)
 
-    expected_dx, expected_dgain = dx + torch_x.grad.numpy(), dgain + torch_gain.grad.numpy()
+    expected_dx, expected_dgain = dx + x_gradient, dgain + gain_gradient
     dx_alone = dx.copy()
     native.rmsnorm_backward(dy, x, gain, inv_rms, dx_alone, None)
     native.rmsnorm_backward(dy, x, gain, inv_rms, dx, dgain)
@@ -44,15 +37,14 @@ def test_rmsnorm_follows_torch(shape):
 
 
 @pytest.mark.parametrize("shape", FILLED_SHAPES)
-def test_silu_backward_follows_torch(shape):
+def test_silu_backward_follows_the_reference(shape):
     rng = np.random.default_rng(1)
     dh, gate, up, dgate, dup = (random_window(rng, shape, np.float16, 3) for _ in range(5))
-    torch_gate, torch_up = double(gate), double(up)
-    (functional.silu(torch_gate) * torch_up).backward(double(dh))
+    expected_dgate, expected_dup = reference.silu_backward(dh, gate, up)
     assert native.silu_backward(dh, gate, up, dgate, dup) == magnitude(dgate, dup)
     # The slope crosses zero at a gate of -1.28, where only an absolute bound means anything.
-    assert_allclose(dgate.astype(np.float64), torch_gate.grad, rtol=HALF_ROUNDING["rtol"], atol=1e-5)
-    assert_allclose(dup.astype(np.float64), torch_up.grad, **HALF_ROUNDING)
+    assert_allclose(dgate.astype(np.float64), expected_dgate, rtol=HALF_ROUNDING["rtol"], atol=1e-5)
+    assert_allclose(dup.astype(np.float64), expected_dup, **HALF_ROUNDING)
     assert_fence_intact(dgate, dup)
 
 
@@ -66,24 +58,19 @@ def test_silu_backward_saturates_and_works_in_place():
 
 @pytest.mark.parametrize("shape", [*FILLED_SHAPES, (32000, 9)])
 @pytest.mark.parametrize("spread", [1, 40])
-def test_cross_entropy_follows_torch(shape, spread):
+def test_cross_entropy_follows_the_reference(shape, spread):
     rng = np.random.default_rng(2)
     logits = random_window(rng, shape, scale=spread)
     targets = rng.integers(shape[0], size=shape[1], dtype=np.int32)
     weights = rng.random(shape[1], np.float32)
     weights[1::3] = 0
-    reference = double(logits.T.copy())
-    losses = functional.cross_entropy(reference, torch.tensor(targets).long(), reduction="none")
-    expected = losses @ double(weights)
-    expected.backward()
+    expected_loss, expected_gradient = reference.cross_entropy(logits, targets, weights)
 
     before = logits.copy()
     loss = native.cross_entropy(logits, targets, weights, False)
     assert_array_equal(logits, before)
-    assert (
-        native.cross_entropy(logits, targets, weights, True) == loss == pytest.approx(expected.item(), 2e-7)
-    )
-    assert_allclose(logits, reference.grad.T, rtol=1e-5, atol=1e-13)
+    assert native.cross_entropy(logits, targets, weights, True) == loss == pytest.approx(expected_loss, 2e-7)
+    assert_allclose(logits, expected_gradient, rtol=1e-5, atol=1e-13)
     assert not ((logits != 0) & (np.abs(logits) < np.finfo(np.float32).tiny)).any()
     assert_fence_intact(logits)
 

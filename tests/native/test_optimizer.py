@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from support import host_reference as reference
 from support.arrays import SHAPES, assert_fence_intact, random_window, window
 
 from ane_train import native
@@ -22,24 +22,21 @@ def test_sum_squares_shows_a_bad_gradient(bad):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_adamw_follows_torch(shape):
+def test_adamw_follows_the_reference(shape):
     rng = np.random.default_rng(1)
     param = random_window(rng, shape)
     grad, m, v = (window(np.zeros(shape)) for _ in range(3))
     staged = window(np.zeros(shape), np.float16)
-    reference = torch.tensor(param.astype(np.float64), requires_grad=True)
-    optimizer = torch.optim.AdamW([reference], lr=0.05, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.3)
+    settings = dict(lr=0.05, beta1=0.8, beta2=0.95, eps=1e-3, weight_decay=0.3)
+    expected = param, m, v
     for step in range(1, 6):
         grad[...] = 64 * rng.standard_normal(shape)
-        reference.grad = torch.tensor(grad.astype(np.float64)) / 256
-        optimizer.step()
-        native.adamw(
-            param, grad, m, v, staged if step > 1 else None, 1 / 256, 0.05, 0.8, 0.95, 1e-3, 0.3, step
-        )
+        expected = reference.adamw(*expected, grad / 256, **settings, step=step)
+        native.adamw(param, grad, m, v, staged if step > 1 else None, 1 / 256, **settings, step=step)
         assert not grad.any()
-    assert_allclose(param, reference.detach(), rtol=1e-6, atol=2e-7)
-    assert_allclose(m, optimizer.state[reference]["exp_avg"], atol=1e-7)
-    assert_allclose(v, optimizer.state[reference]["exp_avg_sq"], rtol=1e-6)
+    assert_allclose(param, expected[0], rtol=1e-6, atol=2e-7)
+    assert_allclose(m, expected[1], atol=1e-7)
+    assert_allclose(v, expected[2], rtol=1e-6)
     assert_array_equal(staged, param.astype(np.float16))
     assert_fence_intact(param, grad, m, v, staged)
 

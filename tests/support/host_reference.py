@@ -1,0 +1,38 @@
+"""The host routines in float64. They use numpy alone, so that they also run under qemu."""
+
+import numpy as np
+
+
+def doubles(*arrays):
+    return [np.array(array, np.float64) for array in arrays]
+
+
+def rmsnorm(x, gain, eps, dy):
+    """The output, and the gradients of x and gain."""
+    x, gain, dy = doubles(x, gain[:, None], dy)
+    rms = np.sqrt(np.mean(x * x, axis=0) + eps)
+    dx = dy * gain / rms - x * np.mean(dy * gain * x, axis=0) / rms**3
+    return gain * x / rms, dx, np.sum(dy * x / rms, axis=1)
+
+
+def silu_backward(dh, gate, up):
+    dh, gate, up = doubles(dh, gate, up)
+    sigmoid = 1 / (1 + np.exp(-gate))
+    return dh * up * sigmoid * (1 + gate * (1 - sigmoid)), dh * gate * sigmoid
+
+
+def cross_entropy(logits, targets, weights):
+    logits, weights = doubles(logits, weights)
+    shifted = logits - logits.max(axis=0)
+    log_softmax = shifted - np.log(np.exp(shifted).sum(axis=0))
+    one_hot = np.arange(len(logits))[:, None] == targets
+    return -np.sum(weights * one_hot * log_softmax), weights * (np.exp(log_softmax) - one_hot)
+
+
+def adamw(param, m, v, grad, lr, beta1, beta2, eps, weight_decay, step):
+    """The new param, m and v."""
+    param, m, v, grad = doubles(param, m, v, grad)
+    m = beta1 * m + (1 - beta1) * grad
+    v = beta2 * v + (1 - beta2) * grad**2
+    direction = m / (1 - beta1**step) / (np.sqrt(v / (1 - beta2**step)) + eps)
+    return param - lr * (direction + weight_decay * param), m, v
