@@ -21,7 +21,7 @@ namespace {
 using Lock = std::unique_lock<std::mutex>;
 
 // About what a sleep and a wake-up cost: enough to bridge the gap between two calls from Python.
-constexpr std::chrono::microseconds kPollTime{60};
+constexpr std::chrono::microseconds kPollTime{40};
 
 std::size_t available_cores() {
 #if defined(__APPLE__)
@@ -39,15 +39,17 @@ std::size_t available_cores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
-// Yielding, unlike spinning, gives the core to any other thread that wants it.
+// It does not yield: on a busy machine that gives away a whole time slice, which a sleeper would not lose.
 template <class Condition>
-bool poll_briefly(const Condition& condition) {
+void poll_briefly(const Condition& condition) {
   const auto deadline = std::chrono::steady_clock::now() + kPollTime;
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::yield();
+  while (!condition() && std::chrono::steady_clock::now() < deadline) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
   }
-  return true;
 }
 
 // Lives on its caller's stack.
@@ -109,16 +111,21 @@ class Pool {
 
   void work_until(FunctionRef<bool()> done) {
     Lock lock(mutex_);
+    bool last_was_background = true;
     while (!done()) {
       if (Job* job = most_urgent_job()) {
+        last_was_background = job->background;
         visit(*job, lock);
         continue;
       }
       const std::size_t seen = posted_;
       const auto has_news = [&] { return posted_ != seen; };
-      lock.unlock();
-      poll_briefly(has_news);
-      lock.lock();
+      // Background work comes from one more thread than there are cores, and polling would keep it off one.
+      if (!last_was_background) {
+        lock.unlock();
+        poll_briefly(has_news);
+        lock.lock();
+      }
       changed_.wait(lock, has_news);
     }
   }

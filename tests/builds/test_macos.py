@@ -26,7 +26,7 @@ def write_stub(path, install_name, symbols):
 
 def declared_in_objc_headers(include):
     text = "".join(header.read_text() for header in (include / "objc").glob("*.h"))
-    return set(re.findall(r"^((?:objc|object|class|method|sel)_\w+)\(", text, re.MULTILINE))
+    return set(re.findall(r"OBJC_EXPORT\b[^;(]*?(\w+)\(", text))
 
 
 def make_sdk(folder):
