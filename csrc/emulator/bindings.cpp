@@ -23,10 +23,11 @@ Value named(const std::map<std::string, Value>& values, const std::string& name)
 
 #define OPCODE(name) {#name, Opcode::name}
 const std::map<std::string, Opcode> kOpcodes = {
-    OPCODE(add), OPCODE(sub), OPCODE(mul), OPCODE(real_div), OPCODE(maximum), OPCODE(minimum), OPCODE(pow),
-    OPCODE(less), OPCODE(less_equal), OPCODE(equal), OPCODE(not_equal), OPCODE(select),
-    OPCODE(abs), OPCODE(exp), OPCODE(sqrt), OPCODE(tanh), OPCODE(sigmoid), OPCODE(silu),
-    OPCODE(rsqrt), OPCODE(log), OPCODE(inverse), OPCODE(round), OPCODE(quantize), OPCODE(dequantize), OPCODE(overflow_beyond)};
+    OPCODE(add),       OPCODE(sub),     OPCODE(mul),      OPCODE(real_div),   OPCODE(maximum),
+    OPCODE(minimum),   OPCODE(pow),     OPCODE(less),     OPCODE(less_equal), OPCODE(equal),
+    OPCODE(not_equal), OPCODE(select),  OPCODE(abs),      OPCODE(exp),        OPCODE(sqrt),
+    OPCODE(tanh),      OPCODE(sigmoid), OPCODE(silu),     OPCODE(rsqrt),      OPCODE(log),
+    OPCODE(inverse),   OPCODE(round),   OPCODE(quantize), OPCODE(dequantize), OPCODE(overflow_beyond)};
 #undef OPCODE
 
 const std::map<std::string, Element> kElements = {
@@ -48,8 +49,10 @@ using InstructionTuple = std::tuple<std::string, std::size_t, std::vector<std::s
 MapStep::Instruction instruction_of(const InstructionTuple& tuple) {
   using Kind = MapStep::Instruction::Kind;
   const auto& [name, target, arguments] = tuple;
-  if (arguments.empty() || arguments.size() > 3) throw std::invalid_argument(name + " needs one to three arguments");
-  if (name == "load" || name == "store") return {name == "load" ? Kind::load : Kind::store, target, arguments[0], {}, {}};
+  if (arguments.empty() || arguments.size() > 3)
+    throw std::invalid_argument(name + " needs one to three arguments");
+  if (name == "load" || name == "store")
+    return {name == "load" ? Kind::load : Kind::store, target, arguments[0], {}, {}};
   MapStep::Instruction instruction = {Kind::apply, target, 0, named(kOpcodes, name), {}};
   std::copy(arguments.begin(), arguments.end(), instruction.sources.begin());
   return instruction;
@@ -60,12 +63,16 @@ class Request {
  public:
   Request(std::shared_ptr<Plan> plan, std::shared_ptr<Arena> arena, std::vector<py::array> arrays)
       : plan_(std::move(plan)), arena_(std::move(arena)), arrays_(std::move(arrays)), buffers_(1) {
-    if (arrays_.size() + 1 != plan_->buffer_bytes().size()) throw std::invalid_argument("the plan has another number of buffers");
+    if (arrays_.size() + 1 != plan_->buffer_bytes().size())
+      throw std::invalid_argument("the plan has another number of buffers");
     for (const py::array& array : arrays_) {
       const std::size_t index = buffers_.size();
-      const bool usable = (array.flags() & py::array::c_style) && std::size_t(array.nbytes()) >= plan_->buffer_bytes()[index] &&
+      const bool usable = (array.flags() & py::array::c_style) &&
+                          std::size_t(array.nbytes()) >= plan_->buffer_bytes()[index] &&
                           (array.writeable() || !plan_->writable(index));
-      if (!usable) throw std::invalid_argument("buffer " + std::to_string(index) + " is too small, strided or read-only");
+      if (!usable)
+        throw std::invalid_argument("buffer " + std::to_string(index) +
+                                    " is too small, strided or read-only");
       buffers_.push_back(static_cast<std::byte*>(const_cast<void*>(array.data())));
     }
   }
@@ -81,22 +88,26 @@ class Request {
 
 void bind_plan(py::module_& module) {
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init([](std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
-                       const std::string& instruction_set) {
-        return std::make_shared<Plan>(std::move(buffer_bytes), std::move(writable), arithmetic, kernels_named(instruction_set));
+      .def(py::init([](std::vector<std::size_t> buffer_bytes, std::vector<bool> writable,
+                       Arithmetic arithmetic, const std::string& instruction_set) {
+        return std::make_shared<Plan>(std::move(buffer_bytes), std::move(writable), arithmetic,
+                                      kernels_named(instruction_set));
       }))
       .def("add_map",
            [](Plan& plan, std::vector<Operand> operands, const std::vector<InstructionTuple>& instructions) {
              MapStep step = {std::move(operands), {}};
-             for (const InstructionTuple& tuple : instructions) step.instructions.push_back(instruction_of(tuple));
+             for (const InstructionTuple& tuple : instructions)
+               step.instructions.push_back(instruction_of(tuple));
              plan.add(std::move(step));
            })
-      .def("add_matmul", [](Plan& plan, Operand left, Operand right, Operand result) { plan.add(MatmulStep{left, right, result}); })
+      .def("add_matmul", [](Plan& plan, Operand left, Operand right,
+                            Operand result) { plan.add(MatmulStep{left, right, result}); })
       .def("add_reduce",
            [](Plan& plan, const std::string& reduction, Operand source, Operand result) {
              plan.add(ReduceStep{named(kReductions, reduction), source, result});
            })
-      .def("add_softmax", [](Plan& plan, Operand source, Operand result) { plan.add(SoftmaxStep{source, result}); });
+      .def("add_softmax",
+           [](Plan& plan, Operand source, Operand result) { plan.add(SoftmaxStep{source, result}); });
 }
 
 }  // namespace
@@ -121,9 +132,10 @@ void bind_emulator(py::module_& parent) {
            py::arg("overflow_is_zero"));
 
   py::class_<Operand>(module, "Operand")
-      .def(py::init([](std::size_t buffer, const std::string& dtype, Index offset, Shape shape, Shape strides) {
-        return Operand{buffer, named(kElements, dtype), offset, std::move(shape), std::move(strides)};
-      }));
+      .def(py::init(
+          [](std::size_t buffer, const std::string& dtype, Index offset, Shape shape, Shape strides) {
+            return Operand{buffer, named(kElements, dtype), offset, std::move(shape), std::move(strides)};
+          }));
 
   py::class_<Arena, std::shared_ptr<Arena>>(module, "Arena")
       .def(py::init<>())
@@ -134,8 +146,8 @@ void bind_emulator(py::module_& parent) {
   bind_plan(module);
 
   py::class_<Request>(module, "Request")
-      .def(py::init<std::shared_ptr<Plan>, std::shared_ptr<Arena>, std::vector<py::array>>(), py::arg("plan").none(false),
-           py::arg("arena").none(false), py::arg("buffers"))
+      .def(py::init<std::shared_ptr<Plan>, std::shared_ptr<Arena>, std::vector<py::array>>(),
+           py::arg("plan").none(false), py::arg("arena").none(false), py::arg("buffers"))
       .def("run", &Request::run, WithoutGil());
 }
 

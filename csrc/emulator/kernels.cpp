@@ -8,7 +8,8 @@ const std::vector<const Kernels*>& available_kernels() {
 #if defined(__x86_64__)
     // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back(&avx512_kernels);
+      if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        found.push_back(&avx512_kernels);
       found.push_back(&avx2_kernels);
     }
 #elif defined(__aarch64__)

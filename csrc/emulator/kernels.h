@@ -21,10 +21,27 @@ struct Arithmetic {
 };
 
 enum class Opcode {
-  add, sub, mul, real_div, maximum, minimum, pow,
-  less, less_equal, equal, not_equal, select,
-  abs, exp, sqrt, tanh, sigmoid, silu,
-  rsqrt, log, inverse,  // of a + b
+  add,
+  sub,
+  mul,
+  real_div,
+  maximum,
+  minimum,
+  pow,
+  less,
+  less_equal,
+  equal,
+  not_equal,
+  select,
+  abs,
+  exp,
+  sqrt,
+  tanh,
+  sigmoid,
+  silu,
+  rsqrt,
+  log,
+  inverse,  // of a + b
   round,
   quantize,        // the int8 nearest to a * b
   dequantize,      // (a - b) * c with ties to even, as a compiler folds a constant

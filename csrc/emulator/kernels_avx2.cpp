@@ -30,9 +30,13 @@ ANE_TRAIN_INLINE void narrow(Floats x, Half* to) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-ANE_TRAIN_INLINE Floats nearest_half(Floats x) { return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+ANE_TRAIN_INLINE Floats nearest_half(Floats x) {
+  return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
 
-ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) { _mm256_storeu_ps(to, _mm256_cvtph_ps(__m128i(x))); }
+ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) {
+  _mm256_storeu_ps(to, _mm256_cvtph_ps(__m128i(x)));
+}
 
 #include "emulator/vector/rows.h"
 #include "emulator/vector/tiles.h"

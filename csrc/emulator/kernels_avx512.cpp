@@ -30,14 +30,17 @@ ANE_TRAIN_INLINE Floats widen(const Half* from) {
 }
 
 ANE_TRAIN_INLINE void narrow(Floats x, Half* to) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 ANE_TRAIN_INLINE Floats nearest_half(Floats x) {
   return _mm512_maskz_cvtph_ps(kAll, _mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) { _mm256_storeu_ps(to, _mm256_cvtph_ps(__m128i(x))); }
+ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) {
+  _mm256_storeu_ps(to, _mm256_cvtph_ps(__m128i(x)));
+}
 
 #include "emulator/vector/rows.h"
 #include "emulator/vector/tiles.h"

@@ -14,7 +14,8 @@ ANE_TRAIN_INLINE Floats lesser(Floats a, Floats b) { return a < b ? a : b; }
 ANE_TRAIN_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 
 Floats widen(const Half* from) {
-  return Floats{half_to_float(from[0]), half_to_float(from[1]), half_to_float(from[2]), half_to_float(from[3])};
+  return Floats{half_to_float(from[0]), half_to_float(from[1]), half_to_float(from[2]),
+                half_to_float(from[3])};
 }
 
 void narrow(Floats x, Half* to) {

@@ -18,8 +18,8 @@ struct Block {
 Patch patch_of(const Operand& operand, const Block& block, const Context& context) {
   const Index planes = operand.rank() - 2;
   const Index row_stride = operand.strides[planes], column_stride = operand.strides[planes + 1];
-  void* const data =
-      context.address(operand, operand.walk(block.plane, 0, planes) + block.row * row_stride + block.column * column_stride);
+  void* const data = context.address(
+      operand, operand.walk(block.plane, 0, planes) + block.row * row_stride + block.column * column_stride);
   if (row_stride == block.columns * column_stride) {
     return {data, operand.element, 1, block.rows * block.columns, 0, column_stride};
   }
@@ -49,7 +49,8 @@ void run_block(const MapStep& step, const Block& block, const Context& context, 
 
 void MapStep::run(const Context& context) const {
   const Operand& any = operands.front();
-  const Index planes = any.count(0, any.rank() - 2), rows = any.shape[any.rank() - 2], columns = any.shape.back();
+  const Index planes = any.count(0, any.rank() - 2), rows = any.shape[any.rank() - 2],
+              columns = any.shape.back();
   const Index block_columns = std::min(columns, kBlockElements);
   const Index block_rows = std::min(rows, kBlockElements / block_columns);
   const Index across = pieces(columns, block_columns), down = pieces(rows, block_rows);

@@ -19,8 +19,12 @@ static_assert(kLeftFloats + kRightFloats + kTaskRows * kTaskColumns + kSlack <= 
 
 Patch part(const Patch& whole, Index row, Index rows, Index column, Index columns) {
   Half* const data = static_cast<Half*>(whole.data) + row * whole.row_stride + column * whole.column_stride;
-  return {data, whole.element, std::min(rows, whole.rows - row), std::min(columns, whole.columns - column),
-          whole.row_stride, whole.column_stride};
+  return {data,
+          whole.element,
+          std::min(rows, whole.rows - row),
+          std::min(columns, whole.columns - column),
+          whole.row_stride,
+          whole.column_stride};
 }
 
 Patch transposed(const Patch& patch) {
@@ -29,11 +33,16 @@ Patch transposed(const Patch& patch) {
 
 Patch matrix_of(const Operand& operand, Index batch, const Context& context) {
   const Index rows = operand.rank() - 2;
-  return {context.address(operand, operand.walk(batch, 0, rows)), operand.element, operand.shape[rows],
-          operand.shape[rows + 1], operand.strides[rows], operand.strides[rows + 1]};
+  return {context.address(operand, operand.walk(batch, 0, rows)),
+          operand.element,
+          operand.shape[rows],
+          operand.shape[rows + 1],
+          operand.strides[rows],
+          operand.strides[rows + 1]};
 }
 
-// Asks for the next patch a few cache lines at a time, so that weights arrive from memory while tiles are computed.
+// Asks for the next patch a few cache lines at a time, so that weights arrive from memory while tiles are
+// computed.
 class Prefetcher {
  public:
   Prefetcher(const Patch& next, Index calls) : patch_(next.column_stride == 1 ? next : transposed(next)) {
@@ -62,7 +71,8 @@ class Prefetcher {
 // left is [rows, depth] and right is [columns, depth].
 void multiply_part(const Patch& left, const Patch& right, const Patch& result, const Context& context) {
   const Kernels& kernels = context.kernels;
-  const Index tile_rows = kernels.tile_rows, tile_columns = kernels.tile_columns, tile_floats = tile_rows * tile_columns;
+  const Index tile_rows = kernels.tile_rows, tile_columns = kernels.tile_columns,
+              tile_floats = tile_rows * tile_columns;
   const Index depth = left.columns, right_panels = pieces(right.rows, tile_columns);
   float* const packed_left = scratch();
   float* const packed_right = packed_left + kLeftFloats;
@@ -81,19 +91,22 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
       kernels.pack_left(rows, packed_left, left_norms + first_panel);
 
       const bool more_rows = row + kRowsPackedAtOnce < left.rows;
-      Prefetcher prefetcher(more_rows ? part(left, row + kRowsPackedAtOnce, kRowsPackedAtOnce, step, kPanelDepth)
-                                      : part(left, 0, last ? 0 : kRowsPackedAtOnce, last ? 0 : step + kPanelDepth, kPanelDepth),
-                            left_panels * right_panels);
+      Prefetcher prefetcher(
+          more_rows ? part(left, row + kRowsPackedAtOnce, kRowsPackedAtOnce, step, kPanelDepth)
+                    : part(left, 0, last ? 0 : kRowsPackedAtOnce, last ? 0 : step + kPanelDepth, kPanelDepth),
+          left_panels * right_panels);
       for (Index j = 0; j < right_panels; ++j) {
         for (Index i = 0; i < left_panels; ++i) {
           prefetcher.advance();
-          float* const tile_sums = sums + (first && last ? 0 : ((first_panel + i) * right_panels + j) * tile_floats);
-          const Tile tile = {packed_left + i * panel_floats(tile_rows), packed_right + j * panel_floats(tile_columns),
-                             rows.columns, tile_sums, first};
+          float* const tile_sums =
+              sums + (first && last ? 0 : ((first_panel + i) * right_panels + j) * tile_floats);
+          const Tile tile = {packed_left + i * panel_floats(tile_rows),
+                             packed_right + j * panel_floats(tile_columns), rows.columns, tile_sums, first};
           const bool harmless = left_norms[first_panel + i] * right_norms[j] < safe;
           (harmless ? kernels.multiply : kernels.multiply_guarded)(tile, context.arithmetic);
           if (last) {
-            const Patch destination = part(result, row + i * tile_rows, tile_rows, j * tile_columns, tile_columns);
+            const Patch destination =
+                part(result, row + i * tile_rows, tile_rows, j * tile_columns, tile_columns);
             kernels.finish_tile(tile_sums, destination, context.arithmetic);
           }
         }
@@ -120,7 +133,8 @@ void MatmulStep::run(const Context& context) const {
   const Index tasks = batches * down * across;
   parallel_ranges(tasks, shared ? 1 : tasks, [&](Index begin, Index end) {
     for (Index task = begin; task < end; ++task) {
-      const Index batch = task / across / down, row = task / across % down * task_rows, column = task % across * kTaskColumns;
+      const Index batch = task / across / down, row = task / across % down * task_rows,
+                  column = task % across * kTaskColumns;
       const Patch a = matrix_of(left, batch, context), b = transposed(matrix_of(right, batch, context));
       multiply_part(part(a, row, task_rows, 0, a.columns), part(b, column, kTaskColumns, 0, b.columns),
                     part(matrix_of(result, batch, context), row, task_rows, column, kTaskColumns), context);

@@ -42,15 +42,21 @@ void Arena::release() {
   size_ = 0;
 }
 
-Plan::Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic, const Kernels& kernels)
-    : buffer_bytes_(std::move(buffer_bytes)), writable_(std::move(writable)), arithmetic_(arithmetic), kernels_(kernels) {
-  require(!buffer_bytes_.empty() && buffer_bytes_.size() == writable_.size(), "each buffer needs a size and a mode");
+Plan::Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
+           const Kernels& kernels)
+    : buffer_bytes_(std::move(buffer_bytes)),
+      writable_(std::move(writable)),
+      arithmetic_(arithmetic),
+      kernels_(kernels) {
+  require(!buffer_bytes_.empty() && buffer_bytes_.size() == writable_.size(),
+          "each buffer needs a size and a mode");
 }
 
 void Plan::check(const Operand& operand, bool written) const {
   require(operand.buffer < buffer_bytes_.size(), "an operand names no buffer");
   require(!written || writable_[operand.buffer], "a step writes to a read-only buffer");
-  require(!operand.shape.empty() && operand.shape.size() == operand.strides.size(), "each axis needs a stride");
+  require(!operand.shape.empty() && operand.shape.size() == operand.strides.size(),
+          "each axis needs a stride");
   require(operand.offset >= 0 && operand.offset < kMostElements, "an operand's offset is out of range");
   Index last = operand.offset, elements = 1;
   for (Index axis = 0; axis < operand.rank(); ++axis) {
@@ -70,7 +76,8 @@ void Plan::add(MapStep step) {
   require(!step.operands.empty(), "a map needs an operand");
   for (const Operand& operand : step.operands) {
     check(operand, false);
-    require(operand.rank() >= 2 && operand.shape == step.operands[0].shape, "a map's operands need one shape, of two axes or more");
+    require(operand.rank() >= 2 && operand.shape == step.operands[0].shape,
+            "a map's operands need one shape, of two axes or more");
   }
   for (const MapStep::Instruction& instruction : step.instructions) {
     const std::size_t highest = *std::max_element(instruction.sources.begin(), instruction.sources.end());
@@ -86,10 +93,12 @@ void Plan::add(MatmulStep step) {
   for (const Operand* operand : {&step.result, &step.left, &step.right}) {
     check(*operand, operand == &step.result);
     require(operand->element == Element::fp16, "matmul takes fp16");
-    require(batch_axes >= 0 && operand->rank() == step.result.rank() && starts_with(operand->shape, step.result.shape, batch_axes),
+    require(batch_axes >= 0 && operand->rank() == step.result.rank() &&
+                starts_with(operand->shape, step.result.shape, batch_axes),
             "matmul's operands need the same batch axes");
   }
-  require(step.left.shape[batch_axes] == step.result.shape[batch_axes] && step.left.shape.back() == step.right.shape[batch_axes] &&
+  require(step.left.shape[batch_axes] == step.result.shape[batch_axes] &&
+              step.left.shape.back() == step.right.shape[batch_axes] &&
               step.right.shape.back() == step.result.shape.back(),
           "matmul's shapes do not fit");
   steps_.emplace_back(std::move(step));
@@ -98,7 +107,8 @@ void Plan::add(MatmulStep step) {
 void Plan::add(ReduceStep step) {
   check(step.source, false);
   check(step.result, true);
-  require(step.source.rank() > step.result.rank() && starts_with(step.source.shape, step.result.shape, step.result.rank()),
+  require(step.source.rank() > step.result.rank() &&
+              starts_with(step.source.shape, step.result.shape, step.result.rank()),
           "a reduction's source needs the result's axes, then the reduced ones");
   steps_.emplace_back(std::move(step));
 }

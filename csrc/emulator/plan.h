@@ -25,10 +25,12 @@ class Arena {
   std::size_t size_ = 0;
 };
 
-// Buffer 0 is the arena; the others are constants and surfaces. Adding a step checks that it stays inside them.
+// Buffer 0 is the arena; the others are constants and surfaces. Adding a step checks that it stays inside
+// them.
 class Plan {
  public:
-  Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic, const Kernels& kernels);
+  Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
+       const Kernels& kernels);
 
   void add(MapStep step);
   void add(MatmulStep step);

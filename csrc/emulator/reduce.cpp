@@ -22,8 +22,12 @@ class Row {
 
   Patch piece(Index first, Index size = kPiece) const {
     const Index stride = operand_.strides.back();
-    return {context_.address(operand_, start_ + first * stride), operand_.element, 1,
-            std::min(size, operand_.shape.back() - first), 0, stride};
+    return {context_.address(operand_, start_ + first * stride),
+            operand_.element,
+            1,
+            std::min(size, operand_.shape.back() - first),
+            0,
+            stride};
   }
 
  private:
@@ -52,16 +56,19 @@ void reduce_along(const ReduceStep& step, Index first, Index count, const Contex
     for (Index start = 0; start < step.source.shape.back(); start += kPiece) {
       const Patch piece = row.piece(start);
       kernels.load(piece, values);
-      result = step.reduction == Reduction::max ? std::max<double>(result, kernels.largest(values, piece.columns))
-                                                : result + kernels.total(values, piece.columns);
+      result = step.reduction == Reduction::max
+                   ? std::max<double>(result, kernels.largest(values, piece.columns))
+                   : result + kernels.total(values, piece.columns);
     }
   }
 }
 
 // For a source whose kept axis is the dense one: neighbouring results grow together.
-void reduce_across(const ReduceStep& step, Index first, Index count, const Context& context, double* results) {
+void reduce_across(const ReduceStep& step, Index first, Index count, const Context& context,
+                   double* results) {
   const Operand& source = step.source;
-  const Index kept = step.result.rank(), start = source.walk(first, 0, kept), terms = source.count(kept, source.rank());
+  const Index kept = step.result.rank(), start = source.walk(first, 0, kept),
+              terms = source.count(kept, source.rank());
   float* const values = scratch();
   for (Index term = 0; term < terms; ++term) {
     void* const data = context.address(source, start + source.walk(term, kept, source.rank()));
@@ -102,7 +109,8 @@ void softmax_row(const Row& source, const Row& result, Index length, const Conte
 
 }  // namespace
 
-// Up to 8,192 halves sum exactly in double, and longer sums are right to 2^-53, so the order does not show in fp16.
+// Up to 8,192 halves sum exactly in double, and longer sums are right to 2^-53, so the order does not show in
+// fp16.
 void ReduceStep::run(const Context& context) const {
   const Index width = result.shape.back(), groups = pieces(width, kResultsAtOnce);
   const Index group_elements = std::min(width, kResultsAtOnce) * source.count(result.rank(), source.rank());
@@ -114,7 +122,8 @@ void ReduceStep::run(const Context& context) const {
       const Patch destination = Row(result, row, context).piece(column, kResultsAtOnce);
       double results[kResultsAtOnce];
       std::fill_n(results, destination.columns, identity(reduction));
-      (across ? reduce_across : reduce_along)(*this, row * width + column, destination.columns, context, results);
+      (across ? reduce_across : reduce_along)(*this, row * width + column, destination.columns, context,
+                                              results);
       float* const values = scratch();
       for (Index i = 0; i < destination.columns; ++i) values[i] = finished(*this, results[i]);
       context.kernels.scale(values, 1, destination.columns);
@@ -125,12 +134,13 @@ void ReduceStep::run(const Context& context) const {
 
 void SoftmaxStep::run(const Context& context) const {
   const Index length = source.shape.back();
-  parallel_ranges(source.count(0, source.rank() - 1), pieces(kTaskElements, length), [&](Index begin, Index end) {
-    float* const values = scratch();
-    for (Index row = begin; row < end; ++row) {
-      softmax_row(Row(source, row, context), Row(result, row, context), length, context, values);
-    }
-  });
+  parallel_ranges(
+      source.count(0, source.rank() - 1), pieces(kTaskElements, length), [&](Index begin, Index end) {
+        float* const values = scratch();
+        for (Index row = begin; row < end; ++row) {
+          softmax_row(Row(source, row, context), Row(result, row, context), length, context, values);
+        }
+      });
 }
 
 }  // namespace ane_train::emulator

@@ -59,7 +59,8 @@ constexpr Index kTaskElements = 1 << 14;
 
 constexpr Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 
-// Element-wise instructions over operands of one shape. A block of elements goes through all of them in the cache.
+// Element-wise instructions over operands of one shape. A block of elements goes through all of them in the
+// cache.
 struct MapStep {
   static constexpr std::size_t kRegisters = 64;
 

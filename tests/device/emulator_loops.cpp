@@ -1,4 +1,5 @@
-// Runs every kind of step with the processor's fastest loops and with the portable ones, and compares the bits.
+// Runs every kind of step with the processor's fastest loops and with the portable ones, and compares the
+// bits.
 #include <cstdio>
 #include <random>
 
@@ -29,9 +30,11 @@ Operand matrix(std::size_t buffer, Index rows, Index columns, bool transposed = 
 template <class Step>
 Halves run(const Kernels& kernels, const Step& step, Halves x, Halves y, Arithmetic arithmetic) {
   Halves result(kElements);
-  Plan plan({0, 2 * kElements, 2 * kElements, 2 * kElements}, {true, false, false, true}, arithmetic, kernels);
+  Plan plan({0, 2 * kElements, 2 * kElements, 2 * kElements}, {true, false, false, true}, arithmetic,
+            kernels);
   plan.add(step);
-  std::byte* buffers[] = {nullptr, reinterpret_cast<std::byte*>(x.data()), reinterpret_cast<std::byte*>(y.data()),
+  std::byte* buffers[] = {nullptr, reinterpret_cast<std::byte*>(x.data()),
+                          reinterpret_cast<std::byte*>(y.data()),
                           reinterpret_cast<std::byte*>(result.data())};
   Arena arena;
   plan.run(arena, buffers);
@@ -42,7 +45,8 @@ int failures = 0, comparisons = 0;
 
 // The polynomial of exp is fused on some processors and not on others, which can move a result by one step.
 template <class Step>
-void compare(const Step& step, const Halves& x, const Halves& y, int steps_allowed, Arithmetic arithmetic = kKeepsProducts) {
+void compare(const Step& step, const Halves& x, const Halves& y, int steps_allowed,
+             Arithmetic arithmetic = kKeepsProducts) {
   const Halves fast = run(*available_kernels().front(), step, x, y, arithmetic);
   const Halves portable = run(portable_kernels, step, x, y, arithmetic);
   ++comparisons;
@@ -66,14 +70,16 @@ void compare_maps() {
                            {Kind::load, 1, 1, {}, {}},
                            {Kind::apply, 2, 0, opcode, {0, 1, 1}},
                            {Kind::store, 2, 2, {}, {}}}};
-    compare(step, every_half, normal(8), opcode == Opcode::exp || opcode == Opcode::sigmoid || opcode == Opcode::silu);
+    compare(step, every_half, normal(8),
+            opcode == Opcode::exp || opcode == Opcode::sigmoid || opcode == Opcode::silu);
   }
 }
 
 void compare_matmuls() {
   for (const float deviation : {0.01f, 1.0f, 30.0f}) {
     for (int flags = 0; flags < 8; ++flags) {
-      const MatmulStep step = {matrix(1, 55, 301, flags & 1), matrix(2, 301, 43, flags & 2), matrix(3, 55, 43)};
+      const MatmulStep step = {matrix(1, 55, 301, flags & 1), matrix(2, 301, 43, flags & 2),
+                               matrix(3, 55, 43)};
       compare(step, normal(deviation), normal(deviation), 0, flags & 4 ? kDropsProducts : kKeepsProducts);
     }
   }
@@ -83,7 +89,8 @@ void compare_rows() {
   for (const bool transposed : {false, true}) {
     compare(SoftmaxStep{matrix(1, 70, 131, transposed), matrix(3, 70, 131)}, normal(3), normal(1), 1);
     for (const Reduction reduction : {Reduction::sum, Reduction::mean, Reduction::max}) {
-      compare(ReduceStep{reduction, matrix(1, 70, 131, transposed), {3, Element::fp16, 0, {70}, {1}}}, normal(3), normal(1), 0);
+      compare(ReduceStep{reduction, matrix(1, 70, 131, transposed), {3, Element::fp16, 0, {70}, {1}}},
+              normal(3), normal(1), 0);
     }
   }
 }

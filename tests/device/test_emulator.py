@@ -116,6 +116,15 @@ def test_loaded_programs_are_capped(device):
     assert (device.compile(mil.build(scaling(0.5)), strict=False)(x=np.ones(PORT.shape))["y"] == 0.5).all()
 
 
+def test_a_tensor_beyond_the_address_window_is_refused(device):
+    g = mil.Graph()
+    huge = g.tile(g.input("x", (1, 1, 1, 32)), (1, 60000, 60000, 1000))
+    g.output("y", g.reduce_sum(huge, [1, 2]))
+    with pytest.raises(DeviceError, match="main has a tensor of over 4 GiB"):
+        device.compile(mil.build(g))
+    assert device.loaded_programs == 0
+
+
 def test_live_surfaces_stay_level(device, program):
     request = program.bind({"x": device.surface(192)}, {"y": device.surface(192)})
     for _ in range(20):

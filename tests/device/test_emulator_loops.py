@@ -38,7 +38,7 @@ def build_and_run(folder, compiler, flags, runner=()):
 
 
 def test_neon_gives_the_bits_of_the_portable_loops(tmp_path):
-    output = build_and_run(tmp_path, "aarch64-linux-gnu-g++", ["-O3", "-static"], ["qemu-aarch64"])
+    output = build_and_run(tmp_path, "aarch64-linux-gnu-g++", ["-O2", "-static"], ["qemu-aarch64"])
     assert output.startswith("neon: 0 of ")
 
 

@@ -13,6 +13,9 @@ from ane_train.device.emulator.lowering import lower
 from ane_train.device.emulator.plan import Plan
 from ane_train.errors import DeviceError, Error
 
+LARGEST_TENSOR = 4 << 30
+"""In bytes. The hardware maps a program into an address window of about this size."""
+
 
 class Emulator(base.Device):
     """Runs MIL on the CPU with one chip's arithmetic.
@@ -88,15 +91,14 @@ class EmulatorProgram(base.Program):
         super().__init__(device, source, module, label)
         chip = device.chip
         arithmetic = native.Arithmetic(chip.min_product, chip.matmul_limit, chip.matmul_overflow == "zero")
-        self.plans = {
-            name: Plan(
-                lower(function, source.blobs, chip, device.shortcuts),
-                list(function.outputs),
-                arithmetic,
-                device.instruction_set,
-            )
-            for name, function in module.functions.items()
-        }
+        self.plans: dict[str, Plan] = {}
+        for name, function in module.functions.items():
+            if any(declared.nbytes > LARGEST_TENSOR for declared in function.types.values()):
+                raise DeviceError(
+                    f"cannot load {label}: {name} has a tensor of over {LARGEST_TENSOR >> 30} GiB"
+                )
+            steps = lower(function, source.blobs, chip, device.shortcuts)
+            self.plans[name] = Plan(steps, list(function.outputs), arithmetic, device.instruction_set)
         needed = max(plan.arena_bytes for plan in self.plans.values())
         try:
             device._arena.reserve(needed)

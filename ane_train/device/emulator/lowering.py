@@ -39,9 +39,14 @@ class _Lowering:
             results = self._split(op, *operands) if op.kind == "split" else [self._lower(op, operands)]
             for name, result in zip(op.outputs, results, strict=True):
                 if name in self.homes:
-                    self.schedule.copy(result, self.homes[name])
+                    result = self._settled(result, self.homes[name])
                 self.tensors[name] = self._kept(result)
         return self.schedule.steps
+
+    def _settled(self, tensor: Tensor, home: View) -> Tensor:
+        """Later ops read a view from its home, and a chain's value from the chain."""
+        self.schedule.copy(tensor, home)
+        return home if self.shortcuts and isinstance(tensor, View) else tensor
 
     def _kept(self, tensor: Tensor) -> Tensor:
         return tensor if self.shortcuts else self.schedule.copy(tensor, temporary(tensor.dtype, tensor.shape))

@@ -1,4 +1,5 @@
-// What the vector code needs. It comes before any target pragma, so that shared inline functions stay portable.
+// What the vector code needs. It comes before any target pragma, so that shared inline functions stay
+// portable.
 #pragma once
 
 #include <algorithm>

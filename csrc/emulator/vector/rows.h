@@ -1,5 +1,5 @@
-// Loads, stores and element-wise loops. An instruction set includes this inside its own namespace, after it has
-// defined kLanes, Floats, Ints, splat, lesser, greater, widen, narrow and nearest_half.
+// Loads, stores and element-wise loops. An instruction set includes this inside its own namespace, after it
+// has defined kLanes, Floats, Ints, splat, lesser, greater, widen, narrow and nearest_half.
 
 // Through memcpy, g++ would move a tile's sums by way of the stack.
 struct __attribute__((packed, may_alias)) Unaligned {
@@ -18,9 +18,9 @@ ANE_TRAIN_INLINE Floats infinity_like(Floats x) { return Floats((Ints(x) & ~0x7f
 
 ANE_TRAIN_INLINE Floats as_input(Floats x) { return lesser(x, splat(kInfinity)) + 0.0f; }
 
-// Makes IEEE's conversion round as the hardware does. The comparison turns NaN, and what would become -0, into 0.
-// Setting a float's last bit moves an exact tie away from zero and changes no other rounding; the clamp keeps
-// that bit from turning an infinity into a NaN.
+// Makes IEEE's conversion round as the hardware does. The comparison turns NaN, and what would become -0,
+// into 0. Setting a float's last bit moves an exact tie away from zero and changes no other rounding; the
+// clamp keeps that bit from turning an infinity into a NaN.
 ANE_TRAIN_INLINE Floats ready_to_narrow(Floats x) {
   const Floats finite = greater(lesser(x, splat(65536.0f)), splat(-65536.0f));
   return keep_where(magnitude(x) >= 0x1p-25f, Floats(Ints(finite) | 1));
@@ -102,15 +102,14 @@ void store(const float* from, const Patch& to) {
   for (Index row = 0; row < to.rows; ++row, from += count) {
     const Index start = row * to.row_stride;
     switch (to.element) {
-      case Element::fp16:
-        store_halves(from, static_cast<Half*>(to.data) + start, stride, count);
-        break;
+      case Element::fp16: store_halves(from, static_cast<Half*>(to.data) + start, stride, count); break;
       case Element::fp32:
         for (Index i = 0; i < count; ++i) static_cast<float*>(to.data)[start + i * stride] = from[i];
         break;
       case Element::int8:
         for (Index i = 0; i < count; ++i) {
-          static_cast<std::int8_t*>(to.data)[start + i * stride] = std::int8_t(std::clamp(from[i], -128.0f, 127.0f));
+          static_cast<std::int8_t*>(to.data)[start + i * stride] =
+              std::int8_t(std::clamp(from[i], -128.0f, 127.0f));
         }
         break;
     }
@@ -169,10 +168,31 @@ void apply(Opcode opcode, const float* a, const float* b, const float* c, float*
 #define CASE(name) \
   case Opcode::name: return apply_each<Opcode::name>(a, b, c, result, count)
   switch (opcode) {
-    CASE(add); CASE(sub); CASE(mul); CASE(real_div); CASE(maximum); CASE(minimum); CASE(pow);
-    CASE(less); CASE(less_equal); CASE(equal); CASE(not_equal); CASE(select);
-    CASE(abs); CASE(exp); CASE(sqrt); CASE(tanh); CASE(sigmoid); CASE(silu);
-    CASE(rsqrt); CASE(log); CASE(inverse); CASE(round); CASE(quantize); CASE(dequantize); CASE(overflow_beyond);
+    CASE(add);
+    CASE(sub);
+    CASE(mul);
+    CASE(real_div);
+    CASE(maximum);
+    CASE(minimum);
+    CASE(pow);
+    CASE(less);
+    CASE(less_equal);
+    CASE(equal);
+    CASE(not_equal);
+    CASE(select);
+    CASE(abs);
+    CASE(exp);
+    CASE(sqrt);
+    CASE(tanh);
+    CASE(sigmoid);
+    CASE(silu);
+    CASE(rsqrt);
+    CASE(log);
+    CASE(inverse);
+    CASE(round);
+    CASE(quantize);
+    CASE(dequantize);
+    CASE(overflow_beyond);
   }
 #undef CASE
 }

@@ -1,7 +1,7 @@
 // The loops of matmul. Included after rows.h, with kTileRows, kTileVectors and widen_eight defined.
 //
-// A product of two halves is exact in fp32, and each sum takes its products in order. So the bits depend neither on
-// the tiling nor on whether the multiply and the add are fused.
+// A product of two halves is exact in fp32, and each sum takes its products in order. So the bits depend
+// neither on the tiling nor on whether the multiply and the add are fused.
 
 constexpr Index kTileColumns = kTileVectors * kLanes;
 
@@ -94,7 +94,8 @@ void pack(const Patch& operand, float* panels, float* norms) {
     for (Index panel = 0; panel < count; ++panel) {
       for (Index row = 0; row < width; row += 8) {
         float* const to = panels + panel * panel_floats(width) + row;
-        for (Index step = start; step < end; step += 8) pack_block<width>(from, panel * width + row, step, to + step * width);
+        for (Index step = start; step < end; step += 8)
+          pack_block<width>(from, panel * width + row, step, to + step * width);
       }
     }
   }
@@ -134,7 +135,8 @@ ANE_TRAIN_INLINE void multiply_rows(const Tile& tile, Index first_row, const Ari
           // The comparison also drops the NaN of 0 * inf.
           const Floats product = care == Care::everything ? as_input(a) * as_input(b) : a * b;
           sum += keep_where(magnitude(product) >= smallest, product);
-          if constexpr (care == Care::everything) sum = magnitude(sum) >= overflowing ? infinity_like(sum) : sum;
+          if constexpr (care == Care::everything)
+            sum = magnitude(sum) >= overflowing ? infinity_like(sum) : sum;
         }
       }
     }
@@ -146,7 +148,8 @@ ANE_TRAIN_INLINE void multiply_rows(const Tile& tile, Index first_row, const Ari
 // Half a tile at a time leaves registers for the checks.
 template <Care care>
 void multiply_with_care(const Tile& tile, const Arithmetic& arithmetic) {
-  for (Index row = 0; row < kTileRows; row += kTileRows / 2) multiply_rows<care, kTileRows / 2>(tile, row, arithmetic);
+  for (Index row = 0; row < kTileRows; row += kTileRows / 2)
+    multiply_rows<care, kTileRows / 2>(tile, row, arithmetic);
 }
 
 void multiply(const Tile& tile, const Arithmetic& arithmetic) {
@@ -170,7 +173,12 @@ void finish_tile(float* sums, const Patch& to, const Arithmetic& arithmetic) {
 }
 
 constexpr Kernels kKernels = {
-    kName, load, store, apply, scale, largest, total, exp_of_difference,
-    kTileRows, kTileColumns, pack<kTileRows>, pack<kTileColumns>,
-    multiply, multiply_with_care<Care::everything>, finish_tile,
+    kName,           load,
+    store,           apply,
+    scale,           largest,
+    total,           exp_of_difference,
+    kTileRows,       kTileColumns,
+    pack<kTileRows>, pack<kTileColumns>,
+    multiply,        multiply_with_care<Care::everything>,
+    finish_tile,
 };
