@@ -80,8 +80,9 @@ def recognise(path: Path) -> Input:
         return Input(path, Kind.TOKENS)
     if b"\0" in head and not byte_order_mark(head):
         problem = Error if suffix in (".txt", *_JSON_SUFFIXES) else NotDataError
+        line = head.count(b"\n", 0, head.index(b"\0")) + 1
         raise problem(
-            f"{path} has zero bytes, so it is binary, or UTF-16 with no byte-order mark; "
+            f"{path}, line {line}: a zero byte, so the file is binary, or UTF-16 with no byte-order mark; "
             "save text as UTF-8, and give a file of uint16 token ids a name that ends in .bin"
         )
     start = next((text for block in read_text(path) if (text := block.lstrip())), "")
