@@ -63,10 +63,21 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
 
 
 def checked_tokenizer(content: bytes) -> bytes:
-    parse_object(content)  # for the line of a syntax error
+    _check_merge_prefixes(parse_object(content).get("model"))
     content = as_utf8(content)
     load_tokenizer({TOKENIZER: content})
     return content
+
+
+def _check_merge_prefixes(model: object) -> None:
+    """The library cuts this prefix off unchecked, and a cut inside a character can end the process."""
+    if not isinstance(model, dict) or not isinstance(model.get("merges"), list):
+        return
+    prefix = model.get("continuing_subword_prefix")
+    for index, merge in enumerate(model["merges"] if prefix else []):
+        pair = merge.split(" ") if isinstance(merge, str) else merge
+        if not (isinstance(pair, list) and pair and str(pair[-1]).startswith(str(prefix))):
+            raise Error(f"not a usable tokenizer: merge {index} lacks the continuing_subword_prefix")
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:

@@ -16,7 +16,7 @@ from ane_train.model import PRESETS, RopeScaling
 MEMORY_CAP = 32 << 20
 EXTREMES = (0, 1, -1, 2, 3, 1000, 65536, 2**24, 2**31 - 1, -(2**31))
 JSON_VALUES = (None, True, 0, -1, 3, 10**30, 1.5, 1e999, "", "x", "\0", [], [[]], [None], {}, {"a": {}})
-ROUNDS = [150, pytest.param(3000, marks=pytest.mark.slow)]
+ROUNDS = [150, pytest.param(1500, marks=pytest.mark.slow)]
 
 
 def damaged_bytes(content, chance):

@@ -116,6 +116,7 @@ def test_a_byte_level_tokenizer_is_exported_for_printing_with_a_notice(tmp_path,
         ("tokenizer.model", b"IQ== 0\nIg== 1\n", "not a SentencePiece model"),
         ("tokenizer.json", b'{"model": {},\n}', "line 2"),
         ("tokenizer.json", b'{"model": {}}', "not a usable tokenizer"),
+        ("tokenizer.json", b'{"model": {"continuing_subword_prefix": "x", "merges": ["a b"]}}', "merge 0"),
         ("vocab.json", b'{"a": 0}', "not a usable tokenizer"),
     ],
 )
