@@ -18,8 +18,9 @@ class Folder:
 
     @classmethod
     def on_disk(cls, root: Path, name: str | None = None) -> "Folder":
+        root = Path(os.path.abspath(root))
         with reading(root):
-            return cls(name or os.path.abspath(root), set(os.listdir(root)), root)
+            return cls(name or str(root), set(os.listdir(root)), root)
 
     @classmethod
     def on_hub(cls, repository: str) -> "Folder":
