@@ -5,11 +5,11 @@
 #ifdef __cplusplus
 extern "C"
 #endif
-id ane_catch_exception(void (*body)(void*), void* context) {
-    @try {
-        body(context);
-    } @catch (id exception) {
-        return exception;
-    }
-    return nil;
+    id ane_catch_exception(void (*body)(void*), void* context) {
+  @try {
+    body(context);
+  } @catch (id exception) {
+    return exception;
+  }
+  return nil;
 }

@@ -17,18 +17,18 @@ namespace ane {
 
 // Reaches Python as a DeviceError.
 struct Failure : std::runtime_error {
-    using std::runtime_error::runtime_error;
+  using std::runtime_error::runtime_error;
 };
 
 template <class Result = id, class... Arguments>
 Result send(id receiver, const char* name, Arguments... arguments) {
-    SEL selector = sel_registerName(name);
+  SEL selector = sel_registerName(name);
 #ifdef __APPLE__
-    auto entry = reinterpret_cast<void (*)()>(objc_msgSend);
+  auto entry = reinterpret_cast<void (*)()>(objc_msgSend);
 #else
-    auto entry = reinterpret_cast<void (*)()>(objc_msg_lookup(receiver, selector));
+  auto entry = reinterpret_cast<void (*)()>(objc_msg_lookup(receiver, selector));
 #endif
-    return reinterpret_cast<Result (*)(id, SEL, Arguments...)>(entry)(receiver, selector, arguments...);
+  return reinterpret_cast<Result (*)(id, SEL, Arguments...)>(entry)(receiver, selector, arguments...);
 }
 
 // Runs `body` inside an autorelease pool, and turns an NSException into a Failure that names `step`.
@@ -48,17 +48,17 @@ void require(BOOL succeeded, id error, const char* step);
 
 // Keeps an object alive beyond its pool.
 class Strong {
-public:
-    Strong() = default;
-    Strong(const Strong&) = delete;
-    Strong& operator=(const Strong&) = delete;
-    ~Strong();
+ public:
+  Strong() = default;
+  Strong(const Strong&) = delete;
+  Strong& operator=(const Strong&) = delete;
+  ~Strong();
 
-    void hold(id object);
-    id get() const { return object_; }
+  void hold(id object);
+  id get() const { return object_; }
 
-private:
-    id object_ = nil;
+ private:
+  id object_ = nil;
 };
 
 // These give autoreleased objects, never nil.
@@ -74,14 +74,14 @@ std::string text_of(id object);
 // A copy of a tree of Foundation objects.
 struct Value;
 struct List {
-    std::vector<Value> items;
+  std::vector<Value> items;
 };
 struct Table {
-    std::vector<std::string> keys;
-    std::vector<Value> values;
+  std::vector<std::string> keys;
+  std::vector<Value> values;
 };
 struct Value {
-    std::variant<std::monostate, int64_t, double, std::string, List, Table> content;
+  std::variant<std::monostate, int64_t, double, std::string, List, Table> content;
 };
 
 Value value_of(id object, int depth = 0);

@@ -9,33 +9,33 @@
 namespace ane {
 
 struct Signature {
-    const char* feature;  // what stops working without it
-    const char* owner;
-    const char* selector;  // with + for a class method, - for an instance method
-    std::string encoding;
+  const char* feature;  // what stops working without it
+  const char* owner;
+  const char* selector;  // with + for a class method, - for an instance method
+  std::string encoding;
 };
 
 inline std::vector<Signature>& signatures() {
-    static std::vector<Signature> all;
-    return all;
+  static std::vector<Signature> all;
+  return all;
 }
 
 template <class Type>
 constexpr const char* encoding_of() {
-    if constexpr (std::is_void_v<Type>)
-        return "v";
-    else if constexpr (std::is_same_v<Type, BOOL>)
-        return "B";
-    else if constexpr (std::is_same_v<Type, unsigned>)
-        return "I";
-    else if constexpr (std::is_same_v<Type, id>)
-        return "@";
-    else if constexpr (std::is_same_v<Type, id*>)
-        return "^@";
-    else {
-        static_assert(std::is_same_v<Type, void*>);
-        return "^v";
-    }
+  if constexpr (std::is_void_v<Type>)
+    return "v";
+  else if constexpr (std::is_same_v<Type, BOOL>)
+    return "B";
+  else if constexpr (std::is_same_v<Type, unsigned>)
+    return "I";
+  else if constexpr (std::is_same_v<Type, id>)
+    return "@";
+  else if constexpr (std::is_same_v<Type, id*>)
+    return "^@";
+  else {
+    static_assert(std::is_same_v<Type, void*>);
+    return "^v";
+  }
 }
 
 template <class Function>
@@ -43,22 +43,20 @@ class PrivateMethod;
 
 template <class Result, class... Arguments>
 class PrivateMethod<Result(Arguments...)> {
-public:
-    PrivateMethod(const char* feature, const char* owner, const char* selector)
-        : owner_(owner), name_(selector + 1) {
-        std::string encoding = std::string(encoding_of<Result>()) + "@:";
-        (encoding.append(encoding_of<Arguments>()), ...);
-        signatures().push_back({feature, owner, selector, encoding});
-    }
+ public:
+  PrivateMethod(const char* feature, const char* owner, const char* selector)
+      : owner_(owner), name_(selector + 1) {
+    std::string encoding = std::string(encoding_of<Result>()) + "@:";
+    (encoding.append(encoding_of<Arguments>()), ...);
+    signatures().push_back({feature, owner, selector, encoding});
+  }
 
-    Result on(id receiver, Arguments... arguments) const {
-        return send<Result>(receiver, name_, arguments...);
-    }
-    Result on_class(Arguments... arguments) const { return on(class_named(owner_), arguments...); }
+  Result on(id receiver, Arguments... arguments) const { return send<Result>(receiver, name_, arguments...); }
+  Result on_class(Arguments... arguments) const { return on(class_named(owner_), arguments...); }
 
-private:
-    const char* owner_;
-    const char* name_;
+ private:
+  const char* owner_;
+  const char* name_;
 };
 
 namespace method {

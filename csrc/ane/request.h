@@ -15,25 +15,25 @@ namespace ane {
 using Binding = std::pair<std::shared_ptr<Surface>, unsigned>;
 
 class Request : public std::enable_shared_from_this<Request> {
-public:
-    Request(std::shared_ptr<Model> model, std::vector<Binding> inputs, std::vector<Binding> outputs,
-            unsigned procedure);
+ public:
+  Request(std::shared_ptr<Model> model, std::vector<Binding> inputs, std::vector<Binding> outputs,
+          unsigned procedure);
 
-    // Comes after everything that was started. Different requests may run on several threads at once.
-    void run(unsigned qos);
-    void start(unsigned qos);
-    void wait();
+  // Comes after everything that was started. Different requests may run on several threads at once.
+  void run(unsigned qos);
+  void start(unsigned qos);
+  void wait();
 
-private:
-    void evaluate(unsigned qos);
+ private:
+  void evaluate(unsigned qos);
 
-    std::shared_ptr<Model> model_;
-    std::vector<Binding> inputs_, outputs_;
-    Strong request_;
-    std::mutex evaluating_;  // nothing shows that the framework can take one request from two threads
-    std::mutex reporting_;
-    std::exception_ptr failure_;
-    std::atomic<uint64_t> ticket_{0};
+  std::shared_ptr<Model> model_;
+  std::vector<Binding> inputs_, outputs_;
+  Strong request_;
+  std::mutex evaluating_;  // nothing shows that the framework can take one request from two threads
+  std::mutex reporting_;
+  std::exception_ptr failure_;
+  std::atomic<uint64_t> ticket_{0};
 };
 
 // Returns when every evaluation that was started is over.

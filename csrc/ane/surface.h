@@ -8,24 +8,24 @@
 namespace ane {
 
 class Surface {
-public:
-    explicit Surface(size_t bytes);
+ public:
+  explicit Surface(size_t bytes);
 
-    void lock(bool write);
-    void unlock(bool write);
+  void lock(bool write);
+  void unlock(bool write);
 
-    void* reference() const { return reference_.get(); }
-    uint8_t* data() const { return data_; }
-    size_t size() const { return size_; }
+  void* reference() const { return reference_.get(); }
+  uint8_t* data() const { return data_; }
+  size_t size() const { return size_; }
 
-private:
-    struct Release {
-        void operator()(void* reference) const;
-    };
+ private:
+  struct Release {
+    void operator()(void* reference) const;
+  };
 
-    std::unique_ptr<void, Release> reference_;
-    uint8_t* data_ = nullptr;
-    size_t size_;
+  std::unique_ptr<void, Release> reference_;
+  uint8_t* data_ = nullptr;
+  size_t size_;
 };
 
 }  // namespace ane

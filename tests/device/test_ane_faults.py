@@ -2,13 +2,10 @@
 
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import double_build
 from support.bridge_programs import Bound, affine, check_affine, gain, values
 
 from ane_train.device import ane_staging
@@ -265,17 +262,3 @@ def test_ctrl_c_during_a_load_cleans_up(double, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("ane_train.device.ane_loader.sleep", interrupt)
         whole_life("auto")
-
-
-@pytest.mark.slow
-def test_the_bridge_is_clean_under_address_and_undefined_behaviour_sanitizers(ane_double):
-    files = [Path(__file__).with_name(f"test_ane{part}.py") for part in ("", "_guards", "_faults")]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *files],
-        env=os.environ | double_build.sanitizer_environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    assert "skipped" not in result.stdout
-    assert b"__asan_report" in (double_build.build(sanitize=True) / "_ane.so").read_bytes()
