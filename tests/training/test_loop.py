@@ -249,7 +249,8 @@ def test_a_rank_takes_its_own_rows_writes_nothing_and_stops_with_the_others(text
             others_stop = array.shape == (1,) and len(batches) == 2 and trainer.steps_done == 2
             return np.maximum(array, loop.STOPS.index("interrupted") * others_stop)
 
-    batches, trainer = [], make_trainer(batch_size=2, ranks=SecondOfThree())
+    batches = []
+    trainer = make_trainer(batch_size=2, ranks=SecondOfThree())
     step = trainer.step
     monkeypatch.setattr(trainer, "step", lambda tokens, mask: batches.append(tokens) or step(tokens, mask))
     history = trainer.fit(text, out="run")
