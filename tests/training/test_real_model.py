@@ -1,0 +1,88 @@
+"""SmolLM2-135M, downloaded by name, on Shakespeare. Run with -m slow -s to see the figures."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.gradients import reference_loss, reference_loss_and_grads, relative_errors
+
+import ane_train
+from ane_train.data import Tokenizer, open_dataset
+
+pytestmark = pytest.mark.slow
+NAME = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture(scope="module")
+def shakespeare():
+    path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "tinyshakespeare.txt"
+    if not path.exists():
+        pytest.skip("set ANE_TRAIN_TEST_DATA to a folder that holds tinyshakespeare.txt")
+    return path
+
+
+@pytest.fixture(scope="module")
+def expected(shakespeare):
+    ids = transformers.AutoTokenizer.from_pretrained(NAME)(shakespeare.read_text()[:3000]).input_ids
+    tokens = np.array([ids[:257]])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    return tokens, *reference_loss_and_grads(reference, tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "median", "worst"),
+    [
+        ({"chip": "m4"}, 0.01, 0.08),
+        ({"chip": "m4", "plan": "classic", "weights": "packed"}, 0.01, 0.08),
+        ({"chip": "m4", "weights": "baked"}, 0.01, 0.08),
+        ({"chip": "m1"}, 0.02, 0.15),
+        ({"chip": "m1", "plan": "classic", "weights": "packed"}, 0.02, 0.15),
+        ({"chip": "m1", "dw_share": 1.0, "classifier_share": 1.0}, 0.02, 0.15),
+    ],
+    ids=str,
+)
+def test_gradients_match_transformers(options, median, worst, expected):
+    tokens, expected_loss, expected_grads = expected
+    with ane_train.Trainer(ane_train.load(NAME), device="emulator", **options) as trainer:
+        loss, grads = trainer.loss_and_grads(tokens)
+    errors = list(relative_errors(grads, expected_grads).values())
+    print(
+        f"\n{options}: loss {loss - expected_loss:+.1e}, median {np.median(errors):.2%}, worst {max(errors):.2%}"
+    )
+    assert loss == pytest.approx(expected_loss, abs=2e-3)
+    assert np.median(errors) < median
+    assert max(errors) < worst
+
+
+def command(*arguments):
+    subprocess.run([sys.executable, "-m", "ane_train", *map(str, arguments)], check=True)
+
+
+@pytest.mark.parametrize("flags", [["--lora-rank", 8], []], ids=["lora", "full"])
+def test_fine_tuning_lowers_the_held_out_loss_and_transformers_agrees(flags, shakespeare, tmp_path):
+    run, export = tmp_path / "run", tmp_path / "export"
+    schedule = ["--steps", 24, "--accum", 2, "--warmup", 4, "--eval-batches", 4, "--device", "emulator"]
+    command("train", "--model", NAME, "--data", shakespeare, "--out", run, *schedule, *flags)
+    command("export", run, "--to", export)
+    report = json.loads((run / "report.json").read_text())
+
+    exported = transformers.AutoModelForCausalLM.from_pretrained(export, dtype=torch.float32)
+    tokenizer = Tokenizer(ane_train.load(export).tokenizer_files)
+    dataset = open_dataset(
+        [str(shakespeare)], tokenizer=tokenizer, vocab_size=exported.config.vocab_size, seq_len=256, seed=42
+    )
+    with torch.no_grad():
+        theirs = np.mean(
+            [reference_loss(exported, b.tokens, b.mask) for b in dataset.validation_batches(1, 4)]
+        )
+    print(
+        f"\n{flags}: {report['initial_val_loss']:.4f} -> {report['val_loss']:.4f}; transformers {theirs:.4f}"
+    )
+    assert report["val_loss"] < report["initial_val_loss"] - 0.02
+    assert theirs == pytest.approx(report["val_loss"], abs=0.01)
