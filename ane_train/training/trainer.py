@@ -51,6 +51,7 @@ class _Accumulation:
     steps: int = 0
     targets: int = 0
     trusted: bool = True
+    first_levels: dict[str, Any] | None = None
 
 
 class Trainer:
@@ -123,6 +124,8 @@ class Trainer:
         self._engine.prepare()
         step, group = self.steps_done + 1, self._group
         closes = group.steps + 1 >= self.options.accum or step == self.options.steps
+        if not group.steps or group.first_levels is None:
+            group.first_levels = self._engine.levels_to_json()
         try:
             loss, count, trusted = self._accumulate(batch, closes)
         except CompileBudgetError:
@@ -130,6 +133,7 @@ class Trainer:
         except BaseException:
             self.steps_done -= group.steps
             self._reset_group(clear=True)
+            self._engine.restore_levels(group.first_levels)
             raise
         self.steps_done = step
         group.steps, group.targets, group.trusted = (

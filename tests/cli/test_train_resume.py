@@ -159,7 +159,4 @@ def test_a_device_fault_saves_the_last_update_and_stops(shop, refusal, monkeypat
         message = refusal(shop.flags("run"))
     assert "went away" in message and "saved at step 6" in message
     assert runs.saved_steps(shop.root / "run") == [6]
-    # The loss scale has seen the lost step, so the rounding may differ from here on.
-    for record, expected in zip(runs.metrics(shop.resume("run")), runs.metrics(unbroken), strict=True):
-        assert (record["step"], record["tokens"]) == (expected["step"], expected["tokens"])
-        assert record["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+    runs.assert_same_training(shop.resume("run"), unbroken)

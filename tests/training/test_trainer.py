@@ -264,7 +264,7 @@ def test_a_lasting_fault_goes_back_to_the_last_update(folder):
         faulty.step(BATCHES[3])
     assert faulty.steps_done == 2
     assert np.array_equal(weights_of(faulty), before)
-    assert [faulty.step(tokens) for tokens in BATCHES[2:6]] == pytest.approx(expected[2:], abs=1e-3)
+    assert [faulty.step(tokens) for tokens in BATCHES[2:6]] == expected[2:]
 
 
 def test_weights_that_have_diverged_are_an_error(folder):
