@@ -7,6 +7,7 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.kernels.decode import CACHED
 from ane_train.runtime import Region
+from ane_train.runtime.forward import TAP_LIMITS
 from ane_train.runtime.workspace import Workspace
 
 
@@ -28,14 +29,16 @@ class KVCache:
                 with region.surface.locked(write=True):
                     region.values.fill(0)
 
-    def copy_chunk(self, layer: int, count: int) -> None:
-        """Takes the first `count` keys and values that the device has just made."""
-        for name, made in self._made[layer].items():
-            self._next(layer, name, count).copy_from(made.crop(len(made.values), count))
+    def copy_chunk(self, layer: int, count: int) -> bool:
+        """Takes the first `count` keys and values that the device just made, and says if they fit."""
+        return all(
+            self._next(layer, name, count).copy_from(made.crop(len(made.values), count)) < TAP_LIMITS[name]
+            for name, made in self._made[layer].items()
+        )
 
     def write(self, layer: int, name: str, values: np.ndarray) -> None:
         """Takes fp32 keys or values that were made elsewhere."""
-        if self._next(layer, name, values.shape[1]).write(values) == np.inf:
+        if self._next(layer, name, values.shape[1]).write(values) >= TAP_LIMITS[name]:
             raise overflow(layer)
 
     def _next(self, layer: int, name: str, count: int) -> Region:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,14 +13,17 @@ from ane_train import native
 from ane_train.device import Device
 from ane_train.errors import Error
 from ane_train.inference.cache import KVCache, overflow
-from ane_train.kernels import Kernel, Recipe
-from ane_train.kernels.decode import CACHED, DecodePlan, position_inputs
+from ane_train.kernels import ATTENTION, FFN, Kernel, Recipe
+from ane_train.kernels.decode import DecodePlan, position_inputs
 from ane_train.kernels.recipe import ALIGNMENT
 from ane_train.model import Model
 from ane_train.runtime import Counters, Dispatcher, ForwardPass, Pipeline, Region, Schedule, output_gains
+from ane_train.runtime.forward import block_site
 from ane_train.runtime.levels import ALARM
+from ane_train.training.choices import choose, make_recipe
 from ane_train.training.classifier import classifier_name
 from ane_train.training.engine import FIRST_SLACK, MOST_TRIES
+from ane_train.training.options import Options
 
 CHUNK = ALIGNMENT
 """Columns in every pass. It is the narrowest that a port may be, so one new token costs no less."""
@@ -33,18 +37,20 @@ def capacity_for(length: int) -> int:
     return max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
 
 
-def decode_plan(recipe: Recipe, length: int) -> DecodePlan:
+def _decode_plan(recipe: Recipe, length: int) -> DecodePlan:
     """Norms stay on the host: it has to write the chunk anyway, and there they suit every model."""
-    recipe = dataclasses.replace(
-        recipe,
-        batch_size=1,
-        seq_len=CHUNK,
-        backward=False,
-        norm_on_device=False,
-        dw_share=0.0,
-        classifier_share=0.0,
-    )
-    return DecodePlan(recipe, capacity_for(length))
+    return DecodePlan(dataclasses.replace(recipe, norm_on_device=False), capacity_for(length))
+
+
+def choose_plan(model: Model, options: Options, device: Device, length: int) -> DecodePlan:
+    """Settles each `auto` as training does: on a Neural Engine, by the self-test and by timing."""
+    options = options.replace(batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0)
+
+    def kernels(recipe: Recipe) -> list[Kernel]:
+        return list(_decode_plan(recipe, length).kernels.values())
+
+    chosen = choose(model, options, device, backward=False, kernels=kernels)
+    return _decode_plan(make_recipe(model.config, chosen, backward=False), length)
 
 
 class Decoder:
@@ -62,13 +68,12 @@ class Decoder:
     ) -> None:
         layers = model.config.num_hidden_layers
         self.plan = plan
-        self.pipeline = Pipeline(
-            model, device, plan.kernels.values(), counters, kept=CACHED.values(), budget=budget, lender=lender
-        )
+        self.pipeline = Pipeline(model, device, plan.kernels.values(), counters, budget=budget, lender=lender)
         self.cache = KVCache(self.pipeline.workspace, layers)
         self.gains = output_gains(layers)
         self._first_gains = self.gains.to_json()
         self._largest_outputs = [0.0] * len(self.gains.values)
+        """Of each block, over the sequence so far."""
         self._count = 0
         self._forward = ForwardPass(self.pipeline, plan.recipe, plan.forward, self.gains, self._after_kernel)
         self._position_regions = {
@@ -97,6 +102,10 @@ class Decoder:
         with self.pipeline.counters.timed("classifier"):
             return self._logits()
 
+    def skip(self, length: int, largest_outputs: list[float]) -> None:
+        """Goes on from `length` positions that something else has put in the cache."""
+        self.cache.length, self._largest_outputs = length, largest_outputs
+
     def close(self) -> None:
         self.pipeline.programs.close()
 
@@ -110,9 +119,15 @@ class Decoder:
         if kernel is self.plan.qkv:
             dispatcher.finish()
             schedule.add("staging", partial(self._cache_chunk, layer))
+        elif kernel is self.plan.ffn:
+            # An overflow here reaches M3's output as zeros.
+            hidden, site = self.pipeline.workspace.home("hidden", layer), block_site(layer, FFN)
+            dispatcher.finish()
+            schedule.add("staging", lambda: self.gains.see(site, hidden.peak() / 4), hidden.nbytes)
 
     def _cache_chunk(self, layer: int) -> None:
-        self.cache.copy_chunk(layer, self._count)
+        if not self.cache.copy_chunk(layer, self._count):
+            self.gains.see(block_site(layer, ATTENTION), math.inf)
 
     def _lay_out(self, tokens: Sequence[int]) -> None:
         """Spare columns repeat the last token at its own position, so they hold no values of their own."""
@@ -129,6 +144,10 @@ class Decoder:
         gains = self.gains
         for tries_left in reversed(range(MOST_TRIES)):
             self._forward.run()
+            if gains.overflowed and self.cache.length and tries_left == MOST_TRIES - 1:
+                # What overflowed may hide far larger values, so the search starts from the low first gains.
+                gains.values[:] = map(min, gains.values, self._first_gains["values"])
+                continue
             for site, largest in enumerate(self._largest_outputs):
                 gains.see(site, largest * gains.values[site])
             if not (tries_left and gains.centre(FIRST_SLACK)):

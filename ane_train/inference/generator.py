@@ -13,12 +13,12 @@ from ane_train.data import Tokenizer
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats.sources import Source
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, decode_plan
+from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.sampling import Sampler, checked
 from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
 from ane_train.model import Model
 from ane_train.runtime import Counters
-from ane_train.training.choices import check_combination, make_recipe, with_adapter_of
+from ane_train.training.choices import check_combination, with_adapter_of
 from ane_train.training.options import Options, choice, integer, suggestion
 
 if TYPE_CHECKING:
@@ -112,10 +112,11 @@ class Generator:
         self._requests += 1
         decoder = self._decoder_for(len(ids) + count)
         decoder.reset()
+        self.counters.compiles = self.device.compiles
         # The last token always takes the device's way, which ends in logits.
         if self._prefill and len(ids) > 1:
             with self.counters.timed("prefill"):
-                self._prefill.fill(decoder.cache, decoder.plan.recipe, ids[:-1])
+                self._prefill.fill(decoder, ids[:-1])
             ids = ids[-1:]
         return self._while_current(self._requests, continuation(decoder, ids, count, sampler, self.tokenizer))
 
@@ -149,8 +150,7 @@ class Generator:
     def _decoder_for(self, length: int) -> Decoder:
         if self._decoder is None or self._decoder.plan.capacity < length:
             self._drop_decoder()
-            recipe = make_recipe(self.model.config, self.options, backward=False)
-            plan = decode_plan(recipe, max(length, self._context))
+            plan = choose_plan(self.model, self.options, self.device, max(length, self._context))
             self._decoder = Decoder(self.model, plan, self.device, self.counters)
         return self._decoder
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from ane_train.inference.cache import KVCache
+from ane_train.inference.decoder import Decoder
 from ane_train.kernels import ATTENTION, BLOCKS, FFN, Recipe, Role, attention, decode, ffn, parameter_name
 from ane_train.kernels.norms import residual_norm
 from ane_train.kernels.ports import Operand
@@ -63,31 +63,33 @@ class MlxPrefill:
         self._weights: dict[str, mx.array] = {}
         self._revision = model.revision
 
-    def fill(self, cache: KVCache, recipe: Recipe, tokens: Sequence[int]) -> None:
-        """Puts the keys and values of `tokens`, which begin a sequence, into the empty cache."""
+    def fill(self, decoder: Decoder, tokens: Sequence[int]) -> None:
+        """Puts the keys and values of `tokens`, which begin a sequence, into the decoder's cache."""
         if self._revision != self._model.revision:
             self._weights, self._revision = {}, self._model.revision
-        config, width = recipe.config, aligned(len(tokens))
-        recipe = dataclasses.replace(recipe, seq_len=width)
-        inputs = decode.position_inputs(config, np.arange(width), width)
+        config, width = self._model.config, aligned(len(tokens))
+        recipe = dataclasses.replace(decoder.plan.recipe, seq_len=width)
+        columns = np.minimum(np.arange(width), len(tokens) - 1)
+        inputs = decode.position_inputs(config, columns, width)
         given = {name: mx.array(values) for name, values in inputs.items()}
         for block in BLOCKS:
             given[f"{block.name}_gain"] = mx.array(1.0)
             given[f"{block.name}_floor"] = mx.array(config.hidden_size * config.rms_norm_eps)
-        columns = np.minimum(np.arange(width), len(tokens) - 1)
         embedded = self._model.parameters[EMBEDDING][np.asarray(tokens)[columns]].T.astype(np.float32)
         residual = _padded(embedded, aligned(config.hidden_size), width)[None, :, None]
 
+        largest_outputs: list[float] = []
         for layer in range(config.num_hidden_layers):
             scope = MlxScope(recipe, partial(self._operand, recipe, layer, given))
             residual = _run_layer(scope, residual)
-            # MLX evaluates only what is asked for, and nothing needs the last layer's output.
             made = [mx.contiguous(cast(mx.array, scope[name]))[0, :, 0] for name in decode.CACHED]
-            mx.eval(made)
+            peaks = [cast(mx.array, scope[f"{block.name}_out"]).abs().max() for block in BLOCKS]
+            mx.eval(made, peaks, residual)
+            largest_outputs += map(float, peaks)
             # MLX cannot compute into memory that it does not own. Its own is read in place, as it turns fp16.
             for name, values in zip(decode.CACHED, made, strict=True):
-                cache.write(layer, name, np.asarray(values)[:, : len(tokens)])
-        cache.length = len(tokens)
+                decoder.cache.write(layer, name, np.asarray(values)[:, : len(tokens)])
+        decoder.skip(len(tokens), largest_outputs)
 
     def _operand(self, recipe: Recipe, layer: int, given: dict[str, mx.array], operand: Operand) -> mx.array:
         if operand.role is not Role.PARAMETER:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ane_train.data import Tokenizer
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, decode_plan
+from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
 from ane_train.inference.sampling import Sampler, checked
 from ane_train.inference.text import decode_stream, encode_prompt
 from ane_train.runtime import Counters
-from ane_train.training.choices import make_recipe
 from ane_train.training.options import integer
 
 if TYPE_CHECKING:
@@ -59,16 +57,16 @@ def _decoder_of(trainer: Trainer, length: int) -> Decoder:
     if trainer in _decoders and _decoders[trainer].plan.capacity < length:
         _decoders.pop(trainer).close()
     if trainer not in _decoders:
-        recipe = make_recipe(trainer.model.config, options)
-        if recipe.weights == "baked":
+        shares = options.weights == "separate"
+        if options.weights == "baked":
             # Baked programs would spend the compile budget again after every update.
-            recipe = dataclasses.replace(recipe, weights="separate", quantize="none")
+            options = options.replace(weights="auto", quantize="none")
         _decoders[trainer] = Decoder(
             trainer.model,
-            decode_plan(recipe, length),
+            choose_plan(trainer.model, options, trainer.device, length),
             trainer.device,
             Counters(),
             budget=options.compile_budget,
-            lender=pipeline if options.weights == "separate" else None,
+            lender=pipeline if shares else None,
         )
     return _decoders[trainer]

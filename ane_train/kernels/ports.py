@@ -14,6 +14,7 @@ from ane_train.mil import Graph, TensorType, Value
 class Role(Enum):
     ACTIVATION = "changes with every batch"
     PARAMETER = "belongs to the model, and is staged again after an update"
+    STATE = "belongs to a layer, and stays from one pass to the next"
     LEVEL = "one number that the host sets to keep values inside fp16's range"
 
 

@@ -38,11 +38,11 @@ class Scope:
     def __setitem__(self, name: str, value: Value) -> None:
         self.produced[name] = value
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Value:
+    def take(self, name: str, shape: tuple[int, ...], role: Role = Role.ACTIVATION) -> Value:
         """A value from an earlier stage of this kernel, or else from an input."""
         if name in self.produced:
             return self.produced[name]
-        return self.graph.reshape(self._fetch(Operand(name, Role.ACTIVATION, shape))[0], shape)
+        return self.graph.reshape(self._fetch(Operand(name, role, shape))[0], shape)
 
     def level(self, name: str) -> Value:
         return self._fetch(Operand(name, Role.LEVEL, (1, 1, 1, 1)))[0]

@@ -126,7 +126,13 @@ class ForwardPass:
         region = self._pipeline.workspace.home(f"{block.name}_in", layer).crop(len(x))
         on_host, gain = self._pipeline.weights.on_host, parameter_name(layer, block.norm)
         epsilon = self._recipe.config.rms_norm_eps
-        return lambda: region.write_normalised(x, on_host(gain), epsilon, self.inverse_rms)
+
+        def write() -> None:
+            # The device would add infinities of both signs up to zero.
+            if region.write_normalised(x, on_host(gain), epsilon, self.inverse_rms) == math.inf:
+                self.gains.see(block_site(layer, block), math.inf)
+
+        return write
 
     def _scaled_feed(self, layer: int, block: Block, x: np.ndarray) -> Callable[[], object]:
         """For a norm on the device: scales the residual so that no token's sum of squares can overflow."""
