@@ -20,6 +20,8 @@ _CHATML = (
 )
 # Training time grows with the square of a word's length, so longer runs are cut.
 _LONG_RUN = re.compile(r"(\S{128}|\s{128})")
+# The library needs a hundred times a text's size to split it into words, so it gets short passages.
+_PASSAGE = re.compile(r".{1,1024}\S*", re.DOTALL)
 
 
 def train_tokenizer(sample: Iterable[str], vocab_size: int, *, chat: bool) -> Tokenizer:
@@ -41,7 +43,8 @@ def train_tokenizer(sample: Iterable[str], vocab_size: int, *, chat: bool) -> To
         initial_alphabet=alphabet,
         show_progress=False,
     )
-    pieces = [piece for text in sample for part in text.split(END_OF_TEXT) for piece in _LONG_RUN.split(part)]
+    parts = (part for text in sample for part in text.split(END_OF_TEXT))
+    pieces = (piece for part in parts for run in _LONG_RUN.split(part) for piece in _PASSAGE.findall(run))
     backend.train_from_iterator(pieces, trainer)
 
     config = {
