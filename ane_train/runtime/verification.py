@@ -64,6 +64,11 @@ class Verifier:
             self._passes.add(key, probe.label, difference)
         return difference
 
+    def compiles_needed(self, structures: Iterable[Structure]) -> int:
+        """To test and run them. A baked one is tested with made-up weights, so it compiles twice."""
+        keyed = {structure_key(*structure): structure[0] for structure in structures}
+        return sum(2 if kernel.baked else key not in self._held for key, kernel in keyed.items())
+
     def hand_over(self, structures: Collection[Structure]) -> None:
         """Leaves these programs loaded for whoever compiles them next."""
         for structure in structures if self._held else ():

@@ -9,7 +9,6 @@ from ane_train.device import Device
 from ane_train.errors import Error
 from ane_train.kernels import Kernel, Plan, Recipe
 from ane_train.model import Model, ModelConfig
-from ane_train.runtime.verification import Verifier
 from ane_train.training.options import Options
 from ane_train.training.ranks import Ranks
 
@@ -93,7 +92,8 @@ def choose(
     `kernels` gives the layers' kernels for a recipe, if they are not those of training.
     """
     # They build on this module.
-    from ane_train.training.selection import Work, first_that_passes
+    from ane_train.training.selection import Work
+    from ane_train.training.tuning import settle
 
     if kernels is None:
         Plan(make_recipe(model.config, options, backward)).check(device.chip)
@@ -103,11 +103,5 @@ def choose(
         )
     work = Work(model, device, backward, ranks or Ranks(), vocabulary, kernels)
     check_combination(options, backward)
-    chosen = with_defaults(options)
-    if work.largest(device.name == "ane")[0]:
-        with Verifier(device) as verifier:
-            chosen, notice = first_that_passes(work, verifier, options)
-            if notice:
-                logger.warning("%s", notice)
-            verifier.hand_over(work.structures(chosen))
+    chosen = settle(work, options) if work.largest(device.name == "ane")[0] else with_defaults(options)
     return chosen.replace(device=device.name, chip=device.chip.name)

@@ -91,11 +91,11 @@ def failure(work: Work, verifier: Verifier, options: Options) -> Error | None:
     return None
 
 
-def first_that_passes(work: Work, verifier: Verifier, asked: Options) -> tuple[Options, str | None]:
+def first_that_passes(work: Work, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
     """The best choices that are right on this machine, and a notice if they are not the usual ones."""
     usual = with_defaults(asked)
     if (problem := failure(work, verifier, usual)) is None:
-        return usual, None
+        return usual, []
     free = [
         name for name in SAFER if is_auto(asked, name) and (name != "weights" or asked.quantize == "none")
     ]
@@ -103,7 +103,7 @@ def first_that_passes(work: Work, verifier: Verifier, asked: Options) -> tuple[O
     for options in allowed:
         if options != usual and failure(work, verifier, options) is None:
             cost = f". {SIGMOID_COST}" if options.activation != usual.activation else ""
-            return options, f"{problem}\nUsing {as_flags(options, usual)} instead, which passed{cost}"
+            return options, [f"{problem}\nUsing {as_flags(options, usual)} instead, which passed{cost}"]
     raise SelfTestError(f"{problem}\n{_advice(work, verifier, usual, allowed)}")
 
 
