@@ -36,6 +36,10 @@ class SelfTestError(DeviceError):
     """A program does not compile, run or give the right numbers on this machine."""
 
 
+class WrongNumbersError(SelfTestError):
+    """It ran, and reported success."""
+
+
 @dataclass(frozen=True)
 class Probe:
     """A program with realistic inputs, which every one of its functions gets."""
@@ -69,7 +73,7 @@ def compare(program: Program, probe: Probe) -> float:
         found = differences(program, probe, reference)
     if wrong := [f"{name} by {_percent(error)}" for name, error in found.items() if error > TOLERANCE]:
         more = f" and {len(wrong) - 4} more" if len(wrong) > 4 else ""
-        raise SelfTestError(
+        raise WrongNumbersError(
             f"{probe.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
             f"where {TOLERANCE:.0%} is allowed\n"
             f"  shapes: {_shapes(program)}\n"

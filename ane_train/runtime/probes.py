@@ -30,9 +30,13 @@ def function_name(index: int) -> str:
     return f"main_{index:03d}" if index else "main"
 
 
-def make_probe(kernel: Kernel, functions: int = 1) -> Probe:
+def made_up_source(kernel: Kernel, functions: int = 1) -> mil.Source:
     """Each function of a baked kernel has other weights, so that running the wrong one shows."""
     graphs = [kernel.graph(function_name(i), partial(_baked_weight, kernel, i)) for i in range(functions)]
+    return mil.build(*graphs)
+
+
+def make_probe(kernel: Kernel, functions: int = 1) -> Probe:
     inputs = {port: np.zeros(kind.shape, np.float16) for port, kind in kernel.inputs.types.items()}
     for slot in kernel.inputs.slots.values():
         values = realistic(slot.operand, kernel.recipe)
@@ -41,7 +45,7 @@ def make_probe(kernel: Kernel, functions: int = 1) -> Probe:
     def cut(outputs: Arrays) -> Arrays:
         return {name: _window(outputs, slot) for name, slot in kernel.outputs.slots.items()}
 
-    return Probe(f"kernel {kernel.name}", mil.build(*graphs), inputs, cut)
+    return Probe(f"kernel {kernel.name}", made_up_source(kernel, functions), inputs, cut)
 
 
 def realistic(operand: Operand, recipe: Recipe, seed: int = 0) -> np.ndarray:
@@ -73,18 +77,14 @@ def _activation(name: str, noise: np.ndarray, recipe: Recipe) -> np.ndarray:
         return weights / weights.sum(axis=1, keepdims=True)
     if name.endswith("mask"):
         return np.where((noise > 0) & (np.arange(columns) > 0), MASKED, 0.0)
-    if name.endswith(("cos", "sin")):
-        return np.sin(4 * noise) * _query_factor(name, recipe)
+    if name.startswith("rope_"):
+        return np.sin(4 * noise)
     if name.endswith("_residual"):
         return noise * math.sqrt(SQUARE_SUM / rows)
     if name.startswith("d_"):
         return noise * GRADIENT_RMS
-    return noise * _query_factor(name, recipe)
-
-
-def _query_factor(name: str, recipe: Recipe) -> float:
-    """Queries carry the scores' factor from RoPE on."""
-    return 1 / math.sqrt(recipe.config.head_dim) if name in ("q", "q_cos", "q_sin") else 1.0
+    # Queries carry the scores' factor from RoPE on.
+    return noise / math.sqrt(recipe.config.head_dim) if name == "q" else noise
 
 
 def _baked_weight(kernel: Kernel, function: int, name: str) -> np.ndarray:

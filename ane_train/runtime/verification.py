@@ -55,7 +55,8 @@ class Verifier:
                 self._held[key] = self.device.compile(probe.source, probe.label)
             difference = compare(self._held[key], probe)
         except DeviceError as fault:
-            self._failures[key] = SelfTestError(f"the self-test failed for {fault}")
+            kind = type(fault) if isinstance(fault, SelfTestError) else SelfTestError
+            self._failures[key] = kind(f"the self-test failed for {fault}")
             raise self._failures[key] from None
         finally:
             if key in self._held and (kernel.baked or key in self._failures):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ane_train import mil
 from ane_train.kernels import BLOCKS, FFN, PROJECTIONS, Block, Kernel, Plan, Recipe, Role, classifier_kernels
 from ane_train.kernels.offload import classifier_chunks, classifier_tokens
+from ane_train.runtime.probes import made_up_source
 from ane_train.training.timeline import (
     BAKING_RATE,
     COMPILE_SECONDS,
@@ -54,7 +55,9 @@ class CostModel:
         recipe = replace(kernel.recipe, dw_share=0.0, classifier_share=0.0)
         key = recipe, kernel.name, str((kernel.inputs.types, kernel.outputs.types))
         if key not in self._costs:
-            self._costs[key] = mil.estimate(mil.parse(kernel.source().text).functions["main"], self.chip)
+            # Equal arrays share a chunk, so baked zeros would understate the traffic.
+            source = made_up_source(kernel)
+            self._costs[key] = mil.estimate(mil.parse(source.text).functions["main"], self.chip)
         return self._costs[key]
 
     def step(self, recipe: Recipe, accum: int = 1, vocabulary: int | None = None) -> Projection:

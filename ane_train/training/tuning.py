@@ -69,6 +69,8 @@ def shortlist(work: Work, asked: Options, usual: Options) -> list[Options]:
     chips = list(mil.CHIPS.values())
     model = CostModel(chips[int(work.largest(chips.index(work.device.chip))[0])])
     recipe = work.recipe(usual)
+    if recipe.trains_base and recipe.weights == "baked":
+        return []  # Compiling takes most of such a step, whatever else is chosen.
 
     def modelled(options: Options) -> float:
         if work.kernels:
@@ -105,8 +107,10 @@ def _race(work: Work, verifier: Verifier, usual: Options, rivals: list[Options])
     for index, options in enumerate([usual, *rivals]):
         needed = verifier.compiles_needed(small.structures(options))
         late = index > 1 and stopwatch.now() - began > SECONDS_ALLOWED
-        unfit = index > 0 and (work.device.compiles + needed > allowance or not _fits(work, usual, options))
+        unfit = work.device.compiles + needed > allowance or (index > 0 and not _fits(work, usual, options))
         if work.largest(late or unfit)[0]:
+            if not leaders:
+                break
             continue
         seconds = _seconds(work, small, verifier, options, problems)
         if not leaders or seconds * MARGIN < leaders[-1][0]:

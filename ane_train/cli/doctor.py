@@ -1,0 +1,135 @@
+"""`ane-train doctor`"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from ane_train import formats
+from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.terminal import say
+from ane_train.device import open_device
+from ane_train.device.ane import framework_report
+from ane_train.device.ane_system import Mac
+from ane_train.device.selftest import TOLERANCE
+from ane_train.training.diagnosis import GRADIENT_TOLERANCE, SMALL, Check, check_gradients, check_kernels
+from ane_train.training.options import Options
+from ane_train.training.survey import check_size
+
+FORMAT_VERSION = 1
+Show = Callable[[str], None]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With --model, the kernels have the shapes of that model; without, those of a small one."
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every selector found")
+    add_option_flags(parser, ("model", "batch_size", "seq_len", "device", "chip"))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = Options.from_keywords(**given_options(arguments))
+    config = formats.peek_config(options.model) if options.model else SMALL
+    # Lines appear as they are known, so that a crash inside the framework still leaves a report.
+    show: Show = (lambda _: None) if arguments.json else say
+    system = _platform()
+    show(f"ane_train {system['ane_train']}, Python {system['python']}, numpy {system['numpy']}")
+    show(f"platform: {system['system']}")
+    framework = framework_report()
+    for line in _framework_lines(framework):
+        show(line)
+
+    with open_device(options.device, options.chip) as device:
+        check_size(options, device.chip)
+        show(f"device: {device.description}")
+        reference = "the emulator" if device.name == "ane" else "the emulator run op by op"
+        show(f"\nkernels against {reference}, within {TOLERANCE:.0%}:")
+        kernels = _shown(check_kernels(device, config, options), show)
+        show(f"\ngradients of a small model, within {GRADIENT_TOLERANCE:.0%}:")
+        gradients = _shown(iter(check_gradients(device, kernels)), show)
+
+    problems = [check.problem for check in kernels + gradients if check.status == "failed"]
+    if options.device != "emulator" and _is_shut_out(framework):
+        problems.insert(0, framework["unavailable_reason"])
+    problems = list(dict.fromkeys(problems))
+    for problem in problems:
+        show(f"\n{problem}")
+    show(f"\n{_verdict(device.name, len(problems))}")
+    if arguments.json:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "ok": not problems,
+            "platform": system,
+            "framework": framework,
+            "device": {"name": device.name, "chip": device.chip.name, "description": device.description},
+            "kernels": [asdict(check) for check in kernels],
+            "gradients": [asdict(check) for check in gradients],
+            "problems": problems,
+        }
+        say(json.dumps(report, indent=2))
+    return 1 if problems else 0
+
+
+def _platform() -> dict[str, str]:
+    def version(package: str) -> str:
+        try:
+            return metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return "(not installed)"
+
+    return {
+        "ane_train": version("ane_train"),
+        "python": platform.python_version(),
+        "numpy": version("numpy"),
+        "system": platform.platform(),
+        "machine": platform.machine(),
+    }
+
+
+def _framework_lines(report: dict[str, Any]) -> Iterator[str]:
+    if mac := report["mac"]:
+        yield f"Mac: {mac['processor']}, macOS {mac['version']} ({mac['build']})"
+    if report["framework_error"]:
+        yield f"framework: {report['framework_error']}"
+    if facts := report["device_info"]:
+        yield f"framework: {', '.join(f'{name} {value}' for name, value in facts.items())}"
+        yield f"routes: {', '.join(report['routes']) or 'none'}"
+        yield f"classes: {', '.join(sorted(report['classes'])) or 'none'}"
+        yield "selectors in use:"
+        for line in dict.fromkeys(m["problem"] or f"{m['name']} {m['found']}" for m in report["methods"]):
+            yield f"  {line}"
+    if report["unavailable_reason"]:
+        yield f"no Neural Engine to use: {report['unavailable_reason']}"
+
+
+def _is_shut_out(report: dict[str, Any]) -> bool:
+    """Whether this Mac has a Neural Engine that should work, but its framework does not let us in."""
+    if not report["mac"] or not report["unavailable_reason"] or Mac(**report["mac"]).refusal():
+        return False
+    facts = report["device_info"] or {}
+    return not facts.get("is_virtual") and facts.get("has_ane") is not False
+
+
+def _shown(checks: Iterator[Check], show: Show) -> list[Check]:
+    seen = []
+    for group, members in itertools.groupby(checks, key=lambda check: check.group):
+        show(f"  {group}")
+        for check in members:
+            seen.append(check)
+            detail = "" if check.difference is None else f"{check.difference:.2%}"
+            detail = check.problem or "" if check.status == "skipped" else detail
+            show(f"    {check.name:<28}{check.status:<9}{detail}".rstrip())
+    return seen
+
+
+def _verdict(device: str, problems: int) -> str:
+    if problems:
+        return f"FAILED, with {problems} problem{'s' * (problems > 1)}. Paste this report into a bug report."
+    if device == "ane":
+        return "The Neural Engine passed every check."
+    return "The emulator passed every check. No Neural Engine was tested."

@@ -1,0 +1,140 @@
+"""`ane-train inspect`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ane_train import formats, mil
+from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.terminal import one_line, say
+from ane_train.device import DEFAULT_CHIP
+from ane_train.device.ane_staging import program_files, write_files
+from ane_train.device.ane_system import this_mac
+from ane_train.errors import Error
+from ane_train.kernels import Plan
+from ane_train.runtime.probes import made_up_source
+from ane_train.training.choices import make_recipe, with_defaults
+from ane_train.training.options import Options
+from ane_train.training.projection import CostModel
+from ane_train.training.selection import CHOICES, as_flags
+from ane_train.training.survey import check_size, compare_choices, describe_program, describe_step
+
+FORMAT_VERSION = 1
+OPTIONS = (
+    "model batch_size seq_len accum lora_rank lora_alpha lora_targets quantize "
+    "chip plan weights activation dw_share classifier_share"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "No weights are read: those that a program bakes are random numbers here."
+    parser.add_argument("--mil", action="store_true", help="also print the text of each program")
+    parser.add_argument("--save", metavar="FOLDER", help="write each program's text and blob to a new folder")
+    parser.add_argument("--compare", action="store_true", help="also model every other plan and its best shares")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_option_flags(parser, OPTIONS.split())
+
+
+def run(arguments: argparse.Namespace) -> int:
+    asked = Options.from_keywords(**given_options(arguments))
+    if asked.model is None:
+        raise Error("--model is needed: a preset, a Hugging Face id or folder, a model file or a run folder")
+    chip, options = mil.chip(asked.chip or _own_chip()), with_defaults(asked)
+    check_size(options, chip)
+    config = formats.peek_config(asked.model)
+    recipe, costs = make_recipe(config, options), CostModel(chip)
+    kernels = Plan(recipe).all_kernels()
+    sources = {kernel.name: made_up_source(kernel) for kernel in kernels}
+    programs = [describe_program(kernel, sources[kernel.name], chip) for kernel in kernels]
+    for program in programs if arguments.mil else ():
+        program["mil"] = sources[program["name"]].text
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "model": asked.model,
+        "parameters": config.parameter_count(),
+        "layers": config.num_hidden_layers,
+        "chip": chip.name,
+        "options": {n: getattr(options, n) for n in (*CHOICES, "batch_size", "seq_len", "accum", "lora_rank")},
+        "passes_rules": not any(program["violations"] for program in programs),
+        "programs": programs,
+        "modelled_step": describe_step(costs.step(recipe, options.accum)),
+    }
+    if arguments.compare:
+        report["modelled_choices"] = list(compare_choices(config, asked, costs))
+    if arguments.save is not None:
+        _save(Path(arguments.save).expanduser(), sources)
+    say(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, options)))
+    return 0
+
+
+def _own_chip() -> str:
+    mac = this_mac()
+    return str(mac.chip_name) if mac and mac.chip_name in mil.CHIPS else DEFAULT_CHIP
+
+
+def _save(folder: Path, sources: dict[str, mil.Source]) -> None:
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise Error(f"{folder} is not empty; choose another folder for --save")
+        for name, source in sources.items():
+            write_files(folder / name, program_files(source, name))
+    except OSError as error:
+        raise Error(f"cannot save the programs in {folder}: {error.strerror}") from None
+
+
+def _lines(report: dict[str, Any], options: Options) -> Iterator[str]:
+    programs, chip = report["programs"], report["chip"]
+    yield f"{one_line(report['model'])}: {report['parameters']:,} parameters, {report['layers']} layers"
+    yield f"{options.batch_size} x {options.seq_len} tokens on {chip}, with {as_flags(options)}\n"
+    heading = ("program", "ops", "inputs", "in MB", "out MB", "blob MB", "GFLOP", "modelled ms", "rules")
+    yield from _table(heading, [_program_row(program) for program in programs])
+    for program in programs:
+        yield from (f"{program['name']}: {violation}" for violation in program["violations"])
+    yield f"\n{'Every program passes' if report['passes_rules'] else 'Training is refused under'} the rules of {chip}."
+
+    step = report["modelled_step"]
+    phases = sorted(step["phases"].items(), key=lambda item: -item[1])
+    yield f"\nA step, modelled from published figures and not measured, with 1/{options.accum} of an update:"
+    yield f"  {step['seconds'] * 1e3:.1f} ms, {step['tokens_per_s']:,.0f} tokens/s"
+    yield f"  {step['dispatches']} dispatches, {step['staged_bytes'] / 1e6:.0f} MB staged"
+    yield f"  busy: Neural Engine {step['device_seconds'] * 1e3:.1f} ms, Accelerate {step['sgemm_seconds'] * 1e3:.1f} ms"
+    yield f"  host thread, ms: {', '.join(f'{name} {seconds * 1e3:.1f}' for name, seconds in phases)}"
+    if "modelled_choices" in report:
+        yield "\nEach choice, modelled:"
+        columns = ("plan", "weights", "dW share", "classifier share", "ms", "tokens/s")
+        yield from _table(columns, [_choice_row(choice) for choice in report["modelled_choices"]])
+    for program in programs:
+        if "mil" in program:
+            yield f"\n// {program['name']}"
+            for port in program["inputs"] + program["outputs"]:
+                yield f"// {port['name']} holds {', '.join(port['holds'])}"
+            yield program["mil"].rstrip()
+
+
+def _program_row(program: dict[str, Any]) -> list[str]:
+    sizes = [sum(port["bytes"] for port in program[side]) for side in ("inputs", "outputs")]
+    return [
+        program["name"],
+        str(program["ops"]),
+        str(len(program["inputs"])),
+        *(f"{size / 1e6:.2f}" for size in (*sizes, program["blob_bytes"])),
+        f"{program['flops'] / 1e9:.2f}",
+        f"{program['modelled_seconds'] * 1e3:.2f}",
+        f"{len(program['violations'])} broken" if program["violations"] else "pass",
+    ]
+
+
+def _choice_row(choice: dict[str, Any]) -> list[str]:
+    shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share"))
+    speed = f"{choice['seconds'] * 1e3:.1f}", f"{choice['tokens_per_s']:,.0f}"
+    return [choice["plan"], choice["weights"], *shares, *speed]
+
+
+def _table(heading: Sequence[str], rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    for name, *cells in (heading, *rows):
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
