@@ -28,7 +28,9 @@ Show = Callable[[str], None]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With --model, the kernels have the shapes of that model; without, those of a small one."
-    parser.add_argument("--json", action="store_true", help="print one JSON object, with every selector found")
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object, with every selector found"
+    )
     add_option_flags(parser, ("model", "batch_size", "seq_len", "device", "chip"))
 
 

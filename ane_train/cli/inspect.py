@@ -34,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "No weights are read: those that a program bakes are random numbers here."
     parser.add_argument("--mil", action="store_true", help="also print the text of each program")
     parser.add_argument("--save", metavar="FOLDER", help="write each program's text and blob to a new folder")
-    parser.add_argument("--compare", action="store_true", help="also model every other plan and its best shares")
+    parser.add_argument(
+        "--compare", action="store_true", help="also model every other plan and its best shares"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_option_flags(parser, OPTIONS.split())
 
@@ -58,7 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         "parameters": config.parameter_count(),
         "layers": config.num_hidden_layers,
         "chip": chip.name,
-        "options": {n: getattr(options, n) for n in (*CHOICES, "batch_size", "seq_len", "accum", "lora_rank")},
+        "options": {
+            n: getattr(options, n) for n in (*CHOICES, "batch_size", "seq_len", "accum", "lora_rank")
+        },
         "passes_rules": not any(program["violations"] for program in programs),
         "programs": programs,
         "modelled_step": describe_step(costs.step(recipe, options.accum)),
@@ -94,14 +98,16 @@ def _lines(report: dict[str, Any], options: Options) -> Iterator[str]:
     yield from _table(heading, [_program_row(program) for program in programs])
     for program in programs:
         yield from (f"{program['name']}: {violation}" for violation in program["violations"])
-    yield f"\n{'Every program passes' if report['passes_rules'] else 'Training is refused under'} the rules of {chip}."
+    verdict = "Every program passes" if report["passes_rules"] else "Training is refused under"
+    yield f"\n{verdict} the rules of {chip}."
 
     step = report["modelled_step"]
     phases = sorted(step["phases"].items(), key=lambda item: -item[1])
     yield f"\nA step, modelled from published figures and not measured, with 1/{options.accum} of an update:"
     yield f"  {step['seconds'] * 1e3:.1f} ms, {step['tokens_per_s']:,.0f} tokens/s"
     yield f"  {step['dispatches']} dispatches, {step['staged_bytes'] / 1e6:.0f} MB staged"
-    yield f"  busy: Neural Engine {step['device_seconds'] * 1e3:.1f} ms, Accelerate {step['sgemm_seconds'] * 1e3:.1f} ms"
+    device, sgemm = step["device_seconds"] * 1e3, step["sgemm_seconds"] * 1e3
+    yield f"  busy: Neural Engine {device:.1f} ms, Accelerate {sgemm:.1f} ms"
     yield f"  host thread, ms: {', '.join(f'{name} {seconds * 1e3:.1f}' for name, seconds in phases)}"
     if "modelled_choices" in report:
         yield "\nEach choice, modelled:"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ane_train import mil
+from ane_train.device.base import fingerprint
 from ane_train.kernels.ports import Operand, Ports, Role, packed_port, separate_ports
 from ane_train.kernels.recipe import Recipe
 from ane_train.kernels.scope import LayerWeights, Scope
@@ -43,6 +45,11 @@ class Kernel:
 
     def source(self, weights: LayerWeights | None = None) -> mil.Source:
         return mil.build(self.graph(weights=weights))
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells its program from any other, but for the values of baked weights."""
+        return fingerprint(self.source())
 
     def _zeros(self, name: str) -> np.ndarray:
         return np.zeros((self.baked[name].rows, self.baked[name].columns), np.float32)

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from typing import Self
 
 from ane_train.device import Device, Program
-from ane_train.device.base import fingerprint
 from ane_train.device.selftest import SelfTestError, compare, passes_of
 from ane_train.errors import DeviceError
 from ane_train.kernels import Kernel
@@ -17,7 +16,7 @@ Structure = tuple[Kernel, int]
 
 
 def structure_key(kernel: Kernel, functions: int) -> str:
-    return f"{fingerprint(kernel.source())} x {functions}"
+    return f"{kernel.digest} x {functions}"
 
 
 class Verifier:

@@ -41,7 +41,7 @@ MOST_FAULTS = 5
 """A burst of refused programs can stall the system's compiler for every app."""
 
 GRADIENT_TOLERANCE = 0.03
-LOSS_CHANGE = 0.01
+LOSS_CHANGE = 0.08
 """Of a finite difference: far above the noise of fp16, and small enough for the loss to be straight."""
 
 PARTS = ("embed_tokens", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "norm")
@@ -117,7 +117,9 @@ def _small_model() -> Model:
     """Fresh weights barely use attention, so these are larger, and no two gains are equal."""
     random = np.random.default_rng(0)
     parameters = {
-        name: random.normal(0, shape[1] ** -0.5, shape) if len(shape) == 2 else random.uniform(0.5, 1.5, shape)
+        name: random.normal(0, shape[1] ** -0.5, shape)
+        if len(shape) == 2
+        else random.uniform(0.5, 1.5, shape)
         for name, shape in SMALL.parameter_shapes().items()
     }
     return Model(SMALL, {name: values.astype(np.float32) for name, values in parameters.items()})

@@ -1,4 +1,4 @@
-"""A model of a whole step on a Mac. It replays the order of the real passes on a timeline, and runs nothing."""
+"""A model of a whole step on a Mac. It replays the real passes' order on a timeline, and runs nothing."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ class CostModel:
     def __init__(self, chip: mil.Chip) -> None:
         self.chip = chip
         self._costs: dict[tuple[Recipe, str, str], mil.Cost] = {}
+        self._plans: dict[Recipe, Plan] = {}
 
     def kernel(self, kernel: Kernel) -> mil.Cost:
         recipe = replace(kernel.recipe, dw_share=0.0, classifier_share=0.0)
@@ -62,7 +63,12 @@ class CostModel:
 
     def step(self, recipe: Recipe, accum: int = 1, vocabulary: int | None = None) -> Projection:
         """`vocabulary` is the size of a compact one."""
-        step = _Step(self, Plan(recipe), vocabulary or recipe.config.vocab_size)
+        # The layers' kernels are the same for every share, and tracing them is the slow part.
+        offloads = any(map(recipe.dw_on_device, range(recipe.config.num_hidden_layers)))
+        alike = replace(recipe, dw_share=float(offloads), classifier_share=0.0)
+        if alike not in self._plans:
+            self._plans[alike] = Plan(alike)
+        step = _Step(self, self._plans[alike], recipe, vocabulary or recipe.config.vocab_size)
         step.forward()
         step.classifier()
         if recipe.backward:
@@ -91,11 +97,11 @@ def baked_bytes(kernels: Iterable[Kernel]) -> int:
 class _Step:
     """Each method follows its namesake in runtime/forward.py, classifier.py, backward.py or optimizer.py."""
 
-    def __init__(self, model: CostModel, plan: Plan, vocabulary: int) -> None:
+    def __init__(self, model: CostModel, plan: Plan, recipe: Recipe, vocabulary: int) -> None:
         self.time = Timeline(model.chip.name)
         self._model = model
         self._plan = plan
-        self._recipe = recipe = plan.recipe
+        self._recipe = recipe
         self._vocabulary = vocabulary
         self._layers = range(recipe.config.num_hidden_layers)
         self._stream = recipe.config.hidden_size * recipe.tokens
@@ -220,7 +226,9 @@ class _Step:
             self._operands_free[block, layer % 2] = time.multiply(2 * size * recipe.tokens)
         time.wait("device", done)
         for projection in block.projections if on_device else ():
-            time.convert("staging", recipe.size(projection.result) * recipe.size(projection.source), adding=True)
+            time.convert(
+                "staging", recipe.size(projection.result) * recipe.size(projection.source), adding=True
+            )
 
     def _values(self, name: str) -> int:
         return self._recipe.size(name) * self._recipe.tokens

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -49,11 +49,17 @@ class Work:
     """The size of a compact vocabulary."""
     kernels: Callable[[Recipe], Sequence[Kernel]] | None = None
     """The layers' kernels, if they are not those of training."""
+    _structures: dict[Options, list[Structure]] = field(default_factory=dict, init=False)
 
     def recipe(self, options: Options) -> Recipe:
         return make_recipe(self.model.config, options, self.backward)
 
     def structures(self, options: Options) -> list[Structure]:
+        if options not in self._structures:
+            self._structures[options] = self._trace(options)
+        return self._structures[options]
+
+    def _trace(self, options: Options) -> list[Structure]:
         recipe, config = self.recipe(options), self.model.config
         layer = self.kernels(recipe) if self.kernels else list(Plan(recipe).kernels.values())
         classifier = classifier_kernels(recipe, self.vocabulary or config.vocab_size).values()

@@ -32,7 +32,8 @@ def scale_model(work: Work, options: Options) -> Work:
     words = max(2, (work.vocabulary or config.vocab_size) * depth // config.num_hidden_layers)
     shallow = replace(config, num_hidden_layers=depth, vocab_size=min(words, config.vocab_size))
     copy = Model(
-        shallow, {name: model.parameters[name][: shape[0]] for name, shape in shallow.parameter_shapes().items()}
+        shallow,
+        {name: model.parameters[name][: shape[0]] for name, shape in shallow.parameter_shapes().items()},
     )
     if options.lora_rank:
         copy.add_adapter(options.lora_rank, options.lora_alpha, options.lora_targets)
@@ -48,7 +49,9 @@ def _time_engine(work: Work, options: Options) -> float:
     model, recipe = work.model, work.recipe(options)
     gradients = model.trainable().zeros_like() if recipe.backward else None
     shape = (recipe.batch_size, recipe.seq_len + 1)
-    batch = check_batch(recipe, np.random.default_rng(0).integers(model.config.vocab_size, size=shape), None, False)
+    batch = check_batch(
+        recipe, np.random.default_rng(0).integers(model.config.vocab_size, size=shape), None, False
+    )
     engine = Engine(model, recipe, work.device, gradients, budget=options.compile_budget)
     try:
         return _quickest(lambda: engine.backward(batch) if recipe.backward else engine.loss(batch))

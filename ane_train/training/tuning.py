@@ -1,4 +1,4 @@
-"""`auto` on a Mac: the cost model names a few candidates, the Mac times them, and the winner is remembered."""
+"""`auto` on a Mac: the cost model names a few candidates, the Mac times them, and the winner is kept."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ane_train.runtime.verification import Verifier
 from ane_train.training import stopwatch
 from ane_train.training.memory import estimate_memory
 from ane_train.training.options import Options
-from ane_train.training.projection import CostModel, baked_bytes
+from ane_train.training.projection import CostModel, Projection, baked_bytes
 from ane_train.training.selection import CHOICES, Work, as_flags, failure, first_that_passes, is_auto
 
 logger = logging.getLogger("ane_train")
@@ -57,94 +57,115 @@ def _remembered_or_timed(work: Work, verifier: Verifier, asked: Options) -> tupl
     if _all_ranks_have(work, winner) and winner and failure(work, verifier, winner) is None:
         return winner, known["notices"]
     usual, notices = first_that_passes(work, verifier, asked)
-    winner, problems = _race(work, verifier, usual, shortlist(work, asked, usual))
+    race = Race(work, asked, usual)
+    winner = race.winner(verifier)
     choices = {name: getattr(winner, name) for name in CHOICES}
     findings.record(subject, {"choices": choices, "notices": notices})
-    return winner, notices + problems
+    return winner, notices + race.notices
 
 
-def shortlist(work: Work, asked: Options, usual: Options) -> list[Options]:
-    """The rivals of the usual choice, most promising first."""
-    # Ranks on different chips must still list the same rivals.
-    chips = list(mil.CHIPS.values())
-    model = CostModel(chips[int(work.largest(chips.index(work.device.chip))[0])])
-    recipe = work.recipe(usual)
-    if recipe.trains_base and recipe.weights == "baked":
-        return []  # Compiling takes most of such a step, whatever else is chosen.
+class Race:
+    """Between the usual choice, which has passed the self-test, and the rivals that `asked` leaves open."""
 
-    def modelled(options: Options) -> float:
-        if work.kernels:
-            return sum(model.kernel(kernel).seconds for kernel in work.kernels(work.recipe(options)))
-        return model.step(work.recipe(options), options.accum, work.vocabulary).seconds
+    def __init__(self, work: Work, asked: Options, usual: Options) -> None:
+        self._work = work
+        self._asked = asked
+        self._usual = usual
+        # Ranks on different chips must still list the same rivals.
+        chips = list(mil.CHIPS.values())
+        self._costs = CostModel(chips[int(work.largest(chips.index(work.device.chip))[0])])
+        self._projections: dict[Options, Projection] = {}
+        self.notices: list[str] = []
 
-    def values(name: str, free: tuple[object, ...], applies: bool = True) -> tuple[object, ...]:
-        return free if applies and is_auto(asked, name) else (getattr(usual, name),)
+    def rivals(self) -> list[Options]:
+        """Most promising first."""
+        usual, modelled, trained = self._usual, self._modelled, self._work.recipe(self._usual).trains_base
+        if trained and usual.weights == "baked":
+            return []  # Compiling takes most of such a step, whatever else is chosen.
 
-    dw_shares = values("dw_share", SHARES, recipe.trains_base)
-    classifier_shares = values("classifier_share", SHARES, not work.kernels)
-    shared = [usual.replace(dw_share=d, classifier_share=c) for d in dw_shares for c in classifier_shares]
-    best = min(shared, key=modelled)
-    # The model is least sure of Accelerate's speed, so the Mac also tries leaving it more, or less, of dW.
-    others = [o for o in shared if o.classifier_share == best.classifier_share and o.dw_share != best.dw_share]
-    neighbours = sorted(others, key=modelled)[:2]
+        def values(name: str, free: tuple[object, ...], applies: bool) -> tuple[object, ...]:
+            return free if applies and is_auto(self._asked, name) else (getattr(usual, name),)
 
-    layouts = ("separate", "packed") if recipe.trains_base else ("baked", "separate", "packed")
-    weights = values("weights", layouts, usual.quantize == "none")
-    laid_out = [best.replace(plan=p, weights=w) for p, w in itertools.product(("fused", "classic"), weights)]
-    limit = HOPELESS * modelled(usual)
-    rivals = [o for o in dict.fromkeys([best, *neighbours, *laid_out]) if o != usual and modelled(o) <= limit]
-    return sorted(rivals, key=modelled)
+        shares = (
+            values("dw_share", SHARES, trained),
+            values("classifier_share", SHARES, not self._work.kernels),
+        )
+        shared = [usual.replace(dw_share=d, classifier_share=c) for d, c in itertools.product(*shares)]
+        best = min(shared, key=modelled)
+        # The model is least sure of Accelerate's speed, so the Mac also tries other shares of dW.
+        others = [each for each in shared if each.classifier_share == best.classifier_share and each != best]
+        layouts = ("separate", "packed") if trained else ("baked", "separate", "packed")
+        weights = values("weights", layouts, usual.quantize == "none")
+        laid_out = [
+            best.replace(plan=p, weights=w) for p, w in itertools.product(("fused", "classic"), weights)
+        ]
+        rivals = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *laid_out])
+        limit = HOPELESS * modelled(usual)
+        return sorted((each for each in rivals if each != usual and modelled(each) <= limit), key=modelled)
 
+    def winner(self, verifier: Verifier) -> Options:
+        # The scale model's classifier is smaller, so the real programs of a leader still have to pass.
+        for options in reversed(self._leaders(verifier)[1:]):
+            if (problem := failure(self._work, verifier, options)) is None:
+                logger.info("the quickest here is %s", as_flags(options))
+                return options
+            self._pass_over(options, problem)
+        return self._usual
 
-def _race(work: Work, verifier: Verifier, usual: Options, rivals: list[Options]) -> tuple[Options, list[str]]:
-    if not rivals:
-        return usual, []
-    logger.info("timing this Mac's choices of plan, which is done once for each shape")
-    small, began = stopwatch.scale_model(work, usual), stopwatch.now()
-    allowance = (usual.compile_budget or ANE_COMPILE_BUDGET) // 2
-    leaders: list[tuple[float, Options]] = []
-    problems: list[str] = []
-    for index, options in enumerate([usual, *rivals]):
-        needed = verifier.compiles_needed(small.structures(options))
-        late = index > 1 and stopwatch.now() - began > SECONDS_ALLOWED
-        unfit = work.device.compiles + needed > allowance or (index > 0 and not _fits(work, usual, options))
-        if work.largest(late or unfit)[0]:
-            if not leaders:
+    def _leaders(self, verifier: Verifier) -> list[Options]:
+        """The usual choice, then each rival that beat all before it."""
+        work, usual = self._work, self._usual
+        if not (rivals := self.rivals()):
+            return []
+        logger.info("timing the plans on this Mac, which is done once for each shape")
+        small, began = stopwatch.scale_model(work, usual), stopwatch.now()
+        allowance = (usual.compile_budget or ANE_COMPILE_BUDGET) // 2
+        leaders: dict[Options, float] = {}
+        for index, options in enumerate([usual, *rivals]):
+            skip = (
+                (index > 1 and stopwatch.now() - began > SECONDS_ALLOWED)
+                or work.device.compiles + verifier.compiles_needed(small.structures(options)) > allowance
+                or (index > 0 and not _fits(work, usual, options))
+            )
+            if not work.largest(skip)[0]:
+                seconds = self._timed(small, verifier, options)
+                if not leaders or seconds * MARGIN < min(leaders.values()):
+                    leaders[options] = seconds
+            elif not leaders:
                 break
-            continue
-        seconds = _seconds(work, small, verifier, options, problems)
-        if not leaders or seconds * MARGIN < leaders[-1][0]:
-            leaders.append((seconds, options))
-    # The scale model's classifier is smaller, so the real programs of the winner still have to pass.
-    for _, options in reversed(leaders[1:]):
-        if (problem := failure(work, verifier, options)) is None:
-            logger.info("the quickest here is %s", as_flags(options))
-            return options, problems
-        problems.append(_passed_over(options, problem))
-    return usual, problems
+        return list(leaders)
 
-
-def _seconds(work: Work, small: Work, verifier: Verifier, options: Options, problems: list[str]) -> float:
-    """Of a step of the whole model on the slowest rank; infinite if these choices fail on any."""
-    seconds, problem = math.inf, failure(small, verifier, options)
-    if problem is None:
-        try:
-            verifier.require(small.structures(options), hold=True)
+    def _timed(self, small: Work, verifier: Verifier, options: Options) -> float:
+        """The seconds of a step of the whole model on the slowest rank; infinite if it fails on any."""
+        work, seconds, problem = self._work, math.inf, failure(small, verifier, options)
+        if problem is None:
             depth = work.model.config.num_hidden_layers / small.model.config.num_hidden_layers
-            seconds = depth * stopwatch.time_pass(small, options) + _update_seconds(work, options)
-        except Error as error:
-            problem = error
-    if problem is not None and not any(str(problem) in each for each in problems):
-        problems.append(_passed_over(options, problem))
-    return work.largest(seconds)[0]
+            # Timing an update would change the weights, so that small part is modelled.
+            update = self._project(options).phases["update"] if work.backward else 0.0
+            try:
+                verifier.require(small.structures(options), hold=True)
+                seconds = depth * stopwatch.time_pass(small, options) + update
+            except Error as error:
+                problem = error
+        if problem is not None:
+            self._pass_over(options, problem)
+        return work.largest(seconds)[0]
 
+    def _modelled(self, options: Options) -> float:
+        if self._work.kernels:
+            kernels = {kernel.name: kernel for kernel, _ in self._work.structures(options)}
+            return sum(self._costs.kernel(kernel).seconds for kernel in kernels.values())
+        return self._project(options).seconds
 
-def _update_seconds(work: Work, options: Options) -> float:
-    """Timing an update would change the weights, so this small part is modelled."""
-    if not work.backward:
-        return 0.0
-    phases = CostModel(work.device.chip).step(work.recipe(options), options.accum, work.vocabulary).phases
-    return phases["update"] + phases.get("compile", 0.0)
+    def _project(self, options: Options) -> Projection:
+        if options not in self._projections:
+            recipe = self._work.recipe(options)
+            self._projections[options] = self._costs.step(recipe, options.accum, self._work.vocabulary)
+        return self._projections[options]
+
+    def _pass_over(self, options: Options, problem: Error) -> None:
+        if not any(str(problem) in notice for notice in self.notices):
+            self.notices.append(f"{problem}\nSo auto does not take {as_flags(options)}")
 
 
 def _fits(work: Work, usual: Options, options: Options) -> bool:
@@ -158,10 +179,6 @@ def _fits(work: Work, usual: Options, options: Options) -> bool:
     frozen = {} if work.backward else {"lora_rank": options.lora_rank or 1, "dw_share": 0.0}
     estimate = estimate_memory(config, options.replace(**frozen))
     return estimate.total <= estimate.available
-
-
-def _passed_over(options: Options, problem: Error) -> str:
-    return f"{problem}\nSo auto does not take {as_flags(options)}"
 
 
 def _subject(work: Work, asked: Options) -> str:

@@ -15,6 +15,7 @@ import ctypes
 import functools
 import gc
 import importlib.util
+import itertools
 import json
 import os
 import plistlib
@@ -31,6 +32,7 @@ from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
 from ane_train.device import ane, ane_framework, ane_loader, ane_system
+from ane_train.training import stopwatch
 
 CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
@@ -143,6 +145,7 @@ class Double(Daemon):
             (ane_loader, "_process", ane_loader._Process()),
             (ane_loader, "sleep", self.sleeps.append),
             (ane, "sleep", self.sleeps.append),
+            (stopwatch, "perf_counter", itertools.count().__next__),  # all plans tie, so `auto` is steady
         ]:
             self._undo.enter_context(patch.object(target, name, value))
         sys.modules["ane_train._ane"] = self.native

@@ -1,0 +1,82 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from ane_train import mil, native
+from ane_train.cli.main import main
+from ane_train.device import open_device
+from ane_train.training import diagnosis
+
+QUICK = ["doctor", "--seq-len", "32"]
+
+
+def report(capsys, *flags):
+    code = main([*QUICK, "--json", *flags])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_without_a_neural_engine_it_says_so_and_checks_the_emulator(capsys, monkeypatch):
+    monkeypatch.setattr("ane_train.device.ane_system.this_mac", lambda: None)
+    assert main(QUICK) == 0
+    text = capsys.readouterr().out
+    assert "no Neural Engine to use" in text and "No Neural Engine was tested" in text
+    assert re.search(r"qkv_backward +passed", text) and re.search(r"finite differences +passed", text)
+
+
+def test_a_healthy_mac_passes_and_its_passes_are_cached(ane_double, capsys, cache_root):
+    code, found = report(capsys)
+    assert (code, found["ok"], found["problems"], found["device"]["name"]) == (0, True, [], "ane")
+    assert "_ANEInMemoryModel" in found["framework"]["classes"]
+    assert {check["status"] for check in found["kernels"] + found["gradients"]} == {"passed"}
+    assert len(found["gradients"]) == 2
+    assert len(list((cache_root / "self-test").iterdir())) == ane_double.calls["compile"] < 60
+    assert not ane_double.loaded
+
+
+@pytest.mark.slow
+def test_wrong_numbers_fail_it_whatever_is_cached_and_the_mil_is_saved(ane_double, capsys, cache_root):
+    main(["doctor", "--seq-len", "32", "--json"])
+    passes = len(list((cache_root / "self-test").iterdir()))
+    capsys.readouterr()
+    ane_double.fail("evaluate", "wrong numbers", matching=r"= exp\(")
+    assert main(QUICK) == 1
+    text = capsys.readouterr().out
+    for part in ("Apple M4", "26A100", "_ANEClient", "evaluateWithQoS:options:request:error:", "FAILED"):
+        assert part in text
+    assert re.search(r"ffn_backward +failed", text) and re.search(r"attention +passed", text)
+    assert re.search(r"sigmoid\n +against finite differences +passed", text)
+    saved = re.findall("MIL: (.*)", text)
+    assert saved and all("= exp(" in Path(path).read_text() for path in saved)
+    assert len(list((cache_root / "self-test").iterdir())) == passes - len(saved)
+
+
+def test_it_stops_compiling_when_everything_is_refused(ane_double, capsys):
+    ane_double.fail("compile")
+    code, found = report(capsys)
+    assert code == 1 and len(found["problems"]) == diagnosis.MOST_FAULTS
+    assert found["kernels"][-1]["status"] == found["gradients"][0]["status"] == "skipped"
+
+
+def test_a_changed_framework_fails_but_a_virtual_machine_does_not(ane_double, capsys, monkeypatch):
+    monkeypatch.setattr(diagnosis, "EXTRAS", {})
+    ane_double.redeclare("_ANEIOSurfaceObject", "+objectWithIOSurface:", None)
+    code, found = report(capsys)
+    assert code == 1 and "objectWithIOSurface:] is missing" in found["problems"][0]
+    ane_double.machine.hypervisor = True
+    code, found = report(capsys)
+    assert code == 0 and "virtual machine" in found["framework"]["unavailable_reason"]
+
+
+@pytest.mark.parametrize("chip", mil.CHIPS)
+def test_the_gradient_check_passes_on_every_chip_with_room_to_spare(chip):
+    (check,) = diagnosis.check_gradients(open_device("emulator", chip), [])
+    assert check.difference < diagnosis.GRADIENT_TOLERANCE / 3
+
+
+def test_the_gradient_check_catches_a_wrong_backward_pass(monkeypatch):
+    right = native.rmsnorm_backward
+    monkeypatch.setattr(native, "rmsnorm_backward", lambda dy, x, gain, *rest: right(dy, x, gain**0, *rest))
+    (check,) = diagnosis.check_gradients(open_device("emulator"), [])
+    assert check.status == "failed"

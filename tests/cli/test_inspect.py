@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+
+import ane_train
+from ane_train import mil
+from ane_train.cli.main import main
+
+
+def inspect(capsys, *flags):
+    assert main(["inspect", "--json", "--chip", "m4", *map(str, flags)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_shows_the_programs_that_a_trainer_compiles(capsys):
+    found = inspect(
+        capsys, "--model", "tiny", "--plan", "classic", "--seq-len", 40, "--lora-rank", 2, "--mil"
+    )
+    with ane_train.Trainer(
+        ane_train.load("tiny"), plan="classic", seq_len=40, lora_rank=2, device="emulator"
+    ) as trainer:
+        trainer.step(np.zeros((1, 41), int))
+        compiled = {program.source.text for program in trainer.device._loaded.values()}
+    assert {program["mil"] for program in found["programs"]} == compiled
+    assert found["passes_rules"] and found["modelled_step"]["dispatches"] == 40
+
+
+def test_it_reads_no_weights(capsys, tmp_path):
+    ane_train.load("tiny").save(tmp_path / "model")
+    (tmp_path / "model" / "model.safetensors").unlink()
+    found = inspect(capsys, "--model", tmp_path / "model", "--weights", "baked")
+    (ffn,) = (program for program in found["programs"] if program["name"] == "ffn")
+    assert ffn["blob_bytes"] == pytest.approx(2 * 3 * 128 * 384, rel=0.01)
+    assert ffn["flops"] == 2 * 256 * 3 * 128 * 384
+
+
+def test_rule_results_depend_on_the_chip(capsys):
+    flags = ["--model", "tiny", "--batch-size", "1000", "--seq-len", "32"]
+    assert inspect(capsys, *flags)["passes_rules"]
+    assert main(["inspect", *flags, "--chip", "m1"]) == 0
+    text = capsys.readouterr().out
+    assert "refused under the rules of m1" in text and "16384" in text.replace(",", "")
+
+
+def test_saved_programs_compile_and_are_never_overwritten(capsys, tmp_path):
+    folder = tmp_path / "my programs"
+    found = inspect(capsys, "--model", "tiny", "--seq-len", 32, "--save", folder)
+    assert {path.name for path in folder.iterdir()} == {program["name"] for program in found["programs"]}
+    blob = (folder / "attention" / "weights" / "weight.bin").read_bytes()
+    program = ane_train.compile((folder / "attention" / "model.mil").read_text(), {mil.BLOB_PATH: blob})
+    assert len(program.module.functions["main"].ops) == found["programs"][0]["ops"]
+    assert main(["inspect", "--model", "tiny", "--save", str(folder)]) == 1
+    assert "is not empty" in capsys.readouterr().err
+
+
+def test_the_comparison_covers_what_the_flags_leave_open(capsys):
+    assert main(["inspect", "--model", "tiny", "--compare", "--plan", "fused", "--dw-share", "0"]) == 0
+    text = capsys.readouterr().out
+    assert "not measured" in text
+    rows = [line.split() for line in text.partition("Each choice")[2].splitlines()[2:]]
+    assert {tuple(row[:3]) for row in rows} == {("fused", w, "0") for w in ("packed", "separate", "baked")}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "--model is needed"),
+        (["--model", "./nowhere"], "nowhere"),
+        (["--model", "tiny", "--chip", "m9"], "unknown chip"),
+        (["--model", "tiny", "--seq-len", "1000000"], "wider than any chip"),
+        (["--model", "tiny", "--quantize", "int8"], "--lora-rank"),
+        (["--model", "tiny", "--save", __file__], "cannot save"),
+    ],
+)
+def test_bad_input_is_an_error(capsys, flags, message):
+    assert main(["inspect", *flags]) == 1
+    assert message in capsys.readouterr().err
