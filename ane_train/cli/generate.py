@@ -44,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--seed", dest="sampling_seed", type=int, metavar="N", help="makes the draws repeatable")
     add("--prefill", default="device", metavar=PREFILL.metavar, help="gpu runs the prompt with MLX")
-    add_option_flags(parser, ("model", "tokenizer", "adapter", *DEVICE_OPTIONS))
+    add("--tokenizer", metavar="SOURCE", help="use this one, not the model's")
+    add("--adapter", metavar="FOLDER", help="a PEFT adapter to apply")
+    add_option_flags(parser, ("model", *DEVICE_OPTIONS))
 
 
 def run(arguments: argparse.Namespace) -> int:
