@@ -4,6 +4,7 @@ from support.generation import add_random_adapter, assert_greedy, model_pair, ra
 from ane_train import Generator, Trainer
 from ane_train.errors import DeviceError
 from ane_train.inference import sample
+from ane_train.training import stopwatch
 
 PROMPT = random_ids(35)
 
@@ -73,3 +74,12 @@ def test_samples_during_training_compile_once(ane_double):
             counts.add((ane_double.calls["compile"], trainer.counters.compiles))
         assert len(counts) == 1
     assert not ane_double.loaded
+
+
+@pytest.mark.parametrize("quickest", ["baked", "separate"])
+def test_auto_takes_the_weights_that_this_mac_times_quickest(ane_double, monkeypatch, quickest):
+    monkeypatch.setattr(stopwatch, "now", lambda: 0.0)
+    monkeypatch.setattr(stopwatch, "time_pass", lambda _, options: 1.0 + (options.weights != quickest))
+    with Generator(model_pair()[1], device="ane") as generator:
+        next(generator.tokens(PROMPT, max_tokens=1))
+        assert generator._decoder.plan.recipe.weights == quickest
