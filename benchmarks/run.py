@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import probes
 import report
 from cases import SUITES, Case
 from rich.console import Console
@@ -26,7 +27,11 @@ EMULATOR_NOTICE = "These are times of the emulator on this CPU. They say nothing
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=[*SUITES], default=["step"], help="default: step")
+    parser.add_argument("--suite", nargs="+", choices=[*SUITES, "probes"], default=[], help="default: step")
+    parser.add_argument(
+        "--probes", nargs="*", choices=[*probes.PROBES], help="run these hardware probes, or all of them"
+    )
+    parser.add_argument("--quick", action="store_true", help="try the probes at their smallest sizes")
     parser.add_argument("--model", default="stories110m")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=256)
@@ -39,6 +44,10 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.batch_size, arguments.seq_len, arguments.steps) < 1:
         parser.error("--batch-size, --seq-len and --steps must be at least 1")
+    if arguments.probes is not None and "probes" not in arguments.suite:
+        arguments.suite.append("probes")
+    if arguments.quick and "probes" not in arguments.suite:
+        parser.error("--quick goes with --probes")
     return arguments
 
 
@@ -84,7 +93,12 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
         "", "ane_train", arguments.model, arguments.batch_size, arguments.seq_len, arguments.steps, options
     )
     succeeded = True
-    for suite in arguments.suite:
+    for suite in arguments.suite or ["step"]:
+        if suite == "probes":
+            succeeded &= probes.run_suite(
+                arguments.probes, arguments.quick, device, header, title, arguments.out, console
+            )
+            continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         rows = []
         for index, case in enumerate(cases, 1):

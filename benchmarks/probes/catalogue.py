@@ -1,0 +1,146 @@
+"""Every probe, as the points that it measures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from ane_train import Error
+from ane_train.device import Device
+from ane_train.device.ane import QOS_CLASSES
+from probes import overheads
+from probes.sizes import WIDTH, Sizes
+from probes.timing import Row, Skipped, time_workload
+from probes.training import train
+from probes.workloads import Workload, chain, convolution, matmul
+
+MEGABYTE = 1 << 20
+UNITS = {"tflops": "TFLOPS", "ms": "ms", "evaluations_per_s": "evaluations/s", "tokens_per_s": "tokens/s"}
+
+
+@dataclass(frozen=True)
+class Point:
+    series: str
+    x: float | None
+    """None in a probe that has one point in each series."""
+    measure: Callable[[Device, Sizes], Row] = field(repr=False)
+
+    def row(self, outcome: Row) -> Row:
+        return {"series": self.series, "x": self.x} | outcome
+
+    def run(self, device: Device, sizes: Sizes) -> Row:
+        """A row with figures, or with only the reason why there are none."""
+        try:
+            return self.row(self.measure(device, sizes))
+        except Skipped as reason:
+            return self.row({"skipped": str(reason)})
+        except Error as error:
+            return self.row({"error": str(error)})
+
+
+@dataclass(frozen=True)
+class Probe:
+    title: str
+    points: Callable[[Sizes], Iterator[Point]]
+    figure: str
+    """The key of a row that tables and plots show; one of UNITS."""
+    x_label: str = ""
+    emulator_note: str = ""
+    process_per_point: bool = False
+
+
+def _timed(build: Callable[..., Workload], *arguments: object) -> Callable[[Device, Sizes], Row]:
+    return lambda device, sizes: time_workload(device, build(*arguments), sizes.seconds)
+
+
+def _peak(sizes: Sizes) -> Iterator[Point]:
+    kinds = {"fp16": (False, False), "int8 weights": (True, False), "int8 throughout": (True, True)}
+    for series, int8 in kinds.items():
+        for depth in sizes.chain_depths:
+            yield Point(series, depth, _timed(chain, sizes.chain_channels, sizes.chain_tokens, depth, *int8))
+
+
+def _working_set(sizes: Sizes) -> Iterator[Point]:
+    shapes = [("square", n, n) for n in sizes.square_sweep]
+    shapes += [(f"{WIDTH} tokens", n, WIDTH) for n in sizes.weight_sweep]
+    for series, channels, tokens in shapes:
+        values = channels * channels + 2 * channels * tokens
+        yield Point(series, 2 * values / MEGABYTE, _timed(convolution, channels, tokens))
+
+
+def _matmul(sizes: Sizes) -> Iterator[Point]:
+    for series, build in (("matmul, weight as input", matmul), ("convolution, weight baked", convolution)):
+        for n in sizes.matmuls:
+            yield Point(series, n, _timed(build, n, n))
+
+
+def _dispatch(sizes: Sizes) -> Iterator[Point]:
+    for way in ("blocking", "queued", "after idling"):
+        yield Point(way, None, partial(overheads.dispatch, way=way))
+
+
+def _compile(sizes: Sizes) -> Iterator[Point]:
+    for series, cached in (("cold", False), ("cached", True)):
+        for n in sizes.kernel_channels:
+            yield Point(
+                series, 2 * n * n / MEGABYTE, partial(overheads.compile_time, channels=n, cached=cached)
+            )
+
+
+def _ports(sizes: Sizes) -> Iterator[Point]:
+    for dtype in ("fp16", "fp32"):
+        for n in sizes.kernel_channels:
+            yield Point(dtype, n, _timed(convolution, n, sizes.kernel_tokens, dtype))
+
+
+def _qos(sizes: Sizes) -> Iterator[Point]:
+    for name in QOS_CLASSES:
+        yield Point(name, None, partial(overheads.quality_of_service, name=name))
+
+
+def _in_flight(sizes: Sizes) -> Iterator[Point]:
+    for series, threaded in (("a thread each", True), ("one queue", False)):
+        for count in sizes.in_flight:
+            yield Point(series, count, partial(overheads.in_flight, count=count, threaded=threaded))
+
+
+def _training(sizes: Sizes) -> Iterator[Point]:
+    for weights in ("baked", "packed", "separate"):
+        yield Point(weights, None, partial(train, weights=weights))
+
+
+PROBES = {
+    "peak": Probe("Peak rate of chained convolutions", _peak, "tflops", "layers"),
+    "sram": Probe(
+        "Working-set sweep",
+        _working_set,
+        "tflops",
+        "MB of weights and ports",
+        emulator_note="the emulator has no SRAM, only this CPU's caches",
+    ),
+    "matmul": Probe("Matmul against convolution", _matmul, "tflops", "N, of N x N x N"),
+    "dispatch": Probe("Dispatch latency", _dispatch, "ms"),
+    "compile": Probe(
+        "Compile and load",
+        _compile,
+        "ms",
+        "MB of weights",
+        emulator_note="the emulator has no compile cache, so both series compile",
+    ),
+    "io": Probe("fp16 against fp32 ports", _ports, "ms", "channels"),
+    "qos": Probe(
+        "Quality of service",
+        _qos,
+        "ms",
+        emulator_note="the emulator has no quality of service, so each class runs alike",
+    ),
+    "in-flight": Probe(
+        "Requests in flight",
+        _in_flight,
+        "evaluations_per_s",
+        "requests",
+        emulator_note="the emulator evaluates one request at a time",
+    ),
+    "training": Probe("Baked against dynamic training", _training, "tokens_per_s", process_per_point=True),
+}
