@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,9 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
 def benchmark(*arguments):
-    return subprocess.run([sys.executable, SCRIPT, *map(str, arguments)], capture_output=True, text=True)
+    environment = os.environ | {"PYTHONSAFEPATH": ""}  # The script imports the modules beside it.
+    command = [sys.executable, SCRIPT, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
 def test_the_step_suite_writes_a_table_json_and_a_plot(tmp_path):
