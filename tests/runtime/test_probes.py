@@ -11,6 +11,7 @@ from ane_train import mil
 from ane_train.device import Emulator
 from ane_train.device.selftest import TOLERANCE, differences, relative_error
 from ane_train.kernels import PROJECTIONS, Plan, Recipe
+from ane_train.kernels.decode import DecodePlan
 from ane_train.model import PRESETS
 from ane_train.runtime.probes import make_probe
 
@@ -40,8 +41,8 @@ def worst(probe, actual, expected):
     return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
-def assert_profiles_agree(recipe):
-    for kernel in Plan(recipe).all_kernels():
+def assert_profiles_agree(kernels):
+    for kernel in kernels:
         probe = make_probe(kernel)
         results = [run(probe, chip) for chip in mil.CHIPS]
         assert max(worst(probe, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
@@ -53,7 +54,20 @@ def assert_profiles_agree(recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_chip_passes_against_every_other_with_room_to_spare(recipe):
-    assert_profiles_agree(RECIPES[recipe])
+    assert_profiles_agree(Plan(RECIPES[recipe]).all_kernels())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_so_do_the_kernels_of_generation_with_the_longest_cache(recipe):
+    chunk = dataclasses.replace(
+        RECIPES[recipe], batch_size=1, seq_len=32, backward=False, norm_on_device=False
+    )
+    assert_profiles_agree(DecodePlan(chunk, 2048).kernels.values())
+
+
+@pytest.mark.slow
+def test_so_do_long_rows_whose_probabilities_are_small():
+    assert_profiles_agree(Plan(Recipe(QWEN3, 1, 2048, dw_share=1.0)).all_kernels())
 
 
 @pytest.mark.slow
@@ -64,7 +78,7 @@ def test_every_chip_passes_against_every_other_with_room_to_spare(recipe):
 def test_so_do_the_kernels_of_the_presets(preset, plan, weights):
     share = float(weights == "separate")
     settings = {"norm_on_device": weights == "baked", "dw_share": share, "classifier_share": share}
-    assert_profiles_agree(Recipe(PRESETS[preset], 1, 256, plan, weights, **settings))
+    assert_profiles_agree(Plan(Recipe(PRESETS[preset], 1, 256, plan, weights, **settings)).all_kernels())
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -109,6 +109,17 @@ def test_a_quick_candidate_with_wrong_numbers_loses_with_a_notice(ane_double, cl
     assert re.search("So auto does not take --plan fused --weights packed", caplog.text)
 
 
+@pytest.mark.parametrize("dw_works", [True, False])
+def test_dw_moves_to_the_device_only_if_it_is_quicker_and_right(ane_double, monkeypatch, caplog, dw_works):
+    monkeypatch.setattr(tuning, "HOPELESS", 100.0)
+    monkeypatch.setattr(stopwatch, "now", lambda: 0.0)
+    monkeypatch.setattr(stopwatch, "time_pass", lambda _, options: 1.0 if options.dw_share else 2.0)
+    if not dw_works:
+        ane_double.fail("evaluate", "wrong numbers", matching=r"tensor<fp16, \[1, 96, 1, 64\]> o00")
+    assert (chosen(weights="separate").dw_share > 0) == dw_works
+    assert ("kernel ffn_dw: wrong numbers" in caplog.text) != dw_works
+
+
 def test_a_remembered_fallback_is_announced_again_without_another_failed_compile(ane_double, clock, caplog):
     ane_double.fail("compile", matching=r"= exp\(")
     assert chosen().activation == "sigmoid"
