@@ -18,7 +18,7 @@ import numpy as np
 from cases import Case
 
 import ane_train
-from ane_train import native
+from ane_train import _native, native
 from ane_train._native import emulator
 from ane_train.formats import peek_config
 
@@ -75,15 +75,17 @@ def ours(case: Case) -> Result:
 
 
 def python_time(case: Case) -> Result:
-    """The main thread's CPU time outside native calls, with part of the stopwatch's own cost."""
+    """A step's time outside native calls, with part of the stopwatch's own cost."""
+    # With one thread for the kernels, the sgemm queue has a core of its own and does not interrupt Python.
+    _native.set_thread_count(1)
     inside = 0.0
 
     def stopwatch(function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
             nonlocal inside
-            start = time.thread_time()
+            start = time.perf_counter()
             result = function(*arguments)
-            inside += time.thread_time() - start
+            inside += time.perf_counter() - start
             return result
 
         return timed
@@ -103,9 +105,9 @@ def python_time(case: Case) -> Result:
     seconds = []
     with trainer:
         for tokens in batches(case):
-            inside, start = 0.0, time.thread_time()
+            inside, start = 0.0, time.perf_counter()
             trainer.step(tokens)
-            seconds.append(time.thread_time() - start - inside)
+            seconds.append(time.perf_counter() - start - inside)
     return {"python_s": statistics.median(seconds[WARM_UP_STEPS:])}
 
 

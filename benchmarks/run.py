@@ -131,6 +131,8 @@ def main() -> None:
         sys.exit(0 if run(parse_arguments(), console) else 1)
     except (ane_train.Error, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

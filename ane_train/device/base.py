@@ -170,7 +170,7 @@ class Device(ABC):
         return len(self._loaded)
 
     def compile(self, source: mil.Source, label: str = "program", strict: bool = True) -> Program:
-        """Check, compile and load. Identical programs are shared: they have one staging directory on a Mac."""
+        """Check, compile and load. Identical programs are shared, since a Mac stages them in one folder."""
         key = fingerprint(source)
         if key not in self._loaded:
             module = mil.parse(source.text)

@@ -55,7 +55,6 @@ class ForwardPass:
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
 
-        self._auditing = False
         self.schedule = Schedule(pipeline.counters)
         self.schedule.add("embedding", self._embed)
         for layer in range(config.num_hidden_layers):
@@ -65,10 +64,9 @@ class ForwardPass:
 
     def run(self, audit: bool = False) -> None:
         """An audit also looks at the taps: an overflow inside a block can leave its result finite."""
-        self._auditing = audit
         self.gains.clear()
         self.square_spread = 0.0
-        self.schedule.run()
+        self.schedule.run(audit)
 
     def _embed(self) -> None:
         table = self._pipeline.model.parameters[EMBEDDING]
@@ -108,19 +106,18 @@ class ForwardPass:
         dispatcher.finish()
         self.schedule.add("staging", add_branch, branch.nbytes)
         if self._recipe.backward:
-            names = {name for kernel in kernels for name in kernel.outputs.slots} & TAP_LIMITS.keys()
-            self.schedule.add(
-                "staging", partial(self._audit, site, {name: home(name, layer) for name in names})
-            )
+            for name in sorted(
+                {name for kernel in kernels for name in kernel.outputs.slots} & TAP_LIMITS.keys()
+            ):
+                tap = home(name, layer)
+                self.schedule.add_audit(partial(self._audit, site, name, tap), tap.nbytes)
 
-    def _audit(self, site: int, taps: Mapping[str, Region]) -> None:
-        for name, tap in taps.items() if self._auditing else ():
-            self._pipeline.counters.staged_bytes += tap.nbytes
-            peak = tap.peak()
-            if peak >= TAP_LIMITS[name]:
-                self.gains.see(site, math.inf)
-            elif name == "hidden":
-                self.gains.see(site, peak / 4)
+    def _audit(self, site: int, name: str, tap: Region) -> None:
+        peak = tap.peak()
+        if peak >= TAP_LIMITS[name]:
+            self.gains.see(site, math.inf)
+        elif name == "hidden":
+            self.gains.see(site, peak / 4)
 
     def _normalised_feed(self, layer: int, block: Block, x: np.ndarray) -> Callable[[], object]:
         region = self._pipeline.workspace.home(f"{block.name}_in", layer).crop(len(x))

@@ -14,10 +14,7 @@ class Region:
     def __init__(self, surface: Surface, values: np.ndarray) -> None:
         self.surface = surface
         self.values = values
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes
+        self.nbytes = values.nbytes
 
     def crop(self, rows: int, columns: int | None = None) -> Region:
         """The part that holds numbers; the padding around it stays zero."""

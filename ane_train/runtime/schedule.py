@@ -30,28 +30,41 @@ class Counters:
             self.phase_seconds[phase] += perf_counter() - start
 
 
+@dataclass
+class _Actions:
+    steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    dispatches: int = 0
+    staged_bytes: int = 0
+
+
 class Schedule:
+    """An audited run also takes the actions that look for overflows, which are too slow for every run."""
+
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._actions: list[tuple[str, Callable[[], object]]] = []
-        self.dispatches = 0
-        self.staged_bytes = 0
+        self._plain = _Actions()
+        self._audited = _Actions()
 
     def add(
         self, phase: str, action: Callable[[], object], staged_bytes: int = 0, dispatches: int = 0
     ) -> None:
-        self._actions.append((phase, action))
-        self.staged_bytes += staged_bytes
-        self.dispatches += dispatches
+        for actions in (self._plain, self._audited):
+            actions.steps.append((phase, action))
+            actions.staged_bytes += staged_bytes
+            actions.dispatches += dispatches
 
-    def run(self) -> None:
-        counters = self._counters
+    def add_audit(self, action: Callable[[], object], staged_bytes: int) -> None:
+        self._audited.steps.append(("staging", action))
+        self._audited.staged_bytes += staged_bytes
+
+    def run(self, audit: bool = False) -> None:
+        counters, actions = self._counters, self._audited if audit else self._plain
         seconds = counters.phase_seconds
         start = perf_counter()
-        for phase, action in self._actions:
+        for phase, action in actions.steps:
             action()
             end = perf_counter()
             seconds[phase] += end - start
             start = end
-        counters.dispatches += self.dispatches
-        counters.staged_bytes += self.staged_bytes
+        counters.dispatches += actions.dispatches
+        counters.staged_bytes += actions.staged_bytes

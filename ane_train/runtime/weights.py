@@ -43,6 +43,8 @@ class StagedWeights:
                 shape = as_matrix(parameter(model, name)).shape
                 cropped = region.crop(*(shape[::-1] if slot.transposed else shape))
                 self.copies.setdefault(name, []).append(Copy(cropped, slot.transposed))
+        self.update_targets = {name: _split(copies) for name, copies in self.copies.items()}
+        """For each parameter, a copy that the optimizer can write as it goes, and those left to stage."""
 
     def on_host(self, name: str) -> np.ndarray:
         """The parameter in fp32: the model's own array if it is that already."""
@@ -66,3 +68,8 @@ class StagedWeights:
             self._counters.weight_bytes += copy.region.nbytes
             if peak > LARGEST_WEIGHT:
                 raise Error(f"{name} holds a value of {peak:g}; the device takes up to {LARGEST_WEIGHT:g}")
+
+
+def _split(copies: list[Copy]) -> tuple[Region | None, list[Copy]]:
+    upright = next((copy for copy in copies if not copy.transposed), None)
+    return upright.region if upright else None, [copy for copy in copies if copy is not upright]

@@ -23,7 +23,7 @@ from ane_train.runtime import (
 )
 from ane_train.training.parameter_gradients import Operands, ParameterGradients
 
-UNREAD_GRADIENTS = ("d_probs", "d_q", "d_k", "d_v", "d_gate", "d_up")
+UNREAD_GRADIENTS = {"d_probs", "d_q", "d_k", "d_v", "d_gate", "d_up"}
 """They can pass from kernel to kernel unseen, so an audit looks at them now and then."""
 
 
@@ -54,7 +54,6 @@ class BackwardPass:
         self.d_features = np.zeros_like(forward.features)
         self._d_residual = np.zeros_like(forward.features)
         self._d_normalised = np.zeros_like(forward.features)
-        self._auditing = False
         self._layer_done: Callable[[int], None] | None = None
 
         self.schedule = Schedule(pipeline.counters)
@@ -73,9 +72,8 @@ class BackwardPass:
 
     def run(self, audit: bool, layer_done: Callable[[int], None] | None) -> None:
         """`layer_done` hears of layers whose gradients are complete, while earlier layers still run."""
-        self._auditing = audit
         self._layer_done = layer_done
-        self.schedule.run()
+        self.schedule.run(audit)
 
     def _final_norm(self) -> None:
         forward = self._forward
@@ -137,8 +135,9 @@ class BackwardPass:
         dispatcher.finish()
 
         results = {name for kernel in self._plan.backward[block] for name in kernel.outputs.slots}
-        unread = [pipeline.workspace.home(name, layer) for name in UNREAD_GRADIENTS if name in results]
-        schedule.add("staging", partial(self._audit, site, unread))
+        for name in sorted(results & UNREAD_GRADIENTS):
+            unread = pipeline.workspace.home(name, layer)
+            schedule.add_audit(partial(self._audit, site, unread), unread.nbytes)
         for index, name in enumerate(self._plan.input_gradients(block)):
             result = self._home(name, layer)
             schedule.add(
@@ -161,11 +160,8 @@ class BackwardPass:
 
         self.schedule.add("silu", differentiate, sum(region.nbytes for region in regions))
 
-    def _audit(self, site: int, regions: list[Region]) -> None:
-        if self._auditing:
-            for region in regions:
-                self._scales.see(site, region.peak())
-                self._pipeline.counters.staged_bytes += region.nbytes
+    def _audit(self, site: int, region: Region) -> None:
+        self._scales.see(site, region.peak())
 
     def _announce(self, layer: int) -> None:
         if self._layer_done:

@@ -75,7 +75,7 @@ class Classifier:
     ) -> float:
         """Gives the loss, writes `d_features`, and queues the addition to `d_table`."""
         total, first = 0.0, self._shared.rows
-        tickets = [None] * len(self._logits)
+        tickets: list[int | None] = [None] * len(self._logits)
         d_features.fill(0)
         for index, span in enumerate(self._spans()):
             slot = index % len(tickets)

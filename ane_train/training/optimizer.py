@@ -50,15 +50,30 @@ class AdamW:
         if self._clip:
             scale *= min(1.0, self._clip / (norm + 1e-6))
         self.updates += 1
+        beta1, beta2 = BETAS
         for name, (values, gradient, first, second), decay in self._tensors:
-            copies = weights.copies.get(name, [])
-            upright = next((copy for copy in copies if not copy.transposed), None)
-            settings = (scale, lr, *BETAS, EPSILON, decay, self.updates)
-            if upright is None:
-                native.adamw(values, gradient, first, second, None, *settings)
-            else:
-                with upright.region.surface.locked(write=True):
-                    native.adamw(values, gradient, first, second, upright.region.values, *settings)
-                counters.weight_bytes += upright.region.nbytes
-            if others := [copy for copy in copies if copy is not upright]:
+            direct, others = weights.update_targets.get(name, (None, None))
+            staged = direct.values if direct else None
+            if direct:
+                direct.surface.lock(True)
+            try:
+                native.adamw(
+                    values,
+                    gradient,
+                    first,
+                    second,
+                    staged,
+                    scale,
+                    lr,
+                    beta1,
+                    beta2,
+                    EPSILON,
+                    decay,
+                    self.updates,
+                )
+            finally:
+                if direct:
+                    direct.surface.unlock(True)
+                    counters.weight_bytes += direct.nbytes
+            if others:
                 weights.stage(name, others)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from ane_train.runtime.weights import as_matrix, parameter
 
 MOST_DW_GAIN = 8.0
 """It multiplies a scaled gradient, which must stay inside fp16."""
+
+Product = tuple[np.ndarray, np.ndarray, np.ndarray, bool, bool, float, float]
+"""The arguments of one sgemm."""
+
+
+class _Tap(NamedTuple):
+    region: Region
+    target: np.ndarray
+    levels: Levels | None
 
 
 def dw_scales(layers: int) -> Levels:
@@ -34,9 +44,7 @@ class Operands:
         self._queue = queue
         self._ticket: int | None = None
 
-    def submit(
-        self, products: list[tuple[np.ndarray, np.ndarray, np.ndarray, bool, bool, float, float]]
-    ) -> None:
+    def submit(self, products: list[Product]) -> None:
         for product in products:
             self._ticket = self._queue.submit(*product)
 
@@ -98,14 +106,17 @@ class ParameterGradients:
 
     def collect(self) -> None:
         """While the next block's kernels run."""
-        made_on_host = {f"{self._block.name}_in", f"d_{self._block.name}_out", None}
-        for name in dict.fromkeys(name for term in self._terms for name in (term.left, term.right)):
-            if name is not None and name not in made_on_host:
-                target = self._operands.arrays[name]
-                tap = self._home(name).crop(len(target))
-                self._schedule.add("staging", partial(self._read, name, tap, target), tap.nbytes)
+        made_on_host = {f"{self._block.name}_in", f"d_{self._block.name}_out"}
+        names = dict.fromkeys(name for term in self._terms for name in (term.left, term.right) if name)
+        arrays = self._operands.arrays
+        taps = [
+            _Tap(self._home(name).crop(len(arrays[name])), arrays[name], self._levels_of(name))
+            for name in names
+            if name not in made_on_host
+        ]
         products = [product for term in self._terms for product in self._products(term)]
-        self._schedule.add("staging", partial(self._operands.submit, products))
+        staged_bytes = sum(tap.region.nbytes for tap in taps)
+        self._schedule.add("staging", partial(self._read_and_submit, taps, products), staged_bytes)
 
         self._dispatcher.finish()
         for projection in self._block.projections if self._on_device else ():
@@ -115,9 +126,7 @@ class ParameterGradients:
                 "staging", partial(self._accumulate, projection.name, result, gradient), result.nbytes
             )
 
-    def _products(
-        self, term: GradientTerm
-    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray, bool, bool, float, float]]:
+    def _products(self, term: GradientTerm) -> list[Product]:
         recipe, left = self._plan.recipe, self._operands.arrays[term.left]
         if term.right is None:
             factor = 1 / HEAD_SUM_SHRINK if term.left.endswith("_norm") else 1.0
@@ -136,19 +145,24 @@ class ParameterGradients:
             (narrow, right, self._gradient(down), False, True, recipe.lora_scale, 1.0),
         ]
 
-    def _read(self, name: str, tap: Region, target: np.ndarray) -> None:
-        peak = tap.read(target, 1 / self._scale_of(name))
-        if name.startswith("d_") or peak == math.inf:
-            self._scales.see(self._site, peak)
+    def _read_and_submit(self, taps: list[_Tap], products: list[Product]) -> None:
+        site, scales = self._site, self._scales
+        for region, target, levels in taps:
+            peak = region.read(target, 1 / levels.values[site] if levels else 1.0)
+            if levels is scales or peak == math.inf:
+                scales.see(site, peak)
+        self._operands.submit(products)
 
-    def _scale_of(self, value: str) -> float:
-        """What a value on the device has been multiplied by."""
+    def _levels_of(self, value: str) -> Levels | None:
+        """The levels that a value on the device has been multiplied by, if any."""
         if value.startswith("d_"):
-            return self._scales.values[self._site]
-        return self._gains.values[self._site] if value == "hidden" else 1.0
+            return self._scales
+        return self._gains if value == "hidden" else None
 
     def _set_gain(self, projection: str, gain_input: LevelInput) -> None:
-        incoming = self._scales.values[self._site] * self._scale_of(PROJECTIONS[projection].source)
+        incoming = self._scales.values[self._site]
+        if levels := self._levels_of(PROJECTIONS[projection].source):
+            incoming *= levels.values[self._site]
         gain = self._device_scales.values[self._dw_site(projection)] / incoming
         gain = min(max(gain, 2.0**-14), MOST_DW_GAIN)
         gain_input.set(gain)
