@@ -22,6 +22,7 @@ COMMANDS = {
     "eval": "measure a model's loss and perplexity on some data",
     "generate": "continue a prompt, or answer it",
     "export": "write a model in a format that other tools read",
+    "dashboard": "watch a run, or look at one that has ended",
     "doctor": "check this machine's Neural Engine, and write a report for a bug",
     "inspect": "show a model's programs, their rule results and their modelled cost",
 }

@@ -57,6 +57,7 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     for label, key in (("skipped updates", "skipped_updates"), ("restarts", "restarts")):
         if report[key]:
             lines.append(f"  {label:<17}{report[key]:,}")
+    lines.append(f"  power            {_energy(report)}")
     lines.append("where the time went")
     for phase, seconds in sorted(report["phase_seconds"].items(), key=lambda item: -item[1]):
         if seconds > LEAST_SHARE_SHOWN * elapsed:
@@ -65,9 +66,17 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         lines.append(f"checkpoint: {_nearby(latest)}")
         if report["best_checkpoint"] not in (None, latest):
             lines.append(f"best checkpoint: {_nearby(report['best_checkpoint'])}")
+    if report.get("curves"):
+        lines.append(f"curves: {_nearby(report['curves'])}")
     if folder and report["status"] not in ("finished", "failed"):
         lines.append(f"to go on: ane-train train --resume --out {shlex.quote(_nearby(folder))}")
     return [one_line(line) for line in lines]
+
+
+def _energy(report: Report) -> str:
+    if report["joules_per_token"] is None or report["mean_power_w"] is None:
+        return "unavailable"
+    return f"{report['mean_power_w']:.1f} W on average, {report['joules_per_token']:.3g} joules per token"
 
 
 def _moment(step: int) -> str:

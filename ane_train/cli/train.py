@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import signal
 import sys
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,10 +19,15 @@ from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.errors import Error
 from ane_train.training.callbacks import Callback
+from ane_train.training.launch import LIBRARY_PATH, LibraryPathError
 from ane_train.training.loop import RestartNeeded, Timing
+from ane_train.training.mpi import JobFailedError, launched_ranks
 from ane_train.training.options import Options
 from ane_train.training.ranks import Ranks
+from ane_train.training.reporters import REPORTERS
 from ane_train.training.run import folder_of, train
+
+log = logging.getLogger("ane_train")
 
 RESTART_VARIABLE = "ANE_TRAIN_RESTART"
 EXIT_CODES = {"interrupted": 128 + signal.SIGINT, "terminated": 128 + signal.SIGTERM}
@@ -31,23 +39,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    timing, ranks = _timing(), Ranks()
-    given = given_options(arguments)
-
-    def announce(line: str) -> None:
-        if ranks.rank == 0 and not timing.restarted:
-            say(one_line(line))
-
+    timing = _timing()
     try:
-        report = train(given, ranks, timing, announce, callbacks_for)
+        with launched_ranks() as ranks, ExitStack() as stack:
+            given = given_options(arguments)
+
+            def announce(line: str) -> None:
+                if ranks.rank == 0 and not timing.restarted:
+                    say(one_line(line))
+
+            report = train(given, ranks, timing, announce, partial(callbacks_for, ranks=ranks, stack=stack))
     except RestartNeeded:
         _restart(folder_of(given), timing)
+    except LibraryPathError as error:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {LIBRARY_PATH: error.search_path})
+    except JobFailedError:
+        if ranks.rank == 0:
+            raise
+        return 1
     return EXIT_CODES.get(report["status"], 0)
 
 
-def callbacks_for(options: Options) -> list[Callback]:
+def callbacks_for(options: Options, ranks: Ranks, stack: ExitStack) -> list[Callback]:
     """What shows and reports the run. It is called before anything is loaded, so it may refuse an option."""
-    return [progress.Bar() if progress.is_terminal() else progress.Lines()]
+    reporters = [REPORTERS[name]() for name in options.report_to]
+    # What mpirun passes off as a terminal has neither the size nor the keys of the real one.
+    if ranks.size > 1 or not progress.is_terminal():
+        if options.dashboard and ranks.size > 1:
+            log.warning("under mpirun, watch with `ane-train dashboard RUN` in another terminal")
+        return [*reporters, progress.Lines()]
+    if not options.dashboard:
+        return [*reporters, progress.Bar()]
+    from ane_train.cli.dashboard.screen import Dashboard
+
+    return [*reporters, stack.enter_context(closing(Dashboard()))]
 
 
 def _timing() -> Timing:

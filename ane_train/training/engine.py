@@ -216,8 +216,9 @@ class Engine:
             self._backward.run(audit, layer_done)
             if d_table is not None:
                 self._classifier.complete(d_table)
-        for levels in (self.scales, self.device_scales):
-            levels.peaks[:] = _agree(self._ranks, levels.peaks)
+        with self.counters.timed("reduce"):  # this waits behind the sums that backward began
+            for levels in (self.scales, self.device_scales):
+                levels.peaks[:] = _agree(self._ranks, levels.peaks)
         return loss / token_weight(self.recipe)
 
 

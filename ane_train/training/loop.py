@@ -6,7 +6,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ import psutil
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.training import health
 from ane_train.training.callbacks import Callback, History, Record, Report, RunInfo
+from ane_train.training.energy import EnergyAccount
 from ane_train.training.metrics import Progress, finite, rate
 from ane_train.training.options import Options
 from ane_train.training.process import StopSignals, staying_awake
@@ -84,8 +85,9 @@ class Loop:
         compiling = self.trainer.phase_seconds.get("compile", 0.0)
         self._lap("setup", {"compile": compiling})
         self.progress.restarts += self.timing.restarted
+        self._energy = EnergyAccount(self.progress, self.trainer.ranks.size)
         try:
-            with self._signals, staying_awake():
+            with self._signals, staying_awake(), closing(self._energy):
                 try:
                     status = self._train()
                 except BaseException as error:
@@ -100,9 +102,12 @@ class Loop:
         trainer, progress = self.trainer, self.progress
         folder = self.recorder.folder.path if self.recorder else None
         names = trainer.model.name, trainer.device.description, self.dataset.description
-        self._tell(
-            "on_start", RunInfo(self.options, *names, folder, trainer.steps_done, self.timing.restarted)
-        )
+        info = RunInfo(self.options, *names, folder, trainer.steps_done, self.timing.restarted)
+        # If one refuses to start, those after it must not hear of the end.
+        waiting, self.callbacks = self.callbacks, []
+        for callback in waiting:
+            self.callbacks.append(callback)
+            callback.on_start(info)
         if trainer.steps_done == 0 and progress.initial_val_loss is None:
             progress.initial_val_loss = self._validate()
             self._sample(0)
@@ -191,6 +196,7 @@ class Loop:
             "elapsed_s": round(progress.elapsed_s, 6),
             "memory_bytes": self._process.memory_info().rss,
             "phase_seconds": self._phases(),
+            **self._energy.for_record(),
         }
         if self.recorder:
             self.recorder.record(record)
@@ -234,6 +240,7 @@ class Loop:
         if self.recorder:
             with self._phase("checkpoint"):
                 self.timing.counted = self._lap_start
+                self._energy.settle()
                 val_loss = self.progress.val_loss if self._validated_step == step else None
                 path = self.recorder.save(self.trainer, state, self.progress, val_loss)
                 self.recorder.prune(self.options.keep_checkpoints)
@@ -306,6 +313,7 @@ class Loop:
             "skipped_updates": self.trainer.skipped_updates,
             "restarts": progress.restarts,
             "compiles": self.trainer.counters.compiles,
+            **self._energy.for_report(),
         }
         try:
             if self.recorder:

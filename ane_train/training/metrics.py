@@ -25,6 +25,9 @@ class Progress:
     training_s: float = 0.0
     tokens: int = 0
     restarts: int = 0
+    energy_j: float = 0.0
+    metered_s: float = 0.0
+    metered_tokens: int = 0
     phase_seconds: dict[str, float] = field(default_factory=dict)
     recent_steps: list[list[float]] = field(default_factory=list)
     """Tokens and seconds of the last steps, as many as there are in one update."""
@@ -71,7 +74,7 @@ class MetricsLog:
     def __init__(self, path: Path, last_step: int) -> None:
         self._path = path
         with durable.writing(path):
-            kept = deque((end for record, end in _scan(path) if record["step"] <= last_step), maxlen=1)
+            kept = deque((end for record, end in scan_metrics(path) if record["step"] <= last_step), maxlen=1)
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             self._size = kept[0] if kept else 0
             os.ftruncate(self._descriptor, self._size)
@@ -98,10 +101,10 @@ class MetricsLog:
 
 def read_metrics(path: Path) -> list[Record]:
     """Every whole record. It is safe to call while the run writes."""
-    return [record for record, _ in _scan(path)]
+    return [record for record, _ in scan_metrics(path)]
 
 
-def _scan(path: Path) -> Iterator[tuple[Record, int]]:
+def scan_metrics(path: Path) -> Iterator[tuple[Record, int]]:
     """Each record with the offset of its end. A line that a crash cut short is no record."""
     if not path.exists():
         return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 
@@ -22,3 +24,7 @@ class Ranks:
 
     def total(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, which must be one that JSON can hold."""
+        return [value]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -16,12 +18,16 @@ from ane_train.formats import durable, run_checkpoint, run_folder
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.training import checkpoints
 from ane_train.training.callbacks import Record, Report
+from ane_train.training.curves import Curves
 from ane_train.training.metrics import MetricsLog, Progress
 
 if TYPE_CHECKING:
     from ane_train.training.trainer import Trainer, TrainerState
 
+log = logging.getLogger("ane_train")
+
 LOCK = ".lock"
+SECONDS_BETWEEN_PICTURES = 60
 CONTENTS = (
     run_folder.METRICS,
     run_folder.CHECKPOINTS,
@@ -29,6 +35,7 @@ CONTENTS = (
     run_folder.BASE,
     run_folder.SAMPLE,
     run_folder.REPORT,
+    run_folder.CURVES,
 )
 
 
@@ -42,6 +49,8 @@ class Recorder:
         self._is_new = False
         self._description: Description | None = None
         self._log: MetricsLog | None = None
+        self._curves = Curves(folder.path / run_folder.METRICS)
+        self._drawn_at = time.monotonic()
 
     def __enter__(self) -> Self:
         path = self.folder.path
@@ -136,20 +145,38 @@ class Recorder:
             raise Error(
                 f"the checkpoint of step {trainer.steps_done} was not saved: {error}. {kept}"
             ) from error
+        if time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_PICTURES:  # in case the run is killed
+            self._draw()
         return checkpoint.path
 
     def prune(self, keep: int) -> None:
         checkpoints.prune(self.folder, keep)
 
     def finish(self, report: Report) -> None:
-        """Adds the checkpoints to the report, and stores it."""
+        """Adds the checkpoints and the picture to the report, and stores it."""
         assert self._description
         latest, best = list(self.folder.checkpoint_paths().values())[-1:], checkpoints.best(self.folder)
         report["checkpoint"] = str(latest[0]) if latest else None
         report["best_checkpoint"] = str(best.path) if best else None
+        report["curves"] = None if report["status"] == "restarting" else self._draw()
         durable.write_json(self.folder.path / run_folder.REPORT, report)
         self._description.status = report["status"]
         self.describe(self._description)
+
+    def _draw(self) -> str | None:
+        """Gives the picture's path. No picture is worth a run, so whatever goes wrong is only a notice."""
+        path, self._drawn_at = self.folder.path / run_folder.CURVES, time.monotonic()
+        try:
+            from ane_train.training.picture import png
+
+            self._curves.refresh()
+            if not self._curves.recent:
+                return None
+            durable.replace_file(path, png(self._curves))
+        except Exception as error:
+            log.warning(f"{path} was not drawn: {error}")
+            return None
+        return str(path)
 
     def _has_steps(self) -> bool:
         metrics, saved = self.folder.path / run_folder.METRICS, self.folder.path / run_folder.CHECKPOINTS

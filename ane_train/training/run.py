@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-import numpy as np
-
 from ane_train import formats
 from ane_train.data import Dataset
 from ane_train.device import open_device
@@ -20,7 +18,7 @@ from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.model import Model
-from ane_train.training import checkpoints, inputs, resuming
+from ane_train.training import agreement, checkpoints, inputs, resuming
 from ane_train.training.callbacks import Callback, History, Record, Report
 from ane_train.training.loop import Loop, Timing
 from ane_train.training.memory import check_memory
@@ -67,6 +65,7 @@ def train(
             announce(f"device: {device.description}")
         callbacks = callbacks_for(options) if ranks.rank == 0 else []
         model, options = _open_model(run, announce)
+        agreement.check_options(ranks, options)
         dataset = run.open_data(model, options)
         announce(f"data: {dataset.description}")
         vocabulary = dataset.used_token_ids() if options.compact_vocab else None
@@ -74,6 +73,8 @@ def train(
         trainer = stack.enter_context(closing(Trainer(model, options, ranks=ranks, vocabulary=vocabulary)))
         announce(f"model: {_summary(model)}")
         announce(f"training: {_plan(trainer.resolved_options)}")
+        if ranks.size > 1:
+            announce(f"ranks: {ranks.size}, so a step has {ranks.size * options.batch_size} rows in all")
         return run.loop(trainer, options, dataset, base, timing, callbacks).run()
 
 
@@ -104,6 +105,7 @@ def fit(
         base = _base_of(model, None) if model.adapter and run.folder else None
         run.check_model(model, base)
         options = options.replace(**given)
+        agreement.check_options(trainer.ranks, options)
         dataset = run.open_data(model, options)
         loop = run.loop(trainer, options, dataset, base, timing, [collector, *callbacks])
         collector.history.report = loop.run()
@@ -132,6 +134,7 @@ class _Run:
         self.description = Description({name: given[name] for name in given if name != "resume"})
         self.checkpoint: Checkpoint | None = None
         self.recorder: Recorder | None = None
+        agreement.check_folder(ranks, self.folder, self.options.resume)
         if not self.folder:
             return
         if ranks.rank == 0:
@@ -143,7 +146,7 @@ class _Run:
             raise Error(f"there is no run to resume in {self.folder.path}")
         elif self.options.resume:
             log.warning(f"there is no run in {self.folder.path} yet, so it starts from step 1")
-        ranks.maximum(np.zeros(1))  # every rank has seen the folder before rank 0 changes it
+        ranks.gather(None)  # every rank has seen the folder before rank 0 changes it
         if self.recorder and not resumes:
             self.recorder.create(self.description)
 
@@ -191,7 +194,8 @@ class _Run:
     ) -> Loop:
         """Restores the trainer, brings the folder up to date, and returns the loop."""
         progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
-        self.ranks.maximum(np.zeros(1))  # as above
+        # It also holds rank 0 back until every rank has read the checkpoint.
+        agreement.check_start(self.ranks, trainer, dataset)
         if self.recorder:
             self._describe(self.recorder, trainer, options, dataset, base)
             self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))

@@ -26,7 +26,7 @@ def stopped(shop, monkeypatch):
                 self.should_stop = record["step"] == at
 
         with monkeypatch.context() as patch:
-            patch.setattr(train, "callbacks_for", lambda options: [Stop()])
+            patch.setattr(train, "callbacks_for", lambda options, **_: [Stop()])
             return shop.train(run, **options)
 
     return start

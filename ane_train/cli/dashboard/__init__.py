@@ -1,0 +1,33 @@
+"""`ane-train dashboard`"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from contextlib import suppress
+
+from ane_train.cli import progress
+from ane_train.cli.dashboard.state import RunState
+from ane_train.cli.dashboard.summary import plain_lines
+from ane_train.cli.terminal import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="the run folder")
+    parser.add_argument("--once", action="store_true", help="print one view and exit")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    state = RunState(arguments.run)
+    if not progress.is_terminal():
+        for line in plain_lines(state):
+            say(line)
+        return
+    from ane_train.cli.dashboard.screen import Screen
+
+    screen = Screen(state, "Ctrl-C leaves; the run goes on")
+    if not arguments.once and state.is_alive:
+        with suppress(KeyboardInterrupt), screen:
+            while state.is_alive:
+                time.sleep(0.25)
+    screen.print_once()

@@ -1,0 +1,103 @@
+"""The dashboard's words and figures, for the screen and for plain lines alike. All are safe to print."""
+
+from __future__ import annotations
+
+from ane_train.cli.dashboard.state import RunState
+from ane_train.cli.progress import LEAST_SHARE_SHOWN, number, seconds_left
+from ane_train.cli.terminal import duration, one_line
+from ane_train.training.callbacks import Record
+from ane_train.training.curves import as_number
+
+MOST_CHARACTERS = 2000
+
+
+def title(state: RunState) -> str:
+    description = state.description
+    ranks = f"{description.ranks} ranks" if description.ranks > 1 else ""
+    parts = [state.folder.path.name, description.model.get("name"), ranks, description.device]
+    return _safe(" | ".join(filter(None, parts)))
+
+
+def position(state: RunState) -> str:
+    if not state.curves.recent:
+        return "no step yet"
+    last = state.curves.recent[-1]
+    text = f"step {last['step']:,}/{state.steps:,}  {duration(last['elapsed_s'])} spent"
+    return text + (
+        f"  {duration(seconds_left(last, state.steps))} left" if last["step"] < state.steps else ""
+    )
+
+
+def status(state: RunState) -> str:
+    return _safe(state.status)
+
+
+def figures(state: RunState) -> dict[str, str]:
+    curves = state.curves
+    if not curves.recent:
+        return {}
+    last = curves.recent[-1]
+    shown = {
+        "loss": number(last["loss"]),
+        "validation": "none yet" if curves.last_val_loss is None else number(curves.last_val_loss),
+        "tokens/s": f"{last['tokens_per_s']:,.0f}",
+        "learning rate": f"{last['lr']:.2e}",
+        "loss scale": f"{last['loss_scale']:,.10g}, {last['skipped_updates']:,.0f} updates skipped",
+        "ANE use": _device_use(state),
+        "memory": f"{last['memory_bytes'] / 1e9:,.2f} GB",
+        "power": _power(last),
+    }
+    if (per_token := as_number(state.report.get("joules_per_token"))) is not None:
+        shown["energy"] = f"{per_token:.3g} J a token"
+    return shown
+
+
+def phases(state: RunState) -> list[tuple[str, float]]:
+    """Each phase's share of the whole time, largest first."""
+    seconds = state.curves.recent[-1]["phase_seconds"] if state.curves.recent else {}
+    whole = sum(value for value in seconds.values() if value > 0)
+    shares = [(_safe(name), value / whole) for name, value in seconds.items() if value > 0]
+    return sorted((entry for entry in shares if entry[1] > LEAST_SHARE_SHOWN), key=lambda entry: -entry[1])
+
+
+def sample(state: RunState) -> tuple[str, str]:
+    """A heading and the text."""
+    if not state.sample:
+        return "sample", "none yet" if state.description.options.get(
+            "sample_prompt"
+        ) else "needs --sample-prompt"
+    text = f"{state.sample.get('prompt', '')} > {state.sample.get('text', '')}"
+    return _safe(f"sample at step {state.sample.get('step')}"), _safe(text)
+
+
+def failure(state: RunState) -> str:
+    return _safe(f"error: {state.report['error']}") if state.report.get("error") else ""
+
+
+def plain_lines(state: RunState) -> list[str]:
+    lines = [title(state), f"{status(state)}: {position(state)}"]
+    lines += [f"  {label:<15}{value}" for label, value in figures(state).items()]
+    if shares := phases(state):
+        lines += ["time by phase", *(f"  {name:<15}{share:6.1%}" for name, share in shares)]
+    return list(filter(None, [*lines, ": ".join(sample(state)), failure(state)]))
+
+
+def _device_use(state: RunState) -> str:
+    """The share of the recent time that the device took."""
+    recent = state.curves.recent
+    first: Record = recent[0] if len(recent) > 1 else {"elapsed_s": 0.0, "phase_seconds": {}}
+    seconds = recent[-1]["elapsed_s"] - first["elapsed_s"]
+    busy = recent[-1]["phase_seconds"].get("device", 0.0) - first["phase_seconds"].get("device", 0.0)
+    share = f"{min(max(busy / seconds, 0), 1) if seconds > 0 else 0:.0%}"
+    options = state.description.options | state.description.resolved
+    return f"{share} of the time" if options.get("device") == "ane" else f"none (emulator {share})"
+
+
+def _power(record: Record) -> str:
+    if watts := record["power_w"]:
+        return f"{sum(watts.values()):.1f} W, ANE {watts.get('ane', 0.0):.1f} W"
+    return "unavailable"
+
+
+def _safe(text: str) -> str:
+    return one_line(text[:MOST_CHARACTERS]).replace("\t", " ")
