@@ -73,4 +73,5 @@ def test_under_sanitizers(tmp_path, sanitizers, runtime):
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",
         TSAN_OPTIONS="halt_on_error=1",
+        OPENBLAS_NUM_THREADS=1,  # The threads of numpy's BLAS synchronise where the sanitizer cannot see.
     )
