@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +7,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
 def benchmark(*arguments):
-    environment = os.environ | {"PYTHONSAFEPATH": ""}  # The script imports the modules beside it.
-    command = [sys.executable, SCRIPT, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return subprocess.run([sys.executable, SCRIPT, *map(str, arguments)], capture_output=True, text=True)
 
 
 def test_the_step_suite_writes_a_table_json_and_a_plot(tmp_path):
