@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+import select
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -48,10 +50,11 @@ def launched_mpi() -> Any | None:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError, OSError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "mpi4py":
-            raise Error(f"{started}, but mpi4py is missing: pip install 'ane_train[mpi]'") from None
         if MPICH_NAME in str(error) and (folder := _link_to_debians_mpich()):
             raise LibraryPathError(folder) from None
+        _greet_launcher()
+        if isinstance(error, ModuleNotFoundError) and error.name == "mpi4py":
+            raise Error(f"{started}, but mpi4py is missing: pip install 'ane_train[mpi]'") from None
         raise Error(f"{started}, but mpi4py cannot load MPI ({error}); {advice}") from None
     found_rank, found_size = str(MPI.COMM_WORLD.Get_rank()), str(MPI.COMM_WORLD.Get_size())
     if found_rank != rank or found_size != (size or found_size) or found_size == "1":
@@ -62,6 +65,15 @@ def launched_mpi() -> Any | None:
     if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
         raise Error(f"this {MPI.get_vendor()[0]} was built without support for threads; install one with it")
     return MPI
+
+
+def _greet_launcher() -> None:
+    """MPICH's launcher ends the job when a rank exits only if it has heard from that rank."""
+    with suppress(KeyError, ValueError, OSError):
+        descriptor = int(os.environ["PMI_FD"])
+        with socket.fromfd(descriptor, socket.AF_UNIX, socket.SOCK_STREAM) as launcher:
+            launcher.sendall(b"cmd=init pmi_version=1 pmi_subversion=1\n")
+            select.select([launcher], [], [], 5)
 
 
 def _link_to_debians_mpich() -> Path | None:

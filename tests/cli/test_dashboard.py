@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from support import runs
 
-from ane_train.cli.dashboard.chart import chart
+from ane_train.cli.dashboard.chart import Chart
 from ane_train.cli.dashboard.state import RunState
 from ane_train.cli.dashboard.view import view
 from ane_train.cli.main import main
@@ -104,8 +104,8 @@ def test_the_view_fits_any_size_and_obeys_no_text(shop, capsys):
 
 
 def test_a_chart_puts_points_where_they_belong():
-    lines = chart({"red": [(0, 3.0), (100, 1.0)]}, 100, 13, 3, plain=False)
-    assert [line.plain for line in lines[:2]] == ["      3 ┤⠑⢄  ", "      1 ┤  ⠑⢄"]
+    lines = Chart(100, [(0, 3.0), (100, 1.0)], "red", [(100, 2.9)], "blue").draw(13, 3, plain=False)
+    assert [line.plain for line in lines[:2]] == ["   3.00 ┤⠑⢄ ●", "   1.00 ┤  ⠑⢄"]
 
 
 def test_a_run_is_followed_from_another_terminal_until_it_is_killed(shop, capsys):

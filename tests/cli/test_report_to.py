@@ -87,3 +87,11 @@ def test_a_service_that_refuses_stops_the_run_before_its_first_step(shop, monkey
     monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=init, Settings=dict))
     assert "cannot report to wandb: no API key" in refusal(shop.flags("run", report_to="wandb"))
     assert not (shop.root / "run" / "run.json").exists()
+
+
+def test_tensorboard_sees_one_run_through_restarts(shop):
+    pytest.importorskip("tensorboard")
+    flags = shop.flags("run", steps=4, accum=1, weights="baked", compile_budget=20, report_to="tensorboard")
+    code, output = runs.finish(runs.spawn(flags))
+    assert code == 0 and runs.report(shop.root / "run")["restarts"] > 0, output
+    assert [step for step, _ in read_events(shop.root / "run")["loss"]] == [1, 2, 3, 4]

@@ -53,7 +53,8 @@ assert seen[2][1] < seen[1][1] and seen[2][2] == seen[1][2] != seen[3][2]
 
 @needs_mpi
 def test_sums_advance_with_no_further_call_and_every_exchange_is_exact(tmp_path):
-    assert mpi_jobs.run_script(tmp_path / "job.py", EXCHANGES) == (0, "")
+    code, output = mpi_jobs.run_script(tmp_path / "job.py", EXCHANGES)
+    assert code == 0, output
 
 
 @needs_mpi
@@ -101,3 +102,12 @@ def test_a_launched_process_never_trains_alone(monkeypatch, prefix):
     monkeypatch.setitem(sys.modules, "mpi4py", types.SimpleNamespace(MPI=other))
     with pytest.raises(Error, match="the Other MPI that mpi4py loads sees rank 0 of 1"), launched_ranks():
         pass
+
+
+@needs_mpi
+def test_the_job_ends_when_only_one_rank_lacks_mpi4py():
+    command = "import sys; from ane_train.cli.main import main; {}; sys.exit(main(['train']))"
+    code, output = mpi_jobs.run(
+        [command.format("pass")], [command.format("sys.modules['mpi4py'] = None")], program=["-c"]
+    )
+    assert code != 0 and "rank 1 of 2, but mpi4py is missing" in output

@@ -44,8 +44,9 @@ class RunState:
         try:
             process = psutil.Process(pid)
             written = (self.folder.path / run_folder.DESCRIPTION).stat().st_mtime
-            # A process that is younger than the file has only inherited the number.
+            # A process that is younger than the file has only inherited the number, unless the clock was set.
             is_the_writer = process.create_time() <= written + CLOCK_SLACK_SECONDS
+            is_the_writer = is_the_writer or bool({"train", "ane_train.train"} & set(process.cmdline()))
             return pid > 0 and is_the_writer and process.status() != psutil.STATUS_ZOMBIE
         except (psutil.Error, OSError, ValueError, OverflowError):
             return False

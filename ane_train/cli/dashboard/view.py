@@ -8,7 +8,7 @@ import textwrap
 from rich.text import Text
 
 from ane_train.cli.dashboard import summary
-from ane_train.cli.dashboard.chart import chart
+from ane_train.cli.dashboard.chart import Chart
 from ane_train.cli.dashboard.state import RunState
 
 LOSS, VALIDATION, SPEED = "cyan", "yellow", "green"
@@ -51,11 +51,11 @@ def _charts(state: RunState, width: int, height: int, plain: bool) -> list[Text]
         return [Text() for _ in range(height)]
     step, speed_height = curves.recent[-1]["step"], height // 4 if height >= LEAST_HEIGHT_FOR_SPEED else 0
     legend = Text.assemble(("loss", f"bold {LOSS}"), " and ", ("validation loss", f"bold {VALIDATION}"))
-    losses = {LOSS: curves.loss.points(), VALIDATION: curves.val_loss.points()}
-    lines = [_rule(legend, width, plain), *chart(losses, step, width, height - speed_height - 1, plain)]
+    losses = Chart(step, curves.loss.points(), LOSS, curves.val_loss.points(), VALIDATION)
+    lines = [_rule(legend, width, plain), *losses.draw(width, height - speed_height - 1, plain)]
     if speed_height:
         lines.append(_rule(Text("tokens/s", f"bold {SPEED}"), width, plain))
-        lines += chart({SPEED: curves.tokens_per_s.points()}, step, width, speed_height - 1, plain)
+        lines += Chart(step, curves.tokens_per_s.points(), SPEED).draw(width, speed_height - 1, plain)
     return lines
 
 
