@@ -21,6 +21,7 @@ import ane_train
 from ane_train import _native, native
 from ane_train._native import emulator
 from ane_train.formats import peek_config
+from ane_train.training.selection import CHOICES
 
 Result = dict[str, Any]
 WARM_UP_STEPS = 2
@@ -67,7 +68,7 @@ def ours(case: Case) -> Result:
         return result | {
             "device": trainer.device.description,
             "emulated": trainer.device.name == "emulator",
-            "choice": {k: getattr(chosen, k) for k in ("plan", "weights", "dw_share", "classifier_share")},
+            "choice": {name: getattr(chosen, name) for name in CHOICES},
             "counters": {name: each.pop(name) for name in COUNTERS},
             "programs": trainer.counters.compiles,
             "phase_s": {name: seconds for name, seconds in each.items() if seconds},

@@ -26,7 +26,7 @@ from ane_train.training.survey import check_size, compare_choices, describe_prog
 FORMAT_VERSION = 1
 OPTIONS = (
     "model batch_size seq_len accum lora_rank lora_alpha lora_targets quantize "
-    "chip plan weights activation dw_share classifier_share"
+    "chip plan weights activation dw_share classifier_share lanes"
 )
 
 
@@ -111,7 +111,7 @@ def _lines(report: dict[str, Any], options: Options) -> Iterator[str]:
     yield f"  host thread, ms: {', '.join(f'{name} {seconds * 1e3:.1f}' for name, seconds in phases)}"
     if "modelled_choices" in report:
         yield "\nEach choice, modelled:"
-        columns = ("plan", "weights", "dW share", "classifier share", "ms", "tokens/s")
+        columns = ("plan", "weights", "dW share", "classifier share", "lanes", "ms", "tokens/s")
         yield from _table(columns, [_choice_row(choice) for choice in report["modelled_choices"]])
     for program in programs:
         if "mil" in program:
@@ -135,7 +135,7 @@ def _program_row(program: dict[str, Any]) -> list[str]:
 
 
 def _choice_row(choice: dict[str, Any]) -> list[str]:
-    shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share"))
+    shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share", "lanes"))
     speed = f"{choice['seconds'] * 1e3:.1f}", f"{choice['tokens_per_s']:,.0f}"
     return [choice["plan"], choice["weights"], *shares, *speed]
 

@@ -44,7 +44,7 @@ def _decode_plan(recipe: Recipe, length: int) -> DecodePlan:
 
 def choose_plan(model: Model, options: Options, device: Device, length: int) -> DecodePlan:
     """Settles each `auto` as training does: on a Neural Engine, by the self-test and by timing."""
-    options = options.replace(batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0)
+    options = options.replace(batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0, lanes=1)
 
     def kernels(recipe: Recipe) -> list[Kernel]:
         return list(_decode_plan(recipe, length).kernels.values())

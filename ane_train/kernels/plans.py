@@ -133,7 +133,7 @@ class Plan:
                 ways = "--weights separate, " if kernel.packed else ""
                 raise Error(
                     f"this model does not fit {chip.name} with --plan {recipe.plan} "
-                    f"--weights {recipe.weights} at {recipe.batch_size} x {recipe.seq_len} tokens; "
+                    f"--weights {recipe.weights} at {recipe.rows} x {recipe.seq_len} tokens; "
                     f"try {ways}a smaller --batch-size or a shorter --seq-len. {refusal}"
                 ) from None
 

@@ -65,6 +65,7 @@ BLOCKS = (ATTENTION, FFN)
 class Recipe:
     config: ModelConfig
     batch_size: int
+    """The rows in one dispatch."""
     seq_len: int
     plan: str = "fused"
     weights: str = "separate"
@@ -77,6 +78,13 @@ class Recipe:
     norm_on_device: bool = False
     dw_share: float = 0.0
     classifier_share: float = 0.0
+    lanes: int = 1
+    """Parts of the batch that take turns on the device, so that the host works on one while another runs."""
+
+    @property
+    def rows(self) -> int:
+        """Of a whole step."""
+        return self.batch_size * self.lanes
 
     @property
     def row_length(self) -> int:
@@ -90,6 +98,11 @@ class Recipe:
     @property
     def trains_base(self) -> bool:
         return self.backward and not self.lora_rank
+
+    @property
+    def queued_layers(self) -> int:
+        """How many layers the sgemm queue may fall behind. With a share of dW gone, it can catch up later."""
+        return 4 if self.dw_share else 2
 
     def size(self, value: str) -> int:
         """The channels of a value, or of its gradient, that hold numbers of the model."""

@@ -4,7 +4,7 @@ from ane_train.runtime.forward import EMBEDDING, FINAL_NORM, ForwardPass, block_
 from ane_train.runtime.levels import Levels, output_gains
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.region import LevelInput, Region
-from ane_train.runtime.schedule import Counters, Schedule
+from ane_train.runtime.schedule import Counters, Schedule, Turns, take_turns
 
 __all__ = [
     "EMBEDDING",
@@ -17,6 +17,8 @@ __all__ = [
     "Pipeline",
     "Region",
     "Schedule",
+    "Turns",
     "block_site",
     "output_gains",
+    "take_turns",
 ]

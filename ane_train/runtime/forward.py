@@ -14,7 +14,7 @@ from ane_train.kernels.attention import VALUE_BOOST
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.region import LevelInput, Region
-from ane_train.runtime.schedule import Schedule
+from ane_train.runtime.schedule import Schedule, Turns, take_turns
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -62,11 +62,14 @@ class ForwardPass:
                 self._add_block(layer, block, kernels[block], after_kernel)
         self.schedule.add("norms", self._final_norm)
 
-    def run(self, audit: bool = False) -> None:
+    def run(self) -> None:
+        take_turns([self.turns()])
+
+    def turns(self, audit: bool = False) -> Turns:
         """An audit also looks at the taps: an overflow inside a block can leave its result finite."""
         self.gains.clear()
         self.square_spread = 0.0
-        self.schedule.run(audit)
+        return self.schedule.turns(audit)
 
     def _embed(self) -> None:
         table = self._pipeline.model.parameters[EMBEDDING]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable
 from functools import partial
 
 from ane_train.device import Device
 from ane_train.kernels import Kernel
 from ane_train.model import Model
-from ane_train.runtime.programs import Call, Programs, finish
+from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Counters, Schedule
 from ane_train.runtime.weights import StagedWeights
 from ane_train.runtime.workspace import Workspace
@@ -40,6 +41,12 @@ class Pipeline:
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
+
+    def another_lane(self) -> Pipeline:
+        """The same programs and weights, with activations of its own. Preparing this pipeline serves both."""
+        lane = copy.copy(self)
+        lane.workspace = self.workspace.another_lane()
+        return lane
 
     def prepare(self) -> None:
         """Brings staged and baked weights up to the model's revision."""
@@ -81,5 +88,5 @@ class Dispatcher:
 
     def finish(self) -> None:
         if self._running:
-            self._schedule.add("device", partial(finish, self._running))
+            self._schedule.add("device", partial(self._pipeline.programs.finish, self._running), waits=True)
             self._running = []

@@ -38,29 +38,21 @@ class Call:
         self.inputs = inputs
         self.outputs = outputs
         self.started = False
+        self.fault: DeviceError | None = None
 
     def start(self) -> None:
+        self.fault = None
         self.request.start()
         self.started = True
 
     def wait(self) -> DeviceError | None:
-        self.started = False
-        try:
-            self.request.wait()
-        except DeviceError as fault:
-            return fault
-        return None
-
-
-def finish(calls: Sequence[Call]) -> None:
-    """Waits for started calls. After a fault, it reloads the program and runs them all once more."""
-    faults = {call.program: fault for call in calls if (fault := call.wait())}
-    for program, fault in faults.items():
-        logger.warning("reloading %s and trying once more, after: %s", program.label, fault)
-        program.reload()
-    if faults:
-        for call in calls:
-            call.request.run()
+        if self.started:
+            self.started = False
+            try:
+                self.request.wait()
+            except DeviceError as fault:
+                self.fault = fault
+        return self.fault
 
 
 class Programs:
@@ -107,11 +99,22 @@ class Programs:
             if kernel.baked:
                 self._unload(kernel)
 
+    def finish(self, calls: Sequence[Call]) -> None:
+        """Waits for started calls. After a fault, it reloads the program and runs them all once more."""
+        faults = {call.program: fault for call in calls if (fault := call.wait())}
+        if not faults:
+            return
+        self.drain()  # Another lane may be using the same program.
+        for program, fault in faults.items():
+            logger.warning("reloading %s and trying once more, after: %s", program.label, fault)
+            program.reload()
+        for call in calls:
+            call.request.run()
+
     def drain(self) -> None:
-        """Waits for whatever an interrupted pass left running."""
+        """Waits for whatever is still running."""
         for call in self._calls:
-            if call.started:
-                call.wait()
+            call.wait()
 
     def close(self) -> None:
         self.drain()

@@ -6,7 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from time import perf_counter
+
+Turns = Iterator[None]
+"""Work that pauses whenever it would next wait for the device."""
+
+
+def take_turns(lanes: list[Turns]) -> None:
+    """Runs them all to their ends, in a fixed rotation, so that the results never depend on timing."""
+    for _ in zip_longest(*lanes):
+        pass
 
 
 @dataclass
@@ -32,7 +42,7 @@ class Counters:
 
 @dataclass
 class _Actions:
-    steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    steps: list[tuple[str, Callable[[], object], bool]] = field(default_factory=list)
     dispatches: int = 0
     staged_bytes: int = 0
 
@@ -46,22 +56,34 @@ class Schedule:
         self._audited = _Actions()
 
     def add(
-        self, phase: str, action: Callable[[], object], staged_bytes: int = 0, dispatches: int = 0
+        self,
+        phase: str,
+        action: Callable[[], object],
+        staged_bytes: int = 0,
+        dispatches: int = 0,
+        waits: bool = False,
     ) -> None:
+        """`waits` marks an action that blocks until the device is done."""
         for actions in (self._plain, self._audited):
-            actions.steps.append((phase, action))
+            actions.steps.append((phase, action, waits))
             actions.staged_bytes += staged_bytes
             actions.dispatches += dispatches
 
     def add_audit(self, action: Callable[[], object], staged_bytes: int) -> None:
-        self._audited.steps.append(("staging", action))
+        self._audited.steps.append(("staging", action, False))
         self._audited.staged_bytes += staged_bytes
 
-    def run(self, audit: bool = False) -> None:
+    def run(self) -> None:
+        take_turns([self.turns()])
+
+    def turns(self, audit: bool = False) -> Turns:
         counters, actions = self._counters, self._audited if audit else self._plain
         seconds = counters.phase_seconds
         start = perf_counter()
-        for phase, action in actions.steps:
+        for phase, action, waits in actions.steps:
+            if waits:
+                yield
+                start = perf_counter()
             action()
             end = perf_counter()
             seconds[phase] += end - start

@@ -35,6 +35,10 @@ class Workspace:
             parameters = {name for name, slot in slots if slot.operand.role is Role.PARAMETER}
             self.surfaces = {key: surface for key, surface in lender.surfaces.items() if key[0] in parameters}
 
+    def another_lane(self) -> Workspace:
+        """It shares the unpacked parameters that are in place by now."""
+        return Workspace(self._device, self._kernels, self._kept, lender=self)
+
     def ports(self, kernel: Kernel, layer: int) -> tuple[dict[str, Surface], dict[str, Surface]]:
         inputs, outputs = (
             {port: self._surface(kernel, ports, port, layer) for port in ports.types}
@@ -79,13 +83,14 @@ class Workspace:
         return self.surfaces[key]
 
 
-def workspace_bytes(kernels: Iterable[Kernel], kept: Collection[str], layers: int) -> int:
-    """What a workspace's surfaces would take."""
+def workspace_bytes(kernels: Iterable[Kernel], kept: Collection[str], layers: int, lanes: int = 1) -> int:
+    """What the surfaces of that many lanes would take."""
     sizes = {
-        _key(kernel, ports, port, 0, kept): surface_bytes(kind)
+        _key(kernel, ports, slot.port, 0, kept): surface_bytes(ports.types[slot.port])
+        * (1 if slot.operand.role is Role.PARAMETER else lanes)
         for kernel in kernels
         for ports in (kernel.inputs, kernel.outputs)
-        for port, kind in ports.types.items()
+        for slot in ports.slots.values()
     }
     return sum(size * (1 if layer is None else layers) for (_, layer), size in sizes.items())
 

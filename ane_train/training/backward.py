@@ -19,6 +19,7 @@ from ane_train.runtime import (
     Pipeline,
     Region,
     Schedule,
+    Turns,
     block_site,
 )
 from ane_train.training.parameter_gradients import Operands, ParameterGradients
@@ -58,11 +59,12 @@ class BackwardPass:
 
         self.schedule = Schedule(pipeline.counters)
         self.schedule.add("norms", self._final_norm)
-        operands = {(block, parity): Operands(plan, block, queue) for block in BLOCKS for parity in (0, 1)}
+        depth = plan.recipe.queued_layers
+        operands = {(block, slot): Operands(plan, block, queue) for block in BLOCKS for slot in range(depth)}
         uncollected = None
         for layer in reversed(range(plan.recipe.config.num_hidden_layers)):
             for block in reversed(BLOCKS):
-                uncollected = self._add_block(layer, block, operands[block, layer % 2], uncollected)
+                uncollected = self._add_block(layer, block, operands[block, layer % depth], uncollected)
         if uncollected:
             uncollected.collect()
         self.schedule.add("dw_wait", queue.wait_all)
@@ -70,10 +72,10 @@ class BackwardPass:
             scatter = partial(native.embed_backward, self._d_residual, forward.tokens, gradients[EMBEDDING])
             self.schedule.add("embedding", scatter)
 
-    def run(self, audit: bool, layer_done: Callable[[int], None] | None) -> None:
+    def turns(self, audit: bool, layer_done: Callable[[int], None] | None) -> Turns:
         """`layer_done` hears of layers whose gradients are complete, while earlier layers still run."""
         self._layer_done = layer_done
-        self.schedule.run(audit)
+        return self.schedule.turns(audit)
 
     def _final_norm(self) -> None:
         forward = self._forward
@@ -127,9 +129,10 @@ class BackwardPass:
         if uncollected:
             uncollected.collect()
         schedule.add("dw_wait", operands.wait)
-        # The layer two above used the same operands, so its last products are now done.
-        if block is ATTENTION and layer + 2 < config.num_hidden_layers:
-            schedule.add("reduce", partial(self._announce, layer + 2))
+        # That layer had these operands last, so all of its products are now done.
+        above = layer + self._plan.recipe.queued_layers
+        if block is ATTENTION and above < config.num_hidden_layers:
+            schedule.add("reduce", partial(self._announce, above))
         work.keep_output_gradient(self._d_residual)
         schedule.add("norms", renormalise)
         dispatcher.finish()

@@ -18,24 +18,27 @@ class CheckedBatch:
     count: int
     """The targets that count."""
 
-    def lay_out(self, recipe: Recipe, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> None:
+    def lay_out(
+        self, recipe: Recipe, lane: int, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray
+    ) -> None:
         """Rows go side by side. Padding follows each row, unseen by causal attention, with weight 0."""
-        rows, length = self.tokens.shape[0], self.tokens.shape[1] - 1
-        weight = token_weight(recipe) * (1 if self.mask is None else self.mask)
-        for flat, values in ((inputs, self.tokens[:, :-1]), (targets, self.tokens[:, 1:]), (weights, weight)):
+        rows = slice(lane * recipe.batch_size, (lane + 1) * recipe.batch_size)
+        tokens = self.tokens[rows]
+        weight = token_weight(recipe) * (1 if self.mask is None else self.mask[rows])
+        for flat, values in ((inputs, tokens[:, :-1]), (targets, tokens[:, 1:]), (weights, weight)):
             flat.fill(0)
-            flat.reshape(recipe.batch_size, -1)[:rows, :length] = values
+            flat.reshape(recipe.batch_size, -1)[: len(tokens), : tokens.shape[1] - 1] = values
 
 
 def token_weight(recipe: Recipe) -> float:
     """It is the same in every step, so accumulated steps equal one large batch whatever the masks."""
-    return float(np.float32(1 / (recipe.batch_size * recipe.seq_len)))
+    return float(np.float32(1 / (recipe.rows * recipe.seq_len)))
 
 
 def check_batch(
     recipe: Recipe, tokens: ArrayLike, mask: ArrayLike | None, may_be_smaller: bool
 ) -> CheckedBatch:
-    ids, full = _array("tokens", tokens), (recipe.batch_size, recipe.seq_len + 1)
+    ids, full = _array("tokens", tokens), (recipe.rows, recipe.seq_len + 1)
     smaller = (
         may_be_smaller and ids.ndim == 2 and 1 <= ids.shape[0] <= full[0] and 2 <= ids.shape[1] <= full[1]
     )

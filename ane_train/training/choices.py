@@ -22,6 +22,12 @@ def check_combination(options: Options, backward: bool) -> None:
         raise Error(
             f"--quantize bakes the weights into the programs, so it excludes --weights {options.weights}"
         )
+    if options.lanes == 2 and options.batch_size % 2:
+        raise Error(
+            f"--lanes 2 splits the batch in half, which --batch-size {options.batch_size} does not allow"
+        )
+    if options.lanes == 2 and options.weights == "packed":
+        raise Error("--lanes 2 needs weights that both halves can read: use --weights separate or baked")
     if options.dw_share and backward and options.lora_rank:
         raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
 
@@ -34,8 +40,15 @@ def with_defaults(options: Options) -> Options:
         "activation": "exp",
         "dw_share": 0.0,
         "classifier_share": 0.0,
+        "lanes": 1,
     }
     return options.replace(**{k: v for k, v in defaults.items() if getattr(options, k) in ("auto", None)})
+
+
+def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
+    """Those that `asked` leaves open, and that its batch and these weights allow."""
+    most = 2 if asked.batch_size % 2 == 0 and weights != "packed" else 1
+    return tuple(count for count in range(1, most + 1) if asked.lanes in (None, count))
 
 
 def with_adapter_of(model: Model, options: Options) -> Options:
@@ -57,10 +70,10 @@ def with_adapter_of(model: Model, options: Options) -> Options:
 def make_recipe(config: ModelConfig, options: Options, backward: bool = True) -> Recipe:
     check_combination(options, backward)
     options = with_defaults(options)
-    rank = options.lora_rank
+    rank, lanes = options.lora_rank, options.lanes or 1
     return Recipe(
         config,
-        options.batch_size,
+        options.batch_size // lanes,
         options.seq_len,
         plan=options.plan,
         weights=options.weights,
@@ -73,6 +86,7 @@ def make_recipe(config: ModelConfig, options: Options, backward: bool = True) ->
         norm_on_device=options.weights == "baked",
         dw_share=(options.dw_share or 0.0) * backward,
         classifier_share=options.classifier_share or 0.0,
+        lanes=lanes,
     )
 
 

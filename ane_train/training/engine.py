@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from ane_train.device import Device
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Recipe
 from ane_train.model import FlatParameters, Model
-from ane_train.runtime import Counters, ForwardPass, Levels, Pipeline, output_gains
+from ane_train.runtime import Counters, ForwardPass, Levels, Pipeline, output_gains, take_turns
 from ane_train.runtime.levels import ALARM, WINDOW
 from ane_train.training.backward import BackwardPass, loss_scales
 from ane_train.training.batch import CheckedBatch, token_weight
-from ane_train.training.classifier import Classifier, classifier_name
+from ane_train.training.classifier import Classifier, Head, classifier_name
 from ane_train.training.parameter_gradients import dw_scales
 from ane_train.training.ranks import Ranks
 
@@ -32,6 +32,11 @@ LATER_SLACK = 32.0
 
 SAFE_SQUARE_SPREAD = 2.0**12
 """Beyond this ratio between tokens' sums of squares, one scale cannot fit them all well inside fp16."""
+
+
+class _Lane(NamedTuple):
+    forward: ForwardPass
+    head: Head
 
 
 class Engine:
@@ -80,7 +85,8 @@ class Engine:
         with self._pass():
             self._run_forward(batch, Ranks(), spread_allowance=16.0)
             with self.counters.timed("classifier"):
-                return self._classifier.loss(self._forward.features) / token_weight(self.recipe)
+                take_turns([lane.head.forward() for lane in self._lanes])
+        return self._loss_sum()
 
     def backward(
         self, batch: CheckedBatch, layer_done: Callable[[int], None] | None = None
@@ -147,18 +153,19 @@ class Engine:
             kept=plan.taps,
             budget=self._budget,
         )
-        self._forward = ForwardPass(self.pipeline, recipe, plan.forward, self.gains)
-        self._classifier = Classifier(self.pipeline, recipe, self._queue, self._vocabulary)
-        if self._gradients is not None:
-            self._backward = BackwardPass(
-                self.pipeline,
-                plan,
-                self._forward,
-                self._queue,
-                self._gradients.arrays,
-                self.scales,
-                self.device_scales,
-            )
+        self._classifier = Classifier(self.pipeline, recipe, self._vocabulary)
+        self._lanes: list[_Lane] = []
+        self._backward: list[BackwardPass] = []
+        for index in range(recipe.lanes):
+            pipeline = self.pipeline.another_lane() if index else self.pipeline
+            forward = ForwardPass(pipeline, recipe, plan.forward, self.gains)
+            self._lanes.append(_Lane(forward, Head(self._classifier, forward.features, self._queue)))
+            if self._gradients is not None:
+                gradients, scales = self._gradients.arrays, (self.scales, self.device_scales)
+                self._backward.append(BackwardPass(pipeline, plan, forward, self._queue, gradients, *scales))
+
+    def _loss_sum(self) -> float:
+        return sum(lane.head.loss for lane in self._lanes) / token_weight(self.recipe)
 
     def _move_norms_to_host(self) -> None:
         self.close()
@@ -181,11 +188,12 @@ class Engine:
         """Forward changes nothing, so it is repeated until its gains fit and never costs an update."""
         for tries_left in reversed(range(MOST_TRIES)):
             self.prepare()
-            forward, classifier = self._forward, self._classifier
-            batch.lay_out(self.recipe, forward.tokens, classifier.targets, classifier.weights)
-            classifier.compact_targets()
-            forward.run(audit)
-            *self.gains.peaks, spread = _agree(ranks, [*self.gains.peaks, forward.square_spread])
+            for index, (forward, head) in enumerate(self._lanes):
+                batch.lay_out(self.recipe, index, forward.tokens, head.targets, head.weights)
+                self._classifier.compact(head.targets, head.weights)
+            take_turns([lane.forward.turns(audit) for lane in self._lanes])
+            spread = max(lane.forward.square_spread for lane in self._lanes)
+            *self.gains.peaks, spread = _agree(ranks, [*self.gains.peaks, spread])
             overflowed = self.gains.overflowed
             if spread > SAFE_SQUARE_SPREAD * spread_allowance and self.recipe.norm_on_device:
                 logger.warning(
@@ -210,16 +218,19 @@ class Engine:
             self.scales.clear()
             self.device_scales.clear()
             with self.counters.timed("classifier"):
-                loss = self._classifier.backward(
-                    self._forward.features, self._backward.d_features, d_table, self.scales
+                pairs = zip(self._lanes, self._backward, strict=True)
+                take_turns(
+                    [lane.head.backward(back.d_features, d_table, self.scales) for lane, back in pairs]
                 )
-            self._backward.run(audit, layer_done)
+            # A layer's gradient is complete when the last lane is done with it.
+            *leading, last = self._backward
+            take_turns([*(back.turns(audit, None) for back in leading), last.turns(audit, layer_done)])
             if d_table is not None:
                 self._classifier.complete(d_table)
         with self.counters.timed("reduce"):  # this waits behind the sums that backward began
             for levels in (self.scales, self.device_scales):
                 levels.peaks[:] = _agree(self._ranks, levels.peaks)
-        return loss / token_weight(self.recipe)
+        return self._loss_sum()
 
 
 def _agree(ranks: Ranks, peaks: list[float]) -> list[float]:

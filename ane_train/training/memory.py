@@ -41,7 +41,7 @@ def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     separate = with_defaults(options).weights == "separate"
     changes: dict[str, dict[str, object]] = {
         "--weights separate": {} if separate else {"weights": "separate", "quantize": "none"},
-        "--batch-size 1 (with a higher --accum)": {"batch_size": 1},
+        "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": options.lanes and 1},
         f"--seq-len {min(options.seq_len, 256)}": {"seq_len": min(options.seq_len, 256)},
         "--lora-rank 8": {} if options.lora_rank else {"lora_rank": 8, "dw_share": None},
     }
@@ -74,15 +74,17 @@ def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     taps = {
         name for block in BLOCKS for term in plan.gradient_terms(block) for name in (term.left, term.right)
     }
-    host_rows = (2 * layers + 5) * config.hidden_size + 2 * sum(recipe.size(name) for name in taps if name)
+    host_rows = (2 * layers + 5) * config.hidden_size + recipe.queued_layers * sum(
+        recipe.size(name) for name in taps if name
+    )
     return MemoryEstimate(
         {
             "weights": 4 * (weights + adapter),
             "optimizer": 12 * (adapter or weights),
-            "device": workspace_bytes(plan.kernels.values(), plan.taps, layers)
+            "device": workspace_bytes(plan.kernels.values(), plan.taps, layers, recipe.lanes)
             + baked_bytes
             + _scratch(recipe),
-            "activations": 4 * (host_rows * tokens + _logits(recipe)),
+            "activations": 4 * recipe.lanes * (host_rows * tokens + _logits(recipe)),
             "Python": INTERPRETER,
         },
         available_memory(),

@@ -173,6 +173,9 @@ class Options:
     classifier_share: float | None = option(
         None, SHARE, DEVICE, "share of the classifier computed on the device; chosen if not set"
     )
+    lanes: int | None = option(
+        None, integer(1, 2), DEVICE, "2 overlaps host and device, on halves of the batch; chosen if not set"
+    )
     compile_budget: int | None = option(
         None, integer(1), DEVICE, "compiles before the command restarts itself; if not set, 100 on an ANE"
     )

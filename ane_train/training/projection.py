@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 
 from ane_train import mil
 from ane_train.kernels import BLOCKS, FFN, PROJECTIONS, Block, Kernel, Plan, Recipe, Role, classifier_kernels
 from ane_train.kernels.offload import classifier_chunks, classifier_tokens
+from ane_train.runtime import Turns, take_turns
 from ane_train.runtime.probes import made_up_source
 from ane_train.training.timeline import (
     BAKING_RATE,
@@ -68,15 +69,15 @@ class CostModel:
         alike = replace(recipe, dw_share=float(offloads), classifier_share=0.0)
         if alike not in self._plans:
             self._plans[alike] = Plan(alike)
-        step = _Step(self, self._plans[alike], recipe, vocabulary or recipe.config.vocab_size)
-        step.forward()
-        step.classifier()
+        time, words = Timeline(self.chip.name), vocabulary or recipe.config.vocab_size
+        lanes = [_Step(self, self._plans[alike], recipe, words, time) for _ in range(recipe.lanes)]
+        take_turns([lane.forward() for lane in lanes])
+        take_turns([lane.classifier() for lane in lanes])
         if recipe.backward:
-            step.backward()
-            step.update(accum)
-        time = step.time
+            take_turns([lane.backward() for lane in lanes])
+            lanes[0].update(accum)
         return Projection(
-            recipe.batch_size * recipe.seq_len,
+            recipe.rows * recipe.seq_len,
             {phase: seconds for phase, seconds in time.phases.items() if seconds},
             time.device_seconds,
             time.sgemm_seconds,
@@ -97,8 +98,8 @@ def baked_bytes(kernels: Iterable[Kernel]) -> int:
 class _Step:
     """Each method follows its namesake in runtime/forward.py, classifier.py, backward.py or optimizer.py."""
 
-    def __init__(self, model: CostModel, plan: Plan, recipe: Recipe, vocabulary: int) -> None:
-        self.time = Timeline(model.chip.name)
+    def __init__(self, model: CostModel, plan: Plan, recipe: Recipe, vocabulary: int, time: Timeline) -> None:
+        self.time = time
         self._model = model
         self._plan = plan
         self._recipe = recipe
@@ -109,64 +110,73 @@ class _Step:
         self._copies = {name: self._copied_values(kernel) for name, kernel in plan.kernels.items()}
         self._operands_free: dict[tuple[Block, int], float] = {}
 
-    def forward(self) -> None:
+    def forward(self) -> Turns:
         time = self.time
         time.work("embedding", 8 * self._stream / HOST_BANDWIDTH)
         for _ in self._layers:
             for block in BLOCKS:
                 time.work("norms", self._stream * NORM_SECONDS, self._stream)
-                time.wait("device", self._start(self._plan.forward[block]))
+                yield from self._wait("device", self._start(self._plan.forward[block]))
                 time.convert("staging", self._stream, adding=True)
         self._norm()
 
-    def classifier(self) -> None:
+    def classifier(self) -> Turns:
         recipe, time, width = self._recipe, self.time, self._recipe.config.hidden_size
         chunks, span = classifier_chunks(recipe, self._vocabulary), classifier_tokens(recipe)
         kernels = classifier_kernels(recipe, self._vocabulary)
         on_device = chunks[-1].stop if chunks else 0
 
-        def multiply(kernel: str, tokens: int) -> None:
-            for _ in chunks:
-                time.dispatch(self._model.kernel(kernels[kernel]).seconds)
+        def start(kernel: str, tokens: int, written_first: bool) -> list[float]:
+            done = []
+            for chunk in chunks:
+                time.convert("classifier", (chunk.stop - chunk.start) * tokens * written_first)
+                done.append(time.dispatch(self._model.kernel(kernels[kernel]).seconds))
             if on_device < self._vocabulary:
                 time.wait("classifier", time.multiply(2 * (self._vocabulary - on_device) * width * tokens))
-            time.wait("classifier", time.device_free)
+            return done
 
         buffers_free = [0.0, 0.0]
-        for start in range(0, recipe.tokens, span):
-            tokens = min(span, recipe.tokens - start)
+        for first in range(0, recipe.tokens, span):
+            tokens = min(span, recipe.tokens - first)
             time.wait("classifier", buffers_free.pop(0))
             time.convert("classifier", width * tokens * bool(chunks))
-            multiply("classifier", tokens)
-            time.convert("classifier", on_device * tokens)
+            done = start("classifier", tokens, written_first=False)
+            yield
+            for chunk, moment in zip(chunks, done, strict=True):
+                time.wait("classifier", moment)
+                time.convert("classifier", (chunk.stop - chunk.start) * tokens)
             time.work("classifier", self._vocabulary * tokens * EXP_SECONDS)
             if recipe.backward:
-                time.convert("classifier", on_device * tokens)
-                multiply("classifier_backward", tokens)
-                time.convert("classifier", len(chunks) * width * tokens, adding=True)
+                done = start("classifier_backward", tokens, written_first=True)
+                yield
+                for moment in done:
+                    time.wait("classifier", moment)
+                    time.convert("classifier", width * tokens, adding=True)
             buffers_free.append(time.multiply(2 * self._vocabulary * width * tokens * recipe.trains_base))
 
-    def backward(self) -> None:
+    def backward(self) -> Turns:
         time = self.time
         self._norm()
         uncollected = None
         for layer in reversed(self._layers):
             for block in reversed(BLOCKS):
                 time.convert("staging", self._stream)
-                done = self._start_backward(block)
+                done = yield from self._start_backward(block)
                 if uncollected:
-                    self._collect(*uncollected)
-                time.wait("dw_wait", self._operands_free.get((block, layer % 2), 0.0))
+                    yield from self._collect(*uncollected)
+                time.wait(
+                    "dw_wait", self._operands_free.get((block, layer % self._recipe.queued_layers), 0.0)
+                )
                 on_device = self._recipe.dw_on_device(layer)
                 time.work("staging", 8 * self._stream / HOST_BANDWIDTH * (not on_device))
                 self._norm()
-                time.wait("device", done)
+                yield from self._wait("device", done)
                 for index, _ in enumerate(self._plan.input_gradients(block)):
                     time.convert("staging", self._stream, adding=index > 0)
                 uncollected = layer, block, self._start([self._plan.dw[block]] if on_device else [])
                 self._norm()
         if uncollected:
-            self._collect(*uncollected)
+            yield from self._collect(*uncollected)
         time.wait("dw_wait", time.queue_free)
         time.work("embedding", 12 * self._stream / HOST_BANDWIDTH * self._recipe.trains_base)
 
@@ -194,6 +204,10 @@ class _Step:
             baking = [max(baked_bytes([k]) / BAKING_RATE, COMPILE_SECONDS) for k in kernels if k.baked]
             self.time.work("compile", len(self._layers) * sum(baking) / accum)
 
+    def _wait(self, phase: str, moment: float) -> Turns:
+        yield
+        self.time.wait(phase, moment)
+
     def _norm(self) -> None:
         self.time.work("norms", self._stream * NORM_SECONDS)
 
@@ -206,16 +220,16 @@ class _Step:
             done = self.time.dispatch(self._seconds[kernel.name])
         return done
 
-    def _start_backward(self, block: Block) -> float:
+    def _start_backward(self, block: Block) -> Generator[None, None, float]:
         kernels = self._plan.backward[block]
         if block is not FFN or not self._plan.silu_on_host:
             return self._start(kernels)
-        self.time.wait("device", self._start(kernels[:1]))
+        yield from self._wait("device", self._start(kernels[:1]))
         values = self._values("gate")
         self.time.work("silu", values * EXP_SECONDS, 5 * values)
         return self._start(kernels[1:])
 
-    def _collect(self, layer: int, block: Block, done: float) -> None:
+    def _collect(self, layer: int, block: Block, done: float) -> Turns:
         recipe, time, on_device = self._recipe, self.time, self._recipe.dw_on_device(layer)
         terms = [term for term in self._plan.gradient_terms(block) if not (on_device and term.right)]
         taps = {name for term in terms for name in (term.left, term.right) if name}
@@ -223,8 +237,11 @@ class _Step:
         for term in terms:
             rows, columns = recipe.size(term.left), recipe.size(term.right) if term.right else 1
             size = 2 * recipe.lora_rank * (rows + columns) if recipe.lora_rank else rows * columns
-            self._operands_free[block, layer % 2] = time.multiply(2 * size * recipe.tokens)
-        time.wait("device", done)
+            self._operands_free[block, layer % self._recipe.queued_layers] = time.multiply(
+                2 * size * recipe.tokens
+            )
+        if on_device:
+            yield from self._wait("device", done)
         for projection in block.projections if on_device else ():
             time.convert(
                 "staging", recipe.size(projection.result) * recipe.size(projection.source), adding=True

@@ -23,7 +23,7 @@ from ane_train.training.ranks import Ranks
 
 logger = logging.getLogger("ane_train")
 
-CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share")
+CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share", "lanes")
 SAFER: dict[str, tuple[Any, ...]] = {
     "activation": ("exp", "sigmoid"),
     "weights": ("separate", "packed"),
@@ -114,7 +114,7 @@ def first_that_passes(work: Work, verifier: Verifier, asked: Options) -> tuple[O
 
 
 def _advice(work: Work, verifier: Verifier, usual: Options, failed: list[Options]) -> str:
-    on_host = usual.replace(dw_share=0.0, classifier_share=0.0)
+    on_host = usual.replace(dw_share=0.0, classifier_share=0.0, lanes=1)
     bases = [on_host, on_host.replace(quantize="none")]
     for options in dict.fromkeys(options for base in bases for options in _variations(base, list(SAFER))):
         valid = options.quantize == "none" or options.weights == "baked"

@@ -48,7 +48,7 @@ def time_pass(work: Work, options: Options) -> float:
 def _time_engine(work: Work, options: Options) -> float:
     model, recipe = work.model, work.recipe(options)
     gradients = model.trainable().zeros_like() if recipe.backward else None
-    shape = (recipe.batch_size, recipe.seq_len + 1)
+    shape = (recipe.rows, recipe.seq_len + 1)
     batch = check_batch(
         recipe, np.random.default_rng(0).integers(model.config.vocab_size, size=shape), None, False
     )

@@ -14,7 +14,7 @@ from ane_train.kernels import Kernel
 from ane_train.kernels.ports import Ports
 from ane_train.kernels.recipe import aligned
 from ane_train.model import ModelConfig
-from ane_train.training.choices import make_recipe, with_defaults
+from ane_train.training.choices import lane_counts, make_recipe, with_defaults
 from ane_train.training.memory import available_memory
 from ane_train.training.options import Options
 from ane_train.training.projection import CostModel, Projection
@@ -28,7 +28,9 @@ MASK_BYTES = 16
 def check_size(options: Options, chip: mil.Chip) -> None:
     """Refuses a batch whose programs are too large even to write down."""
     length = aligned(options.seq_len)
-    if (tokens := options.batch_size * length) > max(each.max_extent for each in mil.CHIPS.values()):
+    if (tokens := options.batch_size // (options.lanes or 1) * length) > max(
+        each.max_extent for each in mil.CHIPS.values()
+    ):
         raise Error(
             f"a batch of {tokens:,} tokens is wider than any chip takes ({chip.name}: {chip.max_extent:,}); "
             "use a smaller --batch-size or a shorter --seq-len"
@@ -72,8 +74,13 @@ def compare_choices(config: ModelConfig, asked: Options, model: CostModel) -> It
     weights = values("weights", ("packed", "separate", "baked"), asked.quantize == "none")
     shares = values("dw_share", SHARES, not asked.lora_rank), values("classifier_share", SHARES)
     for plan, place in itertools.product(values("plan", ("classic", "fused")), weights):
+        if not (lanes := lane_counts(asked, place)):
+            continue
         plain = usual.replace(plan=plan, weights=place)
-        shared = [plain.replace(dw_share=d, classifier_share=c) for d, c in itertools.product(*shares)]
+        shared = [
+            plain.replace(dw_share=d, classifier_share=c, lanes=n)
+            for d, c, n in itertools.product(*shares, lanes)
+        ]
         for options in dict.fromkeys([plain, min(shared, key=lambda options: project(options).seconds)]):
             yield {name: getattr(options, name) for name in CHOICES} | describe_step(project(options))
 

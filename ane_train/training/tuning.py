@@ -14,6 +14,7 @@ from ane_train.kernels import Plan
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.verification import Verifier
 from ane_train.training import stopwatch
+from ane_train.training.choices import lane_counts
 from ane_train.training.memory import estimate_memory
 from ane_train.training.options import Options
 from ane_train.training.projection import CostModel, Projection, baked_bytes
@@ -90,14 +91,19 @@ class Race:
             values("dw_share", SHARES, trained),
             values("classifier_share", SHARES, not self._work.kernels),
         )
-        shared = [usual.replace(dw_share=d, classifier_share=c) for d, c in itertools.product(*shares)]
+        shared = [
+            usual.replace(dw_share=d, classifier_share=c, lanes=n)
+            for d, c, n in itertools.product(*shares, lane_counts(self._asked, usual.weights))
+        ]
         best = min(shared, key=modelled)
         # The model is least sure of Accelerate's speed, so the Mac also tries other shares of dW.
-        others = [each for each in shared if each.classifier_share == best.classifier_share and each != best]
+        others = [each for each in shared if each != best == each.replace(dw_share=best.dw_share)]
         layouts = ("separate", "packed") if trained else ("baked", "separate", "packed")
         weights = values("weights", layouts, usual.quantize == "none")
         laid_out = [
-            best.replace(plan=p, weights=w) for p, w in itertools.product(("fused", "classic"), weights)
+            best.replace(plan=p, weights=w, lanes=n)
+            for p, w in itertools.product(("fused", "classic"), weights)
+            for n in lane_counts(self._asked, str(w))[-1:]
         ]
         rivals = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *laid_out])
         limit = HOPELESS * modelled(usual)

@@ -47,6 +47,7 @@ CHANGED = {
     "activation": "sigmoid",
     "dw_share": 0.25,
     "classifier_share": 1,
+    "lanes": 2,
     "compile_budget": 50,
 }
 

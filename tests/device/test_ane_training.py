@@ -43,6 +43,10 @@ def train(trainer):
         ("m1", {"plan": "fused", "weights": "separate", "dw_share": 0.5, "classifier_share": 0.5}),
         ("m5", {"plan": "fused", "weights": "baked"}),
         ("m3", {"lora_rank": 4}),
+        (
+            "m4",
+            {"plan": "fused", "weights": "separate", "dw_share": 0.5, "classifier_share": 0.5, "lanes": 2},
+        ),
     ],
 )
 def test_losses_and_weights_equal_the_emulators(ane_double, folder, chip, options):

@@ -115,6 +115,16 @@ def test_dw_and_classifier_on_the_device(kind, share, weights, chip, tmp_path):
     check(reference, tmp_path, rows=2, weights=weights, chip=chip, **shares)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"plan": "classic"}, {"weights": "baked", "dw_share": 0.5, "classifier_share": 0.5}],
+    ids=str,
+)
+def test_two_lanes(options, tmp_path):
+    mask = np.random.default_rng(1).random((4, 64)) < np.array([[0.9], [0.2], [0.5], [0.1]])
+    check(random_reference("qwen3"), tmp_path, rows=4, mask=mask, lanes=2, **options)
+
+
 def test_the_sigmoid_table_is_a_usable_fallback(tmp_path):
     check(random_reference(), tmp_path, activation="sigmoid", tolerance=0.03)
 
@@ -196,10 +206,10 @@ def test_lora_on_an_int8_base_matches_peft_on_the_same_rounded_weights(tmp_path)
     assert_matches(emulated(model, seq_len=64, quantize="int8"), adapted, random_tokens(320, 1, 64))
 
 
-@pytest.mark.parametrize("weights", WEIGHTS)
-def test_the_evaluator_takes_smaller_batches_too(weights, tmp_path):
+@pytest.mark.parametrize(("weights", "lanes"), [("packed", 1), ("separate", 2), ("baked", 1)])
+def test_the_evaluator_takes_smaller_batches_too(weights, lanes, tmp_path):
     adapted, model = with_random_adapter("qwen3", tmp_path, "all-linear")
-    evaluator = Evaluator(model, seq_len=64, batch_size=2, weights=weights, device="emulator")
+    evaluator = Evaluator(model, seq_len=64, batch_size=2, weights=weights, lanes=lanes, device="emulator")
     for tokens in (random_tokens(320, 2, 64), random_tokens(320, 1, 20)):
         total, count = evaluator.evaluate(tokens)
         assert count == tokens[:, 1:].size

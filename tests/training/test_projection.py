@@ -43,6 +43,7 @@ def test_it_reproduces_the_published_classic_step_on_m4_pro():
         {"plan": "classic", "weights": "separate", "lora_rank": 4, "lora_targets": ["q_proj", "down_proj"]},
         {"weights": "packed", "dw_share": 0.5},
         {"batch_size": 2, "dw_share": 1.0, "classifier_share": 0.5},
+        {"batch_size": 2, "dw_share": 0.5, "classifier_share": 0.5, "lanes": 2},
         {"weights": "baked"},
     ],
 )

@@ -53,7 +53,8 @@ def test_gradients_match_transformers(options, median, worst, expected):
         loss, grads = trainer.loss_and_grads(tokens)
     errors = list(relative_errors(grads, expected_grads).values())
     print(
-        f"\n{options}: loss {loss - expected_loss:+.1e}, median {np.median(errors):.2%}, worst {max(errors):.2%}"
+        f"\n{options}: loss {loss - expected_loss:+.1e}, "
+        f"median {np.median(errors):.2%}, worst {max(errors):.2%}"
     )
     assert loss == pytest.approx(expected_loss, abs=2e-3)
     assert np.median(errors) < median

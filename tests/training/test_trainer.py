@@ -138,6 +138,17 @@ def test_measuring_between_steps_changes_nothing(folder):
     assert np.array_equal(weights_of(measured), weights_of(plain))
 
 
+def test_two_lanes_share_programs_and_weights_and_train_as_one_does(folder):
+    one, two = (trainer_for(folder, batch_size=2, lanes=lanes, classifier_share=0.5) for lanes in (1, 2))
+    for seed in range(8):
+        tokens = random_tokens(40, 2, 32, seed)
+        assert two.step(tokens) == pytest.approx(one.step(tokens), abs=1e-3)
+    assert (two.counters.compiles, two.counters.weight_bytes) == (
+        one.counters.compiles,
+        one.counters.weight_bytes,
+    )
+
+
 def test_a_second_trainer_sees_the_first_ones_updates(folder):
     first = trainer_for(folder)
     second = ane_train.Trainer(first.model, seq_len=32, device="emulator", weights="packed")
@@ -302,6 +313,8 @@ def test_a_bad_batch_is_refused_before_anything_compiles(tokens, mask, message, 
         ({"quantize": "int8", "lora_rank": 2, "weights": "packed"}, "excludes --weights packed"),
         ({"dw_share": 1, "lora_rank": 2}, "no use with LoRA"),
         ({"batch_size": 1024, "chip": "m1"}, "does not fit m1.*smaller --batch-size"),
+        ({"lanes": 2}, "--batch-size 1 does not allow"),
+        ({"lanes": 2, "batch_size": 2, "weights": "packed"}, "--weights separate or baked"),
         ({"compact_vocab": True}, "go together"),
         ({"seqlen": 3}, "did you mean seq_len"),
     ],
