@@ -247,17 +247,21 @@ class _Request(Request):
             raise program._explained(error, function) from None
 
     def run(self) -> None:
-        program = self._program
-        for may_change_route in (True, False):
+        program, loader = self._program, self._program.device._loader
+        suspected: str | None = None
+        while True:
             try:
                 self._current().run(program.device.qos)
             except DeviceError as error:
                 model = program._model
-                if not (may_change_route and model and program.device._loader.turn_from(model, str(error))):
+                if suspected:
+                    loader.turn_back(suspected)
+                if suspected or not (model and loader.turn_from(model, str(error))):
                     raise program._explained(error, self._function) from None
+                suspected = model.route
                 program.reload()
             else:
-                program.device._loader.has_evaluated.add(self._model.route)
+                loader.has_evaluated.add(self._model.route)
                 return
 
     def start(self) -> None:

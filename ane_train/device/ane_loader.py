@@ -31,7 +31,7 @@ COMPILER_REST_SECONDS = 15.0
 ROUTE_NAMES = {"memory": "_ANEInMemoryModel", "file": "_ANEClient"}
 
 _REFUSED_BY_COMPILER = re.compile("ANECCompile|InvalidMILProgram|CompilationFailure")
-_LOST_CONNECTION = re.compile(r"NSCocoaErrorDomain error 409[79]\b|helper application")
+_LOST_CONNECTION = re.compile(r"NSCocoaErrorDomain error 409[79]\b|helper application|connection to service")
 _COMPILER_OUT_OF_MEMORY = re.compile(r"appleneuralengine\S* error 22:")
 
 log = logging.getLogger("ane_train")
@@ -185,11 +185,17 @@ class Loader:
 
     def turn_from(self, model: LoadedModel, failure: str) -> bool:
         """After a failed evaluation: whether the route may be to blame. If so, the other now comes first."""
-        if model.route != "memory" or "memory" in self.has_evaluated or "file" not in self.routes:
+        others = set(self.routes) - {model.route}
+        # The in-memory route is tried first, so if it has never loaded anything it cannot.
+        if model.route in self.has_evaluated or not others & {"file", *self._has_loaded}:
             return False
-        if self.routes[0] == "memory":
-            self._swap_routes(model.label, f"{failure} (through {ROUTE_NAMES['memory']})")
+        if self.routes[0] == model.route:
+            self._swap_routes(model.label, f"{failure} (through {ROUTE_NAMES[model.route]})")
         return True
+
+    def turn_back(self, route: str) -> None:
+        """The other route failed as well, so the program was to blame and `route` comes first again."""
+        self.routes.sort(key=lambda name: name != route)
 
     def _swap_routes(self, label: str, failure: str) -> None:
         self.routes.reverse()

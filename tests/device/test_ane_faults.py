@@ -174,7 +174,13 @@ def test_a_cached_copy_that_does_not_load_is_purged_and_compiled_again(double, r
 
 
 @pytest.mark.parametrize(
-    "error", [{"code": 22}, {"domain": "NSCocoaErrorDomain", "code": 4097}], ids=["memory", "connection"]
+    "error",
+    [
+        {"code": 22},
+        {"domain": "NSCocoaErrorDomain", "code": 4097},
+        {"text": "connection to service named com.apple.ANECompilerService"},
+    ],
+    ids=["memory", "connection", "service"],
 )
 def test_a_compile_that_fails_for_a_passing_reason_is_retried(double, error):
     double.fail("compile", times=1, **error)
@@ -190,6 +196,27 @@ def test_the_file_route_takes_over_with_one_notice(double, caplog, call):
             check_affine(program, seed)
             assert program.route == "file"
     assert ["Using _ANEClient instead" in message for message in caplog.messages] == [True]
+
+
+def test_a_first_program_that_fails_on_both_routes_leaves_the_usual_one_first(double):
+    double.fail("evaluate", times=2)
+    with NeuralEngine() as device:
+        with pytest.raises(DeviceError, match="evaluate failed"):
+            check_affine(device.compile(affine(0)))
+        program = device.compile(affine(1))
+        check_affine(program, 1)
+        assert program.route == "memory"
+
+
+def test_a_file_route_that_loads_but_cannot_evaluate_is_left_again(double):
+    double.fail("evaluate", route="file")
+    with NeuralEngine() as device:
+        check_affine(device.compile(affine(0)))
+        double.fail("compile", route="memory", times=1)
+        program = device.compile(affine(1))
+        assert program.route == "file"
+        check_affine(program, 1)
+        assert program.route == "memory"
 
 
 def test_a_route_that_has_evaluated_is_not_blamed_for_a_later_failure(double):

@@ -1,13 +1,17 @@
 """For a Mac with a Neural Engine: `pytest -m ane`. Most of these also run against the double."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.bridge_programs import Bound, affine, check_affine, check_crossed, crossed, gain, values
 
-from ane_train import mil
+from ane_train import Model, Trainer, mil
 from ane_train.device import open_device
 from ane_train.device.ane import NeuralEngine, framework_report, unavailable_reason
 from ane_train.device.power import PowerMeter
+from ane_train.device.selftest import relative_error
+from ane_train.model import PRESETS
 
 routes = pytest.mark.parametrize("route", ["memory", "file"])
 
@@ -77,13 +81,41 @@ def test_start_wait_reload_and_the_cache(mac, route):
 
 
 @pytest.mark.ane
-def test_unloading_frees_the_slot_so_a_process_can_go_on_compiling():
-    """Tells whether the reported limit of about 119 is on compiles or on programs loaded at once."""
-    with NeuralEngine(route="memory") as device:
-        for seed in range(150):
-            program = device.compile(affine(seed))
-            check_affine(program, seed)
-            program.close(purge=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"plan": "classic", "weights": "packed"},
+        {"plan": "fused", "weights": "separate"},
+        {"plan": "fused", "weights": "baked"},
+        {"plan": "fused", "dw_share": 1.0, "classifier_share": 1.0},
+        {"plan": "fused", "lora_rank": 8, "quantize": "int8", "batch_size": 2},
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+@pytest.mark.parametrize("preset", ["stories110m", "qwen3-0.6b"])
+def test_two_layers_of_full_size_give_the_emulators_gradients(preset, options):
+    """The self-test runs each kernel alone; here one's output is the next one's input, with no wait."""
+    config = replace(PRESETS[preset], num_hidden_layers=2, vocab_size=2048)
+    tokens = np.random.default_rng(0).integers(0, 2048, (options.get("batch_size", 1), 257))
+    settings = {"seq_len": 256, "activation": "exp"} | options
+    with Trainer(Model.random(config), device="ane", **settings) as trainer:
+        loss, gradients = trainer.loss_and_grads(tokens)
+        chip = trainer.device.chip.name
+    with Trainer(Model.random(config), device="emulator", chip=chip, **settings) as trainer:
+        expected_loss, expected = trainer.loss_and_grads(tokens)
+    assert loss == pytest.approx(expected_loss, abs=0.01)
+    errors = {name: relative_error(gradients[name], expected[name]) for name in expected}
+    assert {name: error for name, error in errors.items() if error > 0.03} == {}
+
+
+@pytest.mark.ane
+def test_training_with_the_automatic_choices_learns_a_batch():
+    tokens = np.random.default_rng(0).integers(0, 2048, (1, 65))
+    with Trainer(
+        Model.random(PRESETS["tiny"]), device="ane", seq_len=64, accum=1, lr=3e-3, warmup=0
+    ) as trainer:
+        losses = [trainer.step(tokens) for _ in range(30)]
+    assert losses[-1] < losses[0] - 4
 
 
 @pytest.mark.ane
@@ -97,3 +129,16 @@ def test_work_on_the_neural_engine_shows_in_the_energy_counters():
     if energy is None:
         pytest.skip("this macOS withholds its energy counters")
     assert energy.ane > 0
+
+
+@pytest.mark.ane
+def test_unloading_frees_the_slot_so_a_process_can_go_on_compiling():
+    """Tells whether the reported limit of about 119 is on compiles or on programs loaded at once.
+
+    It comes last, because no compile may work after it.
+    """
+    with NeuralEngine(route="memory") as device:
+        for seed in range(150):
+            program = device.compile(affine(seed))
+            check_affine(program, seed)
+            program.close(purge=True)

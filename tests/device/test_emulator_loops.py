@@ -1,10 +1,10 @@
 """The emulator's inner loops outside Python: NEON under qemu, and the local ones under the sanitizers."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from support.toolchain import require_programs
 
 CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = [
@@ -15,9 +15,7 @@ SOURCES = [
 
 
 def build_and_run(folder, compiler, flags, runner=()):
-    for tool in (compiler, *runner):
-        if shutil.which(tool) is None:
-            pytest.skip(f"{tool} is not installed")
+    require_programs(compiler, *runner)
     warnings = ["-Wall", "-Wextra", "-Werror"]
     command = [
         compiler,

@@ -23,6 +23,12 @@ SEVERAL_INPUTS = r"> i01\b"
 FUSED_FFN_BACKWARD = r"(?s)= exp\(.*= sub\("
 
 
+@pytest.fixture(autouse=True)
+def no_rivals(monkeypatch):
+    """Timing other plans takes longer than all the rest, and has tests of its own."""
+    monkeypatch.setattr("ane_train.training.tuning.Race.rivals", lambda _: [])
+
+
 def trainer(**options):
     return Trainer(Model.random(CONFIG), seq_len=32, accum=1, **options)
 

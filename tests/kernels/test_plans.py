@@ -14,11 +14,13 @@ def modules(plan):
 
 @pytest.mark.parametrize("seq_len", [256, 1024])
 @pytest.mark.parametrize(
-    ("plan", "weights"), [("classic", "packed"), ("fused", "packed"), ("fused", "separate")]
+    ("plan", "weights"),
+    [("classic", "packed"), ("fused", "packed"), ("fused", "separate"), ("fused", "baked")],
 )
 @pytest.mark.parametrize("preset", sorted(PRESETS))
 def test_every_preset_passes_the_rules_of_every_chip(preset, plan, weights, seq_len):
-    recipe = Recipe(PRESETS[preset], 1, seq_len, plan, weights, dw_share=1.0, classifier_share=1.0)
+    extras = {"norm_on_device": weights == "baked", "dw_share": 1.0, "classifier_share": 1.0}
+    recipe = Recipe(PRESETS[preset], 1, seq_len, plan, weights, **extras)
     for module, blobs in modules(Plan(recipe)):
         for name in ("m1", "m2", "m3", "m4", "m5"):
             assert mil.violations(module, blobs, mil.chip(name)) == []

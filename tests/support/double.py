@@ -163,6 +163,7 @@ class Double(Daemon):
 
 @functools.cache
 def _load(build):
+    gc.freeze()  # Every leak check collects, and would otherwise walk through all of PyTorch.
     library = ctypes.CDLL(str(build / "libdouble.so"))
     library.double_find_method.restype = library.double_method_types.restype = ctypes.c_void_p
     library.double_method_types.argtypes = [ctypes.c_void_p]
@@ -176,17 +177,22 @@ def _load(build):
 
 _malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
 
+# Locks are most of all calls, and their messages repeat.
+_decode_short = functools.lru_cache(256)(plistlib.loads)
+_YES = plistlib.dumps({"value": True})
+
 
 @CALLBACK
 def _answer(question, length, answer_length):
     double = Double.current
     try:
-        answer = double.answer(plistlib.loads(ctypes.string_at(question, length)))
+        decode = _decode_short if length < 4096 else plistlib.loads
+        answer = double.answer(decode(ctypes.string_at(question, length)))
     except Exception:
         answer = {"exception": traceback.format_exc()}
         if double:
             double.violations.append(answer["exception"])
-    encoded = plistlib.dumps(answer)
+    encoded = _YES if answer.get("value") is True else plistlib.dumps(answer)
     answer_length[0] = len(encoded)
     return ctypes.memmove(_malloc(len(encoded)), encoded, len(encoded))
 
