@@ -1,7 +1,7 @@
 """Chat templates: render a conversation as transformers does, and find the assistant's turns in it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -25,7 +25,11 @@ class ChatTemplate:
     """A model's template. It is a stranger's code, so it runs in jinja2's sandbox."""
 
     def __init__(
-        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], added_tokens: Sequence[str]
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        added_tokens: Sequence[str],
+        now: Callable[[], datetime] = datetime.now,
     ) -> None:
         if "default" not in sources:
             raise Error(f"none of the tokenizer's chat templates is named default: {', '.join(sources)}")
@@ -33,6 +37,7 @@ class ChatTemplate:
         self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._default
         self._special_tokens = special_tokens
         self._added_tokens = added_tokens
+        self._now = now
 
     def render(self, messages: list[Message], tools: Tools = None, *, open_reply: bool = False) -> str:
         template = self._default if tools is None else self._with_tools
@@ -42,6 +47,7 @@ class ChatTemplate:
                 tools=tools,
                 documents=None,
                 add_generation_prompt=open_reply,
+                strftime_now=lambda pattern: self._now().strftime(pattern),
                 **self._special_tokens,
             )
         except Exception as error:  # A template can raise anything.
@@ -59,6 +65,7 @@ class ChatTemplate:
         spans = {}
         end = 0
         for index, message in enumerate(messages):
+            self._check_written(messages, tools, index, text)
             if message["role"] == "assistant":
                 swapped = self.render([*messages[:index], _REPLY, *messages[index + 1 :]], tools)
                 span = self._changed_span(text, swapped, end)
@@ -86,6 +93,23 @@ class ChatTemplate:
     def _reply_header(self) -> str:
         closed, opened = self.render([_QUESTION]), self.render([_QUESTION], open_reply=True)
         return opened[_shared_length(closed, opened) :]
+
+    def _check_written(self, messages: list[Message], tools: Tools, index: int, text: str) -> None:
+        """Templates pass over what they do not know, and the model would learn from what is left."""
+        message = messages[index]
+        if message.get("tool_calls"):
+            what = "the tool calls"
+            other = {key: value for key, value in message.items() if key != "tool_calls"}
+        elif message["role"] not in ("system", "user", "assistant"):
+            what, other = f"the role {message['role']!r}", message | {"content": _PLACEHOLDER}
+        else:
+            return
+        try:
+            changed = self.render([*messages[:index], other, *messages[index + 1 :]], tools)
+        except Error:
+            return  # The template minds the change, so it does read that part.
+        if changed == text:
+            raise Error(f"message {index + 1}: the model's chat template leaves out {what}")
 
     def _changed_span(self, text: str, swapped: str, earliest: int) -> tuple[int, int] | None:
         if swapped.count(_PLACEHOLDER) != 1:
@@ -129,7 +153,6 @@ def _compile(source: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     try:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:

@@ -14,7 +14,7 @@ from ane_train.data.prepare import tokenise, tokenizer_for
 from ane_train.data.rows import ExampleRows, Row, Rows, StreamRows
 from ane_train.data.shuffle import draw, shuffled
 from ane_train.data.sources import Selection, select, summarise
-from ane_train.data.store import Stored
+from ane_train.data.store import TARGET_BIT, Stored
 from ane_train.data.token_files import check_ids, open_token_file
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
@@ -111,13 +111,16 @@ def open_dataset(
     """
     if seq_len < 1:
         raise Error(f"the sequence length must be at least 1, not {seq_len}")
-    if tokenizer and tokenizer.vocab_size > vocab_size:
+    # Published models often list an added token, such as a pad, that has no row; data seldom uses it.
+    if tokenizer and not tokenizer.has_only_added_tokens_from(vocab_size):
         raise Error(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the model's vocabulary of "
             f"{vocab_size:,}; use the model's own tokenizer, or a model with a larger vocabulary"
         )
     selection = select([sources] if isinstance(sources, str | os.PathLike) else sources)
     tokenizer = tokenizer or _tokenizer_if_needed(selection, vocab_size)
+    if tokenizer and Kind.RECORDS in selection.kinds:
+        tokenizer = tokenizer.dated()
     reader = _Reader(tokenizer, vocab_size, seq_len, mask_prompt)
     train = reader.read(selection.train, least_tokens=seq_len + 1 if training else 2)
     if selection.valid:
@@ -222,6 +225,17 @@ class _Reader:
         assert self._tokenizer is not None
         stored = tokenise(inputs, self._tokenizer, self._mask_prompt)
         self.digest.update(stored.digest.encode())
+        if self._tokenizer.vocab_size > self._vocab_size:
+            highest = max(
+                (int((ids % np.uint32(TARGET_BIT)).max()) for _, ids in stored.tokens.scan()), default=0
+            )
+            if highest >= self._vocab_size:
+                token = self._tokenizer.decode([highest], keep_special=True)
+                raise Error(
+                    f"{summarise([item.path for item in inputs])} needs the token "
+                    f"{token!r}, whose id {highest} is outside "
+                    f"the model's vocabulary of {self._vocab_size:,}; is the tokenizer this model's own?"
+                )
         return stored
 
 

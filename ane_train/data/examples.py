@@ -16,7 +16,7 @@ class Example(NamedTuple):
 
 def encode_record(record: Record, tokenizer: Tokenizer, mask_prompt: bool) -> Example:
     if isinstance(record, Text):
-        ids = _ended(tokenizer.encode(record.text), tokenizer) if record.text.strip() else []
+        ids = _ended(tokenizer.encode_started(record.text), tokenizer) if record.text.strip() else []
         return Example(ids, np.ones(len(ids), bool), divisible=True)
     if isinstance(record, Chat):
         example = _encode_chat(record, tokenizer)
@@ -34,7 +34,7 @@ def encode_record(record: Record, tokenizer: Tokenizer, mask_prompt: bool) -> Ex
 
 
 def _encode_chat(chat: Chat, tokenizer: Tokenizer) -> Example:
-    text, replies = tokenizer.chat_template.render_with_replies(chat.messages, chat.tools)
+    text, replies = tokenizer.data_template.render_with_replies(chat.messages, chat.tools)
     ids, offsets = tokenizer.encode_with_offsets(text)
     starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
     targets = np.zeros(len(ids), bool)

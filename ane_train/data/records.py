@@ -14,7 +14,8 @@ MAX_RECORD_CHARACTERS = 1 << 22
 MAX_NESTING = 32
 MAX_MESSAGES = 1000
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_TOOL_ROLES = ("tool", "ipython", "function")
+_ROLES = ("system", "developer", "user", "assistant", *_TOOL_ROLES)
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # Files joined with `cat` have byte-order marks inside.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
@@ -164,6 +165,9 @@ def _to_record(value: object) -> Record:
         raise Error(f"{expected}, but found {_kind(value)}")
     if value.get("messages") is not None:
         return _to_chat(value["messages"], value.get("tools"))
+    if isinstance(value.get("prompt"), list) and isinstance(value.get("completion"), list):
+        context = [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in value["prompt"]]
+        return _to_chat(context + value["completion"], value.get("tools"))
     if value.get("prompt") is not None and value.get("completion") is not None:
         return Completion(_string(value, "prompt"), _string(value, "completion"))
     if "prompt" in value and "completion" in value and value.get("text") is None:
@@ -198,13 +202,17 @@ def _to_message(value: object) -> dict[str, Any]:
     if _string(value, "role") not in _ROLES:
         raise Error(f"the role {value['role'][:40]!r} is none of {', '.join(_ROLES)}")
     message = {key: item for key, item in value.items() if item is not None}
+    if message.get("tool_calls") == []:
+        del message["tool_calls"]  # Llama 3's template takes the key itself for a call.
     if message.get("weight", 1) not in (0, 1):
         raise Error('"weight" must be 0 or 1')
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
             raise Error('each part of "content" must have the type "text"')
         message["content"] = "".join(_string(part, "text") for part in parts)
-    elif "content" in message or not message.get("tool_calls"):
+    elif "content" not in message and message.get("tool_calls"):
+        message["content"] = ""  # OpenAI's files have null here, which some templates cannot take.
+    elif not (message["role"] in _TOOL_ROLES and isinstance(message.get("content"), dict)):
         _string(value, "content")
     return message
 

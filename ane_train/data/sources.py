@@ -12,6 +12,7 @@ from ane_train.data.inputs import Input, Kind, NotDataError, recognise
 from ane_train.errors import Error
 
 _VALIDATION_WORDS = {"val", "valid", "validation"}
+_OTHER_SPLIT_WORDS = {"test", "dev", "eval"}
 _ABOUT_THE_DATA = {"readme", "license", "licence"}
 
 logger = logging.getLogger("ane_train")
@@ -53,10 +54,15 @@ def select(sources: Sequence[str | os.PathLike[str]]) -> Selection:
         selection.train += train
         selection.valid += valid
 
-    held = [item for item in files if _is_validation(item.path.name)]
-    if held and any(_is_training(item.path.name) for item in files):
+    if any(_is_training(item.path.name) for item in files):
+        held = [item for item in files if _is_validation(item.path.name)]
         selection.train = [item for item in selection.train if item not in held]
         selection.valid += held
+        for path in (item.path for item in files if item not in held):
+            if _words(path.name) & _OTHER_SPLIT_WORDS and not _is_training(path.name):
+                logger.warning(
+                    '%s counts as training data; to validate on it, put "valid" in its name.', path
+                )
     _check(selection)
     return selection
 
@@ -92,7 +98,8 @@ def _select_in_folder(folder: Path) -> tuple[list[Input], list[Input]]:
     train = [name for name in names if _is_training(name)]
     valid = [name for name in names if _is_validation(name)]
     # One story called "night train.txt" does not make a folder a split one.
-    if (train and valid) or any(re.match(r"train[./]", name.lower()) for name in train):
+    named_by_role = valid or all(_words(name) & {"train", *_OTHER_SPLIT_WORDS} for name in names)
+    if (train and named_by_role) or any(re.match(r"train[./]", name.lower()) for name in train):
         if others := sorted(set(names) - {*train, *valid}):
             logger.warning("%s has training files, so these are not used: %s", folder, summarise(others))
     else:

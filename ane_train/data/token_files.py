@@ -59,7 +59,9 @@ def open_token_file(path: Path) -> TokenFile:
             raise Error(
                 f"{path} has {size:,} bytes, an odd number, so it is cut short or is not uint16 token ids"
             )
-        return TokenFile(path, np.dtype("<u2"), size // 2)
+        raw = TokenFile(path, np.dtype("<u2"), size // 2)
+        _refuse_wider_ids(raw)
+        return raw
 
     if size < _LLMC_HEADER_BYTES:
         raise Error(f"{path} has {size:,} bytes, less than the header of an llm.c shard")
@@ -77,6 +79,16 @@ def open_token_file(path: Path) -> TokenFile:
     if count == 0:
         raise Error(f"{path} holds no tokens")
     return TokenFile(path, dtype, count, _LLMC_HEADER_BYTES)
+
+
+def _refuse_wider_ids(file: TokenFile) -> None:
+    """Read as uint16, 32-bit and 64-bit ids are valid ids with their high parts in between."""
+    head = file.read(0, min(file.count, _SCAN_TOKENS))
+    if file.count % 2 == 0 and len(np.unique(head[::2])) > 16 and head[1::2].max() < 4:
+        raise Error(
+            f"{file.path}: every second id is 0 or nearly, so it holds 32-bit or 64-bit ids, not uint16; "
+            "write them with array.astype('uint16').tofile(...), or as an llm.c shard if any is above 65,535"
+        )
 
 
 def check_ids(file: TokenFile, vocab_size: int) -> str:

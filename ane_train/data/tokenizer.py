@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
+_DATA_DATE = "data_date.json"
 
 
 class Tokenizer:
@@ -73,7 +75,12 @@ class Tokenizer:
             rendered = self.chat_template.render([{"role": "user", "content": text}], open_reply=True)
             return self.encode(rendered, start=False)
         # With no BOS, an empty prompt starts where training documents do: after an end token.
-        return self.encode(text) or self._end_ids[:1]
+        return self.encode_started(text) or self._end_ids[:1]
+
+    def encode_started(self, text: str) -> list[int]:
+        """As `encode`, but a text that spells out the BOS token does not get a second one."""
+        ids = self.encode(text, start=False)
+        return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         """The text of `ids`. Ids that only a model's larger vocabulary has give no text."""
@@ -103,6 +110,30 @@ class Tokenizer:
 
     @cached_property
     def chat_template(self) -> "ChatTemplate":
+        return self._template(datetime.now)
+
+    @cached_property
+    def data_template(self) -> "ChatTemplate":
+        """The chat template on the day that `dated` fixed, so that data gives the same tokens on any day."""
+        if _DATA_DATE not in self.files:
+            return self.chat_template
+        with _failing_as(f"cannot read the date in {_DATA_DATE}"):
+            day = datetime.fromisoformat(self._read_json(_DATA_DATE)["date"])
+        return self._template(lambda: day)
+
+    def dated(self) -> "Tokenizer":
+        """If the template reads the clock, a tokenizer whose files, which a run keeps, also hold a date."""
+        reads_clock = any("strftime_now" in source for source in self._template_sources.values())
+        if _DATA_DATE in self.files or not reads_clock:
+            return self
+        stamp = {"format_version": 1, "date": date.today().isoformat()}
+        return Tokenizer(self.files | {_DATA_DATE: json.dumps(stamp).encode()})
+
+    def has_only_added_tokens_from(self, first_id: int) -> bool:
+        added = self._backend.get_added_tokens_decoder()
+        return all(token in added for token in range(first_id, self.vocab_size))
+
+    def _template(self, now: Callable[[], datetime]) -> "ChatTemplate":
         from ane_train.data.chat import ChatTemplate
 
         if not self.has_chat_template:
@@ -111,7 +142,7 @@ class Tokenizer:
                 "or name its tokenizer with --tokenizer"
             )
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        return ChatTemplate(self._template_sources, self._special_tokens, added)
+        return ChatTemplate(self._template_sources, self._special_tokens, added, now)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,8 +1,9 @@
+import datetime
 import itertools
 from pathlib import Path
 
 import pytest
-from support.text_data import STYLES, in_transformers, make_tokenizer, open_data, write_jsonl
+from support.text_data import STYLES, in_transformers, make_tokenizer, open_data, targets_of, write_jsonl
 
 from ane_train import Error
 from ane_train.data import Tokenizer
@@ -148,3 +149,52 @@ def test_a_template_that_cannot_serve_names_the_line(template, cause, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a b"}, {"messages": conversation("a", "b")}])
     with pytest.raises(Error, match=f"a.jsonl, line 2: .*{cause}"):
         open_data(path, tokenizer=make_tokenizer(chat_template=template))
+
+
+DATED = (
+    "{{ strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+)
+
+
+def test_data_keeps_its_date_on_a_later_day_and_generation_does_not(tmp_path, monkeypatch):
+    class LongAgo(datetime.date):
+        @classmethod
+        def today(cls):
+            return cls(2001, 2, 3)
+
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": conversation("a", "b")}])
+    with monkeypatch.context() as patch:
+        patch.setattr("ane_train.data.tokenizer.date", LongAgo)
+        first = open_data(path, tokenizer=make_tokenizer(chat_template=DATED), seq_len=64)
+    monkeypatch.setenv("ANE_TRAIN_CACHE", str(tmp_path / "another cache"))
+    kept = Tokenizer(first.tokenizer.files)
+    again = open_data(path, tokenizer=kept, seq_len=64)
+    assert again.fingerprint == first.fingerprint
+    assert kept.decode(again.train_batch(0, 1).tokens[0]).startswith("03 Feb 2001user:")
+    assert "2001" not in kept.decode(kept.encode_prompt("a"))
+    fresh = open_data(path, tokenizer=make_tokenizer(chat_template=DATED), seq_len=64)
+    assert fresh.fingerprint != first.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "developer", "content": "Be brief."}, "the role 'developer'"),
+        ({"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}, "the tool calls"),
+    ],
+)
+def test_what_the_template_would_leave_out_is_refused(message, cause, tmp_path):
+    template = (
+        "{% for m in messages if m.role in ('user', 'assistant') %}"
+        "{{ m.role + ':' + m.content }}<|im_end|>{% endfor %}"
+    )
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [message, *conversation("a", "b")]}])
+    with pytest.raises(Error, match=f"line 1: message 1: the model's chat template leaves out {cause}"):
+        open_data(path, tokenizer=make_tokenizer(chat_template=template))
+
+
+def test_turns_as_prompt_and_completion_learn_only_the_completion(tmp_path):
+    turns = conversation("a", "early", "b", "late")
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": turns[:3], "completion": turns[3:]}])
+    data = open_data(path, tokenizer=make_tokenizer("llama3"), seq_len=200)
+    assert data.tokenizer.decode(targets_of(data.all_batches(1)), keep_special=True) == "late<|eot_id|>"

@@ -198,3 +198,26 @@ def test_the_fingerprint_follows_content_and_roles_not_options(tmp_path):
     assert (
         open_data(train, valid).fingerprint != open_data(train, valid.rename(tmp_path / "c.bin")).fingerprint
     )
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
+def test_an_added_token_with_no_row_matters_only_if_the_data_has_it(suffix, tmp_path):
+    tokenizer = make_tokenizer("qwen3")
+
+    def opened(text, missing):
+        path = write_jsonl(tmp_path / "a.jsonl", [{"text": text}])
+        if suffix == ".txt":
+            (path := tmp_path / "a.txt").write_text(text)
+        return open_data(path, tokenizer=tokenizer, vocab_size=tokenizer.vocab_size - missing)
+
+    assert opened(prose(100), 1).used_token_ids().max() < tokenizer.vocab_size - 1
+    with pytest.raises(Error, match=f"needs the token '</think>', whose id {tokenizer.vocab_size - 1} is"):
+        opened(prose(100) + "</think>", 1)
+
+
+@pytest.mark.parametrize("record", [{"text": "<s>the cat"}, {"prompt": "<s>the", "completion": " cat"}])
+def test_a_start_token_in_the_data_is_not_doubled(record, tmp_path):
+    tokenizer = make_tokenizer("llama2", chat_template=None)
+    row = open_data(write_jsonl(tmp_path / "a.jsonl", [record]), tokenizer=tokenizer).train_batch(0, 1).tokens
+    assert tokenizer.start_ids == [1]
+    assert np.flatnonzero(row[0] == 1).tolist() == [0]

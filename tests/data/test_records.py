@@ -138,3 +138,15 @@ def test_a_bad_byte_deep_in_a_text_names_its_line(bad, cause, tmp_path):
     (path := tmp_path / "a.txt").write_bytes("é line\r\n".encode() * 20_000 + bad)
     with pytest.raises(Error, match=f"a.txt, line 20001: .*{cause}"):
         list(text.read_text(path))
+
+
+def test_tool_messages_as_apis_log_them(tmp_path):
+    calls = [{"function": {"name": "f"}}]
+    logged = [
+        {"role": "assistant", "content": None, "tool_calls": calls},
+        {"role": "tool", "content": {"sum": 4}},
+        {"role": "assistant", "content": "4", "tool_calls": []},
+    ]
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": logged}))
+    expected = [logged[0] | {"content": ""}, logged[1], {"role": "assistant", "content": "4"}]
+    assert list(read_records(path)) == [(1, Chat(expected))]

@@ -165,3 +165,14 @@ def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):
     finally:
         release.set()
     assert not hub.downloads
+
+
+def test_a_test_split_is_never_trained_on_unannounced(tmp_path, caplog):
+    train, test = (
+        write_ids(tmp_path / "web_train.bin", [1] * 99),
+        write_ids(tmp_path / "web_test.bin", [2] * 99),
+    )
+    assert open_data(tmp_path).used_token_ids().tolist() == [1]
+    assert "not used: web_test.bin" in caplog.text
+    assert open_data(train, test).used_token_ids().tolist() == [1, 2]
+    assert "web_test.bin counts as training data" in caplog.text

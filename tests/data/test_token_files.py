@@ -81,3 +81,11 @@ def test_a_file_cut_short_during_a_run_is_an_error(tmp_path):
     write_ids(tmp_path / "a.bin", IDS[:5])
     with pytest.raises(Error, match="became shorter"):
         dataset.train_batch(0, 1)
+
+
+@pytest.mark.parametrize("dtype", ["<i4", "<i8"])
+@pytest.mark.parametrize("vocab_size", [32_000, 151_936])
+def test_wider_ids_with_no_header_are_not_taken_for_uint16(dtype, vocab_size, tmp_path):
+    np.random.default_rng(0).integers(0, vocab_size, 100).astype(dtype).tofile(tmp_path / "a.bin")
+    with pytest.raises(Error, match="holds 32-bit or 64-bit ids"):
+        open_data(tmp_path / "a.bin", vocab_size=vocab_size)

@@ -119,8 +119,9 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
     tokenizer = make_tokenizer()
     (path := tmp_path / "a.txt").write_text(prose(100), "utf-8")
     open_data(path, tokenizer=tokenizer, vocab_size=tokenizer.vocab_size)
-    with pytest.raises(Error, match=f"{tokenizer.vocab_size} tokens.*{tokenizer.vocab_size - 1}"):
-        open_data(path, tokenizer=tokenizer, vocab_size=tokenizer.vocab_size - 1)
+    too_few = tokenizer.vocab_size - 6  # Five are added tokens, which need no row.
+    with pytest.raises(Error, match=f"{tokenizer.vocab_size} tokens.*{too_few}"):
+        open_data(path, tokenizer=tokenizer, vocab_size=too_few)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
