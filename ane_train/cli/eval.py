@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     source, is_run = given["model"], run_folder.is_run_folder(given["model"])
     if not is_run and "data" not in given:
         raise Error(f"--data is needed, because {source} is no run folder with a held-out split")
+    if arguments.limit == 0:
+        raise Error("--eval-batches must be at least 1; leave it out to measure all the data")
     limit = sys.maxsize if arguments.limit is None else checked("eval_batches", arguments.limit)
     stored = run_folder.run_of(source).description().options if is_run else {}
     options = Options.from_keywords(**{name: stored[name] for name in INHERITED if name in stored} | given)
@@ -83,6 +85,8 @@ def _data(source: str, model: Model, options: Options, limit: int) -> tuple[str,
                 "the held-out split is read with the run's own tokenizer; with --tokenizer, give --data"
             )
         dataset = inputs.held_out_data(source, options)
+        if not dataset.validation_rows:
+            raise Error(f"the run {source} has no held-out data; give --data")
         return f"the held-out part of {dataset.description}", dataset.validation_batches(
             options.batch_size, limit
         )

@@ -27,7 +27,7 @@ def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path
         exists = folder.exists()
         if exists and not folder.is_dir():
             raise Error(f"{folder} is a file; an export needs a folder")
-        earlier = _earlier_files(folder)
+        earlier = earlier_files(folder)
         _refuse_foreign(folder, set(reserved) - earlier)
         staging = (folder if exists else folder.parent) / f".ane_train_partial_{secrets.token_hex(4)}"
         staging.mkdir(parents=True)
@@ -47,7 +47,8 @@ def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _earlier_files(folder: Path) -> set[str]:
+def earlier_files(folder: Path) -> set[str]:
+    """The files of the export that `folder` holds, which the next one replaces."""
     path = folder / _MANIFEST
     if not path.exists():
         return set()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ane_train.errors import Error
 from ane_train.formats import huggingface, huggingface_tokenizer, llama2c, llama2c_tokenizer, mlx, peft
-from ane_train.formats.destination import staged
+from ane_train.formats.destination import earlier_files, staged
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.model import Model, ModelConfig
 
@@ -43,9 +43,16 @@ def check_exportable(config: ModelConfig, has_adapter: bool, format: str) -> Non
 def export(model: Model, folder: str | os.PathLike[str], format: str = "hf") -> None:
     """Write `model` to `folder`, whole or not at all. The model itself does not change."""
     check_exportable(model.config, model.adapter is not None, format)
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
+        raise Error(f"expected the name of a folder to export to, not {folder!r:.80}")
     target = Path(os.path.abspath(os.path.expanduser(folder)))
-    if model.adapter and model.origin and os.path.realpath(model.origin) == os.path.realpath(target):
+    origin = os.path.realpath(model.origin) if model.adapter and model.origin else None
+    # A bundled base goes with the export that it came with, so an adapter must bring it again.
+    replaces_bundle = origin == os.path.realpath(target / peft.BUNDLED_BASE)
+    if origin == os.path.realpath(target) or (replaces_bundle and format not in _ADAPTER_WRITERS):
         raise Error(f"{target} holds the base model that the adapter needs; export to another folder")
+    if replaces_bundle and f"{peft.BUNDLED_BASE}/{huggingface.CONFIG}" in earlier_files(target):
+        model = dataclasses.replace(model, origin=None)
     with staged(target, _ENTRIES[format], _MODEL_FILES) as staging:
         if format == "hf":
             huggingface.write_model(model, staging)

@@ -38,6 +38,11 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
 
 
 def _read_settings(folder: Folder) -> dict[str, Any]:
+    if CONFIG not in folder.files:
+        raise Error(
+            "the file is missing, so this is no PEFT adapter; "
+            "give a run as --model, or first export it with --format peft"
+        )
     settings = read_object(folder.fetch(CONFIG))
     if "lora_parameters" in settings:
         raise Error(

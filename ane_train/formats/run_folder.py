@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_train.errors import Error
-from ane_train.formats import durable, run_checkpoint
+from ane_train.formats import durable, huggingface_tokenizer, run_checkpoint
 from ane_train.formats.files import read_object, read_small_file, reading
 from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint, DamagedError
 from ane_train.model import Adapter, Model, ModelConfig
@@ -106,7 +106,11 @@ class RunFolder:
             paths = sorted(folder.iterdir()) if folder.is_dir() else []
             # The Finder leaves dot files in a folder that it has shown.
             wanted = [path for path in paths if path.name[0] != "." and path.suffix != durable.PARTIAL]
-            return {path.name: read_small_file(path) for path in wanted}
+            files = {path.name: read_small_file(path) for path in wanted}
+        if (name := huggingface_tokenizer.TOKENIZER) in files:
+            with reading(folder / name):
+                files[name] = huggingface_tokenizer.checked_tokenizer(files[name])
+        return files
 
     def latest_sample(self) -> dict[str, Any] | None:
         """step, prompt and text."""

@@ -76,3 +76,23 @@ def test_refusals(shop, refusal):
     assert "holds a run" in refusal(["export", run, "--to", run])
     shop.data.write_text(runs.story(seed=1))
     assert "has changed" in refusal(["eval", "--model", run])
+
+
+@pytest.mark.parametrize(("start", "format"), [("peft", "hf"), ("llama2c", "llama2c")])
+def test_an_export_never_replaces_what_a_lora_run_started_from(start, format, shop, refusal):
+    ane_train.load("tiny").save("base")
+    model = ane_train.load("base")
+    model.add_adapter(2)
+    ane_train.formats.export(model, "start", start)
+    np.arange(33, dtype=np.uint16).tofile("ids.bin")
+    flags = "--model start --data ids.bin --lora-rank 2 --steps 1 --seq-len 32 --device emulator --out lora"
+    assert main(["train", *flags.split()]) == 0
+    assert "holds the base model that the run" in refusal(
+        ["export", "lora", "--to", "start", "--format", format]
+    )
+    assert "at least 1" in refusal(["eval", "--model", "lora", "--eval-batches", "0"])
+    assert "give a run as --model" in refusal(
+        ["generate", "--model", "base", "--adapter", "lora", "--prompt", "a"]
+    )
+    assert "no held-out data" in refusal(["eval", "--model", "lora"])
+    assert ane_train.load("lora").adapter.rank == 2

@@ -96,3 +96,22 @@ def test_impossible_exports_are_refused(target, format, message, tmp_path):
     with pytest.raises(Error, match=message):
         formats.export(ane_train.load("tiny"), tmp_path / target, format)
     assert contents(tmp_path) == {"file": b"mine"}
+
+
+def test_an_adapter_exported_over_its_own_folder_keeps_its_base(tmp_path):
+    model = ane_train.load("tiny")
+    model.add_adapter(2)
+    formats.export(model, tmp_path, "peft")
+    before = contents(tmp_path)
+    with pytest.raises(Error, match="holds the base model"):
+        ane_train.load(tmp_path).save(tmp_path)
+    formats.export(ane_train.load(tmp_path), tmp_path, "peft")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["", None, "a\0"])
+def test_what_names_no_folder_is_refused(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Error, match="the name of a folder"):
+        ane_train.load("tiny").save(name)
+    assert not contents(tmp_path)

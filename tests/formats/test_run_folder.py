@@ -138,3 +138,11 @@ def test_metrics_survive_a_torn_line_and_rubbish(tmp_path):
     log.append({"step": 3, "again": True})
     log.close()
     assert read_metrics(path) == [{"step": 1}, {"step": 2}, {"step": 3, "again": True}]
+
+
+def test_a_damaged_tokenizer_is_refused_by_name(run):
+    (run / "tokenizer").mkdir(exist_ok=True)
+    model = {"type": "BPE", "vocab": {"a": 0, "é": 1}, "merges": ["a é"], "continuing_subword_prefix": "#"}
+    (run / "tokenizer/tokenizer.json").write_text(json.dumps({"model": model}))
+    with pytest.raises(Error, match=r"tokenizer/tokenizer\.json: not a usable tokenizer: merge 0"):
+        ane_train.load(run)
