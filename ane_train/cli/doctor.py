@@ -18,9 +18,9 @@ from ane_train.device import open_device
 from ane_train.device.ane import framework_report
 from ane_train.device.ane_system import Mac
 from ane_train.device.selftest import TOLERANCE
+from ane_train.planning.options import Options
+from ane_train.planning.survey import check_size
 from ane_train.training.diagnosis import GRADIENT_TOLERANCE, SMALL, Check, check_gradients, check_kernels
-from ane_train.training.options import Options
-from ane_train.training.survey import check_size
 
 FORMAT_VERSION = 1
 Show = Callable[[str], None]

@@ -18,8 +18,8 @@ from ane_train.data import Batch, Tokenizer, open_dataset
 from ane_train.errors import Error
 from ane_train.formats import run_folder
 from ane_train.model import Model
+from ane_train.planning.options import Options, checked
 from ane_train.training import Evaluator, inputs
-from ane_train.training.options import Options, checked
 from ane_train.training.validation import total_loss
 
 OPTIONS = (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ane_train.errors import Error
-from ane_train.training.options import FIELDS, SWITCH, Kind, checked, flag, suggestion
+from ane_train.planning.options import FIELDS, SWITCH, Kind, checked, flag, suggestion
 
 MAX_CONFIG_BYTES = 2**20
 

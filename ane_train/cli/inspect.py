@@ -16,12 +16,12 @@ from ane_train.device.ane_staging import program_files, write_files
 from ane_train.device.ane_system import this_mac
 from ane_train.errors import Error
 from ane_train.kernels import Plan
+from ane_train.planning.choices import make_recipe, with_defaults
+from ane_train.planning.options import Options
+from ane_train.planning.projection import CostModel
+from ane_train.planning.selection import CHOICES, as_flags
+from ane_train.planning.survey import check_size, compare_choices, describe_program, describe_step
 from ane_train.runtime.probes import made_up_source
-from ane_train.training.choices import make_recipe, with_defaults
-from ane_train.training.options import Options
-from ane_train.training.projection import CostModel
-from ane_train.training.selection import CHOICES, as_flags
-from ane_train.training.survey import check_size, compare_choices, describe_program, describe_step
 
 FORMAT_VERSION = 1
 OPTIONS = (

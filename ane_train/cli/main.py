@@ -13,7 +13,7 @@ from importlib import metadata
 from ane_train.cli.flags import Parser
 from ane_train.cli.terminal import printable, showing_notices
 from ane_train.errors import Error
-from ane_train.training.options import suggestion
+from ane_train.planning.options import suggestion
 
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
 # It is imported only when it runs.

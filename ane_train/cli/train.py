@@ -18,12 +18,12 @@ from ane_train.cli import progress
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.errors import Error
+from ane_train.parallel.launch import LIBRARY_PATH, LibraryPathError
+from ane_train.parallel.mpi import JobFailedError, launched_ranks
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning.options import Options
 from ane_train.training.callbacks import Callback
-from ane_train.training.launch import LIBRARY_PATH, LibraryPathError
 from ane_train.training.loop import RestartNeeded, Timing
-from ane_train.training.mpi import JobFailedError, launched_ranks
-from ane_train.training.options import Options
-from ane_train.training.ranks import Ranks
 from ane_train.training.reporters import REPORTERS
 from ane_train.training.run import folder_of, train
 

@@ -1,6 +1,5 @@
 """Generates text with a KV cache, through the same stages and devices as training."""
 
 from ane_train.inference.generator import Generator, generate
-from ane_train.inference.samples import sample
 
-__all__ = ["Generator", "generate", "sample"]
+__all__ = ["Generator", "generate"]

@@ -17,9 +17,9 @@ from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.sampling import Sampler, checked
 from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
 from ane_train.model import Model
+from ane_train.planning.choices import check_combination, with_adapter_of
+from ane_train.planning.options import Options, choice, integer, suggestion
 from ane_train.runtime import Counters
-from ane_train.training.choices import check_combination, with_adapter_of
-from ane_train.training.options import Options, choice, integer, suggestion
 
 if TYPE_CHECKING:
     from ane_train.inference.prefill import MlxPrefill

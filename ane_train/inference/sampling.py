@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.training.options import NOT_NEGATIVE, Kind, flag, integer, real
+from ane_train.planning.options import NOT_NEGATIVE, Kind, flag, integer, real
 
 logger = logging.getLogger("ane_train")
 

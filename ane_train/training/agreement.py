@@ -11,8 +11,8 @@ from ane_train.data import Dataset
 from ane_train.errors import Error
 from ane_train.formats import run_checkpoint
 from ane_train.formats.run_folder import RunFolder
-from ane_train.training.options import Options, flag
-from ane_train.training.ranks import Ranks
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning.options import Options, flag
 from ane_train.training.trainer import Trainer
 
 LOCAL_OPTIONS = ("model", "data", "tokenizer", "adapter", "out", "dashboard", "report_to")

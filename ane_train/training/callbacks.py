@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ane_train.training.options import Options
+from ane_train.planning.options import Options
 
 Record = dict[str, Any]
 """What one line of metrics.jsonl holds."""

@@ -16,9 +16,9 @@ from ane_train.kernels import Kernel, Plan
 from ane_train.kernels.decode import DecodePlan
 from ane_train.kernels.recipe import ALIGNMENT
 from ane_train.model import PRESETS, Model, ModelConfig
+from ane_train.planning.choices import make_recipe
+from ane_train.planning.options import Options
 from ane_train.runtime.verification import Verifier, structure_key
-from ane_train.training.choices import make_recipe
-from ane_train.training.options import Options
 from ane_train.training.trainer import Trainer
 
 SMALL = replace(PRESETS["tiny"], num_hidden_layers=2, num_key_value_heads=2, vocab_size=256)

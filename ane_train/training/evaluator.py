@@ -7,11 +7,12 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ane_train.device import open_device
+from ane_train.engine.batch import check_batch
+from ane_train.engine.engine import Engine
 from ane_train.model import Model
-from ane_train.training.batch import check_batch
-from ane_train.training.choices import choose, make_recipe, with_adapter_of
-from ane_train.training.engine import Engine
-from ane_train.training.options import Options
+from ane_train.planning.choices import make_recipe, with_adapter_of
+from ane_train.planning.options import Options
+from ane_train.planning.tuning import choose
 
 
 class Evaluator:

@@ -15,7 +15,7 @@ from ane_train.errors import Error
 from ane_train.formats import peft, run_folder
 from ane_train.formats.sources import locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
-from ane_train.training.options import Options, flag
+from ane_train.planning.options import Options, flag
 
 log = logging.getLogger("ane_train")
 

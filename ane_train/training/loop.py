@@ -14,11 +14,11 @@ import numpy as np
 import psutil
 
 from ane_train.errors import CompileBudgetError, DeviceError, Error
+from ane_train.planning.options import Options
 from ane_train.training import health
-from ane_train.training.callbacks import Callback, History, Record, Report, RunInfo
+from ane_train.training.callbacks import Callback, Record, Report, RunInfo
 from ane_train.training.energy import EnergyAccount
 from ane_train.training.metrics import Progress, finite, rate
-from ane_train.training.options import Options
 from ane_train.training.process import StopSignals, staying_awake
 from ane_train.training.recorder import Recorder
 from ane_train.training.validation import validation_loss
@@ -221,10 +221,8 @@ class Loop:
         prompt = self.options.sample_prompt
         if prompt is None or self.trainer.ranks.rank != 0:
             return
-        from ane_train.inference import sample
-
         with self._phase("sample"):
-            text = sample(self.trainer, prompt, self.options.sample_tokens)
+            text = self.trainer.sample(prompt, self.options.sample_tokens)
             if self.recorder:
                 self.recorder.sample(step, prompt, text)
         self._tell("on_sample", step, text)
@@ -348,13 +346,6 @@ class Loop:
 
     def _phases(self) -> dict[str, float]:
         return {phase: round(seconds, 6) for phase, seconds in self.progress.phase_seconds.items() if seconds}
-
-
-def fit(trainer: Trainer, data: Any = None, **keywords: Any) -> History:
-    """`Trainer.fit`."""
-    from ane_train.training import run  # which sets a run up, and then uses the loop
-
-    return run.fit(trainer, data, **keywords)
 
 
 def _is_due(step: int, every: int) -> bool:

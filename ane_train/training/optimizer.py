@@ -6,9 +6,9 @@ import math
 
 from ane_train import native
 from ane_train.model import FlatParameters
+from ane_train.planning.options import Options
 from ane_train.runtime import Counters
 from ane_train.runtime.weights import StagedWeights, as_matrix
-from ane_train.training.options import Options
 
 BETAS = (0.9, 0.95)
 EPSILON = 1e-8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ane_train.kernels import parameter_name
 from ane_train.model import FlatParameters
-from ane_train.training.ranks import Ranks
+from ane_train.parallel.ranks import Ranks
 
 
 class GradientReduction:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ane_train.errors import Error
 from ane_train.formats.files import reading
 from ane_train.formats.run_folder import DESCRIPTION, Description, RunFolder
-from ane_train.training.options import DEVICE, FIELDS, RUN, Options, flag
+from ane_train.planning.options import DEVICE, FIELDS, RUN, Options, flag
 
 if TYPE_CHECKING:
     from ane_train.data import Dataset

@@ -18,13 +18,13 @@ from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.model import Model
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning.memory import check_memory
+from ane_train.planning.options import Options, checked
 from ane_train.training import agreement, checkpoints, inputs, resuming
 from ane_train.training.callbacks import Callback, History, Record, Report
 from ane_train.training.loop import Loop, Timing
-from ane_train.training.memory import check_memory
 from ane_train.training.metrics import Progress
-from ane_train.training.options import Options, checked
-from ane_train.training.ranks import Ranks
 from ane_train.training.recorder import Recorder
 from ane_train.training.trainer import Trainer
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,18 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ane_train.device import open_device
+from ane_train.engine.batch import CheckedBatch, check_batch, token_weight
+from ane_train.engine.engine import Engine
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.model import Model
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning.choices import make_recipe, with_adapter_of
+from ane_train.planning.options import Options
+from ane_train.planning.tuning import choose
 from ane_train.runtime import Counters, Pipeline
-from ane_train.training.batch import CheckedBatch, check_batch, token_weight
-from ane_train.training.choices import choose, make_recipe, with_adapter_of
-from ane_train.training.engine import Engine
+from ane_train.training import samples
+from ane_train.training.callbacks import Callback, History
 from ane_train.training.optimizer import AdamW, learning_rate
-from ane_train.training.options import Options
-from ane_train.training.ranks import Ranks
 from ane_train.training.reduction import GradientReduction
-
-logger = logging.getLogger("ane_train")
 
 
 @dataclass(frozen=True)
@@ -187,11 +188,15 @@ class Trainer:
         finally:
             self._engine.gains.restore(gains)
 
-    def fit(self, *arguments: Any, **keywords: Any) -> Any:
-        """Runs the whole training loop; see `ane_train.training.loop.fit`."""
-        from ane_train.training.loop import fit
+    def sample(self, prompt: str, max_tokens: int = 48) -> str:
+        """Greedy text from the current weights. Training goes on as if it had not been called."""
+        return samples.sample(self, prompt, max_tokens)
 
-        return fit(self, *arguments, **keywords)
+    def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
+        """Trains up to `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
+        from ane_train.training import run  # It makes Trainers, so it cannot be imported first.
+
+        return run.fit(self, data, callbacks=callbacks, **keywords)
 
     def state(self) -> TrainerState:
         """With several ranks, all of them must call it."""

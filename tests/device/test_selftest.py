@@ -9,10 +9,10 @@ import pytest
 
 from ane_train import Error, Model, Trainer, mil
 from ane_train.device import open_device, selftest
+from ane_train.engine.batch import check_batch
+from ane_train.engine.engine import Engine
 from ane_train.kernels import Recipe
 from ane_train.model import PRESETS
-from ane_train.training.batch import check_batch
-from ane_train.training.engine import Engine
 from ane_train.training.evaluator import Evaluator
 
 CONFIG = dataclasses.replace(

@@ -7,9 +7,9 @@ from support.models import KINDS, reference_logits
 from ane_train import Error
 from ane_train.device import open_device
 from ane_train.inference.decoder import Decoder, choose_plan
+from ane_train.planning.choices import with_adapter_of
 from ane_train.runtime import Counters
 from ane_train.training import Options
-from ane_train.training.choices import with_adapter_of
 
 # A whole chunk and a part, single tokens, and a piece that starts and ends inside chunks.
 PIECES = (45, 1, 1, 40, 1)

@@ -3,8 +3,7 @@ from support.generation import add_random_adapter, assert_greedy, model_pair, ra
 
 from ane_train import Generator, Trainer
 from ane_train.errors import DeviceError
-from ane_train.inference import sample
-from ane_train.training import stopwatch
+from ane_train.planning import stopwatch
 
 PROMPT = random_ids(35)
 
@@ -70,7 +69,7 @@ def test_samples_during_training_compile_once(ane_double):
         counts = set()
         for step in range(3):
             trainer.step([random_ids(33, step)])
-            assert sample(trainer, "A heron painted", 2)
+            assert trainer.sample("A heron painted", 2)
             counts.add((ane_double.calls["compile"], trainer.counters.compiles))
         assert len(counts) == 1
     assert not ane_double.loaded

@@ -32,7 +32,7 @@ from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
 from ane_train.device import ane, ane_framework, ane_loader, ane_system
-from ane_train.training import stopwatch
+from ane_train.planning import stopwatch
 
 CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)

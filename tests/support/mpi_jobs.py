@@ -42,7 +42,8 @@ PRELUDE = """
 import os, sys, time
 import numpy as np
 import ane_train
-from ane_train.training import launch, mpi
+from ane_train.parallel import launch
+from ane_train.parallel import mpi
 
 try:
     launch.launched_mpi()

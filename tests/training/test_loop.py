@@ -2,7 +2,6 @@ import dataclasses
 import gc
 import os
 import signal
-import sys
 import tracemalloc
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +16,11 @@ from ane_train.data import open_dataset
 from ane_train.device.base import Surface
 from ane_train.errors import CompileBudgetError
 from ane_train.formats.run_folder import RunFolder
+from ane_train.parallel.ranks import Ranks
 from ane_train.training import loop, process
 from ane_train.training.callbacks import Callback
 from ane_train.training.loop import Loop, Timing
 from ane_train.training.metrics import Progress
-from ane_train.training.ranks import Ranks
 
 
 @pytest.fixture
@@ -150,7 +149,7 @@ def test_callbacks_hear_everything_in_order(text, tmp_path, monkeypatch):
     def sample(trainer, prompt, max_tokens):
         return f"{prompt} {trainer.steps_done} {max_tokens}"
 
-    monkeypatch.setitem(sys.modules, "ane_train.inference", types.SimpleNamespace(sample=sample))
+    monkeypatch.setattr(ane_train.Trainer, "sample", sample)
     heard = []
 
     class Listener(Callback):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ane_train import Error
-from ane_train.training.options import FIELDS, Options, flag
+from ane_train.planning.options import FIELDS, Options, flag
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from support.generation import model_pair, tokenizer_files
 
 import ane_train
 from ane_train import Error, Trainer
-from ane_train.inference import sample
 
 PROMPT = "A heron painted"
 SETUPS = [
@@ -35,7 +34,7 @@ def test_samples_follow_the_weights_compile_once_and_leave_training_alone(option
         texts, compiles = [], set()
         for step in range(4):
             assert sampled.step(batch(step)) == plain.step(batch(step))
-            texts.append(sample(sampled, PROMPT, 8))
+            texts.append(sampled.sample(PROMPT, 8))
             compiles.add((sampled.device.compiles, sampled.counters.compiles))
         assert len(compiles) == 1 and sampled.counters.compiles == sampled.device.compiles
         assert sampled.state().values == plain.state().values
@@ -50,42 +49,42 @@ def test_baked_training_does_not_compile_for_later_samples():
         for step in range(2):
             trainer.step(batch(step))
             before = trainer.device.compiles
-            sample(trainer, PROMPT, 2)
+            trainer.sample(PROMPT, 2)
             compiled.append(trainer.device.compiles - before)
         assert compiled == [3, 0]
 
 
 def test_separate_weights_are_read_where_the_trainer_staged_them():
     with new_trainer() as trainer:
-        before = sample(trainer, PROMPT, 8)
+        before = trainer.sample(PROMPT, 8)
         for copy in trainer.pipeline.weights.copies["model.layers.0.mlp.down_proj.weight"]:
             copy.region.write(np.zeros(copy.region.values.shape, np.float32))
-        assert sample(trainer, PROMPT, 8) != before
+        assert trainer.sample(PROMPT, 8) != before
         trainer.model.revision += 1
-        assert sample(trainer, PROMPT, 8) == before
+        assert trainer.sample(PROMPT, 8) == before
 
 
 def test_a_prompt_that_is_too_long_is_cut_with_a_notice(caplog, monkeypatch):
-    monkeypatch.setattr("ane_train.inference.samples.LONGEST_SEQUENCE", 64)
+    monkeypatch.setattr("ane_train.training.samples.LONGEST_SEQUENCE", 64)
     with new_trainer() as trainer:
-        texts = [sample(trainer, "seven pears " * count + PROMPT, 4) for count in (100, 200)]
+        texts = [trainer.sample("seven pears " * count + PROMPT, 4) for count in (100, 200)]
     assert texts[0] == texts[1] != ""
     assert "at most 4, after the last 60 of its prompt" in caplog.text
 
 
 def test_a_trainer_without_a_tokenizer_or_closed_is_refused():
     with new_trainer() as trainer:
-        sample(trainer, PROMPT, 1)
+        trainer.sample(PROMPT, 1)
     with pytest.raises(Error, match="closed"):
-        sample(trainer, PROMPT, 1)
+        trainer.sample(PROMPT, 1)
     trainer.model.tokenizer_files = {}
     with pytest.raises(Error, match="no tokenizer"):
-        sample(trainer, PROMPT, 1)
+        trainer.sample(PROMPT, 1)
 
 
 def test_sampling_does_not_keep_a_model_alive():
     with new_trainer() as trainer:
-        sample(trainer, PROMPT, 1)
+        trainer.sample(PROMPT, 1)
     model = weakref.ref(trainer.model)
     del trainer
     gc.collect()

@@ -6,7 +6,7 @@ from support import mpi_jobs, runs
 from support.mpi_jobs import needs_mpi
 
 from ane_train import Error
-from ane_train.training.mpi import launched_ranks
+from ane_train.parallel.mpi import launched_ranks
 
 EXCHANGES = """
 mpi.BUCKET_BYTES = 4000

@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from ane_train import mil
 from ane_train.kernels import BLOCKS, FFN, PROJECTIONS, Block, Kernel, Plan, Recipe, Role, classifier_kernels
 from ane_train.kernels.offload import classifier_chunks, classifier_tokens
-from ane_train.runtime import Turns, take_turns
-from ane_train.runtime.probes import made_up_source
-from ane_train.training.timeline import (
+from ane_train.planning.timeline import (
     BAKING_RATE,
     COMPILE_SECONDS,
     EXP_SECONDS,
@@ -19,6 +17,8 @@ from ane_train.training.timeline import (
     NORM_SECONDS,
     Timeline,
 )
+from ane_train.runtime import Turns, take_turns
+from ane_train.runtime.probes import made_up_source
 
 UPDATE_BYTES = 4 + 2 * 4 * 4
 """For each parameter: the norm reads its gradient, then AdamW reads and writes four fp32 arrays."""

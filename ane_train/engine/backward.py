@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from ane_train import native
+from ane_train.engine.parameter_gradients import Operands, ParameterGradients
 from ane_train.kernels import ATTENTION, BLOCKS, FFN, Block, Plan, parameter_name
 from ane_train.runtime import (
     EMBEDDING,
@@ -22,7 +23,6 @@ from ane_train.runtime import (
     Turns,
     block_site,
 )
-from ane_train.training.parameter_gradients import Operands, ParameterGradients
 
 UNREAD_GRADIENTS = {"d_probs", "d_q", "d_k", "d_v", "d_gate", "d_up"}
 """They can pass from kernel to kernel unseen, so an audit looks at them now and then."""

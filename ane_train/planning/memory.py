@@ -11,9 +11,9 @@ from ane_train.errors import Error
 from ane_train.kernels import BLOCKS, PROJECTIONS, Plan, Recipe
 from ane_train.kernels.offload import classifier_tokens
 from ane_train.model import ModelConfig
+from ane_train.planning.choices import make_recipe, with_defaults
+from ane_train.planning.options import Options
 from ane_train.runtime.workspace import workspace_bytes
-from ane_train.training.choices import make_recipe, with_defaults
-from ane_train.training.options import Options
 
 INTERPRETER = 200_000_000
 LIMIT_VARIABLE = "ANE_TRAIN_MEMORY_GB"

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.training.launch import launched_mpi
-from ane_train.training.ranks import Ranks
+from ane_train.parallel.launch import launched_mpi
+from ane_train.parallel.ranks import Ranks
 
 log = logging.getLogger("ane_train")
 

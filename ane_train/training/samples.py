@@ -11,8 +11,8 @@ from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
 from ane_train.inference.sampling import Sampler, checked
 from ane_train.inference.text import decode_stream, encode_prompt
+from ane_train.planning.options import integer
 from ane_train.runtime import Counters
-from ane_train.training.options import integer
 
 if TYPE_CHECKING:
     from ane_train.training import Trainer

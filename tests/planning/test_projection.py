@@ -7,10 +7,10 @@ import pytest
 
 from ane_train import Model, Trainer, mil
 from ane_train.model import PRESETS
-from ane_train.training.choices import make_recipe
-from ane_train.training.options import Options
-from ane_train.training.projection import CostModel
-from ane_train.training.timeline import Timeline
+from ane_train.planning.choices import make_recipe
+from ane_train.planning.options import Options
+from ane_train.planning.projection import CostModel
+from ane_train.planning.timeline import Timeline
 
 M4 = CostModel(mil.chip("m4"))
 STORIES = PRESETS["stories110m"]

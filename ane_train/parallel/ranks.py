@@ -1,4 +1,4 @@
-"""The processes that train one model together."""
+"""What the ranks of a run do together."""
 
 from __future__ import annotations
 

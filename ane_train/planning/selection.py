@@ -15,11 +15,11 @@ from ane_train.device.selftest import SelfTestError
 from ane_train.errors import DeviceError, Error
 from ane_train.kernels import Kernel, Plan, Recipe, classifier_kernels
 from ane_train.model import Model
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning.choices import make_recipe, with_defaults
+from ane_train.planning.options import Options, flag
 from ane_train.runtime.programs import program_structures
 from ane_train.runtime.verification import Structure, Verifier
-from ane_train.training.choices import make_recipe, with_defaults
-from ane_train.training.options import Options, flag
-from ane_train.training.ranks import Ranks
 
 logger = logging.getLogger("ane_train")
 

@@ -12,16 +12,16 @@ import numpy as np
 
 from ane_train import native
 from ane_train.device import Device
+from ane_train.engine.backward import BackwardPass, loss_scales
+from ane_train.engine.batch import CheckedBatch, token_weight
+from ane_train.engine.classifier import Classifier, Head, classifier_name
+from ane_train.engine.parameter_gradients import dw_scales
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Recipe
 from ane_train.model import FlatParameters, Model
+from ane_train.parallel.ranks import Ranks
 from ane_train.runtime import Counters, ForwardPass, Levels, Pipeline, output_gains, take_turns
 from ane_train.runtime.levels import ALARM, WINDOW
-from ane_train.training.backward import BackwardPass, loss_scales
-from ane_train.training.batch import CheckedBatch, token_weight
-from ane_train.training.classifier import Classifier, Head, classifier_name
-from ane_train.training.parameter_gradients import dw_scales
-from ane_train.training.ranks import Ranks
 
 logger = logging.getLogger("ane_train")
 

@@ -6,19 +6,23 @@ import itertools
 import logging
 import math
 import zlib
+from collections.abc import Callable, Sequence
 
 from ane_train import mil
+from ane_train.device import Device
 from ane_train.device.findings import Findings
 from ane_train.errors import Error
-from ane_train.kernels import Plan
+from ane_train.kernels import Kernel, Plan, Recipe
+from ane_train.model import Model
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning import stopwatch
+from ane_train.planning.choices import check_combination, lane_counts, make_recipe, with_defaults
+from ane_train.planning.memory import estimate_memory
+from ane_train.planning.options import Options
+from ane_train.planning.projection import CostModel, Projection, baked_bytes
+from ane_train.planning.selection import CHOICES, Work, as_flags, failure, first_that_passes, is_auto
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.verification import Verifier
-from ane_train.training import stopwatch
-from ane_train.training.choices import lane_counts
-from ane_train.training.memory import estimate_memory
-from ane_train.training.options import Options
-from ane_train.training.projection import CostModel, Projection, baked_bytes
-from ane_train.training.selection import CHOICES, Work, as_flags, failure, first_that_passes, is_auto
 
 logger = logging.getLogger("ane_train")
 
@@ -35,6 +39,33 @@ HOPELESS = 1.25
 
 MOST_BAKED_BYTES = 3 << 30
 """Loaded programs share an address window of 3.5 to 4 GiB."""
+
+
+def choose(
+    model: Model,
+    options: Options,
+    device: Device,
+    backward: bool = True,
+    *,
+    ranks: Ranks | None = None,
+    vocabulary: int | None = None,
+    kernels: Callable[[Recipe], Sequence[Kernel]] | None = None,
+) -> Options:
+    """The options with every choice fixed, for programs that pass the chip's rules and the self-test.
+
+    All `ranks` must call it, and get the same choices. `vocabulary` is the size of a compact one.
+    `kernels` gives the layers' kernels for a recipe, if they are not those of training.
+    """
+    if kernels is None:
+        Plan(make_recipe(model.config, options, backward)).check(device.chip)
+    if options.seq_len > (positions := model.config.max_position_embeddings):
+        logger.warning(
+            "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
+        )
+    work = Work(model, device, backward, ranks or Ranks(), vocabulary, kernels)
+    check_combination(options, backward)
+    chosen = settle(work, options) if work.largest(device.name == "ane")[0] else with_defaults(options)
+    return chosen.replace(device=device.name, chip=device.chip.name)
 
 
 def settle(work: Work, asked: Options) -> Options:

@@ -2,8 +2,8 @@ import pytest
 
 from ane_train import Error
 from ane_train.model import PRESETS
+from ane_train.planning.memory import check_memory
 from ane_train.training import Options
-from ane_train.training.memory import check_memory
 
 QWEN = PRESETS["qwen3-0.6b"]
 

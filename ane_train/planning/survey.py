@@ -14,12 +14,12 @@ from ane_train.kernels import Kernel
 from ane_train.kernels.ports import Ports
 from ane_train.kernels.recipe import aligned
 from ane_train.model import ModelConfig
-from ane_train.training.choices import lane_counts, make_recipe, with_defaults
-from ane_train.training.memory import available_memory
-from ane_train.training.options import Options
-from ane_train.training.projection import CostModel, Projection
-from ane_train.training.selection import CHOICES, is_auto
-from ane_train.training.tuning import SHARES
+from ane_train.planning.choices import lane_counts, make_recipe, with_defaults
+from ane_train.planning.memory import available_memory
+from ane_train.planning.options import Options
+from ane_train.planning.projection import CostModel, Projection
+from ane_train.planning.selection import CHOICES, is_auto
+from ane_train.planning.tuning import SHARES
 
 MASK_BYTES = 16
 """For each element of the causal mask, while a program that holds it is built and checked."""

@@ -8,12 +8,12 @@ from time import perf_counter
 
 import numpy as np
 
+from ane_train.engine.batch import check_batch
+from ane_train.engine.engine import Engine
 from ane_train.model import Model
+from ane_train.planning.options import Options
+from ane_train.planning.selection import Work
 from ane_train.runtime import Counters, Dispatcher, Pipeline, Schedule
-from ane_train.training.batch import check_batch
-from ane_train.training.engine import Engine
-from ane_train.training.options import Options
-from ane_train.training.selection import Work
 
 TRAINED_DEPTH = 4
 """Enough for the sgemm queue to fill, and for a quarter of the layers to send their dW to the device."""

@@ -1,18 +1,11 @@
-"""Turns options into a recipe, settling each `auto`."""
+"""Turns options into a recipe, and says which options go together."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Sequence
-
-from ane_train.device import Device
 from ane_train.errors import Error
-from ane_train.kernels import Kernel, Plan, Recipe
+from ane_train.kernels import Recipe
 from ane_train.model import Model, ModelConfig
-from ane_train.training.options import Options
-from ane_train.training.ranks import Ranks
-
-logger = logging.getLogger("ane_train")
+from ane_train.planning.options import Options
 
 
 def check_combination(options: Options, backward: bool) -> None:
@@ -88,34 +81,3 @@ def make_recipe(config: ModelConfig, options: Options, backward: bool = True) ->
         classifier_share=options.classifier_share or 0.0,
         lanes=lanes,
     )
-
-
-def choose(
-    model: Model,
-    options: Options,
-    device: Device,
-    backward: bool = True,
-    *,
-    ranks: Ranks | None = None,
-    vocabulary: int | None = None,
-    kernels: Callable[[Recipe], Sequence[Kernel]] | None = None,
-) -> Options:
-    """The options with every choice fixed, for programs that pass the chip's rules and the self-test.
-
-    All `ranks` must call it, and get the same choices. `vocabulary` is the size of a compact one.
-    `kernels` gives the layers' kernels for a recipe, if they are not those of training.
-    """
-    # They build on this module.
-    from ane_train.training.selection import Work
-    from ane_train.training.tuning import settle
-
-    if kernels is None:
-        Plan(make_recipe(model.config, options, backward)).check(device.chip)
-    if options.seq_len > (positions := model.config.max_position_embeddings):
-        logger.warning(
-            "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
-        )
-    work = Work(model, device, backward, ranks or Ranks(), vocabulary, kernels)
-    check_combination(options, backward)
-    chosen = settle(work, options) if work.largest(device.name == "ane")[0] else with_defaults(options)
-    return chosen.replace(device=device.name, chip=device.chip.name)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ane_train import native
+from ane_train.engine.classifier_share import DeviceShare, ShareLane
 from ane_train.errors import Error
 from ane_train.kernels import Recipe
 from ane_train.kernels.offload import classifier_tokens
 from ane_train.runtime import EMBEDDING, Levels, Pipeline, Turns
-from ane_train.training.classifier_share import DeviceShare, ShareLane
 
 
 def classifier_name(recipe: Recipe) -> str:

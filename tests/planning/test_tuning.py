@@ -14,12 +14,13 @@ from ane_train import Model, Trainer
 from ane_train.cli.main import main
 from ane_train.device import open_device
 from ane_train.model import PRESETS
-from ane_train.training import stopwatch, tuning
-from ane_train.training.choices import choose, with_defaults
+from ane_train.parallel.ranks import Ranks
+from ane_train.planning import stopwatch, tuning
+from ane_train.planning.choices import with_defaults
+from ane_train.planning.options import Options
+from ane_train.planning.selection import CHOICES, Work
+from ane_train.planning.tuning import choose
 from ane_train.training.evaluator import Evaluator
-from ane_train.training.options import Options
-from ane_train.training.ranks import Ranks
-from ane_train.training.selection import CHOICES, Work
 
 CONFIG = dataclasses.replace(
     PRESETS["tiny"], hidden_size=64, intermediate_size=96, num_hidden_layers=6, head_dim=16, vocab_size=192
