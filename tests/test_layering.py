@@ -9,7 +9,7 @@ import ane_train
 
 ROOT = Path(ane_train.__file__).parent
 MAY_IMPORT = {"mil": set(), "model": set(), "data": set(), "parallel": set()}
-MAY_IMPORT |= {"formats": {"model"}, "device": {"mil"}, "kernels": {"mil", "model"}}
+MAY_IMPORT |= {"formats": {"model"}, "device": {"mil"}, "kernels": {"mil", "model", "device"}}
 MAY_IMPORT["runtime"] = {"mil", "model", "device", "kernels"}
 for upper in ("engine", "planning", "inference", "training"):
     MAY_IMPORT[upper] = set(MAY_IMPORT)

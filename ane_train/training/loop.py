@@ -275,10 +275,14 @@ class Loop:
                     outcome = DeviceError(f"{error}\n{saved}")
             elif self._state_is_whole and alone and not self._is_unwanted(error):
                 self._save_if_new()
-            self._end(status, None if status != "failed" else str(error) or type(error).__name__)
         except Error as second:
             if isinstance(error, CompileBudgetError):
-                raise
+                outcome = second
+            else:
+                log.warning(str(second))
+        try:
+            self._end(status, None if status != "failed" else str(outcome) or type(outcome).__name__)
+        except Error as second:
             log.warning(str(second))
         if outcome is error:
             raise error
