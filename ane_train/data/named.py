@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import os
+import re
+import textwrap
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
@@ -55,7 +57,9 @@ def _fetch(filename: str) -> Path:
         logger.info("Downloading %s (%.0f MB)", filename, size / 1e6)
         return Path(hub.hf_hub_download(_REPOSITORY, filename, repo_type="dataset"))
     except Exception as error:  # Which classes these are depends on the HTTP library that the hub uses.
-        raise FetchError(str(error).strip().partition("\n")[0][:120] or type(error).__name__) from None
+        # The file's address would crowd out the cause.
+        cause = re.sub(r"https?://([^/\s]+)/\S*\w", r"\1", str(error).strip().partition("\n")[0])
+        raise FetchError(textwrap.shorten(cause, 160, placeholder="...") or type(error).__name__) from None
 
 
 def _ask_size(url: str) -> int:

@@ -176,3 +176,12 @@ def test_a_test_split_is_never_trained_on_unannounced(tmp_path, caplog):
     assert "not used: web_test.bin" in caplog.text
     assert open_data(train, test).used_token_ids().tolist() == [1, 2]
     assert "web_test.bin counts as training data" in caplog.text
+
+
+def test_a_failed_download_keeps_its_cause(hub, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(f"Cannot reach https://hub.invalid/{'long/' * 40}a.txt: offline mode is enabled")
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", fail)
+    with pytest.raises(Error, match=r"Cannot reach hub\.invalid: offline mode is enabled"):
+        open_data("tinystories")
