@@ -106,6 +106,7 @@ class ParameterGradients:
 
     def collect(self) -> None:
         """While the next block's kernels run."""
+        self._dispatcher.finish()  # The dW kernel reads the same taps as the biases' gradients.
         made_on_host = {f"{self._block.name}_in", f"d_{self._block.name}_out"}
         names = dict.fromkeys(name for term in self._terms for name in (term.left, term.right) if name)
         arrays = self._operands.arrays
@@ -118,7 +119,6 @@ class ParameterGradients:
         staged_bytes = sum(tap.region.nbytes for tap in taps)
         self._schedule.add("staging", partial(self._read_and_submit, taps, products), staged_bytes)
 
-        self._dispatcher.finish()
         for projection in self._block.projections if self._on_device else ():
             gradient = self._gradient(f"{projection.path}.weight")
             result = self._home(f"dw_{projection.name}").crop(*gradient.shape)

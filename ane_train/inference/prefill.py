@@ -73,8 +73,8 @@ class MlxPrefill:
         inputs = decode.position_inputs(config, columns, width)
         given = {name: mx.array(values) for name, values in inputs.items()}
         for block in BLOCKS:
-            given[f"{block.name}_gain"] = mx.array(1.0)
-            given[f"{block.name}_floor"] = mx.array(config.hidden_size * config.rms_norm_eps)
+            given[f"{block.name}_gain"] = mx.ones(width)
+            given[f"{block.name}_floor"] = mx.full(width, config.hidden_size * config.rms_norm_eps)
         embedded = self._model.parameters[EMBEDDING][np.asarray(tokens)[columns]].T.astype(np.float32)
         residual = _padded(embedded, aligned(config.hidden_size), width)[None, :, None]
 

@@ -18,6 +18,9 @@ class Role(Enum):
     LEVEL = "one number that the host sets to keep values inside fp16's range"
 
 
+_STACKED = (Role.ACTIVATION, Role.LEVEL)
+
+
 @dataclass(frozen=True)
 class Operand:
     """A named tensor that crosses a kernel's boundary. Matrices are [1, rows, 1, columns]."""
@@ -75,12 +78,12 @@ def packed_port(operands: Sequence[Operand], prefix: str, tokens: int) -> Ports:
     ports = Ports()
     height = 0
     for operand in operands:
-        if operand.role is Role.ACTIVATION:
+        if operand.role in _STACKED:
             rows = operand.rows * operand.columns // tokens
             ports.slots[operand.name] = Slot(operand, port, rows, tokens, row=height)
             height += rows
 
-    weights = [operand for operand in operands if operand.role is not Role.ACTIVATION]
+    weights = [operand for operand in operands if operand.role not in _STACKED]
     height = max([height, *(min(rows for rows, _, _ in _orientations(weight)) for weight in weights)])
     width = tokens
     strips: list[_Strip] = []

@@ -45,7 +45,8 @@ class Scope:
         return self.graph.reshape(self._fetch(Operand(name, role, shape))[0], shape)
 
     def level(self, name: str) -> Value:
-        return self._fetch(Operand(name, Role.LEVEL, (1, 1, 1, 1)))[0]
+        """One number, repeated for each token: a row is the broadcast that hardware is known to take."""
+        return self._fetch(Operand(name, Role.LEVEL, (1, 1, 1, self.recipe.tokens)))[0]
 
     def vector(self, name: str, size: int) -> Value:
         """A bias or a norm's gain, as [1, size, 1, 1]."""

@@ -231,6 +231,8 @@ class _Step:
 
     def _collect(self, layer: int, block: Block, done: float) -> Turns:
         recipe, time, on_device = self._recipe, self.time, self._recipe.dw_on_device(layer)
+        if on_device:
+            yield from self._wait("device", done)
         terms = [term for term in self._plan.gradient_terms(block) if not (on_device and term.right)]
         taps = {name for term in terms for name in (term.left, term.right) if name}
         time.convert("staging", sum(map(self._values, taps - {f"{block.name}_in", f"d_{block.name}_out"})))
@@ -240,8 +242,6 @@ class _Step:
             self._operands_free[block, layer % self._recipe.queued_layers] = time.multiply(
                 2 * size * recipe.tokens
             )
-        if on_device:
-            yield from self._wait("device", done)
         for projection in block.projections if on_device else ():
             time.convert(
                 "staging", recipe.size(projection.result) * recipe.size(projection.source), adding=True

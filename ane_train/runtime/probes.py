@@ -53,7 +53,7 @@ def realistic(operand: Operand, recipe: Recipe, seed: int = 0) -> np.ndarray:
     random = np.random.default_rng([seed, zlib.crc32(operand.name.encode())])
     if operand.role is Role.LEVEL:
         size = SQUARE_SUM if operand.name.endswith("_floor") else 1.0
-        return np.full((1, 1), size * random.uniform(0.125, 1))
+        return np.full((1, operand.columns), size * random.uniform(0.125, 1))
     noise = random.standard_normal((operand.rows, operand.columns), np.float32)
     if operand.role is Role.PARAMETER:
         return _parameter(operand.name, noise, recipe)

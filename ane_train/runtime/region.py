@@ -63,5 +63,5 @@ class LevelInput:
     def set(self, value: float) -> None:
         if value != self._written:
             with self._region.surface.locked(write=True):
-                self._region.values[0, 0] = value
+                self._region.values[...] = value
             self._written = value

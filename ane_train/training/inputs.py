@@ -140,8 +140,10 @@ def _absolute_if_present(name: str) -> str:
 
 
 def _check_apart(out: str | None, sources: Sequence[str]) -> None:
+    # By identity, not by name: a Mac's disk ignores case.
+    around = [Path(out).resolve(), *Path(out).resolve().parents] if out else []
     for source in sources:
-        if out and os.path.isdir(source) and Path(out).resolve().is_relative_to(Path(source).resolve()):
+        if os.path.isdir(source) and any(os.path.exists(each) and each.samefile(source) for each in around):
             raise Error(
                 f"the run folder {out} is inside the data folder {source}, so its files would be read as "
                 "data; choose an --out elsewhere, or name the data files"

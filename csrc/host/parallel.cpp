@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <string>
 #include <system_error>
 #include <thread>
 
@@ -25,13 +26,19 @@ constexpr std::chrono::microseconds kPollTime{40};
 
 std::size_t available_cores() {
 #if defined(__APPLE__)
-  // A task left to an efficiency core would hold up the whole call.
-  int performance_cores = 0;
-  std::size_t size = sizeof performance_cores;
-  if (sysctlbyname("hw.perflevel0.logicalcpu", &performance_cores, &size, nullptr, 0) == 0 &&
-      performance_cores > 0) {
-    return std::size_t(performance_cores);
+  // A task left to an efficiency core would hold up the whole call. M5 Pro and Max have two quicker kinds.
+  std::size_t quick_cores = 0;
+  for (int level = 0;; ++level) {
+    const std::string prefix = "hw.perflevel" + std::to_string(level);
+    int cores = 0;
+    std::size_t size = sizeof cores;
+    if (sysctlbyname((prefix + ".logicalcpu").c_str(), &cores, &size, nullptr, 0) != 0 || cores <= 0) break;
+    char name[64] = {};
+    size = sizeof name - 1;
+    const bool named = sysctlbyname((prefix + ".name").c_str(), name, &size, nullptr, 0) == 0;
+    if (level == 0 || (named && std::string(name) != "Efficiency")) quick_cores += std::size_t(cores);
   }
+  if (quick_cores > 0) return quick_cores;
 #elif defined(__linux__)
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return std::size_t(CPU_COUNT(&allowed));

@@ -43,7 +43,7 @@ def test_eval_gives_the_loss_of_transformers_over_every_token(shop, evaluate, ca
     assert result["loss"] == pytest.approx(mean_loss(lambda t: saved_logits("qwen", t), ids, 32), abs=2e-3)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert evaluate(*flags, "--eval-batches", 1)["tokens"] == 64
-    assert main(["eval", *flags]) == 0
+    assert main(["eval", *flags, "--device", "emulator"]) == 0
     assert f"loss {result['loss']:.4f}  perplexity" in capsys.readouterr().out
 
 

@@ -74,7 +74,9 @@ def test_the_gains_know_the_outputs_that_only_mlx_has_seen():
 
 def test_a_prompt_of_one_token():
     reference, model = model_pair()
-    assert_greedy(reference, [7], list(Generator(model, prefill="gpu").tokens([7], max_tokens=4)))
+    assert_greedy(
+        reference, [7], list(Generator(model, device="emulator", prefill="gpu").tokens([7], max_tokens=4))
+    )
 
 
 def test_keys_too_large_for_the_cache_are_an_error():
