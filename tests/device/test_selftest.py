@@ -26,7 +26,7 @@ FUSED_FFN_BACKWARD = r"(?s)= exp\(.*= sub\("
 @pytest.fixture(autouse=True)
 def no_rivals(monkeypatch):
     """Timing other plans takes longer than all the rest, and has tests of its own."""
-    monkeypatch.setattr("ane_train.training.tuning.Race.rivals", lambda _: [])
+    monkeypatch.setattr("ane_train.planning.tuning.Race.rivals", lambda _: [])
 
 
 def trainer(**options):
