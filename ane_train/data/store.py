@@ -39,7 +39,7 @@ logger = logging.getLogger("ane_train")
 class Stored:
     tokens: TokenFile
     examples: np.ndarray  # EXAMPLE_TABLE
-    digest: str
+    digest: str  # Of the ids and the table. Runs store it, so it must outlive a change of FORMAT_VERSION.
 
 
 class Writer:
@@ -124,6 +124,7 @@ def _load(path: Path) -> Stored | None:
         digest = hashlib.sha256()
         for start in range(0, body, 1 << 20):
             digest.update(file.read(min(1 << 20, body - start)))
+        content = digest.hexdigest()
         counts = file.read(_COUNTS.size)
         digest.update(counts)
         if digest.digest() != file.read():
@@ -139,4 +140,4 @@ def _load(path: Path) -> Stored | None:
         table = np.frombuffer(file.read(examples * EXAMPLE_TABLE.itemsize), EXAMPLE_TABLE)
         tokens = TokenFile(path, np.dtype(f"<u{id_bytes}"), count, handle=file)
         weakref.finalize(tokens, cleanup.pop_all().close)
-        return Stored(tokens, table, digest.hexdigest())
+        return Stored(tokens, table, content)

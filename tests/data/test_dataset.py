@@ -221,3 +221,9 @@ def test_a_start_token_in_the_data_is_not_doubled(record, tmp_path):
     row = open_data(write_jsonl(tmp_path / "a.jsonl", [record]), tokenizer=tokenizer).train_batch(0, 1).tokens
     assert tokenizer.start_ids == [1]
     assert np.flatnonzero(row[0] == 1).tolist() == [0]
+
+
+def test_the_fingerprint_outlives_a_new_version_of_the_cache(tmp_path, monkeypatch):
+    first = numbered(tmp_path, 20).fingerprint
+    monkeypatch.setattr("ane_train.data.store.FORMAT_VERSION", 99)
+    assert numbered(tmp_path, 20).fingerprint == first != numbered(tmp_path, 21).fingerprint
