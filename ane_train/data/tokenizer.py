@@ -144,6 +144,10 @@ class Tokenizer:
         added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
         return ChatTemplate(self._template_sources, self._special_tokens, added, now)
 
+    def keeps_ids_of(self, other: "Tokenizer") -> bool:
+        """Whether each token of `other` has the same id here."""
+        return other._backend.get_vocab().items() <= self._backend.get_vocab().items()
+
     @cached_property
     def fingerprint(self) -> str:
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}

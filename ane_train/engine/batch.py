@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from ane_train.errors import Error
 from ane_train.kernels import Recipe
+from ane_train.model import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ def check_batch(
     if counted.dtype != bool and not np.isin(counted, (0, 1)).all():
         raise Error("mask must hold booleans, true where a target counts")
     return CheckedBatch(ids, counted.astype(bool), int(np.count_nonzero(counted)))
+
+
+def check_vocabulary(config: ModelConfig, vocabulary: ArrayLike) -> np.ndarray:
+    """The ids of a compact vocabulary, each once and in order."""
+    ids = _array("vocabulary", vocabulary)
+    if not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= config.vocab_size:
+        raise Error(f"vocabulary must list token ids, whole numbers from 0 to {config.vocab_size - 1}")
+    return np.unique(ids)
 
 
 def _array(name: str, values: ArrayLike) -> np.ndarray:

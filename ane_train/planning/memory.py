@@ -62,6 +62,8 @@ def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
 def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     """Frozen weights are counted in fp32; a model stored in 16 bits takes less."""
     recipe = make_recipe(config, options)
+    if _scratch(recipe) > available_memory():  # Even planning would not fit: it builds the causal mask.
+        return MemoryEstimate({"device": _scratch(recipe)}, available_memory())
     plan = Plan(recipe)
     layers, tokens = config.num_hidden_layers, recipe.tokens
     weights = sum(map(math.prod, config.parameter_shapes().values()))

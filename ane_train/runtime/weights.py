@@ -17,6 +17,10 @@ LARGEST_WEIGHT = 4094.0
 """M1 to M3 turn anything larger into inf when it is sliced out of a packed input."""
 
 
+class WeightRangeError(Error):
+    """A weight is too large for the device."""
+
+
 def parameter(model: Model, name: str) -> np.ndarray:
     return model.adapter.parameters[name] if model.adapter and ".lora_" in name else model.parameters[name]
 
@@ -67,7 +71,9 @@ class StagedWeights:
             peak = copy.region.write(values, 1.0, copy.transposed)
             self._counters.weight_bytes += copy.region.nbytes
             if peak > LARGEST_WEIGHT:
-                raise Error(f"{name} holds a value of {peak:g}; the device takes up to {LARGEST_WEIGHT:g}")
+                raise WeightRangeError(
+                    f"{name} holds a value of {peak:g}; the device takes up to {LARGEST_WEIGHT:g}"
+                )
 
 
 def _split(copies: list[Copy]) -> tuple[Region | None, list[Copy]]:

@@ -26,8 +26,21 @@ def note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
     """Counts the steps in a row whose loss is far above both a uniform guess's and the run's first."""
     if progress.first_loss is None and math.isfinite(loss):
         progress.first_loss = loss
-    ceiling = DIVERGED_RATIO * max(math.log(vocab_size), progress.first_loss or 0.0)
+    ceiling = _ceiling(progress.first_loss, vocab_size)
     progress.diverging_steps = 0 if loss <= ceiling else progress.diverging_steps + 1
+
+
+def note_last_validation(progress: Progress, val_loss: float, vocab_size: int, lr: float) -> None:
+    """The last updates may wreck the weights too late for `check_divergence` to see it."""
+    if (first := progress.initial_val_loss) is not None and val_loss > _ceiling(first, vocab_size):
+        log.warning(
+            f"the validation loss ends at {val_loss:.4g}, far above the first ({first:.4g}): training has "
+            f"diverged. Try a lower --lr (it is {lr:g}) or a longer --warmup in a new run"
+        )
+
+
+def _ceiling(first_loss: float | None, vocab_size: int) -> float:
+    return DIVERGED_RATIO * max(math.log(vocab_size), first_loss or 0.0)
 
 
 def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: bool, lr: float) -> None:
@@ -42,7 +55,11 @@ def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: 
         )
     else:
         return
-    raise DivergenceError(
+    raise diverged(step, problem, lr)
+
+
+def diverged(step: int, problem: str, lr: float) -> DivergenceError:
+    return DivergenceError(
         f"training diverged at step {step}: {problem}. Try a lower --lr (it is {lr:g}) or a longer --warmup "
         "in a new run; to keep what was learnt, give an earlier checkpoint's folder as its --model"
     )

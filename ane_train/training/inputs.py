@@ -43,10 +43,7 @@ def default_folder(model: str) -> str:
 
 def open_model(source: str, options: Options, given: Collection[str]) -> tuple[Model, Options]:
     """The model that a new run starts from, and the options with what follows from it."""
-    if not options.lora_rank and not options.adapter:
-        for name in ("lora_alpha", "lora_targets"):
-            if getattr(options, name) != getattr(Options(), name):
-                raise Error(f"{flag(name)} has no effect without --lora-rank")
+    check_lora_options(options)
     model = formats.load(source, seed=options.seed, scratch=options.scratch)
     if options.adapter:
         formats.read_adapter(options.adapter, model)
@@ -61,6 +58,13 @@ def open_model(source: str, options: Options, given: Collection[str]) -> tuple[M
     elif model.pretrained and not options.lora_rank and "lr" not in given:
         options = options.replace(lr=FINE_TUNE_LR)
     return model, options
+
+
+def check_lora_options(options: Options) -> None:
+    if not options.lora_rank and not options.adapter:
+        for name in ("lora_alpha", "lora_targets"):
+            if getattr(options, name) != getattr(Options(), name):
+                raise Error(f"{flag(name)} has no effect without --lora-rank")
 
 
 def peek_adapter(source: str, config: ModelConfig) -> Adapter:
@@ -91,6 +95,11 @@ def open_data(
         tokenizer_files = (
             formats.read_tokenizer(options.tokenizer) if options.tokenizer else model.tokenizer_files
         )
+        if options.tokenizer and model.pretrained and _changes_ids(model.tokenizer_files, tokenizer_files):
+            log.warning(
+                f"--tokenizer {options.tokenizer} gives other ids than the tokenizer of {model.name}, so the "
+                "weights will misread the text; leave it out, or add --scratch to start from random weights"
+            )
     dataset = open_dataset(
         sources,
         tokenizer=Tokenizer(tokenizer_files) if tokenizer_files else None,
@@ -132,6 +141,17 @@ def held_out_data(source: str, wanted: Options) -> Dataset:
             "so the held-out split is lost; give --data"
         )
     return dataset
+
+
+def _changes_ids(own: dict[str, bytes], given: dict[str, bytes]) -> bool:
+    """Another chat template, or more tokens, changes none."""
+    if not own or own == given:
+        return False
+    replacement = Tokenizer(given)
+    try:
+        return not replacement.keeps_ids_of(Tokenizer(own))
+    except Error:  # An unreadable tokenizer is a good reason to give another.
+        return False
 
 
 def _absolute_if_present(name: str) -> str:

@@ -174,6 +174,9 @@ class Loop:
                 record["val_loss"] = val_loss
             if (val_loss := record.get("val_loss")) is not None:
                 self._validated_step = step
+                if ending:
+                    vocab_size = self.trainer.model.config.vocab_size
+                    health.note_last_validation(progress, val_loss, vocab_size, options.lr)
                 is_best = progress.best_val_loss is None or val_loss <= progress.best_val_loss
                 progress.best_val_loss = val_loss if is_best else progress.best_val_loss
             self._sample(step)

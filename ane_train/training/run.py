@@ -19,6 +19,7 @@ from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
+from ane_train.planning.choices import with_defaults
 from ane_train.planning.memory import check_memory
 from ane_train.planning.options import Options, checked
 from ane_train.training import agreement, checkpoints, inputs, resuming
@@ -281,4 +282,8 @@ def _plan(options: Options) -> str:
         f"{options.steps:,} steps of {options.batch_size} x {options.seq_len} tokens, an update every "
         f"{options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
     )
+    usual = with_defaults(Options())
+    for name in ("quantize", "activation", "dw_share", "classifier_share", "lanes"):
+        if (value := getattr(options, name)) != getattr(usual, name):
+            plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ane_train import formats
 from ane_train.device import open_device
-from ane_train.engine.batch import CheckedBatch, check_batch, token_weight
+from ane_train.engine.batch import CheckedBatch, check_batch, check_vocabulary, token_weight
 from ane_train.engine.engine import Engine
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
 from ane_train.planning.choices import make_recipe, with_adapter_of
+from ane_train.planning.memory import check_memory
 from ane_train.planning.options import Options
 from ane_train.planning.tuning import choose
 from ane_train.runtime import Counters, Pipeline
-from ane_train.training import samples
+from ane_train.runtime.weights import WeightRangeError
+from ane_train.training import health, inputs, samples
 from ane_train.training.callbacks import Callback, History
 from ane_train.training.optimizer import AdamW, learning_rate
 from ane_train.training.reduction import GradientReduction
@@ -69,16 +72,19 @@ class Trainer:
     ) -> None:
         if not isinstance(model, Model):
             raise Error(f"Trainer takes the result of ane_train.load(...), not a {type(model).__name__}")
+        if not isinstance(options, Options | None):
+            raise Error(f"Trainer takes its options as keywords, such as seq_len=256, not as {options!r}")
         self.model = model
-        self.options = with_adapter_of(model, (options or Options()).replace(**keywords))
+        self.options = _apply_to_model(model, (options or Options()).replace(**keywords), keywords.keys())
         if self.options.compact_vocab != (vocabulary is not None):
             raise Error("compact_vocab=True and vocabulary=, the ids that enter the softmax, go together")
+        check_memory(model.config, self.options)
         self.ranks = ranks or Ranks()
         self.steps_done = 0
         self.skipped_updates = 0
         self.last: StepReport | None = None
         self.device = open_device(self.options.device, self.options.chip)
-        vocabulary = None if vocabulary is None else np.unique(vocabulary)
+        vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
         rows = None if vocabulary is None else len(vocabulary)
         options = choose(model, self.options, self.device, ranks=self.ranks, vocabulary=rows)
         self.resolved_options = options
@@ -86,7 +92,8 @@ class Trainer:
             alpha = options.lora_alpha or 2 * options.lora_rank
             model.add_adapter(options.lora_rank, alpha, options.lora_targets, options.seed)
         self._adapter = model.adapter
-        self._optimizer = AdamW(model.trainable(), options)
+        self._parameters = model.trainable()
+        self._optimizer = AdamW(self._parameters, options)
         self._gradients = self._optimizer.gradients
         self._reduction = GradientReduction(self.ranks, self._gradients)
         self._group = _Accumulation()
@@ -119,7 +126,7 @@ class Trainer:
     def step(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> float:
         """One batch, forward and backward; every `accum` steps it updates the model. Gives the mean loss.
 
-        If it fails, the trainer goes back to its last update.
+        If the batch fails, the trainer goes back to its last update.
         """
         batch = self._check(tokens, mask)
         self._engine.prepare()
@@ -253,10 +260,18 @@ class Trainer:
             raise Error("this trainer is closed; make a new one")
         if self.model.adapter is not self._adapter:
             raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
+        self._adopt_replaced_arrays()
         batch = check_batch(self._engine.recipe, tokens, mask, may_be_smaller)
         if not batch.count and not may_be_smaller and self.ranks.size == 1:
             raise Error("the mask leaves no target to learn from")
         return batch
+
+    def _adopt_replaced_arrays(self) -> None:
+        """After `model.parameters[name] = array`, the optimizer would go on updating the old one."""
+        tensors = (self._adapter or self.model).parameters
+        if any(tensors.get(name) is not view for name, view in self._parameters.arrays.items()):
+            self._parameters.adopt(tensors)
+            self.model.revision += 1
 
     def _accumulate(self, batch: CheckedBatch, closes: bool) -> tuple[float, int, bool]:
         """The mean loss and the number of targets over all ranks, and whether the gradient can be trusted."""
@@ -284,7 +299,15 @@ class Trainer:
             if not good:
                 self.skipped_updates += 1
                 return None
-            self._optimizer.update(lr, scale, norm, engine.pipeline.weights, self.counters)
+            try:
+                self._optimizer.update(lr, scale, norm, engine.pipeline.weights, self.counters)
+            except BaseException as error:
+                # Some tensors have moved: none may keep its gradient, or its old copy on the device.
+                self._reset_group(clear=True)
+                self.model.revision += 1
+                if isinstance(error, WeightRangeError):
+                    raise health.diverged(self.steps_done, str(error), self.options.lr) from None
+                raise
             engine.pipeline.mark_updated(baked_too=engine.recipe.trains_base)
         return norm
 
@@ -292,3 +315,16 @@ class Trainer:
         self._group = _Accumulation()
         if clear:
             self._gradients.buffer.fill(0)
+
+
+def _apply_to_model(model: Model, options: Options, keywords: Collection[str]) -> Options:
+    """Options that speak of the model, which is already loaded, take effect or are refused."""
+    if "scratch" in keywords and options.scratch and model.pretrained:
+        raise Error("scratch is set when the model is loaded, as in ane_train.load(source, scratch=True)")
+    if options.adapter and model.adapter is None:
+        formats.read_adapter(options.adapter, model)
+    elif options.adapter and "adapter" in keywords:
+        raise Error(f"the model has an adapter already; to start from {options.adapter}, load it afresh")
+    options = with_adapter_of(model, options)
+    inputs.check_lora_options(options)
+    return options

@@ -157,3 +157,29 @@ def test_a_terminal_gets_a_bar_and_no_markup_is_obeyed(shop):
     assert "━" in text and "10/10" in text and "step 10/10" not in text
     assert "[red]:smile:[bold]run" in text and "after step 5" in text
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l"), "the cursor is shown again"
+
+
+def test_the_training_line_names_unusual_choices(shop, capsys):
+    shop.train("usual", steps=1)
+    assert "plan fused, weights separate\n" in capsys.readouterr().out
+    shop.train("run", steps=1, batch_size=2, lanes=2, activation="sigmoid", dw_share=1, classifier_share=0.5)
+    assert "activation sigmoid, dw share 1, classifier share 0.5, lanes 2\n" in capsys.readouterr().out
+
+
+def test_a_tokenizer_that_the_weights_do_not_know_gets_a_notice(shop, capsys):
+    first = shop.train("first", steps=1)
+    assert main(["export", str(first), "--to", "pretrained"]) == 0
+    shop.data.write_text(runs.story().upper())
+    other = shop.train("other", steps=1)
+    cases = [(other, None, True), (first, None, False), (other, True, False)]
+    for index, (tokenizer, scratch, warns) in enumerate(cases):
+        capsys.readouterr()
+        shop.train(f"run {index}", model="pretrained", tokenizer=tokenizer, scratch=scratch, steps=1)
+        assert ("gives other ids" in capsys.readouterr().err) == warns
+
+
+def test_weights_that_the_last_update_wrecks_get_a_notice(shop, capsys):
+    shop.train("good", steps=3)
+    assert "diverged" not in capsys.readouterr().err
+    shop.train("wrecked", steps=3, lr=10)
+    assert "training has diverged. Try a lower --lr" in capsys.readouterr().err

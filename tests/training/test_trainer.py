@@ -1,6 +1,7 @@
 """Steps, updates, the loss scale, counters and state."""
 
 import copy
+import itertools
 import math
 import tracemalloc
 
@@ -11,6 +12,7 @@ from support.gradients import random_tokens, reference_loss
 from support.models import load_reference, random_reference
 
 import ane_train
+from ane_train import formats, native
 from ane_train.errors import CompileBudgetError, DeviceError
 from ane_train.training import Options, TrainerState
 from ane_train.training.optimizer import learning_rate
@@ -329,3 +331,72 @@ def test_a_presets_first_loss_is_near_a_uniform_guess():
     vocabulary = model.config.vocab_size
     loss = ane_train.Trainer(model, device="emulator").step(random_tokens(vocabulary, 1, 256))
     assert loss == pytest.approx(math.log(vocabulary), abs=0.2)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])
+def test_an_array_put_in_a_tensors_place_is_used_and_trained(options, folder):
+    replaced, in_place = trainer_for(folder, **options), trainer_for(folder, **options)
+    for trainer in (replaced, in_place):
+        trainer.step(BATCHES[0])
+        tensors = (trainer.model.adapter or trainer.model).parameters
+        name = next(name for name in tensors if "up_proj" in name)
+        if trainer is replaced:
+            tensors[name] = tensors[name] * 3
+        else:
+            tensors[name] *= 3
+            trainer.model.revision += 1
+    assert [replaced.step(t) for t in BATCHES[1:4]] == [in_place.step(t) for t in BATCHES[1:4]]
+    np.testing.assert_array_equal(weights_of(replaced), weights_of(in_place))
+
+
+def test_an_interrupted_update_leaves_no_gradient_and_no_stale_copy(folder, monkeypatch):
+    trainer, adamw, calls = trainer_for(folder, weights="baked", accum=2), native.adamw, itertools.count()
+    trainer.step(BATCHES[0])
+
+    def interrupted(*arguments):
+        adamw(*arguments)
+        if next(calls) == 8:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(native, "adamw", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(BATCHES[1])
+    fresh = ane_train.Trainer(trainer.model, trainer.options)
+    assert trainer.step(BATCHES[2]) == pytest.approx(fresh.step(BATCHES[2]), abs=1e-4)
+    found, expected = (each.state().arrays["gradient"] for each in (trainer, fresh))
+    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_an_update_that_leaves_the_devices_range_gives_advice(folder):
+    with pytest.raises(ane_train.Error, match=r"diverged at step 1: .* holds a value .* lower --lr"):
+        trainer_for(folder, weights="packed", lr=1e5).step(BATCHES[0])
+
+
+def test_the_adapter_keyword_starts_from_that_adapter(folder, tmp_path):
+    first = trainer_for(folder, lora_rank=2, lora_alpha=7)
+    first.step(BATCHES[0])
+    formats.export(first.model, tmp_path / "adapter", "peft")
+    second = trainer_for(folder, adapter=tmp_path / "adapter")
+    assert (second.options.lora_rank, second.options.lora_alpha) == (2, 7)
+    np.testing.assert_equal(second.model.adapter.parameters, first.model.adapter.parameters)
+    with pytest.raises(ane_train.Error, match="has an adapter already"):
+        ane_train.Trainer(first.model, adapter=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"scratch": True}, "when the model is loaded"),
+        ({"lora_alpha": 4}, "no effect without --lora-rank"),
+        ({"lora_targets": ["q_proj"]}, "no effect without --lora-rank"),
+        ({"options": {"seq_len": 8}}, "as keywords"),
+        ({"seq_len": 10**6}, "would fit with --seq-len 256"),
+        *(
+            ({"compact_vocab": True, "vocabulary": ids}, "must list token ids")
+            for ids in ([], [-1, 3], [1, 10**6], [1.5])
+        ),
+    ],
+)
+def test_no_keyword_is_ignored_or_crashes(keywords, message, folder):
+    with pytest.raises(ane_train.Error, match=message):
+        trainer_for(folder, **keywords)
