@@ -21,7 +21,7 @@ from ane_train.planning.options import Options
 from ane_train.planning.projection import CostModel
 from ane_train.planning.selection import CHOICES, as_flags
 from ane_train.planning.survey import check_size, compare_choices, describe_program, describe_step
-from ane_train.runtime.probes import made_up_source
+from ane_train.runtime.trials import made_up_source
 
 FORMAT_VERSION = 1
 OPTIONS = (

@@ -41,7 +41,7 @@ class WrongNumbersError(SelfTestError):
 
 
 @dataclass(frozen=True)
-class Probe:
+class Trial:
     """A program with realistic inputs, which every one of its functions gets."""
 
     label: str
@@ -51,34 +51,34 @@ class Probe:
     """Cuts the outputs into named values. Each is compared by itself, as a large one hides a small one."""
 
 
-def differences(program: Program, probe: Probe, reference: Device) -> dict[str, float]:
+def differences(program: Program, trial: Trial, reference: Device) -> dict[str, float]:
     """How far each value of each function is from the reference's."""
-    oracle = reference.compile(probe.source, probe.label)
+    oracle = reference.compile(trial.source, trial.label)
     found = {}
     try:
         for function in program.module.functions:
-            actual = probe.values(_evaluate(program, probe.inputs, function))
+            actual = trial.values(_evaluate(program, trial.inputs, function))
             place = f" of {function}" if len(program.module.functions) > 1 else ""
-            for name, expected in probe.values(oracle.evaluate(probe.inputs, function)).items():
+            for name, expected in trial.values(oracle.evaluate(trial.inputs, function)).items():
                 found[name + place] = relative_error(actual[name], expected)
     finally:
         oracle.close()
     return found
 
 
-def compare(program: Program, probe: Probe) -> float:
+def compare(program: Program, trial: Trial) -> float:
     """The largest difference, or SelfTestError. An emulator is compared with its op-by-op form."""
     device = program.device
     with Emulator(device.chip, shortcuts=not isinstance(device, Emulator)) as reference:
-        found = differences(program, probe, reference)
+        found = differences(program, trial, reference)
     if wrong := [f"{name} by {_percent(error)}" for name, error in found.items() if error > TOLERANCE]:
         more = f" and {len(wrong) - 4} more" if len(wrong) > 4 else ""
         raise WrongNumbersError(
-            f"{probe.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
+            f"{trial.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
             f"where {TOLERANCE:.0%} is allowed\n"
             f"  shapes: {_shapes(program)}\n"
             f"  machine: {device.description}\n"
-            f"  MIL: {_save(probe)}"
+            f"  MIL: {_save(trial)}"
         )
     return max(found.values())
 
@@ -142,13 +142,13 @@ def _shapes(program: Program) -> str:
     )
 
 
-def _save(probe: Probe) -> str:
-    source, name = probe.source, re.sub(r"\W+", "-", probe.label, flags=re.ASCII)[:60]
+def _save(trial: Trial) -> str:
+    source, name = trial.source, re.sub(r"\W+", "-", trial.label, flags=re.ASCII)[:60]
     small = sum(map(len, source.blobs.values())) <= LARGEST_SAVED_BLOB
     try:
         folder = cache_folder("failures") / f"{name}-{fingerprint(source)[:12]}"
         write_files(
-            folder, program_files(source, probe.label) if small else {TEXT_FILE: source.text.encode()}
+            folder, program_files(source, trial.label) if small else {TEXT_FILE: source.text.encode()}
         )
     except (Error, OSError) as error:
         return f"not saved ({error})"

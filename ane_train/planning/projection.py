@@ -18,7 +18,7 @@ from ane_train.planning.timeline import (
     Timeline,
 )
 from ane_train.runtime import Turns, take_turns
-from ane_train.runtime.probes import made_up_source
+from ane_train.runtime.trials import made_up_source
 
 UPDATE_BYTES = 4 + 2 * 4 * 4
 """For each parameter: the norm reads its gradient, then AdamW reads and writes four fp32 arrays."""

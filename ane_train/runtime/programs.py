@@ -13,8 +13,8 @@ from ane_train.device import Device, Program, Request, Surface
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.kernels import Kernel, parameter_name
 from ane_train.model import Model
-from ane_train.runtime.probes import function_name
 from ane_train.runtime.schedule import Counters
+from ane_train.runtime.trials import function_name
 from ane_train.runtime.verification import Structure, Verifier
 
 logger = logging.getLogger("ane_train")

@@ -9,7 +9,7 @@ from ane_train.device import Device, Program
 from ane_train.device.selftest import SelfTestError, compare, passes_of
 from ane_train.errors import DeviceError
 from ane_train.kernels import Kernel
-from ane_train.runtime.probes import make_probe
+from ane_train.runtime.trials import make_trial
 
 Structure = tuple[Kernel, int]
 """A kernel and the number of functions in its program: all that decides the program but baked weights."""
@@ -47,12 +47,12 @@ class Verifier:
 
     def test(self, kernel: Kernel, functions: int = 1) -> float:
         """Tests it whatever is cached. Gives the largest difference, or raises SelfTestError."""
-        key, probe = structure_key(kernel, functions), make_probe(kernel, functions)
+        key, trial = structure_key(kernel, functions), make_trial(kernel, functions)
         self._passes.discard(key)
         try:
             if key not in self._held:
-                self._held[key] = self.device.compile(probe.source, probe.label)
-            difference = compare(self._held[key], probe)
+                self._held[key] = self.device.compile(trial.source, trial.label)
+            difference = compare(self._held[key], trial)
         except DeviceError as fault:
             kind = type(fault) if isinstance(fault, SelfTestError) else SelfTestError
             self._failures[key] = kind(f"the self-test failed for {fault}")
@@ -61,7 +61,7 @@ class Verifier:
             if key in self._held and (kernel.baked or key in self._failures):
                 self._held.pop(key).close(purge=True)
         if self.device.name == "ane":
-            self._passes.add(key, probe.label, difference)
+            self._passes.add(key, trial.label, difference)
         return difference
 
     def compiles_needed(self, structures: Iterable[Structure]) -> int:

@@ -13,7 +13,7 @@ from ane_train.device.selftest import TOLERANCE, differences, relative_error
 from ane_train.kernels import PROJECTIONS, Plan, Recipe
 from ane_train.kernels.decode import DecodePlan
 from ane_train.model import PRESETS
-from ane_train.runtime.probes import make_probe
+from ane_train.runtime.trials import make_trial
 
 SMALL = dataclasses.replace(
     PRESETS["tiny"], hidden_size=96, intermediate_size=172, num_attention_heads=6, num_key_value_heads=2,
@@ -31,24 +31,24 @@ RECIPES = {
 }
 
 
-def run(probe, chip="m4", inputs=None, source=None):
+def run(trial, chip="m4", inputs=None, source=None):
     with Emulator(mil.chip(chip)) as device:
-        return device.compile(source or probe.source, strict=False).evaluate(inputs or probe.inputs)
+        return device.compile(source or trial.source, strict=False).evaluate(inputs or trial.inputs)
 
 
-def worst(probe, actual, expected):
-    actual, expected = probe.values(actual), probe.values(expected)
+def worst(trial, actual, expected):
+    actual, expected = trial.values(actual), trial.values(expected)
     return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
 def assert_profiles_agree(kernels):
     for kernel in kernels:
-        probe = make_probe(kernel)
-        results = [run(probe, chip) for chip in mil.CHIPS]
-        assert max(worst(probe, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
+        trial = make_trial(kernel)
+        results = [run(trial, chip) for chip in mil.CHIPS]
+        assert max(worst(trial, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
             kernel.name
         )
-        for name, values in probe.values(results[0]).items():
+        for name, values in trial.values(results[0]).items():
             assert 0 < np.abs(values).max() < 2**14, (kernel.name, name)
 
 
@@ -85,76 +85,76 @@ def test_so_do_the_kernels_of_the_presets(preset, plan, weights):
 def test_one_rounding_in_every_input_raises_no_alarm(recipe):
     random = np.random.default_rng(0)
     for kernel in Plan(RECIPES[recipe]).all_kernels():
-        probe = make_probe(kernel)
+        trial = make_trial(kernel)
         nudged = {
             port: np.nextafter(x, random.choice(np.float16([-np.inf, np.inf]), x.shape))
-            for port, x in probe.inputs.items()
+            for port, x in trial.inputs.items()
         }
-        assert worst(probe, run(probe, inputs=nudged), run(probe)) < TOLERANCE / 4, kernel.name
+        assert worst(trial, run(trial, inputs=nudged), run(trial)) < TOLERANCE / 4, kernel.name
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_any_operand_that_does_not_arrive_shows(recipe):
     for kernel in Plan(RECIPES[recipe]).all_kernels():
-        probe = make_probe(kernel)
-        expected = run(probe)
+        trial = make_trial(kernel)
+        expected = run(trial)
         for name, slot in kernel.inputs.slots.items():
-            port = probe.inputs[slot.port].copy()
+            port = trial.inputs[slot.port].copy()
             rows = port.reshape(-1, port.shape[-1])
             rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns] = 0
-            actual = run(probe, inputs={**probe.inputs, slot.port: port})
-            assert worst(probe, actual, expected) > TOLERANCE, (kernel.name, name)
+            actual = run(trial, inputs={**trial.inputs, slot.port: port})
+            assert worst(trial, actual, expected) > TOLERANCE, (kernel.name, name)
 
 
 def test_any_two_ports_swapped_show():
     swaps = 0
     for kernel in Plan(RECIPES["fused"]).all_kernels():
-        probe = make_probe(kernel)
-        expected = run(probe)
-        for a, b in itertools.combinations(probe.inputs, 2):
-            if probe.inputs[a].shape == probe.inputs[b].shape:
-                swapped = {**probe.inputs, a: probe.inputs[b], b: probe.inputs[a]}
-                assert worst(probe, run(probe, inputs=swapped), expected) > TOLERANCE, (kernel.name, a, b)
+        trial = make_trial(kernel)
+        expected = run(trial)
+        for a, b in itertools.combinations(trial.inputs, 2):
+            if trial.inputs[a].shape == trial.inputs[b].shape:
+                swapped = {**trial.inputs, a: trial.inputs[b], b: trial.inputs[a]}
+                assert worst(trial, run(trial, inputs=swapped), expected) > TOLERANCE, (kernel.name, a, b)
                 swaps += 1
         for a, b in itertools.combinations(expected, 2):
             if expected[a].shape == expected[b].shape:
-                assert worst(probe, {**expected, a: expected[b], b: expected[a]}, expected) > TOLERANCE
+                assert worst(trial, {**expected, a: expected[b], b: expected[a]}, expected) > TOLERANCE
     assert swaps > 20
 
 
 @pytest.mark.parametrize("recipe", ["classic", "fused"])
 def test_a_wrong_row_stride_shows(recipe):
     for kernel in Plan(RECIPES[recipe]).all_kernels():
-        probe = make_probe(kernel)
-        port, x = max(probe.inputs.items(), key=lambda item: item[1].size)
+        trial = make_trial(kernel)
+        port, x = max(trial.inputs.items(), key=lambda item: item[1].size)
         padded = np.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, 32)))
         misread = padded.ravel()[: x.size].reshape(x.shape)
-        assert worst(probe, run(probe, inputs={**probe.inputs, port: misread}), run(probe)) > TOLERANCE
+        assert worst(trial, run(trial, inputs={**trial.inputs, port: misread}), run(trial)) > TOLERANCE
 
 
 def test_a_small_value_that_is_zeroed_shows_beside_large_ones_in_its_packed_port():
     kernel = Plan(RECIPES["classic"]).kernels["attention_backward_1"]
-    probe = make_probe(kernel)
-    expected, actual = run(probe), run(probe)
-    probe.values(actual)["probs"][...] = 0
+    trial = make_trial(kernel)
+    expected, actual = run(trial), run(trial)
+    trial.values(actual)["probs"][...] = 0
     assert relative_error(actual["o00"], expected["o00"]) < TOLERANCE
-    assert worst(probe, actual, expected) == 1
+    assert worst(trial, actual, expected) == 1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("kernel", ["attention", "attention_backward_1"])
 def test_an_ignored_mask_shows(recipe, kernel, monkeypatch):
     kernel = Plan(RECIPES[recipe]).kernels[kernel]
-    probe = make_probe(kernel)
+    trial = make_trial(kernel)
     monkeypatch.setattr("ane_train.kernels.attention.MASKED", 0.0)
-    assert worst(probe, run(probe, source=make_probe(kernel).source), run(probe)) > 10 * TOLERANCE
+    assert worst(trial, run(trial, source=make_trial(kernel).source), run(trial)) > 10 * TOLERANCE
 
 
 def test_a_grouped_program_that_runs_the_wrong_function_shows():
-    probe = make_probe(Plan(RECIPES["baked"]).kernels["ffn"], functions=3)
-    swapped = re.sub(r"func main_00([12])", lambda m: f"func main_00{3 - int(m[1])}", probe.source.text)
+    trial = make_trial(Plan(RECIPES["baked"]).kernels["ffn"], functions=3)
+    swapped = re.sub(r"func main_00([12])", lambda m: f"func main_00{3 - int(m[1])}", trial.source.text)
     with Emulator(mil.chip("m4")) as device, Emulator(mil.chip("m4")) as reference:
-        found = differences(device.compile(mil.Source(swapped, probe.source.blobs)), probe, reference)
+        found = differences(device.compile(mil.Source(swapped, trial.source.blobs)), trial, reference)
     assert found["ffn_out of main"] == 0
     assert min(found["ffn_out of main_001"], found["ffn_out of main_002"]) > 0.5
 

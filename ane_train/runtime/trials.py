@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from ane_train import mil
-from ane_train.device.selftest import Arrays, Probe
+from ane_train.device.selftest import Arrays, Trial
 from ane_train.kernels import Kernel, Recipe, Role, Slot
 from ane_train.kernels.attention import MASKED
 from ane_train.kernels.ports import Operand
@@ -36,7 +36,7 @@ def made_up_source(kernel: Kernel, functions: int = 1) -> mil.Source:
     return mil.build(*graphs)
 
 
-def make_probe(kernel: Kernel, functions: int = 1) -> Probe:
+def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
     inputs = {port: np.zeros(kind.shape, np.float16) for port, kind in kernel.inputs.types.items()}
     for slot in kernel.inputs.slots.values():
         values = realistic(slot.operand, kernel.recipe)
@@ -45,7 +45,7 @@ def make_probe(kernel: Kernel, functions: int = 1) -> Probe:
     def cut(outputs: Arrays) -> Arrays:
         return {name: _window(outputs, slot) for name, slot in kernel.outputs.slots.items()}
 
-    return Probe(f"kernel {kernel.name}", made_up_source(kernel, functions), inputs, cut)
+    return Trial(f"kernel {kernel.name}", made_up_source(kernel, functions), inputs, cut)
 
 
 def realistic(operand: Operand, recipe: Recipe, seed: int = 0) -> np.ndarray:
