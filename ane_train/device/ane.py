@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 from dataclasses import dataclass
 from time import sleep
@@ -12,13 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ane_train import mil
-from ane_train.cache import cache_folder
 from ane_train.device.ane_framework import ROUTES, framework_report, open_framework, unavailable_reason
 from ane_train.device.ane_layout import Procedure, read_layout
 from ane_train.device.ane_loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
-from ane_train.device.ane_staging import TEXT_FILE, program_files, write_files
 from ane_train.device.ane_system import Mac
-from ane_train.device.base import Device, Program, Request, Surface, fingerprint, surface_bytes
+from ane_train.device.base import Device, Program, Request, Surface, surface_bytes
+from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError, Error
 
 if TYPE_CHECKING:
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 __all__ = ["Identity", "NeuralEngine", "framework_report", "unavailable_reason"]
 
 QOS_CLASSES = {"background": 9, "utility": 17, "default": 21, "user-initiated": 25, "user-interactive": 33}
-LARGEST_SAVED_BLOB = 16 << 20
 
 log = logging.getLogger("ane_train")
 
@@ -180,29 +177,8 @@ class NeuralEngineProgram(Program):
         return self._model
 
     def _explained(self, error: DeviceError, function: str | None = None) -> DeviceError:
-        signature = self.module.functions[function or next(iter(self.module.functions))]
-        inputs, outputs = (
-            ", ".join(f"{name} {port.dtype}{list(port.shape)}" for name, port in ports.items())
-            for ports in (signature.inputs, signature.outputs)
-        )
-        return DeviceError(
-            f"{self.label}: {error}\n"
-            f"  shapes: {inputs} -> {outputs}\n"
-            f"  machine: {self.device.identity}\n"
-            f"  MIL: {self._save()}"
-        )
-
-    def _save(self) -> str:
-        name = re.sub(r"\W+", "-", self.label, flags=re.ASCII)[:60]
-        files = {TEXT_FILE: self.source.text.encode()}
-        try:
-            if sum(map(len, self.source.blobs.values())) <= LARGEST_SAVED_BLOB:
-                files = program_files(self.source, self.label)
-            folder = cache_folder("failures") / f"{name}-{fingerprint(self.source)[:12]}"
-            write_files(folder, files)
-        except (Error, OSError) as error:
-            return f"not saved ({error})"
-        return str(folder / TEXT_FILE)
+        details = failure_details(self, self.label, str(self.device.identity), function)
+        return DeviceError(f"{self.label}: {error}\n{details}")
 
 
 class _Surface(Surface):

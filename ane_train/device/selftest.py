@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -12,12 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ane_train import mil
-from ane_train.cache import cache_folder
-from ane_train.device.ane_staging import TEXT_FILE, program_files, write_files
-from ane_train.device.base import Device, Program, fingerprint
+from ane_train.device.base import Device, Program
 from ane_train.device.emulator import Emulator
+from ane_train.device.failures import failure_details
 from ane_train.device.findings import Findings
-from ane_train.errors import DeviceError, Error
+from ane_train.errors import DeviceError
 
 TOLERANCE = 0.02
 """Relative L2. A chip differs from the emulator by about one rounding for each op, which is far less."""
@@ -25,7 +23,6 @@ TOLERANCE = 0.02
 VERSION = 1
 """Of the test itself: its inputs and its comparison. Passes of another version do not count."""
 
-LARGEST_SAVED_BLOB = 16 << 20
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -75,10 +72,7 @@ def compare(program: Program, trial: Trial) -> float:
         more = f" and {len(wrong) - 4} more" if len(wrong) > 4 else ""
         raise WrongNumbersError(
             f"{trial.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
-            f"where {TOLERANCE:.0%} is allowed\n"
-            f"  shapes: {_shapes(program)}\n"
-            f"  machine: {device.description}\n"
-            f"  MIL: {_save(trial)}"
+            f"where {TOLERANCE:.0%} is allowed\n" + failure_details(program, trial.label, device.description)
         )
     return max(found.values())
 
@@ -132,24 +126,3 @@ def _length(values: np.ndarray) -> float:
 
 def _percent(error: float) -> str:
     return f"{error:.1%}" if math.isfinite(error) else "an overflow"
-
-
-def _shapes(program: Program) -> str:
-    function = next(iter(program.module.functions.values()))
-    return " -> ".join(
-        ", ".join(f"{name} {port.dtype}{list(port.shape)}" for name, port in ports.items())
-        for ports in (function.inputs, function.outputs)
-    )
-
-
-def _save(trial: Trial) -> str:
-    source, name = trial.source, re.sub(r"\W+", "-", trial.label, flags=re.ASCII)[:60]
-    small = sum(map(len, source.blobs.values())) <= LARGEST_SAVED_BLOB
-    try:
-        folder = cache_folder("failures") / f"{name}-{fingerprint(source)[:12]}"
-        write_files(
-            folder, program_files(source, trial.label) if small else {TEXT_FILE: source.text.encode()}
-        )
-    except (Error, OSError) as error:
-        return f"not saved ({error})"
-    return str(folder / TEXT_FILE)

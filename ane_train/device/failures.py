@@ -1,0 +1,34 @@
+"""What an error says about a program that failed, so that a report can reproduce it."""
+
+from __future__ import annotations
+
+import re
+
+from ane_train import mil
+from ane_train.cache import cache_folder
+from ane_train.device.ane_staging import TEXT_FILE, program_files, write_files
+from ane_train.device.base import Program, fingerprint
+from ane_train.errors import Error
+
+LARGEST_SAVED_BLOB = 16 << 20
+
+
+def failure_details(program: Program, label: str, machine: str, function: str | None = None) -> str:
+    """The lines that follow the message. It saves the program in the cache, under `label`."""
+    signature = program.module.functions[function or next(iter(program.module.functions))]
+    shapes = " -> ".join(
+        ", ".join(f"{name} {port.dtype}{list(port.shape)}" for name, port in ports.items())
+        for ports in (signature.inputs, signature.outputs)
+    )
+    return f"  shapes: {shapes}\n  machine: {machine}\n  MIL: {_save(program.source, label)}"
+
+
+def _save(source: mil.Source, label: str) -> str:
+    name = re.sub(r"\W+", "-", label, flags=re.ASCII)[:60]
+    small = sum(map(len, source.blobs.values())) <= LARGEST_SAVED_BLOB
+    try:
+        folder = cache_folder("failures") / f"{name}-{fingerprint(source)[:12]}"
+        write_files(folder, program_files(source, label) if small else {TEXT_FILE: source.text.encode()})
+    except (Error, OSError) as error:
+        return f"not saved ({error})"
+    return str(folder / TEXT_FILE)
