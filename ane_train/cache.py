@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 
 from ane_train.errors import Error
@@ -18,6 +19,19 @@ def cache_folder(name: str) -> Path:
             "set ANE_TRAIN_CACHE to a folder that you can write to"
         ) from None
     return folder
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file appears whole or not at all, however many write it at once. Raises OSError.
+
+    It does not wait for the disk, so it suits only what can be made again.
+    """
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _cache_root() -> Path:

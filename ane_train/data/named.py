@@ -2,14 +2,13 @@
 
 import hashlib
 import logging
-import os
 import re
 import textwrap
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
 
-from ane_train.cache import cache_folder
+from ane_train.cache import cache_folder, write_whole
 from ane_train.data.bpe import END_OF_TEXT
 from ane_train.data.inputs import Input, Kind
 from ane_train.errors import Error
@@ -92,9 +91,7 @@ def _language_reference() -> Path:
     path = cache_folder("corpora") / f"{OFFLINE}-{hashlib.sha256(content).hexdigest()[:16]}.txt"
     try:
         if not path.exists() or path.read_bytes() != content:
-            partial = path.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(content)
-            partial.replace(path)
+            write_whole(path, content)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
     return path

@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock, Timeout
 
 from ane_train import mil
+from ane_train.cache import write_whole
 from ane_train.errors import DeviceError, Error
 
 BLOB_PREFIX = "@model_path/"
@@ -47,12 +48,7 @@ def write_files(directory: Path, files: dict[str, bytes]) -> None:
     for name, content in files.items():
         path = directory / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(path, content)
 
 
 class Staging:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ane_train.cache import cache_folder
+from ane_train.cache import cache_folder, write_whole
 from ane_train.device.base import Device
 from ane_train.errors import Error
 
@@ -40,11 +38,7 @@ class Findings:
 
     def record(self, subject: str, finding: Any) -> None:
         try:
-            path = self._path(subject)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                partial = Path(folder, path.name)
-                partial.write_bytes(self._encode(subject, finding))
-                os.replace(partial, path)
+            write_whole(self._path(subject), self._encode(subject, finding))
         except (Error, OSError) as error:
             if not self._complained:
                 _log.warning(
