@@ -11,9 +11,8 @@ import numpy as np
 from ane_train import native
 from ane_train.engine.parameter_gradients import Operands, ParameterGradients
 from ane_train.kernels import ATTENTION, BLOCKS, FFN, Block, Plan, parameter_name
+from ane_train.model.config import EMBEDDING, FINAL_NORM
 from ane_train.runtime import (
-    EMBEDDING,
-    FINAL_NORM,
     Dispatcher,
     ForwardPass,
     Levels,

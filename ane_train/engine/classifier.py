@@ -9,11 +9,12 @@ from ane_train.engine.classifier_share import DeviceShare, ShareLane
 from ane_train.errors import Error
 from ane_train.kernels import Recipe
 from ane_train.kernels.offload import classifier_tokens
-from ane_train.runtime import EMBEDDING, Levels, Pipeline, Turns
+from ane_train.model.config import CLASSIFIER, EMBEDDING
+from ane_train.runtime import Levels, Pipeline, Turns
 
 
 def classifier_name(recipe: Recipe) -> str:
-    return EMBEDDING if recipe.config.tie_word_embeddings else "lm_head.weight"
+    return EMBEDDING if recipe.config.tie_word_embeddings else CLASSIFIER
 
 
 class Classifier:

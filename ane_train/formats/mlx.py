@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ane_train.formats import peft, tensor_file
 from ane_train.formats.files import json_bytes
-from ane_train.model import PROJECTIONS, Adapter, ModelConfig
+from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
 
 WEIGHTS = "adapters.safetensors"
 
@@ -18,7 +18,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
             "rank": adapter.rank,
             "scale": adapter.scale,
             "dropout": 0.0,
-            "keys": [PROJECTIONS[target] for target in adapter.targets],
+            "keys": [PROJECTION_PATHS[target] for target in adapter.targets],
         },
     }
     (folder / peft.CONFIG).write_bytes(json_bytes(settings))

@@ -13,7 +13,7 @@ from ane_train.formats import tensor_file
 from ane_train.formats.files import json_bytes, read_object, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.huggingface import PICKLE_ADVICE
-from ane_train.model import PROJECTIONS, Adapter, ModelConfig
+from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
 from ane_train.model.config import Shapes, writes_to_residual
 from ane_train.model.parameters import check_shapes
 
@@ -104,7 +104,7 @@ def _targets(settings: dict[str, Any], found: Shapes) -> tuple[str, ...]:
     if isinstance(modules, list):
         return tuple(str(module).rpartition(".")[2] for module in modules)
     # A pattern from a file is never run: the stored tensors show what it matched.
-    return tuple(target for target in PROJECTIONS if any(f".{target}." in name for name in found))
+    return tuple(target for target in PROJECTION_PATHS if any(f".{target}." in name for name in found))
 
 
 def _folded_scale(name: str, config: ModelConfig) -> np.float32:

@@ -19,7 +19,7 @@ from ane_train.kernels.recipe import aligned
 from ane_train.kernels.scope import Scope, quantize_rows
 from ane_train.mil import Graph, Value
 from ane_train.model import Model
-from ane_train.runtime import EMBEDDING
+from ane_train.model.config import EMBEDDING
 from ane_train.runtime.weights import as_matrix, parameter
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ane_train.model import ModelConfig
+from ane_train.model import PROJECTION_PATHS, ModelConfig
 
 ALIGNMENT = 32
 """Widths and last-axis offsets are multiples of this many fp16 values, which is one 64-byte row unit."""
@@ -19,26 +19,25 @@ class Projection:
     """A linear layer, and the names of the values on each side of it."""
 
     name: str
-    block: str
     source: str
     result: str
 
     @property
     def path(self) -> str:
         """Its name in transformers, below the layer."""
-        return f"{self.block}.{self.name}"
+        return PROJECTION_PATHS[self.name]
 
 
 PROJECTIONS = {
     projection.name: projection
     for projection in (
-        Projection("q_proj", "self_attn", "attn_in", "q_raw"),
-        Projection("k_proj", "self_attn", "attn_in", "k_raw"),
-        Projection("v_proj", "self_attn", "attn_in", "v"),
-        Projection("o_proj", "self_attn", "context", "attn_out"),
-        Projection("gate_proj", "mlp", "ffn_in", "gate"),
-        Projection("up_proj", "mlp", "ffn_in", "up"),
-        Projection("down_proj", "mlp", "hidden", "ffn_out"),
+        Projection("q_proj", "attn_in", "q_raw"),
+        Projection("k_proj", "attn_in", "k_raw"),
+        Projection("v_proj", "attn_in", "v"),
+        Projection("o_proj", "context", "attn_out"),
+        Projection("gate_proj", "ffn_in", "gate"),
+        Projection("up_proj", "ffn_in", "up"),
+        Projection("down_proj", "hidden", "ffn_out"),
     )
 }
 
@@ -53,7 +52,7 @@ class Block:
 
     @property
     def projections(self) -> list[Projection]:
-        return [projection for projection in PROJECTIONS.values() if projection.block == self.path]
+        return [each for each in PROJECTIONS.values() if each.path.startswith(f"{self.path}.")]
 
 
 ATTENTION = Block("attn", "self_attn", "input_layernorm.weight")

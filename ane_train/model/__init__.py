@@ -1,9 +1,9 @@
 """A transformer's configuration, weights and adapter. Nothing here knows a device."""
 
 from ane_train.model.adapter import Adapter
-from ane_train.model.config import PROJECTIONS, ModelConfig, RopeScaling
+from ane_train.model.config import PROJECTION_PATHS, ModelConfig, RopeScaling
 from ane_train.model.model import Model
 from ane_train.model.parameters import FlatParameters
 from ane_train.model.presets import PRESETS
 
-__all__ = ["PRESETS", "PROJECTIONS", "Adapter", "FlatParameters", "Model", "ModelConfig", "RopeScaling"]
+__all__ = ["PRESETS", "PROJECTION_PATHS", "Adapter", "FlatParameters", "Model", "ModelConfig", "RopeScaling"]

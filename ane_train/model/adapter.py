@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.model.config import PROJECTIONS, ModelConfig, Shapes, require_count, require_positive
+from ane_train.model.config import PROJECTION_PATHS, ModelConfig, Shapes, require_count, require_positive
 from ane_train.model.parameters import generator, uniform
 
 _LARGEST_RANK = 4096
@@ -34,7 +34,7 @@ class Adapter:
         for layer in range(config.num_hidden_layers):
             for target in self.targets:
                 outputs, inputs = config.projection_shape(target)
-                module = f"model.layers.{layer}.{PROJECTIONS[target]}"
+                module = f"model.layers.{layer}.{PROJECTION_PATHS[target]}"
                 shapes[f"{module}.lora_A.weight"] = (self.rank, inputs)
                 shapes[f"{module}.lora_B.weight"] = (outputs, self.rank)
         return shapes
@@ -60,10 +60,10 @@ class Adapter:
 
 def _in_block_order(targets: Iterable[str]) -> tuple[str, ...]:
     chosen = [targets] if isinstance(targets, str) else list(targets)
-    choices = ", ".join(PROJECTIONS)
+    choices = ", ".join(PROJECTION_PATHS)
     if not chosen:
         raise Error(f"LoRA needs at least one target among {choices}")
     for target in chosen:
-        if not isinstance(target, str) or target not in PROJECTIONS:
+        if not isinstance(target, str) or target not in PROJECTION_PATHS:
             raise Error(f"LoRA cannot target {target!r:.80}; the targets are {choices}")
-    return tuple(name for name in PROJECTIONS if name in chosen)
+    return tuple(name for name in PROJECTION_PATHS if name in chosen)

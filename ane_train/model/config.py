@@ -16,7 +16,7 @@ FINAL_NORM = "model.norm.weight"
 CLASSIFIER = "lm_head.weight"
 
 # Each linear layer of a block, and its path below "model.layers.N".
-PROJECTIONS = {
+PROJECTION_PATHS = {
     "q_proj": "self_attn.q_proj",
     "k_proj": "self_attn.k_proj",
     "v_proj": "self_attn.v_proj",
@@ -127,7 +127,7 @@ class ModelConfig:
             raise Error(f"head_dim must be even, because RoPE turns pairs of channels; it is {self.head_dim}")
 
     def projection_shape(self, projection: str) -> tuple[int, int]:
-        """The [out, in] shape of one of PROJECTIONS."""
+        """The [out, in] shape of one of PROJECTION_PATHS."""
         width, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         return {
@@ -142,10 +142,12 @@ class ModelConfig:
 
     def parameter_shapes(self) -> Shapes:
         """Every parameter, in the order of the forward pass, with a layer's parameters together."""
-        block: Shapes = {f"{path}.weight": self.projection_shape(name) for name, path in PROJECTIONS.items()}
+        block: Shapes = {
+            f"{path}.weight": self.projection_shape(name) for name, path in PROJECTION_PATHS.items()
+        }
         if self.qkv_bias:
             for name in ("q_proj", "k_proj", "v_proj"):
-                block[f"{PROJECTIONS[name]}.bias"] = self.projection_shape(name)[:1]
+                block[f"{PROJECTION_PATHS[name]}.bias"] = self.projection_shape(name)[:1]
         if self.qk_norm:
             block["self_attn.q_norm.weight"] = block["self_attn.k_norm.weight"] = (self.head_dim,)
         block["input_layernorm.weight"] = block["post_attention_layernorm.weight"] = (self.hidden_size,)

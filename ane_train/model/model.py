@@ -8,7 +8,7 @@ import numpy as np
 
 from ane_train.errors import Error
 from ane_train.model.adapter import Adapter
-from ane_train.model.config import PROJECTIONS, ModelConfig, writes_to_residual
+from ane_train.model.config import PROJECTION_PATHS, ModelConfig, writes_to_residual
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 
 
@@ -46,7 +46,7 @@ class Model:
         self,
         rank: int,
         alpha: float | None = None,
-        targets: Iterable[str] = tuple(PROJECTIONS),
+        targets: Iterable[str] = tuple(PROJECTION_PATHS),
         seed: int = 42,
     ) -> Adapter:
         """Freeze the weights and add LoRA matrices. `alpha` defaults to twice the rank."""

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
+from ane_train.model import PROJECTION_PATHS
 
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+LORA_TARGETS = tuple(PROJECTION_PATHS)
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 

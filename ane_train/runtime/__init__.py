@@ -1,14 +1,12 @@
 """Runs a model's kernels on a device: surfaces, staged weights, programs, and the forward pass."""
 
-from ane_train.runtime.forward import EMBEDDING, FINAL_NORM, ForwardPass, block_site
+from ane_train.runtime.forward import ForwardPass, block_site
 from ane_train.runtime.levels import Levels, output_gains
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.region import LevelInput, Region
 from ane_train.runtime.schedule import Counters, Schedule, Turns, take_turns
 
 __all__ = [
-    "EMBEDDING",
-    "FINAL_NORM",
     "Counters",
     "Dispatcher",
     "ForwardPass",

@@ -11,13 +11,11 @@ import numpy as np
 from ane_train import native
 from ane_train.kernels import BLOCKS, Block, Kernel, Recipe, parameter_name
 from ane_train.kernels.attention import VALUE_BOOST
+from ane_train.model.config import EMBEDDING, FINAL_NORM
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.region import LevelInput, Region
 from ane_train.runtime.schedule import Schedule, Turns, take_turns
-
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
 
 LARGEST_SQUARE_SUM = 2.0**14
 MATMUL_LIMIT = 2.0**15

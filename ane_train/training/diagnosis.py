@@ -15,7 +15,7 @@ from ane_train.errors import Error
 from ane_train.kernels import Kernel, Plan
 from ane_train.kernels.decode import DecodePlan
 from ane_train.kernels.recipe import ALIGNMENT
-from ane_train.model import PRESETS, Model, ModelConfig
+from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
 from ane_train.planning.choices import make_recipe
 from ane_train.planning.options import Options
 from ane_train.runtime.verification import Verifier, structure_key
@@ -44,7 +44,7 @@ GRADIENT_TOLERANCE = 0.03
 LOSS_CHANGE = 0.08
 """Of a finite difference: far above the noise of fp16, and small enough for the loss to be straight."""
 
-PARTS = ("embed_tokens", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "norm")
+PARTS = ("embed_tokens", *PROJECTION_PATHS, "norm")
 
 
 @dataclass(frozen=True)
