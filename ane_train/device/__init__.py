@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping
 
 from ane_train import mil
-from ane_train.device.base import Device, Program, Request, Surface, row_bytes, surface_bytes
+from ane_train.device.base import Device, Program, Request, Surface
 from ane_train.device.emulator import Emulator
 from ane_train.errors import Error
+from ane_train.mil.ir import row_bytes, surface_bytes
 
 __all__ = [
     "Device",

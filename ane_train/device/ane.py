@@ -15,9 +15,10 @@ from ane_train.device.ane_framework import ROUTES, framework_report, open_framew
 from ane_train.device.ane_layout import Procedure, read_layout
 from ane_train.device.ane_loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
 from ane_train.device.ane_system import Mac
-from ane_train.device.base import Device, Program, Request, Surface, surface_bytes
+from ane_train.device.base import Device, Program, Request, Surface
 from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError, Error
+from ane_train.mil.ir import surface_bytes
 
 if TYPE_CHECKING:
     from ane_train import _ane

@@ -13,17 +13,7 @@ import numpy as np
 
 from ane_train import mil
 from ane_train.errors import Error
-
-ROW_ALIGNMENT = 64
-
-
-def row_bytes(port: mil.TensorType) -> int:
-    """The hardware pads each row of a port to a multiple of 64 bytes."""
-    return -(-port.shape[-1] * port.numpy_dtype.itemsize // ROW_ALIGNMENT) * ROW_ALIGNMENT
-
-
-def surface_bytes(port: mil.TensorType) -> int:
-    return math.prod(port.shape[:-1]) * row_bytes(port)
+from ane_train.mil.ir import surface_bytes
 
 
 class Surface(ABC):

@@ -17,7 +17,7 @@ from ane_train.errors import Error
 from ane_train.inference.cache import KVCache, overflow
 from ane_train.kernels import ATTENTION, FFN, Kernel, Recipe
 from ane_train.kernels.decode import DecodePlan, position_inputs
-from ane_train.kernels.recipe import ALIGNMENT
+from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import Model
 from ane_train.planning.choices import make_recipe
 from ane_train.planning.options import Options

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import PROJECTION_PATHS, ModelConfig
-
-ALIGNMENT = 32
-"""Widths and last-axis offsets are multiples of this many fp16 values, which is one 64-byte row unit."""
 
 
 def aligned(size: int) -> int:

@@ -9,10 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ane_train.mil.chips import Chip
-from ane_train.mil.ir import Function, Op, TensorType
+from ane_train.mil.ir import Function, Op, surface_bytes
 from ane_train.mil.ops import ATTENTION
 
-_ROW_ALIGNMENT = 64
 # About what the smallest kernel moves among those for which the floor of a training kernel was published:
 # a 768 x 768 projection of 256 tokens. The floor of a smaller program is interpolated.
 _TRAINING_KERNEL_BYTES = 768 * (768 + 2 * 256) * 2
@@ -31,7 +30,7 @@ def estimate(function: Function, chip: Chip) -> Cost:
     speed = chip.speed
     ports = (*function.inputs.values(), *function.outputs.values())
     stored = (part.type for constant in function.constants.values() for part in constant.stored_parts())
-    traffic = sum(map(_padded_bytes, ports)) + sum(part.nbytes for part in stored)
+    traffic = sum(map(surface_bytes, ports)) + sum(part.nbytes for part in stored)
 
     flops, arithmetic_seconds = 0, 0.0
     for op in function.ops:
@@ -45,12 +44,6 @@ def estimate(function: Function, chip: Chip) -> Cost:
     size = min(1.0, traffic / _TRAINING_KERNEL_BYTES)
     floor = speed.dispatch_seconds + size * (speed.kernel_seconds - speed.dispatch_seconds)
     return Cost(flops, traffic, max(seconds, floor))
-
-
-def _padded_bytes(port: TensorType) -> int:
-    width = port.shape[-1] if port.shape else 1
-    row = -(-width * port.numpy_dtype.itemsize // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    return port.size // width * row
 
 
 def _flops(op: Op, function: Function) -> int:

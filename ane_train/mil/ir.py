@@ -24,6 +24,11 @@ NUMPY_DTYPES: dict[str, np.dtype] = {
     # Known only so that the checker can explain why it is refused: the bits, not the numbers.
     "bf16": np.dtype(np.uint16),
 }
+ROW_ALIGNMENT = 64
+"""The hardware pads each row of a port to a multiple of this many bytes."""
+ALIGNMENT = ROW_ALIGNMENT // NUMPY_DTYPES["fp16"].itemsize
+"""The same in fp16 values. Widths and last-axis offsets that are its multiples are safe on every chip."""
+
 RESERVED_WORDS = frozenset(
     {
         *NUMPY_DTYPES,
@@ -62,6 +67,16 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"tensor<{self.dtype}, {list(self.shape)}>" if self.shape else self.dtype
+
+
+def row_bytes(port: TensorType) -> int:
+    """With the padding."""
+    width = port.shape[-1] if port.shape else 1
+    return -(-width * port.numpy_dtype.itemsize // ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+
+def surface_bytes(port: TensorType) -> int:
+    return math.prod(port.shape[:-1]) * row_bytes(port)
 
 
 @dataclass(frozen=True, slots=True)

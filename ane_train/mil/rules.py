@@ -14,9 +14,7 @@ from ane_train.mil import ops
 from ane_train.mil.assemble import live_ops
 from ane_train.mil.blob import BLOB_PATH, read_chunk
 from ane_train.mil.chips import Chip
-from ane_train.mil.ir import BlobRef, Function, Module, Op, Quantized, TensorType
-
-ALIGNMENT = 32
+from ane_train.mil.ir import ALIGNMENT, BlobRef, Function, Module, Op, Quantized, TensorType
 
 Findings = Iterator[tuple[Op | str, str]]
 """Pairs of a place, which is an op or the name of a variable, and what is wrong there."""

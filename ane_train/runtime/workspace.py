@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ane_train.device.base import Device, Surface, surface_bytes
+from ane_train.device import Device, Surface, surface_bytes
 from ane_train.kernels import Kernel, Role, Slot
 from ane_train.kernels.ports import Ports
 from ane_train.runtime.region import Region

@@ -14,7 +14,7 @@ from ane_train.device.selftest import WrongNumbersError, relative_error
 from ane_train.errors import Error
 from ane_train.kernels import Kernel, Plan
 from ane_train.kernels.decode import DecodePlan
-from ane_train.kernels.recipe import ALIGNMENT
+from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
 from ane_train.planning.choices import make_recipe
 from ane_train.planning.options import Options

@@ -12,6 +12,7 @@ from ane_train.device import base
 from ane_train.device.emulator.lowering import lower
 from ane_train.device.emulator.plan import Plan
 from ane_train.errors import DeviceError, Error
+from ane_train.mil.ir import ROW_ALIGNMENT, surface_bytes
 
 LARGEST_TENSOR = 4 << 30
 """In bytes. The hardware maps a program into an address window of about this size."""
@@ -70,8 +71,8 @@ class Emulator(base.Device):
 
 class EmulatorSurface(base.Surface):
     def __init__(self, nbytes: int) -> None:
-        memory = np.zeros(nbytes + base.ROW_ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % base.ROW_ALIGNMENT
+        memory = np.zeros(nbytes + ROW_ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % ROW_ALIGNMENT
         self.data = memory[start : start + nbytes]
         self.locks: list[bool] = []
 
@@ -126,11 +127,11 @@ class EmulatorProgram(base.Program):
                 raise Error(
                     f"{self.label}: {name} needs a surface of the emulator, not {type(surface).__name__}"
                 )
-            size, needed = surface.data.nbytes, base.surface_bytes(types[name])
+            size, needed = surface.data.nbytes, surface_bytes(types[name])
             if size < needed:
                 raise DeviceError(
                     f"{self.label}: the surface for {name} has {size} bytes, but {types[name]} "
-                    f"needs {needed} with its rows padded to {base.ROW_ALIGNMENT} bytes"
+                    f"needs {needed} with its rows padded to {ROW_ALIGNMENT} bytes"
                 )
             ports[name] = surface
             if name in signature.outputs and (

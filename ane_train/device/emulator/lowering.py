@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from ane_train import mil
-from ane_train.device import base
 from ane_train.device.emulator import views
 from ane_train.device.emulator.schedule import Matmul, Reduce, Schedule, Softmax, Step, Tensor
 from ane_train.device.emulator.views import Shape, View, temporary
+from ane_train.mil.ir import row_bytes
 
 _SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
 
@@ -238,7 +238,7 @@ def _along(axis: int, start: int, shape: Shape) -> Shape:
 
 
 def _port(name: str, port: mil.TensorType) -> View:
-    return views.port(name, port.dtype, port.shape, base.row_bytes(port))
+    return views.port(name, port.dtype, port.shape, row_bytes(port))
 
 
 def _scalar(value: float) -> View:
