@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ane_train.errors import Error
 from ane_train.formats import durable
 from ane_train.formats.files import json_bytes, read_object, reading
-from ane_train.formats.tensor_file import read_shapes, read_tensor
+from ane_train.formats.tensor_file import DTYPES, header, read_shapes, read_tensor
 from ane_train.model.parameters import check_shapes, shapes_of
 
 VERSION = 1
@@ -24,11 +23,6 @@ MANIFEST = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
-DTYPES: dict[str, np.dtype] = {
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 Tensors = Mapping[str, np.ndarray]
@@ -104,13 +98,7 @@ class Checkpoint:
 
 def write_tensors(path: Path, tensors: Tensors) -> str:
     """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
-    header, end = {}, 0
-    for name, array in tensors.items():
-        start, end = end, end + array.nbytes
-        header[name] = {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    text = len(text).to_bytes(8, "little") + text
+    text = header({name: (DTYPE_NAMES[array.dtype], array.shape) for name, array in tensors.items()})
     digest = hashlib.sha256(text)
     with path.open("wb") as file:
         file.write(text)
@@ -142,12 +130,12 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
         shapes = read_shapes(path)
         contents = np.asarray(np.memmap(path, mode="r"))
     start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
-    header = json.loads(contents[8:start].tobytes())
+    entries = json.loads(contents[8:start].tobytes())
     tensors = {}
     for name, shape in shapes.items():
-        first, last = header[name]["data_offsets"]
+        first, last = entries[name]["data_offsets"]
         tensors[name] = (
-            contents[start + first : start + last].view(DTYPES[header[name]["dtype"]]).reshape(shape)
+            contents[start + first : start + last].view(DTYPES[entries[name]["dtype"]]).reshape(shape)
         )
     return tensors
 
