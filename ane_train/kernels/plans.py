@@ -71,7 +71,7 @@ class Plan:
                 first = next(iter(groups))
                 groups[first] = [residual_norm(block), *groups[first]]
         backward = BACKWARD[recipe.plan] if recipe.backward else {}
-        offloads = any(map(recipe.dw_on_device, range(recipe.config.num_hidden_layers)))
+        offloads = recipe.any_dw_on_device
         dw = {f"{block.name}_dw": [offload.weight_gradients(block)] for block in BLOCKS if offloads}
 
         merged = {

@@ -97,6 +97,16 @@ class Recipe:
         return self.backward and not self.lora_rank
 
     @property
+    def adapter_size(self) -> int:
+        """The number of LoRA parameters in the whole model."""
+        widths = sum(sum(self.config.projection_shape(name)) for name in self.lora_targets)
+        return self.config.num_hidden_layers * self.lora_rank * widths
+
+    @property
+    def any_dw_on_device(self) -> bool:
+        return any(map(self.dw_on_device, range(self.config.num_hidden_layers)))
+
+    @property
     def queued_layers(self) -> int:
         """How many layers the sgemm queue may fall behind. With a share of dW gone, it can catch up later."""
         return 4 if self.dw_share else 2

@@ -25,6 +25,10 @@ def check_combination(options: Options, backward: bool) -> None:
         raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
 
 
+def is_auto(options: Options, name: str) -> bool:
+    return getattr(options, name) in ("auto", None)
+
+
 def with_defaults(options: Options) -> Options:
     """The fixed meaning of `auto` on the emulator, so that equal runs give equal bits."""
     defaults = {
@@ -35,7 +39,7 @@ def with_defaults(options: Options) -> Options:
         "classifier_share": 0.0,
         "lanes": 1,
     }
-    return options.replace(**{k: v for k, v in defaults.items() if getattr(options, k) in ("auto", None)})
+    return options.replace(**{k: v for k, v in defaults.items() if is_auto(options, k)})
 
 
 def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:

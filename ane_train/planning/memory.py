@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from ane_train.errors import Error
-from ane_train.kernels import BLOCKS, PROJECTIONS, Plan, Recipe
+from ane_train.kernels import BLOCKS, Plan, Recipe
 from ane_train.kernels.offload import classifier_tokens
 from ane_train.model import ModelConfig
 from ane_train.planning.choices import make_recipe, with_defaults
 from ane_train.planning.options import Options
+from ane_train.planning.projection import baked_bytes
 from ane_train.runtime.workspace import workspace_bytes
 
 INTERPRETER = 200_000_000
@@ -66,13 +66,8 @@ def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
         return MemoryEstimate({"device": _scratch(recipe)}, available_memory())
     plan = Plan(recipe)
     layers, tokens = config.num_hidden_layers, recipe.tokens
-    weights = sum(map(math.prod, config.parameter_shapes().values()))
-    adapted = [PROJECTIONS[name] for name in recipe.lora_targets]
-    adapter = layers * recipe.lora_rank * sum(recipe.size(p.source) + recipe.size(p.result) for p in adapted)
-    baked = sum(o.rows * o.columns for kernel in plan.kernels.values() for o in kernel.baked.values())
-    baked_bytes = (
-        2 * layers * baked * (1 if recipe.quantize == "int8" else 2)
-    )  # our blob, and the device's copy
+    weights, adapter = config.parameter_count(), recipe.adapter_size
+    baked = 2 * layers * baked_bytes(plan.kernels.values())  # our blob, and the device's copy
     taps = {
         name for block in BLOCKS for term in plan.gradient_terms(block) for name in (term.left, term.right)
     }
@@ -84,7 +79,7 @@ def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
             "weights": 4 * (weights + adapter),
             "optimizer": 12 * (adapter or weights),
             "device": workspace_bytes(plan.kernels.values(), plan.taps, layers, recipe.lanes)
-            + baked_bytes
+            + baked
             + _scratch(recipe),
             "activations": 4 * recipe.lanes * (host_rows * tokens + _logits(recipe)),
             "Python": INTERPRETER,

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 
 from ane_train import mil
-from ane_train.kernels import BLOCKS, FFN, PROJECTIONS, Block, Kernel, Plan, Recipe, Role, classifier_kernels
+from ane_train.kernels import BLOCKS, FFN, Block, Kernel, Plan, Recipe, Role, classifier_kernels
 from ane_train.kernels.offload import classifier_chunks, classifier_tokens
 from ane_train.planning.timeline import (
     BAKING_RATE,
@@ -65,8 +65,7 @@ class CostModel:
     def step(self, recipe: Recipe, accum: int = 1, vocabulary: int | None = None) -> Projection:
         """`vocabulary` is the size of a compact one."""
         # The layers' kernels are the same for every share, and tracing them is the slow part.
-        offloads = any(map(recipe.dw_on_device, range(recipe.config.num_hidden_layers)))
-        alike = replace(recipe, dw_share=float(offloads), classifier_share=0.0)
+        alike = replace(recipe, dw_share=float(recipe.any_dw_on_device), classifier_share=0.0)
         if alike not in self._plans:
             self._plans[alike] = Plan(alike)
         time, words = Timeline(self.chip.name), vocabulary or recipe.config.vocab_size
@@ -96,7 +95,7 @@ def baked_bytes(kernels: Iterable[Kernel]) -> int:
 
 
 class _Step:
-    """Each method follows its namesake in runtime/forward.py, classifier.py, backward.py or optimizer.py."""
+    """Each method follows its namesake in runtime/forward.py, engine/ or training/optimizer.py."""
 
     def __init__(self, model: CostModel, plan: Plan, recipe: Recipe, vocabulary: int, time: Timeline) -> None:
         self.time = time
@@ -182,9 +181,7 @@ class _Step:
 
     def update(self, accum: int) -> None:
         recipe, config, kernels = self._recipe, self._recipe.config, self._plan.kernels.values()
-        adapted = [PROJECTIONS[name] for name in recipe.lora_targets]
-        adapter = recipe.lora_rank * sum(recipe.size(p.source) + recipe.size(p.result) for p in adapted)
-        moved = UPDATE_BYTES * (len(self._layers) * adapter or config.parameter_count())
+        moved = UPDATE_BYTES * (recipe.adapter_size or config.parameter_count())
 
         copies = {
             (name, kernel.name if kernel.packed else ""): slot

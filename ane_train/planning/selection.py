@@ -16,7 +16,7 @@ from ane_train.errors import DeviceError, Error
 from ane_train.kernels import Kernel, Plan, Recipe, classifier_kernels
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
-from ane_train.planning.choices import make_recipe, with_defaults
+from ane_train.planning.choices import is_auto, make_recipe, with_defaults
 from ane_train.planning.options import Options, flag
 from ane_train.runtime.programs import program_structures
 from ane_train.runtime.verification import Structure, Verifier
@@ -70,10 +70,6 @@ class Work:
         """Over the ranks. Every decision goes through here, so that all of them decide alike."""
         array = np.array(values, np.float64)
         return list((self.ranks.maximum(array) if self.ranks.size > 1 else array).tolist())
-
-
-def is_auto(options: Options, name: str) -> bool:
-    return getattr(options, name) in ("auto", None)
 
 
 def as_flags(options: Options, other_than: Options | None = None) -> str:

@@ -14,11 +14,11 @@ from ane_train.kernels import Kernel
 from ane_train.kernels.ports import Ports
 from ane_train.kernels.recipe import aligned
 from ane_train.model import ModelConfig
-from ane_train.planning.choices import lane_counts, make_recipe, with_defaults
+from ane_train.planning.choices import is_auto, lane_counts, make_recipe, with_defaults
 from ane_train.planning.memory import available_memory
 from ane_train.planning.options import Options
 from ane_train.planning.projection import CostModel, Projection
-from ane_train.planning.selection import CHOICES, is_auto
+from ane_train.planning.selection import CHOICES
 from ane_train.planning.tuning import SHARES
 
 MASK_BYTES = 16

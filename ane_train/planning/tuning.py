@@ -16,11 +16,11 @@ from ane_train.kernels import Kernel, Plan, Recipe
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
 from ane_train.planning import stopwatch
-from ane_train.planning.choices import check_combination, lane_counts, make_recipe, with_defaults
+from ane_train.planning.choices import check_combination, is_auto, lane_counts, make_recipe, with_defaults
 from ane_train.planning.memory import estimate_memory
 from ane_train.planning.options import Options
 from ane_train.planning.projection import CostModel, Projection, baked_bytes
-from ane_train.planning.selection import CHOICES, Work, as_flags, failure, first_that_passes, is_auto
+from ane_train.planning.selection import CHOICES, Work, as_flags, failure, first_that_passes
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.verification import Verifier
 
