@@ -14,11 +14,11 @@ from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats.sources import Source
 from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
-from ane_train.inference.sampling import Sampler, checked
+from ane_train.inference.sampling import Sampler
 from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
 from ane_train.model import Model
 from ane_train.planning.choices import check_combination, with_adapter_of
-from ane_train.planning.options import Options, choice, integer, suggestion
+from ane_train.planning.options import Options, checked_as, choice, integer, suggestion
 from ane_train.runtime import Counters
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class Generator:
         _check_names(keywords, SETUP)
         options = Options.from_keywords(**keywords)
         check_combination(options, backward=False)
-        self._context = checked("context", context, integer(1, LONGEST_SEQUENCE))
-        make_prefill = _mlx_prefill() if checked("prefill", prefill, PREFILL) == "gpu" else None
+        self._context = checked_as("context", context, integer(1, LONGEST_SEQUENCE))
+        make_prefill = _mlx_prefill() if checked_as("prefill", prefill, PREFILL) == "gpu" else None
         self.device = open_device(options.device, options.chip)
         files = None if tokenizer is None else formats.read_tokenizer(tokenizer)
         self.model = model if isinstance(model, Model) else formats.load(model)
@@ -141,7 +141,7 @@ class Generator:
             count = min(
                 DEFAULT_TOKENS, room, positions - prompt_length if positions > prompt_length else room
             )
-        elif (count := checked("max_tokens", max_tokens, integer(1))) > room:
+        elif (count := checked_as("max_tokens", max_tokens, integer(1))) > room:
             raise Error(f"{limit}, so --max-tokens can be at most {room:,}, not {count:,}")
         if prompt_length + count > positions:
             logger.warning("the text may pass the %d positions that this model is made for", positions)

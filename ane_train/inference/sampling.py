@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
 
 import numpy as np
 
-from ane_train.errors import Error
-from ane_train.planning.options import NOT_NEGATIVE, Kind, flag, integer, real
+from ane_train.planning.options import NOT_NEGATIVE, checked_as, integer, real
 
 logger = logging.getLogger("ane_train")
 
 PROBABILITY = real("a number above 0, and at most 1", lambda x: 0 < x <= 1)
 
 
-def checked(name: str, value: Any, kind: Kind) -> Any:
-    try:
-        return kind.convert(value)
-    except (ValueError, OverflowError):
-        raise Error(f"{flag(name)} must be {kind.expected}, not {value!r:.80}") from None
-
-
 class Sampler:
     """A temperature of 0 takes the likeliest token. With no seed, each sampler draws differently."""
 
     def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None) -> None:
-        self.temperature: float = checked("temperature", temperature, NOT_NEGATIVE)
-        self.top_p: float = checked("top_p", top_p, PROBABILITY)
+        self.temperature: float = checked_as("temperature", temperature, NOT_NEGATIVE)
+        self.top_p: float = checked_as("top_p", top_p, PROBABILITY)
         self._random = np.random.default_rng(
-            None if seed is None else checked("seed", seed, integer(0, 2**32 - 1))
+            None if seed is None else checked_as("seed", seed, integer(0, 2**32 - 1))
         )
         if self.top_p < 1 and not self.temperature:
             logger.warning("--top-p has no effect until --temperature is above 0")

@@ -224,7 +224,11 @@ def checked(name: str, value: Any) -> Any:
     field = FIELDS[name]
     if value is None and field.default in (None, ()):
         return field.default
-    kind: Kind = field.metadata["kind"]
+    return checked_as(name, value, field.metadata["kind"])
+
+
+def checked_as(name: str, value: Any, kind: Kind) -> Any:
+    """The same for a flag that need not be one of the options."""
     try:
         return kind.convert(value)
     except (ValueError, OverflowError) as problem:

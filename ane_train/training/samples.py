@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from ane_train.data import Tokenizer
 from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
-from ane_train.inference.sampling import Sampler, checked
+from ane_train.inference.sampling import Sampler
 from ane_train.inference.text import decode_stream, encode_prompt
-from ane_train.planning.options import integer
+from ane_train.planning.options import checked_as, integer
 from ane_train.runtime import Counters
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def sample(trainer: Trainer, prompt: str, max_tokens: int) -> str:
     """Greedy text from the trainer's current weights, on its device. It changes no training state."""
     tokenizer = _tokenizer_of(trainer)
     ids = check_prompt(trainer.model, encode_prompt(tokenizer, prompt, None, None))
-    count = checked("sample_tokens", max_tokens, integer(1))
+    count = checked_as("sample_tokens", max_tokens, integer(1))
     if len(ids) + count > LONGEST_SEQUENCE:
         # A sample is not worth ending a run for.
         count = min(count, max(LONGEST_SEQUENCE - len(ids), LONGEST_SEQUENCE // 2))
