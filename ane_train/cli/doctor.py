@@ -8,8 +8,9 @@ import json
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from importlib import metadata
 from typing import Any
+
+import numpy as np
 
 from ane_train import formats
 from ane_train.cli.flags import add_option_flags, given_options
@@ -21,6 +22,7 @@ from ane_train.device.selftest import TOLERANCE
 from ane_train.planning.options import Options
 from ane_train.planning.survey import check_size
 from ane_train.training.diagnosis import GRADIENT_TOLERANCE, SMALL, Check, check_gradients, check_kernels
+from ane_train.version import version
 
 FORMAT_VERSION = 1
 Show = Callable[[str], None]
@@ -78,16 +80,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _platform() -> dict[str, str]:
-    def version(package: str) -> str:
-        try:
-            return metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return "(not installed)"
-
     return {
-        "ane_train": version("ane_train"),
+        "ane_train": version(),
         "python": platform.python_version(),
-        "numpy": version("numpy"),
+        "numpy": np.__version__,
         "system": platform.platform(),
         "machine": platform.machine(),
     }

@@ -8,12 +8,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from ane_train.cli.flags import Parser
 from ane_train.cli.terminal import printable, showing_notices
 from ane_train.errors import Error
 from ane_train.planning.options import suggestion
+from ane_train.version import version
 
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
 # It is imported only when it runs.
@@ -58,7 +58,7 @@ def _dispatch(argv: list[str]) -> int:
         print(_overview())
         return 0
     if name == "--version":
-        print(f"ane_train {metadata.version('ane_train')}")
+        print(f"ane_train {version()}")
         return 0
     if name not in COMMANDS:
         hint = suggestion(name, COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from importlib import metadata
 from typing import Any
 
 from ane_train.data import Dataset
@@ -14,6 +13,7 @@ from ane_train.formats.run_folder import RunFolder
 from ane_train.parallel.ranks import Ranks
 from ane_train.planning.options import Options, flag
 from ane_train.training.trainer import Trainer
+from ane_train.version import version
 
 LOCAL_OPTIONS = ("model", "data", "tokenizer", "adapter", "out", "dashboard", "report_to")
 """Paths may differ between machines, so their contents are compared. The rest concern only rank 0."""
@@ -34,7 +34,7 @@ def check_options(ranks: Ranks, options: Options) -> None:
     if ranks.size == 1:
         return
     shared = {flag(name): value for name, value in options.to_json().items() if name not in LOCAL_OPTIONS}
-    _require_same(ranks, {"ane_train": _version()}, "Install the same version on every machine")
+    _require_same(ranks, {"ane_train": version()}, "Install the same version on every machine")
     _require_same(ranks, shared, "Start every rank with the same options")
     if options.weights == "baked" and not options.lora_rank:
         raise Error(
@@ -66,10 +66,3 @@ def _require_same(ranks: Ranks, facts: Mapping[str, Any], advice: str) -> None:
             if first.get(name) != theirs.get(name)
         ]:
             raise Error(f"the ranks differ: {'; '.join(differences)}. {advice}")
-
-
-def _version() -> str:
-    try:
-        return metadata.version("ane_train")
-    except metadata.PackageNotFoundError:
-        return "a checkout"
