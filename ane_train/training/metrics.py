@@ -99,11 +99,6 @@ class MetricsLog:
         os.close(self._descriptor)
 
 
-def read_metrics(path: Path) -> list[Record]:
-    """Every whole record. It is safe to call while the run writes."""
-    return [record for record, _ in scan_metrics(path)]
-
-
 def scan_metrics(path: Path) -> Iterator[tuple[Record, int]]:
     """Each record with the offset of its end. A line that a crash cut short is no record."""
     if not path.exists():

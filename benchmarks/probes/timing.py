@@ -84,9 +84,9 @@ def time_checked(
     return summary(samples) | {"relative_error": max(errors), "tolerance": evaluated[0].workload.tolerance}
 
 
-def time_workload(device: Device, workload: Workload, seconds: float, pause: float = 0.0) -> Row:
+def time_workload(device: Device, workload: Workload, seconds: float) -> Row:
     with loaded(device, workload) as bound:
-        row = time_checked(bound.request.run, [bound], seconds, pause)
+        row = time_checked(bound.request.run, [bound], seconds)
     return row | {"flops": workload.flops, "tflops": workload.flops / row["ms"] / 1e9}
 
 

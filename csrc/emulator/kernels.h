@@ -33,7 +33,6 @@ enum class Opcode {
   equal,
   not_equal,
   select,
-  abs,
   exp,
   sqrt,
   tanh,

@@ -1,7 +1,6 @@
 // IEEE half precision, held as its bits. Conversions round to nearest even and keep subnormals.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -38,9 +37,5 @@ inline Half float_to_half(float value) {
   // Floats next to 0.5 are 2^-24 apart, as subnormal halves are, so the sum does the rounding.
   return Half(sign | (bit_cast<std::uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000u));
 }
-
-// Vectorised, on the calling thread.
-void half_to_float(const Half* source, float* destination, std::size_t count);
-void float_to_half(const float* source, Half* destination, std::size_t count);
 
 }  // namespace ane_train

@@ -16,7 +16,7 @@ from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.formats import durable, run_checkpoint
 from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint
-from ane_train.training.metrics import MetricsLog, read_metrics
+from ane_train.training.metrics import MetricsLog, scan_metrics
 
 STORED = Path(__file__).parent / "run_version_1"
 FUZZ = settings(
@@ -133,11 +133,15 @@ def test_a_checkpoint_appears_only_after_its_files_are_synced(tmp_path, monkeypa
 def test_metrics_survive_a_torn_line_and_rubbish(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(b'{"step": 1}\n\0\0\xff\n[]\n{"step": 2}\n{"step": 3}\n{"step": 4}')
-    assert [record["step"] for record in read_metrics(path)] == [1, 2, 3]
+    assert [record["step"] for record, _ in scan_metrics(path)] == [1, 2, 3]
     log = MetricsLog(path, last_step=2)
     log.append({"step": 3, "again": True})
     log.close()
-    assert read_metrics(path) == [{"step": 1}, {"step": 2}, {"step": 3, "again": True}]
+    assert [record for record, _ in scan_metrics(path)] == [
+        {"step": 1},
+        {"step": 2},
+        {"step": 3, "again": True},
+    ]
 
 
 def test_a_damaged_tokenizer_is_refused_by_name(run):

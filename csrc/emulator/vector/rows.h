@@ -145,7 +145,6 @@ ANE_TRAIN_INLINE Floats compute(Floats a, Floats b, Floats c) {
     case Opcode::equal: return keep_where(a == b, splat(1.0f));
     case Opcode::not_equal: return keep_where(a != b, splat(1.0f));
     case Opcode::select: return a != 0.0f ? b : c;
-    case Opcode::abs: return magnitude(a);
     case Opcode::exp: return exponential(a);
     case Opcode::inverse: return 1.0f / (a + b);
     case Opcode::round: return a;
@@ -180,7 +179,6 @@ void apply(Opcode opcode, const float* a, const float* b, const float* c, float*
     CASE(equal);
     CASE(not_equal);
     CASE(select);
-    CASE(abs);
     CASE(exp);
     CASE(sqrt);
     CASE(tanh);
