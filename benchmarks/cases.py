@@ -25,7 +25,7 @@ class Case:
 
 def peers(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     """The other trainers that are installed, and a note for each that is not."""
-    wanted = {"torch-cpu": ("torch", "transformers")}
+    wanted: dict[str, tuple[str, ...]] = {"torch-cpu": ("torch", "transformers")}
     if on_mac:
         wanted |= {"torch-mps": ("torch", "transformers"), "mlx-lm": ("mlx_lm",)}
     found = [runner for runner, modules in wanted.items() if all(map(find_spec, modules))]

@@ -49,7 +49,7 @@ def time_steps(case: Case, step: Callable[[np.ndarray], float], warmed_up: Calla
 
 
 def make_trainer(case: Case) -> ane_train.Trainer:
-    shape = {"batch_size": case.batch_size, "seq_len": case.seq_len, "accum": 1}
+    shape: dict[str, Any] = {"batch_size": case.batch_size, "seq_len": case.seq_len, "accum": 1}
     return ane_train.Trainer(ane_train.load(case.model), **shape | case.options)
 
 
@@ -92,7 +92,8 @@ def python_time(case: Case) -> Result:
         return timed
 
     # The emulator's calls are the ones that can be timed from outside; the Python above them is the same.
-    model, options = ane_train.load(case.model), case.options | {"accum": 1, "device": "emulator"}
+    model = ane_train.load(case.model)
+    options: dict[str, Any] = case.options | {"accum": 1, "device": "emulator"}
     for name in native.__all__:
         if name.islower():
             setattr(native, name, stopwatch(getattr(native, name)))
@@ -121,7 +122,8 @@ def corpus(case: Case) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ANE_TRAIN_CACHE"] = folder
         sample, path = "\n".join(topics.values()), Path(folder, "text.txt")
-        shape = {"vocab_size": peek_config(case.model).vocab_size, "seq_len": case.seq_len, "seed": 0}
+        vocab_size = peek_config(case.model).vocab_size
+        shape: dict[str, Any] = {"vocab_size": vocab_size, "seq_len": case.seq_len, "seed": 0}
         path.write_text(sample)
         tokenizer = open_dataset([str(path)], tokenizer=None, **shape).tokenizer
         with path.open("a") as text:

@@ -32,7 +32,9 @@ class Call:
     program: Program
     request: Request
 
-    def __init__(self, kernel: Kernel, layer: int, inputs: dict[str, Surface], outputs: dict[str, Surface]):
+    def __init__(
+        self, kernel: Kernel, layer: int, inputs: dict[str, Surface], outputs: dict[str, Surface]
+    ) -> None:
         self.kernel = kernel
         self.layer = layer
         self.inputs = inputs

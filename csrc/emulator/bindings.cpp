@@ -23,11 +23,12 @@ Value named(const std::map<std::string, Value>& values, const std::string& name)
 
 #define OPCODE(name) {#name, Opcode::name}
 const std::map<std::string, Opcode> kOpcodes = {
-    OPCODE(add),       OPCODE(sub),     OPCODE(mul),      OPCODE(real_div),   OPCODE(maximum),
-    OPCODE(minimum),   OPCODE(pow),     OPCODE(less),     OPCODE(less_equal), OPCODE(equal),
-    OPCODE(not_equal), OPCODE(select),  OPCODE(exp),        OPCODE(sqrt),
-    OPCODE(tanh),      OPCODE(sigmoid), OPCODE(silu),     OPCODE(rsqrt),      OPCODE(log),
-    OPCODE(inverse),   OPCODE(round),   OPCODE(quantize), OPCODE(dequantize), OPCODE(overflow_beyond)};
+    OPCODE(add),        OPCODE(sub),      OPCODE(mul),        OPCODE(real_div),
+    OPCODE(maximum),    OPCODE(minimum),  OPCODE(pow),        OPCODE(less),
+    OPCODE(less_equal), OPCODE(equal),    OPCODE(not_equal),  OPCODE(select),
+    OPCODE(exp),        OPCODE(sqrt),     OPCODE(tanh),       OPCODE(sigmoid),
+    OPCODE(silu),       OPCODE(rsqrt),    OPCODE(log),        OPCODE(inverse),
+    OPCODE(round),      OPCODE(quantize), OPCODE(dequantize), OPCODE(overflow_beyond)};
 #undef OPCODE
 
 const std::map<std::string, Element> kElements = {

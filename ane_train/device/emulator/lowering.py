@@ -22,7 +22,9 @@ def lower(function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, sh
 
 
 class _Lowering:
-    def __init__(self, function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool):
+    def __init__(
+        self, function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool
+    ) -> None:
         self.function = function
         self.blobs = blobs
         self.chip = chip
