@@ -115,7 +115,7 @@ class Options:
     )
     scratch: bool = option(False, SWITCH, INPUT, "take only the shape of the model, with random weights")
     data: tuple[str, ...] = option(
-        (), several(text("PATH")), INPUT, "files, a folder, or tinystories (the default)"
+        (), several(text("PATH")), INPUT, "files, a folder or a data set's name; tinystories-small if not set"
     )
     tokenizer: str | None = option(
         None, text("SOURCE"), INPUT, "use this one, not the model's; with neither, one is trained on the text"
