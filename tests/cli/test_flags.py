@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -129,11 +128,3 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"usage: ane-train {command}" in capsys.readouterr().out
-
-
-def test_the_manual_lists_each_option_as_the_help_does():
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    for name, field in FIELDS.items():
-        assert f"| `{flag(name)}` | {flags.default_text(name)} | {field.metadata['help']}" in manual.replace(
-            "`<model>`", "<model>"
-        )

@@ -1,0 +1,40 @@
+"""The manual agrees with the code, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from ane_train.cli.flags import default_text
+from ane_train.planning.options import FIELDS, flag
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_table_of_options_lists_exactly_the_options_as_the_help_does():
+    section = prose(ROOT / "docs" / "training.md").partition("\n## Options\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\| `(--[\w-]+)` \| (.*?) \| (.*) \|$", section)
+    assert [row[:2] for row in rows] == [(flag(name), default_text(name)) for name in FIELDS]
+    for (_, _, meaning), field in zip(rows, FIELDS.values(), strict=True):
+        assert meaning.replace("`", "").startswith(field.metadata["help"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
