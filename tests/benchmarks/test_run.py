@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
@@ -10,7 +12,18 @@ def benchmark(*arguments):
     return subprocess.run([sys.executable, SCRIPT, *map(str, arguments)], capture_output=True, text=True)
 
 
-def test_the_step_suite_writes_a_table_json_and_a_plot(tmp_path):
+def test_the_plans_suite_writes_a_table_json_and_a_plot(tmp_path):
+    shape = ["--model", "tiny", "--seq-len", 32, "--steps", 1, "--device", "emulator"]
+    done = benchmark("--suite", "plans", *shape, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "tiny 1x32 fused, separate" in done.stdout
+    results = json.loads((tmp_path / "plans.json").read_text())["results"]
+    assert [row["counters"]["dispatches"] for row in results[:4]] == [40, 40, 24, 24]
+    assert (tmp_path / "plans.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_step_suite_runs_pytorch_beside_ours(tmp_path):
     done = benchmark(
         "--model", "tiny", "--seq-len", 32, "--steps", 1, "--device", "emulator", "--out", tmp_path
     )

@@ -36,6 +36,7 @@ def test_neon_under_qemu(tmp_path):
     run_tests(python, LOOP_TESTS, PYTHONPATH=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_installed_build_runs_without_avx():
     require_programs("qemu-x86_64")
     python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]

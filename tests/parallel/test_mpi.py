@@ -32,15 +32,15 @@ SKIPS = """
 from ane_train.formats.run_checkpoint import fingerprint
 trainer = ane_train.Trainer(ane_train.load(sys.argv[1]), seq_len=32, accum=1, device="emulator", ranks=ranks)
 batches = np.random.default_rng(ranks.rank).integers(0, 320, (5, 1, 33))
-backward, seen = trainer._engine._backward, []
-run = backward.run
+(backward,), seen = trainer._engine._backward, []
+turns = backward.turns
 
 def overflowing(*arguments):
-    run(*arguments)
+    yield from turns(*arguments)
     if ranks.rank == 1 and trainer.steps_done == 2:
         trainer._engine.scales.peaks[0] = np.inf
 
-backward.run = overflowing
+backward.turns = overflowing
 for tokens in batches:
     trainer.step(tokens)
     seen.append([trainer.last.skipped, trainer.last.loss_scale, fingerprint(trainer.model.parameters)])
