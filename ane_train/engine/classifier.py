@@ -86,10 +86,13 @@ class Head:
         self.targets = np.zeros(recipe.tokens, np.int32)
         self.weights = np.zeros(recipe.tokens, np.float32)
         self.loss = 0.0
+        self.worst_miss = 0.0
+        """After `backward`: the most probability that any target lacked, from 0 to 1."""
         self._classifier = classifier
         self._features = features
         self._queue = queue
         self._chunk = classifier_tokens(recipe)
+        self._columns = np.arange(self._chunk)
         self._on_device = ShareLane(classifier.share)
         self._host_rows = slice(classifier.share.rows, classifier.rows)
         # The queue reads one chunk's gradient while the next chunk's logits are made.
@@ -103,7 +106,7 @@ class Head:
 
     def backward(self, d_features: np.ndarray, d_table: np.ndarray | None, scales: Levels) -> Turns:
         """Also writes `d_features`, and queues the addition to `d_table`."""
-        self.loss = 0.0
+        self.loss = self.worst_miss = 0.0
         tickets: list[int | None] = [None] * len(self._logits)
         d_features.fill(0)
         for index, span in enumerate(self._spans()):
@@ -112,6 +115,8 @@ class Head:
                 self._queue.wait(ticket)
             d_logits = self._logits[slot][:, : span.stop - span.start]
             yield from self._add_loss(span, d_logits, gradient=True)
+            at_targets = d_logits[self.targets[span], self._columns[: d_logits.shape[1]]]
+            self.worst_miss = max(self.worst_miss, -float(at_targets.min() / self.weights[span].max()))
             self._on_device.start_backward(d_logits, scales)
             if len(table := self._classifier.table[self._host_rows]):
                 native.gemm(table, d_logits[self._host_rows], d_features[:, span], True)

@@ -30,6 +30,9 @@ FIRST_SLACK = 2.0
 LATER_SLACK = 32.0
 """How far under its target a level may be before a pass is repeated, on the first and later batches."""
 
+EASY_MISS = 0.5
+"""A batch whose targets all lack less probability than this is learnt, and its gradients are tiny."""
+
 SAFE_SQUARE_SPREAD = 2.0**12
 """Beyond this ratio between tokens' sums of squares, one scale cannot fit them all well inside fp16."""
 
@@ -68,6 +71,7 @@ class Engine:
         self._queue = native.GemmQueue()
         self._calibrated = False
         self._passes = 0
+        self._worst_miss = 1.0
         self._build()
 
     @property
@@ -96,9 +100,11 @@ class Engine:
         self._passes += 1
         self.gains.follow()
         trusted = not (self.scales.overflowed or self.device_scales.overflowed)
+        # Scales that followed easy batches all the way up would lose each rare hard one to an overflow.
+        is_easy = self._worst_miss < EASY_MISS
         for levels in (self.scales, self.device_scales):
             if trusted:
-                levels.follow()
+                levels.follow(counts=not is_easy)
             else:
                 levels.back_off()
         return loss, trusted
@@ -228,8 +234,9 @@ class Engine:
             if d_table is not None:
                 self._classifier.complete(d_table)
         with self.counters.timed("reduce"):  # this waits behind the sums that backward began
-            for levels in (self.scales, self.device_scales):
-                levels.peaks[:] = _agree(self._ranks, levels.peaks)
+            miss = max(lane.head.worst_miss for lane in self._lanes)
+            *self.scales.peaks, self._worst_miss = _agree(self._ranks, [*self.scales.peaks, miss])
+            self.device_scales.peaks[:] = _agree(self._ranks, self.device_scales.peaks)
         return self._loss_sum()
 
 

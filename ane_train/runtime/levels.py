@@ -52,9 +52,12 @@ class Levels:
         """After an overflow. Sites further on saw garbage, so their peaks say nothing, and all drop alike."""
         self._restart([max(value / 4, self.least) for value in self.values])
 
-    def follow(self) -> None:
-        """After a good pass: drop at once when near the alarm, and rise only after a quiet window."""
-        self._passes += 1
+    def follow(self, counts: bool = True) -> None:
+        """After a good pass: drop at once when near the alarm, and rise only after a quiet window.
+
+        A pass that says nothing of how large values can be is not one that `counts` towards the window.
+        """
+        self._passes += counts
         quiet = self._passes >= WINDOW
         for site, (value, peak) in enumerate(zip(self.values, self.peaks, strict=True)):
             self._recent[site] = recent = max(self._recent[site], peak / value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 from collections import deque
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from ane_train.formats import durable
 from ane_train.training.callbacks import Record
+
+log = logging.getLogger("ane_train")
 
 MAX_LINE_BYTES = 2**16
 
@@ -74,9 +77,12 @@ class MetricsLog:
     def __init__(self, path: Path, last_step: int) -> None:
         self._path = path
         with durable.writing(path):
-            kept = deque((end for record, end in scan_metrics(path) if record["step"] <= last_step), maxlen=1)
+            records = ((record["step"], end) for record, end in scan_metrics(path))
+            kept = deque(((step, end) for step, end in records if step <= last_step), maxlen=1)
+            kept_step, self._size = kept[0] if kept else (0, 0)
+            if kept_step < last_step and path.exists():
+                log.warning(f"{path} has no readable line for steps {kept_step + 1} to {last_step}")
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-            self._size = kept[0] if kept else 0
             os.ftruncate(self._descriptor, self._size)
 
     def append(self, record: Record) -> None:

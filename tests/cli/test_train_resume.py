@@ -160,3 +160,12 @@ def test_a_device_fault_saves_the_last_update_and_stops(shop, refusal, monkeypat
     assert "went away" in message and "saved at step 6" in message
     assert runs.saved_steps(shop.root / "run") == [6]
     runs.assert_same_training(shop.resume("run"), unbroken)
+
+
+def test_lines_that_the_metrics_have_lost_are_named(shop, capsys):
+    run = shop.train("run", steps=4)
+    shop.resume("run", steps=5)
+    assert "no readable line" not in capsys.readouterr().err
+    (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text()[:-9])
+    shop.resume("run", steps=6)
+    assert "no readable line for steps 5 to 5" in capsys.readouterr().err

@@ -400,3 +400,12 @@ def test_the_adapter_keyword_starts_from_that_adapter(folder, tmp_path):
 def test_no_keyword_is_ignored_or_crashes(keywords, message, folder):
     with pytest.raises(ane_train.Error, match=message):
         trainer_for(folder, **keywords)
+
+
+@pytest.mark.parametrize("options", [{}, {"chip": "m1", "dw_share": 1, "classifier_share": 1}])
+def test_a_rare_hard_batch_among_learnt_ones_is_not_skipped(options, folder):
+    trainer = trainer_for(folder, seq_len=8, lr=5e-3, steps=2000, **options)
+    easy, hard = (tokens[:, :9] for tokens in BATCHES[:2])
+    losses = [trainer.step(easy) for _ in range(200)]
+    assert losses[-1] < 0.01 and trainer.step(hard) > 3
+    assert trainer.skipped_updates == 0
