@@ -1,7 +1,7 @@
 """Train and fine-tune Llama- and Qwen-style transformers on the Apple Neural Engine."""
 
 from ane_train.device import compile
-from ane_train.errors import Error
+from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.formats import load
 from ane_train.inference import Generator, generate
 from ane_train.mil import Graph, Source, build, check_source
@@ -10,6 +10,8 @@ from ane_train.training import Callback, Trainer
 
 __all__ = [
     "Callback",
+    "CompileBudgetError",
+    "DeviceError",
     "Error",
     "Generator",
     "Graph",
