@@ -8,7 +8,7 @@ from ane_train import native
 from ane_train.engine.classifier_share import DeviceShare, ShareLane
 from ane_train.errors import Error
 from ane_train.kernels import Recipe
-from ane_train.kernels.offload import classifier_tokens
+from ane_train.kernels.offload import classifier_tokens, logit_buffers
 from ane_train.model.config import CLASSIFIER, EMBEDDING
 from ane_train.runtime import Levels, Pipeline, Turns
 
@@ -95,9 +95,9 @@ class Head:
         self._columns = np.arange(self._chunk)
         self._on_device = ShareLane(classifier.share)
         self._host_rows = slice(classifier.share.rows, classifier.rows)
-        # The queue reads one chunk's gradient while the next chunk's logits are made.
-        buffers = 2 if recipe.trains_base and recipe.tokens > self._chunk else 1
-        self._logits = [np.zeros((classifier.rows, self._chunk), np.float32) for _ in range(buffers)]
+        self._logits = [
+            np.zeros((classifier.rows, self._chunk), np.float32) for _ in range(logit_buffers(recipe))
+        ]
 
     def forward(self) -> Turns:
         self.loss = 0.0

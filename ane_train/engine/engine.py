@@ -99,7 +99,7 @@ class Engine:
         loss = self._run_both(batch, self._passes % WINDOW == WINDOW - 1, layer_done)
         self._passes += 1
         self.gains.follow()
-        trusted = not (self.scales.overflowed or self.device_scales.overflowed)
+        trusted = not self._gradients_overflowed
         # Scales that followed easy batches all the way up would lose each rare hard one to an overflow.
         is_easy = self._worst_miss < EASY_MISS
         for levels in (self.scales, self.device_scales):
@@ -112,10 +112,10 @@ class Engine:
     def calibrate(self, batch: CheckedBatch) -> float:
         """Like `backward` on zeroed gradients, but repeats the batch until the loss scales suit it."""
         assert self._gradients is not None
-        slack = LATER_SLACK if self._calibrated else FIRST_SLACK
+        slack = self._slack
         for tries_left in reversed(range(MOST_TRIES)):
             loss = self._run_both(batch, not self._calibrated, None)
-            overflowed = self.scales.overflowed or self.device_scales.overflowed
+            overflowed = self._gradients_overflowed
             moved = tries_left and any([self.scales.centre(slack), self.device_scales.centre(slack)])
             if not moved and not overflowed:
                 self._calibrated = True
@@ -145,6 +145,14 @@ class Engine:
         self._queue.wait_all()
         self.pipeline.programs.close()
         self._classifier.close()
+
+    @property
+    def _gradients_overflowed(self) -> bool:
+        return self.scales.overflowed or self.device_scales.overflowed
+
+    @property
+    def _slack(self) -> float:
+        return LATER_SLACK if self._calibrated else FIRST_SLACK
 
     def _levels(self) -> dict[str, Levels]:
         return {"gains": self.gains, "loss_scales": self.scales, "dw_scales": self.device_scales}
@@ -206,7 +214,7 @@ class Engine:
                     "this model's activations span too wide a range for fp16; RMSNorm stays on the host"
                 )
                 self._move_norms_to_host()
-            elif not (tries_left and self.gains.centre(LATER_SLACK if self._calibrated else FIRST_SLACK)):
+            elif not (tries_left and self.gains.centre(self._slack)):
                 if not overflowed:
                     return
                 break

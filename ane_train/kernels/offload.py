@@ -37,6 +37,11 @@ def classifier_tokens(recipe: Recipe) -> int:
     return min(recipe.tokens, max(256, aligned(LOGITS_HELD // recipe.config.vocab_size)))
 
 
+def logit_buffers(recipe: Recipe) -> int:
+    """Two if the sgemm queue reads one chunk's gradient while the next chunk's logits are made."""
+    return 2 if recipe.trains_base and recipe.tokens > classifier_tokens(recipe) else 1
+
+
 def classifier_chunks(recipe: Recipe, vocabulary: int) -> list[slice]:
     """The leading rows of the vocabulary that the device takes, in nearly equal chunks."""
     rows = round(vocabulary * recipe.classifier_share)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ane_train.errors import Error
 from ane_train.kernels import BLOCKS, Plan, Recipe
-from ane_train.kernels.offload import classifier_tokens
+from ane_train.kernels.offload import classifier_tokens, logit_buffers
 from ane_train.model import ModelConfig
 from ane_train.planning.choices import make_recipe, with_defaults
 from ane_train.planning.options import Options
@@ -62,8 +62,9 @@ def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
 def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     """Frozen weights are counted in fp32; a model stored in 16 bits takes less."""
     recipe = make_recipe(config, options)
-    if _scratch(recipe) > available_memory():  # Even planning would not fit: it builds the causal mask.
-        return MemoryEstimate({"device": _scratch(recipe)}, available_memory())
+    scratch, available = _scratch(recipe), available_memory()
+    if scratch > available:  # Even planning would not fit: it builds the causal mask.
+        return MemoryEstimate({"device": scratch}, available)
     plan = Plan(recipe)
     layers, tokens = config.num_hidden_layers, recipe.tokens
     weights, adapter = config.parameter_count(), recipe.adapter_size
@@ -80,11 +81,11 @@ def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
             "optimizer": 12 * (adapter or weights),
             "device": workspace_bytes(plan.kernels.values(), plan.taps, layers, recipe.lanes)
             + baked
-            + _scratch(recipe),
+            + scratch,
             "activations": 4 * recipe.lanes * (host_rows * tokens + _logits(recipe)),
             "Python": INTERPRETER,
         },
-        available_memory(),
+        available,
     )
 
 
@@ -110,5 +111,4 @@ def _scratch(recipe: Recipe) -> int:
 
 
 def _logits(recipe: Recipe) -> int:
-    chunk = classifier_tokens(recipe)
-    return recipe.config.vocab_size * chunk * (2 if recipe.trains_base and recipe.tokens > chunk else 1)
+    return recipe.config.vocab_size * classifier_tokens(recipe) * logit_buffers(recipe)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ane_train import native
+from ane_train import mil, native
 from ane_train.kernels import BLOCKS, Block, Kernel, Recipe, parameter_name
 from ane_train.kernels.attention import VALUE_BOOST
 from ane_train.model.config import EMBEDDING, FINAL_NORM
@@ -18,7 +18,7 @@ from ane_train.runtime.region import LevelInput, Region
 from ane_train.runtime.schedule import Schedule, Turns, take_turns
 
 LARGEST_SQUARE_SUM = 2.0**14
-MATMUL_LIMIT = 2.0**15
+MATMUL_LIMIT = min(chip.matmul_limit for chip in mil.CHIPS.values())
 TAP_LIMITS = dict.fromkeys(("q", "k", "gate", "up"), MATMUL_LIMIT) | {
     "v": MATMUL_LIMIT / VALUE_BOOST,
     "hidden": math.inf,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ane_train import mil
 from ane_train.errors import Error
 from ane_train.kernels import parameter_name
 from ane_train.model import Model
@@ -13,7 +14,7 @@ from ane_train.runtime.region import Region
 from ane_train.runtime.schedule import Counters
 from ane_train.runtime.workspace import Workspace
 
-LARGEST_WEIGHT = 4094.0
+LARGEST_WEIGHT = min(chip.slice_clip for chip in mil.CHIPS.values() if chip.slice_clip)
 """M1 to M3 turn anything larger into inf when it is sliced out of a packed input."""
 
 

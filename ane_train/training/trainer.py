@@ -89,8 +89,7 @@ class Trainer:
         options = choose(model, self.options, self.device, ranks=self.ranks, vocabulary=rows)
         self.resolved_options = options
         if options.lora_rank and model.adapter is None:
-            alpha = options.lora_alpha or 2 * options.lora_rank
-            model.add_adapter(options.lora_rank, alpha, options.lora_targets, options.seed)
+            model.add_adapter(options.lora_rank, options.lora_alpha, options.lora_targets, options.seed)
         self._adapter = model.adapter
         self._parameters = model.trainable()
         self._optimizer = AdamW(self._parameters, options)
@@ -115,8 +114,7 @@ class Trainer:
     @property
     def pipeline(self) -> Pipeline:
         """The model as it is staged on the device."""
-        if self._closed:
-            raise Error("this trainer is closed; make a new one")
+        self._require_open()
         return self._engine.pipeline
 
     @property
@@ -255,9 +253,12 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, tokens: ArrayLike, mask: ArrayLike | None, may_be_smaller: bool = False) -> CheckedBatch:
+    def _require_open(self) -> None:
         if self._closed:
             raise Error("this trainer is closed; make a new one")
+
+    def _check(self, tokens: ArrayLike, mask: ArrayLike | None, may_be_smaller: bool = False) -> CheckedBatch:
+        self._require_open()
         if self.model.adapter is not self._adapter:
             raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
         self._adopt_replaced_arrays()
