@@ -1,7 +1,5 @@
 import itertools
 import json
-import os
-import pty
 import re
 import signal
 
@@ -29,25 +27,6 @@ def snapshot(run, capsys):
 
 def rewrite(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def on_a_terminal(flags, when_shown=None, **env):
-    """The exit code and all output. `when_shown(process)` is called once a chart is on the screen."""
-    screen, terminal = pty.openpty()
-    env = {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"} | env
-    process = runs.spawn(flags, stdout=terminal, stderr=terminal, env=env)
-    os.close(terminal)
-    shown = b""
-    with os.fdopen(screen, "rb", buffering=0) as stream:
-        try:
-            while chunk := stream.read(4096):
-                shown += chunk
-                if when_shown and b"time by phase" in shown:
-                    when_shown(process)
-                    when_shown = None
-        except OSError:  # how Linux says that the other end has closed
-            pass
-    return runs.finish(process)[0], shown.decode()
 
 
 def test_without_a_terminal_all_is_plain_lines_and_the_run_leaves_a_picture(shop, capsys):
@@ -97,9 +76,9 @@ def test_the_view_fits_any_size_and_obeys_no_text(shop, capsys):
         assert len(lines) == height and max(line.cell_len for line in lines) <= width
     text = "\n".join(line.plain for line in view(state, 80, 24, footer="hint"))
     assert all(label in text for label in LABELS) and text.endswith("hint")
-    for shown in (text, snapshot(run, capsys), on_a_terminal(["dashboard", run])[1]):
+    for shown in (text, snapshot(run, capsys), runs.on_a_terminal(["dashboard", run])[1]):
         assert shown.count(SPELLED) >= 3 and not re.search("[\x07\x9b\u202e]|\x1b]", shown)
-    code, shown = on_a_terminal(["dashboard", run], PYTHONIOENCODING="ascii")
+    code, shown = runs.on_a_terminal(["dashboard", run], PYTHONIOENCODING="ascii")
     assert code == 0 and shown.isascii() and "time by phase" in shown
 
 
@@ -114,7 +93,7 @@ def test_a_run_is_followed_from_another_terminal_until_it_is_killed(shop, capsys
     try:
         runs.wait_until(lambda: runs.lines_written(run) >= 2, trainer)
         assert re.search("running: step .* left", snapshot(run, capsys))
-        code, shown = on_a_terminal(["dashboard", run], lambda _: trainer.kill())
+        code, shown = runs.on_a_terminal(["dashboard", run], lambda _: trainer.kill())
     finally:
         trainer.kill()
         runs.finish(trainer)
@@ -125,7 +104,7 @@ def test_a_run_is_followed_from_another_terminal_until_it_is_killed(shop, capsys
 
 def test_ctrl_c_gives_the_terminal_back_and_shows_the_report(shop):
     flags = shop.flags("run", steps=10**6, dashboard=True)
-    code, shown = on_a_terminal(flags, lambda process: process.send_signal(signal.SIGINT))
+    code, shown = runs.on_a_terminal(flags, lambda process: process.send_signal(signal.SIGINT))
     live, _, after = shown.partition("\x1b[?1049l")
     assert code == 130 and all(label in live for label in LABELS) and "interrupted at step" in after
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l"), "the cursor is shown again"

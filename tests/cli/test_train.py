@@ -1,7 +1,5 @@
 import json
 import math
-import os
-import pty
 import re
 
 import pytest
@@ -141,19 +139,8 @@ def test_names_cannot_inject_escapes(shop, capsys, refusal):
 
 
 def test_a_terminal_gets_a_bar_and_no_markup_is_obeyed(shop):
-    screen, terminal = pty.openpty()
-    flags = shop.flags("[red]:smile:[bold]run", eval_every=5)
-    process = runs.spawn(flags, stdout=terminal, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "80"})
-    os.close(terminal)
-    shown = b""
-    with os.fdopen(screen, "rb", buffering=0) as stream:
-        try:
-            while chunk := stream.read(4096):
-                shown += chunk
-        except OSError:  # how Linux says that the other end has closed
-            pass
-    assert runs.finish(process)[0] == 0
-    text = shown.decode()
+    code, text = runs.on_a_terminal(shop.flags("[red]:smile:[bold]run", eval_every=5))
+    assert code == 0
     assert "━" in text and "10/10" in text and "step 10/10" not in text
     assert "[red]:smile:[bold]run" in text and "after step 5" in text
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l"), "the cursor is shown again"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import random
 import subprocess
 import sys
@@ -141,3 +142,22 @@ def flip_a_bit(path, offset=-5):
     contents = bytearray(path.read_bytes())
     contents[offset] ^= 1
     path.write_bytes(contents)
+
+
+def on_a_terminal(flags, when_shown=None, **env):
+    """The exit code and all output. `when_shown(process)` is called once a chart is on the screen."""
+    screen, terminal = pty.openpty()
+    env = {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"} | env
+    process = spawn(flags, stdout=terminal, stderr=terminal, env=env)
+    os.close(terminal)
+    shown = b""
+    with os.fdopen(screen, "rb", buffering=0) as stream:
+        try:
+            while chunk := stream.read(4096):
+                shown += chunk
+                if when_shown and b"time by phase" in shown:
+                    when_shown(process)
+                    when_shown = None
+        except OSError:  # how Linux says that the other end has closed
+            pass
+    return finish(process)[0], shown.decode()
