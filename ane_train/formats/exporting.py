@@ -6,7 +6,15 @@ import os
 from pathlib import Path
 
 from ane_train.errors import Error
-from ane_train.formats import huggingface, huggingface_tokenizer, llama2c, llama2c_tokenizer, mlx, peft
+from ane_train.formats import (
+    huggingface,
+    huggingface_tokenizer,
+    huggingface_writer,
+    llama2c,
+    llama2c_tokenizer,
+    mlx,
+    peft,
+)
 from ane_train.formats.destination import earlier_files, staged
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.model import Model, ModelConfig
@@ -55,7 +63,7 @@ def export(model: Model, folder: str | os.PathLike[str], format: str = "hf") -> 
         model = dataclasses.replace(model, origin=None)
     with staged(target, _ENTRIES[format], _MODEL_FILES) as staging:
         if format == "hf":
-            huggingface.write_model(model, staging)
+            huggingface_writer.write_model(model, staging)
         elif model.adapter and format in _ADAPTER_WRITERS:
             base = model.origin or _bundle_base(model, staging, target)
             _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging)
@@ -67,7 +75,7 @@ def export(model: Model, folder: str | os.PathLike[str], format: str = "hf") -> 
 def _bundle_base(model: Model, staging: Path, target: Path) -> str:
     """An adapter is useless without its base, so a base that no transformers folder holds goes with it."""
     (staging / peft.BUNDLED_BASE).mkdir()
-    huggingface.write_model(dataclasses.replace(model, adapter=None), staging / peft.BUNDLED_BASE)
+    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), staging / peft.BUNDLED_BASE)
     base = target / peft.BUNDLED_BASE
     logging.getLogger("ane_train").info("The adapter's base model is written to %s", base)
     return str(base)

@@ -1,4 +1,4 @@
-"""Model folders as transformers saves them: config.json and safetensors, whole or in shards."""
+"""Reads model folders as transformers saves them: config.json and safetensors, whole or in shards."""
 
 from pathlib import Path
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from ane_train.errors import Error
 from ane_train.formats import huggingface_tokenizer, tensor_file
-from ane_train.formats.files import json_bytes, read_object, reading
+from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
-from ane_train.formats.huggingface_config import config_settings, model_type_of, parse_config
+from ane_train.formats.huggingface_config import parse_config
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING, Shapes
 from ane_train.model.parameters import check_shapes
@@ -88,12 +88,3 @@ def _weight_files(folder: Folder) -> list[str]:
         if file.endswith(PICKLE_SUFFIXES) or (file.startswith("pytorch_model") and file.endswith(".bin")):
             raise Error(f"{folder.name}: the only weights are in {file}, and {PICKLE_ADVICE}")
     raise Error(f"{folder.name}: has neither {WEIGHTS} nor {INDEX}")
-
-
-def write_model(model: Model, folder: Path) -> None:
-    token_ids = huggingface_tokenizer.special_token_ids(model.tokenizer_files)
-    (folder / CONFIG).write_bytes(json_bytes(config_settings(model.config) | token_ids))
-    huggingface_tokenizer.write_files(model.tokenizer_files, folder)
-    if model_type_of(model.config) == "qwen2":
-        huggingface_tokenizer.warn_unless_qwen2(model.tokenizer_files)
-    tensor_file.write_tensors(folder / WEIGHTS, model.config.parameter_shapes(), model.plain_weight)
