@@ -44,10 +44,18 @@ def rmsnorm_backward(
 ) -> None:
     """Adds to dx and dgain."""
 
-def silu_backward(
-    dh: np.ndarray, gate: np.ndarray, up: np.ndarray, dgate: np.ndarray, dup: np.ndarray
+def glu_backward(
+    dh: np.ndarray,
+    gate: np.ndarray,
+    up: np.ndarray,
+    dgate: np.ndarray,
+    dup: np.ndarray,
+    activation: str = "silu",
 ) -> float:
-    """Writes the gradients of h = silu(gate) * up, all in float16, and returns their peak."""
+    """Writes the gradients of h = activation(gate) * up, all in float16, and returns their peak.
+
+    The activation is "silu" or "gelu_tanh", the tanh form of GELU.
+    """
 
 def cross_entropy(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray, gradient: bool) -> float:
     """The weighted sum of the losses of logits [vocabulary, tokens], for int32 targets.

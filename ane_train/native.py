@@ -16,10 +16,10 @@ from ane_train._native import (
     embed,
     embed_backward,
     gemm,
+    glu_backward,
     peak,
     rmsnorm_backward,
     rmsnorm_forward,
-    silu_backward,
     stage,
     sum_squares,
     thread_count,
@@ -37,6 +37,7 @@ __all__ = [
     "embed",
     "embed_backward",
     "gemm",
+    "glu_backward",
     "peak",
     "rmsnorm_backward",
     "rmsnorm_forward",
@@ -46,6 +47,8 @@ __all__ = [
     "thread_count",
     "unstage",
 ]
+
+silu_backward = glu_backward
 
 
 def _find_openblas() -> str:

@@ -109,6 +109,12 @@ float rmsnorm_into(Array x, Array gain, double eps, Array inv_rms, Array out) {
               span<float>(inv_rms, "inv_rms"), matrix<Out>(out, "out"));
 }
 
+Activation activation_named(const std::string& name) {
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  refuse("activation", " must be silu or gelu_tanh, not " + name);
+}
+
 Gemm gemm_of(Array a, Array b, Array c, bool transpose_a, bool transpose_b, float alpha, float beta) {
   return describe_gemm(matrix<const float>(a, "a"), matrix<const float>(b, "b"), matrix<float>(c, "c"),
                        transpose_a, transpose_b, alpha, beta);
@@ -192,12 +198,13 @@ void bind_layers(py::module_& module) {
       },
       "dy"_a, "x"_a, "gain"_a, "inv_rms"_a, "dx"_a, "dgain"_a = py::none());
   module.def(
-      "silu_backward",
-      [](Array dh, Array gate, Array up, Array dgate, Array dup) {
-        return call(silu_backward, matrix<const Half>(dh, "dh"), matrix<const Half>(gate, "gate"),
-                    matrix<const Half>(up, "up"), matrix<Half>(dgate, "dgate"), matrix<Half>(dup, "dup"));
+      "glu_backward",
+      [](Array dh, Array gate, Array up, Array dgate, Array dup, const std::string& activation) {
+        return call(glu_backward, matrix<const Half>(dh, "dh"), matrix<const Half>(gate, "gate"),
+                    matrix<const Half>(up, "up"), matrix<Half>(dgate, "dgate"), matrix<Half>(dup, "dup"),
+                    activation_named(activation));
       },
-      "dh"_a, "gate"_a, "up"_a, "dgate"_a, "dup"_a);
+      "dh"_a, "gate"_a, "up"_a, "dgate"_a, "dup"_a, "activation"_a = "silu");
   module.def(
       "cross_entropy",
       [](Array logits, Array targets, Array weights, bool gradient) {

@@ -10,6 +10,9 @@ struct AdamFactors {
   float grad_scale, decay, first_rate, beta2, second_rate, step_size, inverse_root_correction, eps;
 };
 
+// Each is x * sigmoid(z): z is x for SiLU, and a cubic in x for the tanh form of GELU.
+enum class Activation { kSilu, kGeluTanh };
+
 // A loop that returns Half returns the bits of the largest fp16 magnitude that it saw; NaN counts as largest.
 struct Loops {
   const char* instruction_set;
@@ -17,7 +20,8 @@ struct Loops {
   Half (*stage_transposed)(In<float> source, Matrix<Half> destination, float scale);
   Half (*unstage)(In<Half> source, Matrix<float> destination, float scale, In<float> base);
   Half (*copy_half)(In<Half> source, Matrix<Half> optional_destination);
-  Half (*silu_backward)(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup);
+  Half (*glu_backward)(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
+                       Activation activation);
   // sums[t] = the sum over c of a[c][t] * b[c][t] * row_factors[c]
   void (*column_dots)(In<float> a, In<float> b, const float* optional_row_factors, float* sums);
   void (*normalize)(In<float> x, const float* gain, const float* inv_rms, Matrix<float> out);

@@ -98,21 +98,35 @@ Half copy_half_loop(In<Half> source, Matrix<Half> destination) {
   return peak.bits();
 }
 
-Half silu_backward_loop(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
+template <Activation activation>
+Half glu_backward_of(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
   Peak peak;
   for (std::size_t row = 0; row < dh.rows; ++row) {
     for_lanes(
         dh.columns, ANE_TRAIN_LANES(at) {
           const Floats d = widen(at.load(dh[row])), g = widen(at.load(gate[row])),
                        u = widen(at.load(up[row]));
-          const Floats decay = exp_nonpositive(Floats(Words(g) | 0x80000000u));
+          Floats z = g, g_times_slope = g;  // The slope is dz/dg.
+          if constexpr (activation == Activation::kGeluTanh) {
+            constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 sqrt(2 / pi)
+            z = g * (kLinear + kCubic * g * g);
+            g_times_slope = g * (kLinear + 3 * kCubic * g * g);
+          }
+          const Floats decay = exp_nonpositive(Floats(Words(z) | 0x80000000u));
           const Floats larger = 1.f / (1.f + decay), smaller = decay * larger;
           const Floats sigmoid = g < 0.f ? smaller : larger;
-          at.store(dgate[row], peak.see(narrow(d * u * (sigmoid + g * smaller * larger))));
+          at.store(dgate[row], peak.see(narrow(d * u * (sigmoid + g_times_slope * smaller * larger))));
           at.store(dup[row], peak.see(narrow(d * g * sigmoid)));
         });
   }
   return peak.bits();
+}
+
+Half glu_backward_loop(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
+                       Activation activation) {
+  const auto loop = activation == Activation::kSilu ? glu_backward_of<Activation::kSilu>
+                                                    : glu_backward_of<Activation::kGeluTanh>;
+  return loop(dh, gate, up, dgate, dup);
 }
 
 void column_dots_loop(In<float> a, In<float> b, const float* row_factors, float* sums) {
@@ -236,7 +250,7 @@ void adamw_loop(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix
 constexpr Loops kLoops{
     kInstructionSet,        stage_loop,
     stage_transposed_loop,  unstage_loop,
-    copy_half_loop,         silu_backward_loop,
+    copy_half_loop,         glu_backward_loop,
     column_dots_loop,       normalize_loop,
     normalize_to_half_loop, normalize_backward_loop,
     exp_sums_loop,          scaled_exp_loop,

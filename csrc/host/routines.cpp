@@ -178,13 +178,15 @@ float peak(In<Half> src) {
   return Grid::elementwise(src).peak([&](const Block& at) { return loops().copy_half(src[at], {}); });
 }
 
-float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup) {
-  require_like("silu_backward: gate", gate, dh);
-  require_like("silu_backward: up", up, dh);
-  require_like("silu_backward: dgate", dgate, dh);
-  require_like("silu_backward: dup", dup, dh);
-  return Grid::elementwise(dh).peak(
-      [&](const Block& at) { return loops().silu_backward(dh[at], gate[at], up[at], dgate[at], dup[at]); });
+float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
+                   Activation activation) {
+  require_like("glu_backward: gate", gate, dh);
+  require_like("glu_backward: up", up, dh);
+  require_like("glu_backward: dgate", dgate, dh);
+  require_like("glu_backward: dup", dup, dh);
+  return Grid::elementwise(dh).peak([&](const Block& at) {
+    return loops().glu_backward(dh[at], gate[at], up[at], dgate[at], dup[at], activation);
+  });
 }
 
 float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,

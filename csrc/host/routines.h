@@ -6,6 +6,7 @@
 
 #include "host/blas.h"
 #include "host/fp16.h"
+#include "host/loops.h"
 #include "host/matrix.h"
 
 namespace ane_train {
@@ -14,7 +15,8 @@ float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose);
 float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> optional_base);
 float copy_half(In<Half> src, Matrix<Half> dst);
 float peak(In<Half> src);
-float silu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup);
+float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
+                   Activation activation);
 
 float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
                       Matrix<float> out);

@@ -35,7 +35,7 @@ def good_call(name):
         "copy_half": (dict(src=h(), dst=h()), "dst"),
         "rmsnorm_forward": (dict(norm, eps=1e-5, out=h()), "inv_rms out"),
         "rmsnorm_backward": (dict(norm, dy=f(), dx=f(), dgain=floats(4)), "dx dgain"),
-        "silu_backward": (dict(dh=h(), gate=h(), up=h(), dgate=h(), dup=h()), "dgate dup"),
+        "glu_backward": (dict(dh=h(), gate=h(), up=h(), dgate=h(), dup=h()), "dgate dup"),
         "cross_entropy": (dict(logits=f(), targets=ids(6), weights=floats(6), gradient=True), "logits"),
         "embed": (dict(table=floats(5, 4), tokens=ids(6), out=f()), "out"),
         "embed_backward": (dict(dx=f(), tokens=ids(6), dtable=floats(5, 4)), "dtable"),
@@ -46,7 +46,7 @@ def good_call(name):
     return submit if name == "submit" else getattr(native, name), arguments, written.split()
 
 
-ROUTINES = ["stage", "unstage", "copy_half", "rmsnorm_forward", "rmsnorm_backward", "silu_backward"]
+ROUTINES = ["stage", "unstage", "copy_half", "rmsnorm_forward", "rmsnorm_backward", "glu_backward"]
 ROUTINES += ["cross_entropy", "embed", "embed_backward", "adamw", "gemm", "submit"]
 
 
@@ -93,6 +93,7 @@ def test_a_bad_array_is_refused(name):
     [
         ("stage", {"transpose": True}, r"dst must have shape \(6, 4\), not \(4, 6\)"),
         ("rmsnorm_forward", {"eps": -1.0}, "eps"),
+        ("glu_backward", {"activation": "relu"}, "silu or gelu_tanh, not relu"),
         ("cross_entropy", {"targets": np.int32([0, 0, 0, 0, 0, 4])}, r"targets\[5\] is 4, .* of 4"),
         ("cross_entropy", {"targets": -ids(6)}, r"targets\[0\] is -1"),
         ("embed", {"tokens": np.int32([0, 0, 5, 0, 0, 0])}, r"tokens\[2\] is 5"),

@@ -37,21 +37,23 @@ def test_rmsnorm_follows_the_reference(shape):
 
 
 @pytest.mark.parametrize("shape", FILLED_SHAPES)
-def test_silu_backward_follows_the_reference(shape):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_glu_backward_follows_the_reference(shape, activation):
     rng = np.random.default_rng(1)
     dh, gate, up, dgate, dup = (random_window(rng, shape, np.float16, 3) for _ in range(5))
-    expected_dgate, expected_dup = reference.silu_backward(dh, gate, up)
-    assert native.silu_backward(dh, gate, up, dgate, dup) == magnitude(dgate, dup)
-    # The slope crosses zero at a gate of -1.28, where only an absolute bound means anything.
+    expected_dgate, expected_dup = reference.glu_backward(dh, gate, up, activation)
+    assert native.glu_backward(dh, gate, up, dgate, dup, activation) == magnitude(dgate, dup)
+    # The slope crosses zero at a gate near -1, where only an absolute bound means anything.
     assert_allclose(dgate.astype(np.float64), expected_dgate, rtol=HALF_ROUNDING["rtol"], atol=1e-5)
     assert_allclose(dup.astype(np.float64), expected_dup, **HALF_ROUNDING)
     assert_fence_intact(dgate, dup)
 
 
-def test_silu_backward_saturates_and_works_in_place():
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_glu_backward_saturates_and_works_in_place(activation):
     gate = np.array([[-65504, -100, 0, 100, 65504]], np.float16)
     dh, up = np.full_like(gate, 0.5), np.full_like(gate, 3)
-    assert native.silu_backward(dh, gate, up, gate, up) == 32752
+    assert native.glu_backward(dh, gate, up, gate, up, activation) == 32752
     assert_array_equal(gate, [[0, 0, 0.75, 1.5, 1.5]])
     assert_array_equal(up, [[0, 0, 0, 50, 32752]])
 

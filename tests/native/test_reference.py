@@ -30,10 +30,13 @@ def test_rmsnorm(matrices):
     assert_same(reference.rmsnorm(x, gains[:, 0], 0.01, dy), [y, torch_x.grad, torch_gain.grad])
 
 
-def test_silu_backward(matrices):
+@pytest.mark.parametrize(
+    ("name", "activation"), [("silu", functional.silu), ("gelu_tanh", torch.nn.GELU("tanh"))]
+)
+def test_glu_backward(matrices, name, activation):
     dh, gate, up = map(leaf, matrices)
-    (functional.silu(gate) * up).backward(dh)
-    assert_same(reference.silu_backward(*matrices), [gate.grad, up.grad])
+    (activation(gate) * up).backward(dh)
+    assert_same(reference.glu_backward(*matrices, name), [gate.grad, up.grad])
 
 
 def test_cross_entropy(matrices):

@@ -15,10 +15,14 @@ def rmsnorm(x, gain, eps, dy):
     return gain * x / rms, dx, np.sum(dy * x / rms, axis=1)
 
 
-def silu_backward(dh, gate, up):
+def glu_backward(dh, gate, up, activation):
     dh, gate, up = doubles(dh, gate, up)
-    sigmoid = 1 / (1 + np.exp(-gate))
-    return dh * up * sigmoid * (1 + gate * (1 - sigmoid)), dh * gate * sigmoid
+    linear, cubic = {"silu": (1, 0), "gelu_tanh": (np.sqrt(8 / np.pi), np.sqrt(8 / np.pi) * 0.044715)}[
+        activation
+    ]
+    sigmoid = np.exp(-np.logaddexp(0, -(linear * gate + cubic * gate**3)))
+    slope = linear + 3 * cubic * gate**2
+    return dh * up * sigmoid * (1 + gate * slope * (1 - sigmoid)), dh * gate * sigmoid
 
 
 def cross_entropy(logits, targets, weights):
