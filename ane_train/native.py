@@ -5,6 +5,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
+
 from ane_train import _native
 from ane_train._native import (
     INSTRUCTION_SET,
@@ -48,7 +50,11 @@ __all__ = [
     "unstage",
 ]
 
-silu_backward = glu_backward
+
+def silu_backward(
+    dh: np.ndarray, gate: np.ndarray, up: np.ndarray, dgate: np.ndarray, dup: np.ndarray
+) -> float:
+    return glu_backward(dh, gate, up, dgate, dup)
 
 
 def _find_openblas() -> str:
