@@ -9,10 +9,13 @@ from ane_train.mil.graph import Graph, Value
 from ane_train.mil.ir import BlobRef, Constant, Function, Module, Op, Quantized, Source, TensorType
 from ane_train.mil.merge import merge_blobs
 from ane_train.mil.parser import parse
+from ane_train.mil.rules import MOST_FUNCTIONS, MOST_PORTS
 
 __all__ = [
     "BLOB_PATH",
     "CHIPS",
+    "MOST_FUNCTIONS",
+    "MOST_PORTS",
     "BlobRef",
     "Chip",
     "Constant",

@@ -20,6 +20,10 @@ _CHUNK_HEADER = struct.Struct("<IIQQ40x")
 _TYPE_CODES = {"fp16": 1, "fp32": 2, "uint8": 3, "int8": 4, "bf16": 5, "int16": 6, "uint16": 7, "int32": 14}
 
 
+class MislabelledChunkError(Error):
+    """The payload is in its place, but its header states another type or length than the text."""
+
+
 class BlobWriter:
     """Collects arrays without copying them, and joins them once. Equal arrays share a chunk."""
 
@@ -68,7 +72,7 @@ def read_chunk(blobs: Mapping[str, bytes], reference: BlobRef, expected: TensorT
     try:
         start = _payload_start(blob, reference.offset, expected)
     except Error as problem:
-        raise Error(f"{reference.path}, offset {reference.offset}: {problem}") from None
+        raise type(problem)(f"{reference.path}, offset {reference.offset}: {problem}") from None
     return np.frombuffer(blob, expected.numpy_dtype, expected.size, start).reshape(expected.shape)
 
 
@@ -82,15 +86,15 @@ def _payload_start(blob: bytes, offset: int, expected: TensorType) -> int:
     sentinel, code, length, start = _CHUNK_HEADER.unpack_from(blob, offset)
     if sentinel != _SENTINEL:
         raise Error("no chunk header is there (the offset must be the header's, not the payload's)")
-    if code != _TYPE_CODES.get(expected.dtype):
-        stored = next((name for name, known in _TYPE_CODES.items() if known == code), f"type {code}")
-        raise Error(f"the chunk holds {stored}, but the text declares {expected.dtype}")
-    if length != expected.nbytes or not length:
-        raise Error(f"the chunk holds {length} bytes, but {expected} takes {expected.nbytes}")
     if start < offset + _CHUNK_HEADER.size or start % _ALIGNMENT:
         raise Error(
             f"the payload's position is {start}, not a multiple of {_ALIGNMENT} past the chunk's header"
         )
+    if code != _TYPE_CODES.get(expected.dtype):
+        stored = next((name for name, known in _TYPE_CODES.items() if known == code), f"type {code}")
+        raise MislabelledChunkError(f"the chunk holds {stored}, but the text declares {expected.dtype}")
+    if length != expected.nbytes or not length:
+        raise MislabelledChunkError(f"the chunk holds {length} bytes, but {expected} takes {expected.nbytes}")
     if start + length > len(blob):
         raise Error(f"the payload ends at {start + length}, but the file at {len(blob)}")
     return start

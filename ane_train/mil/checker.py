@@ -52,7 +52,11 @@ def check(
         lines = [str(violation) for violation in refusals[:_SHOWN]]
         if len(refusals) > _SHOWN:
             lines.append(f"and {len(refusals) - _SHOWN} more")
-        raise Error("\n  ".join([f"{label} breaks the Neural Engine's rules for {chip.name}:", *lines]))
+        if all(RULES[violation.rule].package_limit for violation in refusals):
+            heading = f"{label} is beyond what ane_train supports, though the Neural Engine may run it:"
+        else:
+            heading = f"{label} breaks the Neural Engine's rules for {chip.name}:"
+        raise Error("\n  ".join([heading, *lines]))
     first_of_each_rule = {violation.rule: violation for violation in reversed(found)}
     for violation in reversed(first_of_each_rule.values()):
         _log.warning("%s: %s", label, violation)

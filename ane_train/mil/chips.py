@@ -40,6 +40,7 @@ class Chip:
     """Height and width: the last two axes of any tensor."""
     max_contraction: int
     max_conv_inputs: int
+    """On a plane of fewer than 8 rows. Taller planes take more."""
     slice_clip: float | None
     """A larger magnitude behind a nonzero last-axis slice offset becomes inf. None if slices are exact."""
     concatenates_offset_slices: bool
@@ -50,6 +51,12 @@ class Chip:
     """What a sum, or a partial sum, of `matmul_limit` or more becomes."""
     fp32_io: bool
     int8_activations: bool
+    refuses_plain_constant_matmul: bool = False
+    """Whether a matmul whose right operand is a constant needs `transpose_y`."""
+    refused_constant_matmuls: tuple[tuple[int, int], ...] = ()
+    """Rows and contraction at which a matmul with a constant right operand fails to compile."""
+    refused_convs: tuple[tuple[int, int, int], ...] = ()
+    """Input channels, output channels and width at which a conv fails to compile."""
     max_channels: int = 65536
     max_ops: int = 2208
     matmul_limit: float = 32768.0
@@ -63,6 +70,7 @@ _PROBES = "github.com/0xCopy/ANE, mlir/README.md"
 _MADERIX = "github.com/maderix/ANE"
 _JULIA = "github.com/pitsianis/AppleNeuralEngine.jl"
 _MINIMAX = "github.com/loading-awesome/MiniMax-H3-Swift, docs/ANE_DIFFERENTIAL_RESULTS.md"
+_ORACLES = "github.com/joshuaswarren/mil-hwx-compiler, research/oracle-envelope.md"
 _TUNED = "github.com/colonelpanichacks/neural-engine, benchmarks.md"
 
 _SOURCES = {
@@ -82,6 +90,9 @@ _SOURCES = {
     "speed.kernel_seconds": f"{_TUNED} (measured on M4 Pro; assumed for the others)",
     "speed.elementwise_bandwidth": f"{_GUIDE}, chapter 9 (10 to 24 GB/s; assumed for every chip)",
     "int8_activations": f"{_MADERIX}, ane_int8_bench.m; {_PROBES} (both on M3 and later only)",
+    "refuses_plain_constant_matmul": f"{_ORACLES} (compiled for M1 and M2 only)",
+    "refused_constant_matmuls": f"{_ORACLES} (compiled for M1 and M2 only)",
+    "refused_convs": f"{_PROBES} (measured on M3 Pro only)",
 }
 
 _M1 = Chip(
@@ -97,6 +108,8 @@ _M1 = Chip(
     matmul_overflow="inf",
     fp32_io=False,
     int8_activations=False,
+    refuses_plain_constant_matmul=True,
+    refused_constant_matmuls=((128, 8192),),
     sources={**_SOURCES, "speed": f"{_GUIDE}, chapter 9; {_FORGE}", "fp32_io": f"{_MADERIX}/pull/6"},
 )
 _M2 = replace(
@@ -120,6 +133,9 @@ _M3 = replace(
     min_product=2.0**-14,
     matmul_overflow="zero",
     int8_activations=True,
+    refuses_plain_constant_matmul=False,
+    refused_constant_matmuls=(),
+    refused_convs=((32000, 768, 64),),
     sources={
         **_SOURCES,
         "speed": f"{_MINIMAX}; {_MADERIX}; bandwidth of M3 Max quoted from github.com/Anemll/anemll-bench",

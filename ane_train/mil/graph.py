@@ -132,6 +132,15 @@ class Graph:
         """`a` where a comparison holds, else `b`."""
         return self._elementwise("select", cond, a, b)
 
+    def abs(self, x: Value) -> Value:
+        return self._op("abs", x)
+
+    def relu(self, x: Value) -> Value:
+        return self._op("relu", x)
+
+    def identity(self, x: Value) -> Value:
+        return self._op("identity", x)
+
     def exp(self, x: Value) -> Value:
         return self._op("exp", x)
 
@@ -178,9 +187,14 @@ class Graph:
     def matmul(self, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False) -> Value:
         return self._op("matmul", x, y, transpose_x=bool(transpose_x), transpose_y=bool(transpose_y))
 
-    def conv(self, x: Value, weight: Value) -> Value:
-        """A 1x1 convolution: [1, in, H, W] with a weight [out, in, 1, 1] gives [1, out, H, W]."""
-        return self._op("conv", x, weight, **ops.SIGNATURES["conv"].defaults)
+    def conv(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
+        """A 1x1 convolution: [1, in, H, W] with a weight [out, in, 1, 1] gives [1, out, H, W].
+
+        `bias` is a constant of the shape [out].
+        """
+        return self._op(
+            "conv", x, weight, *([] if bias is None else [bias]), **ops.SIGNATURES["conv"].defaults
+        )
 
     def scaled_dot_product_attention(
         self, query: Value, key: Value, value: Value, attn_mask: Value | None = None
@@ -202,6 +216,18 @@ class Graph:
 
     def slice_by_size(self, x: Value, begin: Sequence[int], size: Sequence[int]) -> Value:
         result = self._op("slice_by_size", x, begin=_integers(begin, "begin"), size=_integers(size, "size"))
+        return x if result.shape == x.shape else result
+
+    def slice_by_index(
+        self, x: Value, begin: Sequence[int], end: Sequence[int], stride: Sequence[int] | None = None
+    ) -> Value:
+        """`x[begin:end:stride]` along each axis, as in numpy."""
+        params = {"begin": _integers(begin, "begin"), "end": _integers(end, "end")}
+        if stride is not None:
+            params["stride"] = _integers(stride, "stride")
+        if any(not -(2**31) <= number < 2**31 for numbers in params.values() for number in numbers):
+            raise Error("slice_by_index: begin, end and stride must fit in int32")
+        result = self._op("slice_by_index", x, **params)
         return x if result.shape == x.shape else result
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:

@@ -118,7 +118,7 @@ class Op:
 
     kind: str
     inputs: tuple[str, ...]
-    """Variables in the signature's order: (x, y), (x, weight), (cond, a, b), the values of a concat."""
+    """Variables in the signature's order: (x, y), (x, weight, bias), (cond, a, b), a concat's values."""
     params: dict[str, Any]
     """Python values (bool, int, float, str, tuple of int). Axes are never negative and no size is -1."""
     outputs: tuple[str, ...]

@@ -18,17 +18,21 @@ Shape = tuple[int, ...]
 MAX_RESULTS = 4096
 
 
+class Mask(tuple[bool, ...]):
+    """The type of a parameter that has a bool for each axis."""
+
+
 @dataclass(frozen=True)
 class Signature:
     operands: tuple[str, ...]
     infer: Callable[[Types, Params], list[TensorType]]
     """Gives the result types, and rewrites negative axes and sizes in the parameters."""
     params: Mapping[str, type] = field(default_factory=dict)
-    """bool, int, float, str, or tuple for a vector of int32."""
+    """bool, int, float, str, Mask, or tuple for a vector of int32."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What coremltools would assume. They let the checker report an omitted argument as such."""
     optional: tuple[str, ...] = ()
-    """Trailing operands that may be absent."""
+    """Trailing operands, and parameters, that the hardware's compiler lets a program leave out."""
 
 
 def _require(condition: object, problem: str) -> None:
@@ -102,7 +106,7 @@ def _matmul(types: Types, params: Params) -> list[TensorType]:
 
 
 def _conv(types: Types, params: Params) -> list[TensorType]:
-    x, weight = types
+    x, weight, *biases = types
     strides, dilations, pad, groups = (params[key] for key in ("strides", "dilations", "pad", "groups"))
     _require(len(x.shape) == len(weight.shape) == 4, "x must be [N, in, H, W] and weight [out, in, 1, 1]")
     _require(len(strides) == len(dilations) == 2 and len(pad) == 4, "expected 2 strides, 2 dilations, 4 pads")
@@ -110,6 +114,8 @@ def _conv(types: Types, params: Params) -> list[TensorType]:
     _require(params["pad_type"] in ("valid", "same", "custom"), "pad_type must be valid, same or custom")
     channels = weight.shape[1] * groups
     _require(x.shape[1] == channels, f"the weight takes {channels} channels, but x has {x.shape[1]}")
+    for bias in biases:
+        _require(bias.shape == weight.shape[:1], f"bias must have the shape [{weight.shape[0]}]")
     extents = []
     for i in range(2):
         padding = pad[2 * i] + pad[2 * i + 1] if params["pad_type"] == "custom" else 0
@@ -151,6 +157,36 @@ def _slice(types: Types, params: Params) -> list[TensorType]:
     )
     params.update(begin=begin, size=size)
     return [TensorType(x.dtype, size)]
+
+
+def slice_indices(kind: str, shape: Shape, params: Params) -> list[range]:
+    """The indices that `slice_by_size` or `slice_by_index` takes along each axis."""
+    if kind == "slice_by_size":
+        return [range(b, b + size) for b, size in zip(params["begin"], params["size"], strict=True)]
+    indices = []
+    for axis, extent in enumerate(shape):
+        given = {key: values[axis] for key, values in params.items()}
+        begin = 0 if given.get("begin_mask") else given["begin"]
+        end = extent if given.get("end_mask") else given["end"]
+        if given.get("squeeze_mask"):
+            _require(-extent <= begin < extent, f"index {begin} is out of bounds on axis {axis}")
+            indices.append(range(begin % extent, begin % extent + 1))
+        else:
+            indices.append(range(extent)[begin : end : given.get("stride", 1)])
+    return indices
+
+
+def _slice_by_index(types: Types, params: Params) -> list[TensorType]:
+    [x] = types
+    _require(x.shape, "a scalar has no axis to slice")
+    for key, values in params.items():
+        _require(len(values) == len(x.shape), f"{key} needs one entry for each axis")
+    _require(all(step > 0 for step in params.get("stride", ())), "ane_train supports only positive strides")
+    indices = slice_indices("slice_by_index", x.shape, params)
+    _require(all(indices), f"begin {list(params['begin'])} with end {list(params['end'])} is empty")
+    squeezed = params.get("squeeze_mask", [False] * len(indices))
+    shape = tuple(len(taken) for taken, gone in zip(indices, squeezed, strict=True) if not gone)
+    return [TensorType(x.dtype, shape)]
 
 
 def _with_extent(x: TensorType, axis: int, extent: int) -> TensorType:
@@ -218,11 +254,13 @@ def _attention(types: Types, params: Params) -> list[TensorType]:
 ARITHMETIC = ("add", "sub", "mul", "real_div", "maximum", "minimum", "pow")
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 REDUCTIONS = ("reduce_sum", "reduce_mean", "reduce_max")
+SLICES = ("slice_by_size", "slice_by_index")
 ATTENTION = "scaled_dot_product_attention"
 
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(ARITHMETIC, Signature(("x", "y"), _binary)),
     **dict.fromkeys(COMPARISONS, Signature(("x", "y"), _comparison)),
+    **dict.fromkeys(("abs", "relu", "identity"), Signature(("x",), _unary)),
     **dict.fromkeys(("exp", "sqrt", "square", "tanh", "sigmoid", "silu"), Signature(("x",), _unary)),
     **dict.fromkeys(
         ("rsqrt", "log", "inverse"), Signature(("x",), _unary, {"epsilon": float}, {"epsilon": 0.0})
@@ -241,14 +279,21 @@ SIGNATURES: dict[str, Signature] = {
         {"transpose_x": False, "transpose_y": False},
     ),
     "conv": Signature(
-        ("x", "weight"),
+        ("x", "weight", "bias"),
         _conv,
         {"dilations": tuple, "groups": int, "pad": tuple, "pad_type": str, "strides": tuple},
         {"dilations": (1, 1), "groups": 1, "pad": (0, 0, 0, 0), "pad_type": "valid", "strides": (1, 1)},
+        optional=("bias",),
     ),
     "reshape": Signature(("x",), _reshape, {"shape": tuple}),
     "transpose": Signature(("x",), _transpose, {"perm": tuple}),
     "slice_by_size": Signature(("x",), _slice, {"begin": tuple, "size": tuple}),
+    "slice_by_index": Signature(
+        ("x",),
+        _slice_by_index,
+        dict(begin=tuple, end=tuple, stride=tuple, begin_mask=Mask, end_mask=Mask, squeeze_mask=Mask),
+        optional=("stride", "begin_mask", "end_mask", "squeeze_mask"),
+    ),
     "concat": Signature(("values",), _concat, {"axis": int, "interleave": bool}, {"interleave": False}),
     "split": Signature(("x",), _split, {"axis": int, "num_splits": int}),
     "tile": Signature(("x",), _tile, {"reps": tuple}),

@@ -21,6 +21,7 @@ _PARAMETER_TYPES: dict[type, tuple[str, int, str]] = {
     float: ("f", 0, "an fp16 scalar"),
     str: ("U", 0, "a string"),
     tuple: ("iu", 1, "a short vector of int32"),
+    ops.Mask: ("b", 1, "a short vector of bool"),
 }
 
 Declarations = list[tuple[str, TensorType]]
@@ -187,7 +188,7 @@ class _Scope:
         for key, expected in signature.params.items():
             if key in arguments:
                 op.params[key] = self._parameter(key, arguments[key], expected)
-            else:
+            elif key not in signature.optional:
                 op.params[key] = signature.defaults[key]
                 op.omitted += (key,)
 

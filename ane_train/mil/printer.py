@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ane_train.mil.ir import BlobRef, Constant, Function, Module, Op, Quantized, TensorType
-from ane_train.mil.ops import REDUCTIONS, SIGNATURES
+from ane_train.mil.ops import REDUCTIONS, SIGNATURES, Mask
 
 _HEADER = (
     "program(1.3)\n"
@@ -93,7 +93,7 @@ class _FunctionPrinter:
 
     def _parameter(self, key: str, value: Any) -> str:
         if isinstance(value, tuple):
-            declared = TensorType("int32", (len(value),))
+            declared = TensorType("bool" if isinstance(value, Mask) else "int32", (len(value),))
         else:
             declared = TensorType(_SCALAR_DTYPES[type(value)], ())
         literal = f"{declared}({_element(value)})"

@@ -1,4 +1,4 @@
-"""The hardware's rules. Each is a function that yields the places where a program breaks it."""
+"""The hardware's rules and this package's limits. Each yields the places where a program breaks it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,13 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.mil import ops
 from ane_train.mil.assemble import live_ops
-from ane_train.mil.blob import BLOB_PATH, read_chunk
+from ane_train.mil.blob import BLOB_PATH, MislabelledChunkError, read_chunk
 from ane_train.mil.chips import Chip
 from ane_train.mil.ir import ALIGNMENT, BlobRef, Function, Module, Op, Quantized, TensorType
+
+MOST_PORTS = 255
+"""Of a program's inputs, and of its outputs: the framework numbers them across functions, from 0 to 254."""
+MOST_FUNCTIONS = 129
 
 Findings = Iterator[tuple[Op | str, str]]
 """Pairs of a place, which is an op or the name of a variable, and what is wrong there."""
@@ -43,6 +47,13 @@ class Subject:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.function.types[name].shape
 
+    def width_offset(self, name: str) -> int:
+        """Where on the last axis the slice that gives this variable starts. 0 if it is no slice."""
+        op = self.producers.get(name)
+        if op is None or op.kind not in ops.SLICES or not (whole := self.shape(op.inputs[0])):
+            return 0
+        return ops.slice_indices(op.kind, whole, op.params)[-1].start
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -52,29 +63,30 @@ class Rule:
     """False if breaking it only leaves the envelope that is known to be safe on every Mac."""
     find: Callable[[Subject], Findings]
     whole_program: bool
+    package_limit: bool
+    """True if it is this package that cannot take such a program, which the hardware may well run."""
 
 
 RULES: dict[str, Rule] = {}
 
 
 def _rule(
-    name: str, way_out: str, *, fatal: bool = True, whole_program: bool = False
+    name: str, way_out: str, *, fatal: bool = True, whole_program: bool = False, package_limit: bool = False
 ) -> Callable[[Callable[[Subject], Findings]], None]:
     def register(find: Callable[[Subject], Findings]) -> None:
-        RULES[name] = Rule(name, way_out, fatal, find, whole_program)
+        RULES[name] = Rule(name, way_out, fatal, find, whole_program, package_limit)
 
     return register
 
 
 _REFUSED_OPS = re.compile(
     r"gather.*|scatter.*|random_.*|one_hot|topk|reduce_arg(max|min)|reduce_prod|cumsum|band_part|mod"
-    r"|logical_x?or|shape|pad|rnn|gru|lstm"
+    r"|logical_x?or|shape|rnn|gru|lstm|tan|asin|acos|sinh|cosh|atanh|non_zero|sliding_windows"
+    r"|reverse_sequence|crop_resize|non_maximum_suppression|make_list|list_(read|write|length)"
 )
 _SUBSTITUTES = {
-    "identity": "the variable itself",
-    "slice_by_index": "slice_by_size",
     "linear": "conv or matmul",
-    "relu": "maximum with 0",
+    "pad": "concat with a constant",
     "sin": "a table in the blob",
     "cos": "a table in the blob",
 }
@@ -87,12 +99,12 @@ def _refused_op(subject: Subject) -> Findings:
             yield op, f"the Neural Engine does not run {op.kind}"
 
 
-@_rule("unsupported-op", "build it from the ops in docs/custom-programs.md")
+@_rule("unsupported-op", "build it from the ops in docs/custom-programs.md", package_limit=True)
 def _unsupported_op(subject: Subject) -> Findings:
     for op in subject.function.ops:
         if op.kind not in ops.SIGNATURES and not _REFUSED_OPS.fullmatch(op.kind):
             hint = f" ({_SUBSTITUTES[op.kind]} does its job)" if op.kind in _SUBSTITUTES else ""
-            yield op, f"{op.kind} is not among the supported ops{hint}"
+            yield op, f"{op.kind} is not among the ops that ane_train supports{hint}"
 
 
 @_rule("omitted-argument", "write every argument out")
@@ -127,6 +139,18 @@ def _graph_size(subject: Subject) -> Findings:
         )
 
 
+@_rule("port-count", "split the functions over several programs, or pack ports together", whole_program=True)
+def _port_count(subject: Subject) -> Findings:
+    functions = subject.module.functions.values()
+    for count, what, limit in (
+        (sum(len(function.inputs) for function in functions), "inputs", MOST_PORTS),
+        (sum(len(function.outputs) for function in functions), "outputs", MOST_PORTS),
+        (len(functions), "functions", MOST_FUNCTIONS),
+    ):
+        if count > limit:
+            yield "", f"it has {count} {what} in all, and the framework can number only {limit}"
+
+
 @_rule("port-type", "use fp16 inputs and outputs")
 def _port_type(subject: Subject) -> Findings:
     allowed = ("fp16", "int8", "fp32") if subject.chip.fp32_io else ("fp16", "int8")
@@ -137,19 +161,33 @@ def _port_type(subject: Subject) -> Findings:
             yield name, "a port must be a tensor, not a scalar"
 
 
-@_rule("element-type", "compute in fp16; cast only from an fp32 input or to an fp32 output")
-def _element_type(subject: Subject) -> Findings:
-    function = subject.function
+def _other_than_fp16(subject: Subject) -> Iterator[tuple[Op, str, bool]]:
+    """Each op that leaves fp16, what it does, and whether it keeps to types that the hardware has."""
+    function, narrow = subject.function, {"fp16", "bool", "int8", "uint8", "int16", "uint16"}
     for op in subject.ops_of(*ops.SIGNATURES):
-        dtypes = [function.types[name].dtype for name in op.inputs]
+        dtype = function.types[op.inputs[-1]].dtype
         if op.kind == "cast":
-            pair = (dtypes[0], op.params["dtype"])
+            pair = (dtype, op.params["dtype"])
             entering = pair == ("fp32", "fp16") and op.inputs[0] in function.inputs
             leaving = pair == ("fp16", "fp32") and op.output in function.outputs
             if not (entering or leaving or pair == ("fp16", "fp16")):
-                yield op, f"it casts {pair[0]} to {pair[1]} inside the graph"
-        elif op.kind != "dequantize" and dtypes[-1] != "fp16":
-            yield op, f"it works on {dtypes[-1]}"
+                yield op, f"casts {pair[0]} to {pair[1]} inside the graph", narrow.issuperset(pair)
+        elif op.kind != "dequantize" and dtype != "fp16":
+            yield op, f"works on {dtype}", dtype in narrow
+
+
+@_rule("element-type", "compute in fp16; cast only from an fp32 input or to an fp32 output")
+def _element_type(subject: Subject) -> Findings:
+    for op, action, narrow in _other_than_fp16(subject):
+        if not narrow:
+            yield op, f"it {action}"
+
+
+@_rule("unsupported-type", "use select after a comparison, and quantize for int8", package_limit=True)
+def _unsupported_type(subject: Subject) -> Findings:
+    for op, action, narrow in _other_than_fp16(subject):
+        if narrow:
+            yield op, f"it {action}, which ane_train does not support"
 
 
 @_rule("rank", "merge axes with reshape")
@@ -182,21 +220,60 @@ def _axis_limit(subject: Subject) -> Findings:
                 yield name, f"the {axis} of {declared} is {extent}, and {chip.name} allows {limit}"
 
 
-@_rule("conv-form", "use a 1x1 conv with one group, no stride and no padding, or a matmul")
+@_rule(
+    "conv-form", "use a 1x1 conv with one group, no stride and no padding, or a matmul", package_limit=True
+)
 def _conv_form(subject: Subject) -> Findings:
     for op in subject.ops_of("conv"):
         params, kernel = op.params, subject.shape(op.inputs[1])[2:]
         padded = params["pad_type"] == "custom" and any(params["pad"])
         if kernel != (1, 1) or params["groups"] != 1 or params["strides"] != (1, 1) or padded:
-            yield op, "only the plain 1x1 convolution is supported"
+            yield op, "ane_train supports only the plain 1x1 convolution"
+
+
+@_rule("conv-runtime-bias", "add it with an op of its own", fatal=False)
+def _conv_runtime_bias(subject: Subject) -> Findings:
+    for op in subject.ops_of("conv"):
+        if not subject.function.constants.keys() >= set(op.inputs[2:]):
+            yield op, "no run with a bias that is no constant is published"
 
 
 @_rule("conv-inputs", "split the input channels and add the parts")
 def _conv_inputs(subject: Subject) -> Findings:
     chip = subject.chip
     for op in subject.ops_of("conv"):
-        if (channels := subject.shape(op.inputs[0])[1]) > chip.max_conv_inputs:
-            yield op, f"it has {channels} input channels, and {chip.name} allows {chip.max_conv_inputs}"
+        _, channels, height, width = subject.shape(op.inputs[0])
+        outputs, limit = subject.shape(op.output)[1], chip.max_conv_inputs
+        if channels > limit and height < 8:
+            yield op, f"it has {channels} input channels on under 8 rows, where {chip.name} allows {limit}"
+        elif height == 1 and (channels, outputs, width) in chip.refused_convs:
+            yield op, f"{chip.name} refuses {channels} to {outputs} channels at the width {width}"
+
+
+@_rule("constant-matmul", "use conv for a constant weight")
+def _constant_matmul(subject: Subject) -> Findings:
+    chip = subject.chip
+    for op in subject.ops_of("matmul"):
+        if op.inputs[1] not in subject.function.constants:
+            continue
+        rows, depth = subject.shape(op.inputs[0])[-2:][:: -1 if op.params["transpose_x"] else 1]
+        if chip.refuses_plain_constant_matmul and not op.params["transpose_y"]:
+            yield op, f"{chip.name} takes a constant right operand only with transpose_y"
+        elif (rows, depth) in chip.refused_constant_matmuls:
+            yield op, f"{chip.name} refuses a constant right operand at {rows} rows and a depth of {depth}"
+
+
+@_rule("square-width", "multiply the value by itself with mul")
+def _square_width(subject: Subject) -> Findings:
+    nonlinear = ("exp", "sqrt", "rsqrt", "log", "inverse", "tanh", "sigmoid", "silu", "relu")
+    arguments = {op.inputs[0] for op in subject.ops_of(*nonlinear)}
+    for op in subject.ops_of("square"):
+        width = (1, *subject.shape(op.output))[-1]
+        if op.output in arguments and width % 128 > 64:
+            yield (
+                op,
+                f"before a nonlinear function it fails to compile, as its width {width} % 128 is over 64",
+            )
 
 
 @_rule("conv-runtime-weight", "use matmul for a weight that changes")
@@ -206,26 +283,22 @@ def _conv_runtime_weight(subject: Subject) -> Findings:
             yield op, "a weight that is no constant crashes the compiler service at a batch above 1"
 
 
-def _has_width_offset(op: Op | None) -> bool:
-    return op is not None and op.kind == "slice_by_size" and any(op.params["begin"][-1:])
-
-
 @_rule("concat-of-offset-slices", "slice on the channel or height axis, or pass the parts as separate inputs")
 def _concat_of_offset_slices(subject: Subject) -> Findings:
     if not subject.chip.concatenates_offset_slices:
         for op in subject.ops_of("concat"):
-            if sum(_has_width_offset(subject.producers.get(name)) for name in op.inputs) > 1:
+            if sum(subject.width_offset(name) > 0 for name in op.inputs) > 1:
                 yield (
                     op,
                     f"{subject.chip.name} silently joins the wrong elements of slices at last-axis offsets",
                 )
 
 
-@_rule("concat-interleave", "set interleave to false")
+@_rule("concat-interleave", "set interleave to false", package_limit=True)
 def _concat_interleave(subject: Subject) -> Findings:
     for op in subject.ops_of("concat"):
         if op.params["interleave"]:
-            yield op, "an interleaving concat is not supported"
+            yield op, "ane_train supports no interleaving concat"
 
 
 @_rule("constant-attention-mask", "pass the mask as an input, or write out matmul, add, softmax and matmul")
@@ -257,15 +330,26 @@ def _quantized_axis(subject: Subject) -> Findings:
             yield name, f"constexpr_affine_dequantize along axis {constant.value.axis} is refused"
 
 
-@_rule("blob-chunk", "pass the file in Apple's blob format, as ane_train.build and coremltools write it")
-def _blob_chunk(subject: Subject) -> Findings:
+def _unreadable_chunks(subject: Subject, mislabelled: bool) -> Findings:
     for name, constant in subject.function.constants.items():
         for part in constant.stored_parts():
             if isinstance(part.value, BlobRef):
                 try:
                     read_chunk(subject.blobs, part.value, part.type)
                 except Error as problem:
-                    yield name, str(problem)
+                    if isinstance(problem, MislabelledChunkError) == mislabelled:
+                        yield name, str(problem)
+
+
+@_rule("blob-chunk", "pass the file in Apple's blob format, as ane_train.build and coremltools write it")
+def _blob_chunk(subject: Subject) -> Findings:
+    return _unreadable_chunks(subject, mislabelled=False)
+
+
+@_rule("blob-label", "make the chunk's header agree with the text", package_limit=True)
+def _blob_label(subject: Subject) -> Findings:
+    for name, problem in _unreadable_chunks(subject, mislabelled=True):
+        yield name, f"{problem}, and ane_train does not guess which is right"
 
 
 @_rule("blob-path", f"name the file {BLOB_PATH}", whole_program=True)
@@ -324,10 +408,17 @@ def _unused_input(subject: Subject) -> Findings:
             yield name, "nothing reads this input, so the compiler may drop it and renumber the ports"
 
 
+@_rule("trailing-identity", "make the identity's operand the output", fatal=False)
+def _trailing_identity(subject: Subject) -> Findings:
+    for op in subject.ops_of("identity"):
+        if op.output in subject.function.outputs:
+            yield op, "an identity that gives an output has failed to compile"
+
+
 @_rule("slice-offset", f"start each packed part at a multiple of {ALIGNMENT}", fatal=False)
 def _slice_offset(subject: Subject) -> Findings:
-    for op in subject.ops_of("slice_by_size"):
-        if _has_width_offset(op) and (offset := op.params["begin"][-1]) % ALIGNMENT:
+    for op in subject.ops_of(*ops.SLICES):
+        if (offset := subject.width_offset(op.output)) % ALIGNMENT:
             yield op, f"the last-axis offset is {offset}, and unaligned offsets have given errors of 2%"
 
 

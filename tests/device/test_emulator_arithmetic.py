@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from support import mil_reference
+from support.mil_programs import program
 
 import ane_train
 from ane_train import _native, mil
 from ane_train.device import Emulator
+from ane_train.mil.printer import to_text
 
 INSTRUCTION_SETS = _native.emulator.instruction_sets()
 CHIPS = list(mil.CHIPS)
@@ -47,7 +49,21 @@ def assert_rounds_alike(actual, expected):
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize(
-    "op", ["exp", "sqrt", "square", "tanh", "sigmoid", "silu", "rsqrt", "log", "inverse"]
+    "op",
+    [
+        "exp",
+        "sqrt",
+        "square",
+        "tanh",
+        "sigmoid",
+        "silu",
+        "rsqrt",
+        "log",
+        "inverse",
+        "abs",
+        "relu",
+        "identity",
+    ],
 )
 def test_unary_ops_on_every_half(op, instruction_set):
     assert_rounds_alike(*both(lambda g, x: getattr(g, op)(x), EVERY_HALF, instruction_set=instruction_set))
@@ -127,15 +143,46 @@ def test_matmul_at_both_ends_of_its_range(x_scale, y_scale, chip, instruction_se
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("quantized", [False, True])
-def test_conv_with_a_baked_weight(quantized):
+def test_conv_with_a_baked_weight(quantized, biased):
     rng = np.random.default_rng(0)
     weight, scale = rng.integers(-128, 128, (24, 40, 1, 1), dtype=np.int8), rng.uniform(0.001, 0.01, 24)
 
     def conv(g, x):
-        return g.conv(x, g.quantized_constant(weight, scale) if quantized else g.constant(weight / 100))
+        return g.conv(
+            x,
+            g.quantized_constant(weight, scale) if quantized else g.constant(weight / 100),
+            g.constant(normal(24)) if biased else None,
+        )
 
     assert_rounds_alike(*both(conv, normal(2, 40, 3, 5)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "index"),
+    [
+        ({"begin": [0, 1, 0, 32], "end": [1, 3, 5, -8]}, np.s_[:, 1:3, :, 32:-8]),
+        ({"begin": [0, -3, 1, 0], "end": [1, 99, 5, 64], "stride": [1, 2, 3, 2]}, np.s_[:, -3::2, 1::3, ::2]),
+        (
+            {"begin": [0, 2, 2, 9], "end": [0, 3, 0, 5], "begin_mask": "0001", "end_mask": "1010"},
+            np.s_[:, 2:3, 2:, :5],
+        ),
+        ({"begin": [0, -1, 0, 0], "end": [1, 0, 5, 64], "squeeze_mask": "0100"}, np.s_[:, -1]),
+    ],
+)
+def test_slice_by_index_as_other_tools_write_it(arguments, index):
+    x = normal(1, 4, 5, 64)
+    literals = [
+        f"{key} = tensor<bool, [4]>([{', '.join('true' if bit == '1' else 'false' for bit in value)}])"
+        if isinstance(value, str)
+        else f"{key} = tensor<int32, [4]>({value})"
+        for key, value in arguments.items()
+    ]
+    statement = f"tensor<fp16, {list(x[index].shape)}> y = slice_by_index({', '.join(literals)}, x = x)"
+    text = program(statement, inputs="tensor<fp16, [1, 4, 5, 64]> x")
+    for spelling in (text, to_text(mil.parse(text))):
+        np.testing.assert_array_equal(ane_train.compile(spelling)(x=x)["y"], x[index])
 
 
 def test_attention_applies_a_mask_that_is_an_input():
@@ -201,6 +248,10 @@ def test_large_values_behind_a_last_axis_offset(chip):
     def sliced(begin):
         return both(lambda g, x: g.slice_by_size(x, begin, (1, 1, 1, 4)), x, chip=chip)[0].ravel().tolist()
 
+    def by_index(g, x):
+        return g.slice_by_index(x, (0, 0, 0, -32), (1, 1, 1, 36))
+
+    assert both(by_index, x, chip=chip)[0].ravel().tolist() == sliced((0, 0, 0, 32))
     exact = [4094, 4096, -5000, 1]
     assert sliced((0, 1, 0, 0)) == exact
     assert sliced((0, 0, 0, 32)) == (exact if chip in ("m4", "m5") else [4094, INF, -INF, 1])

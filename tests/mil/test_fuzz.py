@@ -10,7 +10,7 @@ import pytest
 from support.mil_programs import HEADER, TENSOR, blob_constant, every_op, program
 
 from ane_train import Error, mil
-from ane_train.mil.ops import SIGNATURES
+from ane_train.mil.ops import SIGNATURES, Mask
 
 SOURCE = mil.build(every_op())
 TOKEN = re.compile(r'"[^"]*"|[\w.+-]+|\S')
@@ -96,6 +96,7 @@ def test_well_formed_ops_with_arbitrary_arguments():
             float: f"fp16({vector[0]})",
             str: f'string("{rng.choice([*DTYPES, "valid", "same", "custom"])}")',
             tuple: f"tensor<int32, [{len(vector)}]>({vector})",
+            Mask: f"tensor<bool, [{len(vector)}]>({str([n > 0 for n in vector]).lower()})",
         }[kind]
 
     outcomes = set()

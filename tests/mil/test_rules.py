@@ -56,8 +56,27 @@ def deep_matmul(depth):
     return built(lambda g, x: g.matmul(x, x, transpose_x=True), (1, 1, depth, 32))
 
 
-def deep_conv(channels):
-    return built(lambda g, x: g.conv(x, g.constant(np.ones((1, channels, 1, 1)))), (1, channels, 1, 32))
+def deep_conv(channels, plane=(1, 32), outputs=1):
+    weight = np.ones((outputs, channels, 1, 1), np.int8)
+    return built(lambda g, x: g.conv(x, g.quantized_constant(weight, 1.0)), (1, channels, *plane))
+
+
+def constant_matmul(rows, depth, transpose_y=True):
+    weight = np.ones((1, 1, 32, depth))
+    return built(lambda g, x: g.matmul(x, g.constant(weight), False, transpose_y), (1, 1, rows, depth))
+
+
+def squared(width, then=mil.Graph.tanh):
+    return built(lambda g, x: then(g, g.square(x)), (1, 1, 1, width))
+
+
+def many(functions, inputs=1, outputs=1):
+    graphs = [mil.Graph(f"f{index}") for index in range(functions)]
+    for g in graphs:
+        joined = g.concat([g.input(f"i{index}", SQUARE) for index in range(inputs)], 1)
+        for index in range(outputs):
+            g.output(f"o{index}", g.exp(joined))
+    return mil.build(*graphs)
 
 
 def through(inner):
@@ -81,7 +100,16 @@ def fp32_exp(g, x):
 # Each breaks the rule on M1.
 BREAKERS = {
     "refused-op": written("T y = cumsum(x = x, axis = int32(1))"),
-    "unsupported-op": written("T t = exp(x = x)", "T y = identity(x = t)"),
+    "unsupported-op": written("T y = pad(x = x)"),
+    "unsupported-type": built(lambda g, x: g.cast(g.less(x, 0.0), "fp16")),
+    "port-count": many(functions=2, inputs=128),
+    "conv-runtime-bias": built(
+        lambda g, x: g.conv(x, g.constant(np.ones((1, 1, 1, 1))), g.reshape(g.reduce_sum(x, [2, 3]), [1]))
+    ),
+    "constant-matmul": constant_matmul(32, 32, transpose_y=False),
+    "square-width": squared(96),
+    "blob-label": edited(weighted(mil.BLOB_PATH), "1, 4, 1, 32", "1, 2, 1, 32"),
+    "trailing-identity": written("T t = exp(x = x)", "T y = identity(x = t)"),
     "omitted-argument": written("T y = rsqrt(x = x)"),
     "dead-op": written("T unused = mul(x = x, y = fp16(2))", EXP),
     "passthrough-output": written(EXP, outputs="y, x"),
@@ -128,7 +156,9 @@ def check(source, chip="m1", **keywords):
 def test_each_rule_refuses_a_program_and_gives_the_way_out(name):
     with pytest.raises(Error) as refusal:
         check(BREAKERS[name], label="my kernel")
-    assert str(refusal.value).startswith("my kernel breaks the Neural Engine's rules for m1:")
+    ours = name in ("unsupported-op", "unsupported-type", "conv-form", "concat-interleave", "blob-label")
+    blame = "is beyond what ane_train supports" if ours else "breaks the Neural Engine's rules for m1:"
+    assert str(refusal.value).startswith(f"my kernel {blame}")
     assert f"[{name}]; {RULES[name].way_out}" in str(refusal.value)
 
 
@@ -180,6 +210,23 @@ def test_every_function_is_checked_and_named():
         (deep_matmul(16384), "contraction-limit", ""),
         (deep_matmul(16385), "contraction-limit", "m1 m2 m3"),
         (deep_conv(32000), "conv-inputs", "m4 m5"),
+        (deep_conv(32513, (2, 32)), "conv-inputs", "m1 m2 m3 m4 m5"),
+        (deep_conv(32513, (8, 8)), "conv-inputs", ""),
+        (deep_conv(32000, (1, 64), 768), "conv-inputs", "m3 m4 m5"),
+        (constant_matmul(128, 8192), "constant-matmul", "m1 m2"),
+        (constant_matmul(256, 8192), "constant-matmul", ""),
+        (constant_matmul(128, 4096), "constant-matmul", ""),
+        (BREAKERS["constant-matmul"], "constant-matmul", "m1 m2"),
+        (squared(192), "square-width", ""),
+        (squared(193), "square-width", "m1 m2 m3 m4 m5"),
+        (squared(96, lambda g, x: g.add(x, 1.0)), "square-width", ""),
+        (many(functions=3, inputs=85, outputs=85), "port-count", ""),
+        (many(functions=2, outputs=128), "port-count", "m1 m2 m3 m4 m5"),
+        (many(functions=129), "port-count", ""),
+        (many(functions=130), "port-count", "m1 m2 m3 m4 m5"),
+        (built(lambda g, x: g.cast(g.cast(x, "uint16"), "fp16")), "element-type", ""),
+        (built(lambda g, x: g.cast(g.cast(x, "int32"), "fp16")), "element-type", "m1 m2 m3 m4 m5"),
+        (built(lambda g, x: g.slice_by_index(x, (0, 0, 0, -25), SQUARE)), "slice-offset", "m1 m2 m3 m4 m5"),
         (chain(2208), "graph-size", ""),
         (joined_slices(32, 64), "concat-of-offset-slices", "m1 m2 m3"),
         (joined_slices(0, 64), "concat-of-offset-slices", ""),

@@ -38,7 +38,10 @@ def every_op():
             g.select(compare(gain, row), x, 0.25)
             for compare in (g.equal, g.not_equal, g.less, g.less_equal, g.greater, g.greater_equal)
         ),
-        *(op(x) for op in (g.exp, g.sqrt, g.square, g.tanh, g.sigmoid, g.silu)),
+        *(op(x) for op in (g.exp, g.sqrt, g.square, g.tanh, g.sigmoid, g.silu, g.abs, g.relu)),
+        g.exp(g.identity(x)),
+        g.slice_by_index(wide, (0, -5, 1, 32), (1, 6, 99, 64), (1, 2, 3, 1)),
+        g.conv(x, g.constant(rng.normal(size=(7, 6, 1, 1))), g.constant(rng.normal(size=7))),
         *(op(x, 1e-3) for op in (g.rsqrt, g.log, g.inverse)),
         g.clip(x, -1, 2.5),
         g.softmax(x, 1),

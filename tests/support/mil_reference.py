@@ -15,13 +15,18 @@ def to_half(values):
     return np.copysign(np.where(size > 65504, np.inf, size), x) + 0.0
 
 
-def matmul(x, y, chip):
-    total = np.zeros(np.broadcast_shapes(x[..., :1].shape, y[..., :1, :].shape))
+def matmul(x, y, chip, start=0.0):
+    total = np.zeros(np.broadcast_shapes(x[..., :1].shape, y[..., :1, :].shape)) + start
     for k in range(x.shape[-1]):
         products = x[..., k : k + 1] * y[..., k : k + 1, :]
         total += np.where(np.abs(products) >= chip.min_product, products, 0)
         total = np.where(np.abs(to_half(total)) >= 32768, total * np.inf, total)
     return np.where(np.isinf(total), 0, total) if chip.matmul_overflow == "zero" else total
+
+
+def conv(chip, x, weight, bias=0.0):
+    sums = matmul(weight[:, :, 0, 0], x.reshape(*x.shape[:2], -1), chip, np.reshape(bias, (-1, 1)))
+    return sums.reshape(len(x), -1, *x.shape[2:])
 
 
 def softmax(x, axis):
@@ -74,7 +79,14 @@ def compute(kind, operands, p, chip):
         case "matmul":
             return matmul(flipped(x, p["transpose_x"]), flipped(y, p["transpose_y"]), chip)
         case "conv":
-            return matmul(y[:, :, 0, 0], x.reshape(*x.shape[:2], -1), chip).reshape(len(x), -1, *x.shape[2:])
+            return conv(chip, *operands)
+        case "relu":
+            return np.maximum(x, 0)
+        case "slice_by_index":
+            steps = p.get("stride", [1] * x.ndim)
+            rest = take(x, [b % n for b, n in zip(p["begin"], x.shape, strict=True)], x.shape, chip)
+            shape = x[tuple(map(slice, p["begin"], p["end"], steps))].shape
+            return rest[tuple(slice(0, n * step, step) for n, step in zip(shape, steps, strict=True))]
         case "reshape":
             return x.reshape(p["shape"])
         case "transpose":
@@ -85,7 +97,7 @@ def compute(kind, operands, p, chip):
             return np.concatenate(operands, p["axis"])
         case "tile":
             return np.tile(x, p["reps"])
-        case "cast":
+        case "cast" | "identity":
             return x
         case "quantize":
             scaled = x * float(np.float16(1 / p["scale"]))

@@ -14,6 +14,8 @@ EXACT = (
     "reshape",
     "transpose",
     "slice",
+    "strided",
+    "piecewise",
     "concat",
     "tile",
     "split",
@@ -76,9 +78,7 @@ class RandomGraph:
         return getattr(self.graph, self.pick(("add", "sub", "mul")))(*operands)
 
     def unary(self, x):
-        return getattr(
-            self.graph, self.pick(("exp", "sigmoid", "tanh", "square", "sqrt", "silu", "inverse"))
-        )(x)
+        return getattr(self.graph, self.pick(("exp", "sigmoid", "tanh", "log", "sqrt", "silu", "inverse")))(x)
 
     def select(self, x):
         compare = getattr(self.graph, self.pick(("less", "greater", "greater_equal", "less_equal")))
@@ -100,6 +100,13 @@ class RandomGraph:
         begin = [int(self.rng.integers(size)) if self.rng.random() < 0.4 else 0 for size in x.shape]
         size = [self.pick((n - start, (n - start + 1) // 2)) for n, start in zip(x.shape, begin, strict=True)]
         return self.graph.slice_by_size(x, begin, size)
+
+    def strided(self, x):
+        begin = [int(self.rng.integers(-size, size)) if self.rng.random() < 0.4 else 0 for size in x.shape]
+        return self.graph.slice_by_index(x, begin, x.shape, [self.pick((1, 1, 2, 3)) for _ in x.shape])
+
+    def piecewise(self, x):
+        return getattr(self.graph, self.pick(("abs", "relu", "identity")))(x)
 
     def concat(self, x):
         # Doubling keeps clear of the rule against joining two offset slices.
@@ -131,13 +138,18 @@ class RandomGraph:
     def matmul(self, x):
         flip_x, flip_y = self.pick(((False, False), (False, True), (True, False)))
         matrix = [x.shape[-2 if flip_x else -1], self.pick(SIZES)][:: -1 if flip_y else 1]
-        return self.graph.matmul(x, self.operand([1, self.pick((1, x.shape[1])), *matrix]), flip_x, flip_y)
+        shape = [1, self.pick((1, x.shape[1])), *matrix]
+        y = self.operand(shape)
+        if not flip_y and y.name in self.graph.function.constants:
+            y = self.fresh(shape)  # M1 and M2 refuse the constant.
+        return self.graph.matmul(x, y, flip_x, flip_y)
 
     def conv(self, x):
         shape = (self.pick(SIZES), x.shape[1], 1, 1)
+        bias = self.pick((None, self.graph.constant(self.numbers(shape[:1]))))
         if self.rng.random() < 0.5:
-            return self.graph.conv(x, self.graph.constant(self.numbers(shape)))
+            return self.graph.conv(x, self.graph.constant(self.numbers(shape)), bias)
         data = self.rng.integers(-128, 128, shape, dtype=np.int8)
         return self.graph.conv(
-            x, self.graph.quantized_constant(data, self.rng.uniform(0.001, 0.02, shape[0]))
+            x, self.graph.quantized_constant(data, self.rng.uniform(0.001, 0.02, shape[0])), bias
         )

@@ -12,6 +12,7 @@ from ane_train.device.emulator import views
 from ane_train.device.emulator.schedule import Matmul, Reduce, Schedule, Softmax, Step, Tensor
 from ane_train.device.emulator.views import Shape, View, temporary
 from ane_train.mil.ir import row_bytes
+from ane_train.mil.ops import slice_indices
 
 _SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
 
@@ -83,6 +84,10 @@ class _Lowering:
                 return schedule.in_memory(x).transposed(params["perm"])
             case "slice_by_size":
                 return self._slice(x, params["begin"], shape)
+            case "slice_by_index":
+                taken = slice_indices(op.kind, x.shape, params)
+                begin, size, steps = zip(*((each.start, len(each), each.step) for each in taken), strict=True)
+                return self._reshape(self._slice(x, begin, size, steps), shape)
             case "concat":
                 return self._concat(op, operands)
             case "tile":
@@ -116,13 +121,17 @@ class _Lowering:
                 return apply(_SWAPPED[op.kind], *reversed(operands))
             case "square":
                 return apply("mul", x, x)
+            case "abs":
+                return apply("maximum", x, apply("mul", x, _scalar(-1)))
+            case "relu":
+                return apply("maximum", x, _scalar(0))
             case "rsqrt" | "log" | "inverse":
                 return apply(op.kind, x, _scalar(params["epsilon"]))
             case "clip":
                 return apply(
                     "minimum", apply("maximum", x, _scalar(params["alpha"])), _scalar(params["beta"])
                 )
-            case "cast":
+            case "cast" | "identity":
                 return apply("round", x)
             case "quantize":
                 with np.errstate(over="ignore"):
@@ -141,8 +150,8 @@ class _Lowering:
         )
         return dense
 
-    def _slice(self, x: Tensor, begin: Shape, shape: Shape) -> Tensor:
-        view = self.schedule.in_memory(x).sliced(begin, shape)
+    def _slice(self, x: Tensor, begin: Shape, shape: Shape, steps: Shape = ()) -> Tensor:
+        view = self.schedule.in_memory(x).sliced(begin, shape).stepped(steps or (1,) * len(shape))
         if self.chip.slice_clip is None or not any(begin[-1:]):
             return view
         return self.schedule.apply(
@@ -179,13 +188,25 @@ class _Lowering:
         left, right = (view.broadcast(result.shape[:-2] + view.shape[-2:]) for view in (left, right))
         return self.schedule.append(Matmul((left, right, result)))
 
-    def _conv(self, op: mil.Op, x: Tensor, weight: Tensor) -> View:
+    def _conv(self, op: mil.Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> View:
         shape = batch, outputs, height, width = self.function.types[op.output].shape
         left = self._reshape(weight, weight.shape[:2])
         right = self._reshape(x, (batch, x.shape[1], height * width))
+        if bias is not None:
+            # The accumulator starts from the bias, which is the same as a first product of it and 1.
+            left = self._with_first(self._reshape(bias, (outputs, 1)), left)
+            right = self._with_first(views.constant("fp16", np.ones((), np.float16)), right)
         return self._reshape(
             self._matmul(left, right, self._destination(op, (batch, outputs, height * width))), shape
         )
+
+    def _with_first(self, first: View, rest: View) -> View:
+        """`rest` with one more entry at the start of axis 1."""
+        before, count, *after = rest.shape
+        whole = temporary(rest.dtype, (before, count + 1, *after))
+        self.schedule.copy(first, whole.sliced(_along(1, 0, rest.shape), (before, 1, *after)))
+        self.schedule.copy(rest, whole.sliced(_along(1, 1, rest.shape), rest.shape))
+        return whole
 
     def _attention(self, op: mil.Op, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> View:
         schedule = self.schedule

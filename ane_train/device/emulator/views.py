@@ -57,6 +57,9 @@ class View:
         skipped = sum(start * stride for start, stride in zip(begin, self.strides, strict=True))
         return replace(self, offset=self.offset + skipped, shape=shape)
 
+    def stepped(self, steps: Sequence[int]) -> View:
+        return replace(self, strides=tuple(a * b for a, b in zip(self.strides, steps, strict=True)))
+
     def broadcast(self, shape: Shape) -> View:
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
 
