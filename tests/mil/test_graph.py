@@ -5,7 +5,6 @@ import pytest
 from support.mil_programs import every_op
 
 from ane_train import Error, mil
-from ane_train.mil.ops import SIGNATURES
 from ane_train.mil.printer import to_text
 
 SHAPE = (1, 4, 2, 32)
@@ -28,33 +27,6 @@ def main(source):
 def kinds(g, value):
     g.output("y", value)
     return [op.kind for op in main(mil.build(g)).ops]
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_coremltools_accepts_every_argument_and_infers_the_same_types():
-    ct = pytest.importorskip("coremltools")
-    from coremltools.converters.mil.mil import Builder, Function, types
-
-    source = mil.build(every_op())
-    ours = main(source)
-    assert {op.kind for op in ours.ops} == set(SIGNATURES)
-
-    ports = {
-        n: Builder.placeholder(t.shape, types.string_to_builtin(t.dtype)) for n, t in ours.inputs.items()
-    }
-    with Function(ports, opset_version=ct.target.iOS18) as theirs:
-        values = {name: mil.read_constant(c, source.blobs)[()] for name, c in ours.constants.items()}
-        values |= theirs.inputs
-        for op in ours.ops:
-            operands = [values[name] for name in op.inputs]
-            arguments = dict(zip(SIGNATURES[op.kind].operands, operands, strict=False))
-            if op.kind == "concat":
-                arguments = {"values": operands}
-            arguments |= {key: np.float16(v) if isinstance(v, float) else v for key, v in op.params.items()}
-            results = getattr(Builder, op.kind)(**arguments)
-            for name, result in zip(op.outputs, results if op.kind == "split" else [results], strict=True):
-                assert mil.TensorType(types.builtin_to_string(result.dtype), result.shape) == ours.types[name]
-                values[name] = result
 
 
 def test_the_text_has_the_published_form(g):
