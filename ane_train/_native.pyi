@@ -5,6 +5,7 @@ output may be the very array of an input of its shape, except in `gemm`; it must
 "peak" is the largest magnitude among the float16 values read or written, and inf if any is inf or NaN.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,24 @@ def copy_half(src: np.ndarray, dst: np.ndarray) -> float:
     """Copies float16 values, and returns their peak."""
 
 def peak(src: np.ndarray) -> float: ...
+def expand(
+    values: np.ndarray,
+    out: np.ndarray,
+    scales: np.ndarray | None = None,
+    biases: np.ndarray | None = None,
+    bits: int = 0,
+) -> float:
+    """Writes a stored weight to a float16 or float32 out, and returns the peak of out.
+
+    values are float32, float16 or bfloat16, at any address. With `bits` they are uint32 words of MLX's affine
+    codes, and scales and biases, of any of the three types, have a column for each group.
+    """
+
+def quantize(
+    values: np.ndarray, bits: int, codes: np.ndarray, scales: np.ndarray, biases: np.ndarray
+) -> float:
+    """Writes codes of 4 or 8 bits, and float32 scales and biases, as MLX does. Returns the peak of values."""
+
 def rmsnorm_forward(
     x: np.ndarray, gain: np.ndarray, eps: float, inv_rms: np.ndarray, out: np.ndarray
 ) -> float:
@@ -57,11 +76,33 @@ def glu_backward(
     The activation is "silu" or "gelu_tanh", the tanh form of GELU.
     """
 
-def cross_entropy(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray, gradient: bool) -> float:
-    """The weighted sum of the losses of logits [vocabulary, tokens], for int32 targets.
+def cross_entropy(
+    logits: np.ndarray,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    gradient: bool,
+    logprobs: np.ndarray | None = None,
+    cap: float = 0.0,
+) -> float:
+    """The sum of -weight * log-probability, for float32 logits [vocabulary, tokens] and int32 targets.
 
-    With `gradient`, logits become weight * (softmax - one-hot). Where a weight is 0 the target and the logits
-    may hold anything, and the gradient is exactly 0.
+    Weights may have either sign. With `gradient`, logits become the gradient of that sum. `logprobs` receives
+    each target's log-probability. A `cap` other than 0 first turns each logit into cap * tanh(logit / cap).
+    Where a weight is 0 the target and the logits may hold anything; the gradient and logprobs are exactly 0.
+    """
+
+def cross_entropy_blocks(
+    blocks: Sequence[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]],
+    targets: np.ndarray,
+    weights: np.ndarray,
+    scale: float = 1.0,
+    logprobs: np.ndarray | None = None,
+    cap: float = 0.0,
+) -> tuple[float, float]:
+    """`cross_entropy`, with the same bits, for a vocabulary whose rows lie in blocks, in order.
+
+    A block is (logits, halves, floats). Its logits are float16 or float32. The float16 halves receive scale *
+    gradient and the float32 floats the gradient; either may be None. Returns the sum, and the halves' peak.
     """
 
 def embed(table: np.ndarray, tokens: np.ndarray, out: np.ndarray) -> None:

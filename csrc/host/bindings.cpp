@@ -1,8 +1,6 @@
-// Turns numpy arrays into views, without ever converting one, and calls the routines with the GIL released.
-#include <pybind11/numpy.h>
+// Calls the routines on views of numpy arrays, with the GIL released.
 #include <pybind11/pybind11.h>
 
-#include <cstdlib>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -13,6 +11,7 @@
 #include "host/parallel.h"
 #include "host/routines.h"
 #include "host/serial_executor.h"
+#include "host/views.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -20,75 +19,7 @@ using namespace py::literals;
 namespace ane_train {
 namespace {
 
-using Array = py::handle;
-
-template <class T>
-bool holds(const py::array& array) {
-  const py::dtype type = array.dtype();
-  const char kind = std::is_same_v<std::remove_const_t<T>, std::int32_t> ? 'i' : 'f';
-  return type.kind() == kind && type.itemsize() == sizeof(T) && type.byteorder() != '>';
-}
-
-template <class T>
-const char* dtype_name() {
-  using Element = std::remove_const_t<T>;
-  return std::is_same_v<Element, float> ? "float32" : std::is_same_v<Element, Half> ? "float16" : "int32";
-}
-
-[[noreturn]] void refuse(const char* name, const std::string& reason) {
-  throw py::value_error(name + reason);
-}
-
-py::array as_array(Array object, const char* name) {
-  if (py::isinstance<py::array>(object)) return py::reinterpret_borrow<py::array>(object);
-  throw py::type_error(std::string(name) + " must be a numpy array, not " + Py_TYPE(object.ptr())->tp_name);
-}
-
-// A T that is not const is written to.
-template <class T>
-T* checked_data(const py::array& array, const char* name, int dimensions) {
-  constexpr py::ssize_t size = sizeof(T);
-  if (!holds<T>(array)) {
-    throw py::type_error(std::string(name) + " must be " + dtype_name<T>() + ", not " +
-                         std::string(py::str(array.dtype())));
-  }
-  if (array.ndim() != dimensions) {
-    refuse(name, " must be " + std::to_string(dimensions) + "-D, not " + std::to_string(array.ndim()) + "-D");
-  }
-  if (!std::is_const_v<T> && !array.writeable()) refuse(name, " is read-only");
-  if (array.size() > 0) {
-    const int last = dimensions - 1;
-    if (array.shape(last) > 1 && array.strides(last) != size)
-      refuse(name, " must be contiguous along its last axis");
-    if (reinterpret_cast<std::uintptr_t>(array.data()) % size ||
-        (array.shape(0) > 1 && array.strides(0) % size)) {
-      refuse(name, " is not aligned");
-    }
-  }
-  return static_cast<T*>(const_cast<void*>(array.data()));
-}
-
-template <class T>
-Matrix<T> matrix(Array object, const char* name) {
-  const py::array array = as_array(object, name);
-  T* data = checked_data<T>(array, name, 2);
-  const py::ssize_t rows = array.shape(0), columns = array.shape(1),
-                    stride = array.strides(0) / py::ssize_t(sizeof(T));
-  if (!std::is_const_v<T> && rows > 1 && std::abs(stride) < columns) refuse(name, " has rows that overlap");
-  return {data, std::size_t(rows), std::size_t(columns), stride};
-}
-
-template <class T>
-Matrix<T> optional_matrix(Array object, const char* name) {
-  return object.is_none() ? Matrix<T>{} : matrix<T>(object, name);
-}
-
-template <class T>
-Span<T> span(Array object, const char* name) {
-  const py::array array = as_array(object, name);
-  T* data = checked_data<T>(array, name, 1);
-  return {data, std::size_t(array.shape(0))};
-}
+using namespace views;
 
 // The caller's arguments are evaluated while it still holds the GIL.
 template <class Result, class... Parameters, class... Arguments>
@@ -181,6 +112,27 @@ void bind_staging(py::module_& module) {
   module.def("peak", [](Array src) { return call(peak, matrix<const Half>(src, "src")); }, "src"_a);
 }
 
+void bind_weights(py::module_& module) {
+  module.def(
+      "expand",
+      [](Array values, Array out, Array scales, Array biases, unsigned bits) {
+        StoredWeight weight{stored_rows(values, "values"), {}, {}, bits};
+        if (bits) {
+          weight.scales = stored_rows(scales, "scales");
+          weight.biases = stored_rows(biases, "biases");
+        }
+        return call(expand, weight, either_matrix<Half, float>(out, "out"));
+      },
+      "values"_a, "out"_a, "scales"_a = py::none(), "biases"_a = py::none(), "bits"_a = 0);
+  module.def(
+      "quantize",
+      [](Array values, unsigned bits, Array codes, Array scales, Array biases) {
+        return call(quantize, stored_rows(values, "values"), bits, matrix<std::uint32_t>(codes, "codes"),
+                    matrix<float>(scales, "scales"), matrix<float>(biases, "biases"));
+      },
+      "values"_a, "bits"_a, "codes"_a, "scales"_a, "biases"_a);
+}
+
 void bind_layers(py::module_& module) {
   module.def(
       "rmsnorm_forward",
@@ -194,7 +146,7 @@ void bind_layers(py::module_& module) {
       [](Array dy, Array x, Array gain, Array inv_rms, Array dx, Array dgain) {
         call(rmsnorm_backward, matrix<const float>(dy, "dy"), matrix<const float>(x, "x"),
              span<const float>(gain, "gain"), span<const float>(inv_rms, "inv_rms"), matrix<float>(dx, "dx"),
-             dgain.is_none() ? Span<float>{} : span<float>(dgain, "dgain"));
+             optional_span<float>(dgain, "dgain"));
       },
       "dy"_a, "x"_a, "gain"_a, "inv_rms"_a, "dx"_a, "dgain"_a = py::none());
   module.def(
@@ -205,14 +157,6 @@ void bind_layers(py::module_& module) {
                     activation_named(activation));
       },
       "dh"_a, "gate"_a, "up"_a, "dgate"_a, "dup"_a, "activation"_a = "silu");
-  module.def(
-      "cross_entropy",
-      [](Array logits, Array targets, Array weights, bool gradient) {
-        return call(cross_entropy, matrix<float>(logits, "logits"),
-                    span<const std::int32_t>(targets, "targets"), span<const float>(weights, "weights"),
-                    gradient);
-      },
-      "logits"_a, "targets"_a, "weights"_a, "gradient"_a);
   module.def(
       "embed",
       [](Array table, Array tokens, Array out) {
@@ -227,6 +171,39 @@ void bind_layers(py::module_& module) {
              matrix<float>(dtable, "dtable"));
       },
       "dx"_a, "tokens"_a, "dtable"_a);
+}
+
+Loss loss_of(Array targets, Array weights, Array logprobs, float cap, float scale) {
+  return {span<const std::int32_t>(targets, "targets"), span<const float>(weights, "weights"),
+          optional_span<float>(logprobs, "logprobs"), cap, scale};
+}
+
+void bind_loss(py::module_& module) {
+  module.def(
+      "cross_entropy",
+      [](Array logits, Array targets, Array weights, bool gradient, Array logprobs, float cap) {
+        const LogitBlock block{{{}, matrix<const float>(logits, "logits")},
+                               {},
+                               gradient ? matrix<float>(logits, "logits") : Matrix<float>{}};
+        return call(cross_entropy, std::vector{block}, loss_of(targets, weights, logprobs, cap, 1)).first;
+      },
+      "logits"_a, "targets"_a, "weights"_a, "gradient"_a, "logprobs"_a = py::none(), "cap"_a = 0.0);
+  module.def(
+      "cross_entropy_blocks",
+      [](const py::sequence& blocks, Array targets, Array weights, float scale, Array logprobs, float cap) {
+        const py::tuple held(blocks);  // Another thread could empty a list while the GIL is released.
+        std::vector<LogitBlock> views;
+        for (const py::handle block : held) {
+          if (!py::isinstance<py::tuple>(block) || py::len(block) != 3)
+            throw py::type_error("each block must be a tuple of logits, halves and floats");
+          const auto part = [&](py::ssize_t index) { return Array(PyTuple_GET_ITEM(block.ptr(), index)); };
+          views.push_back({either_matrix<const Half, const float>(part(0), "logits"),
+                           optional_matrix<Half>(part(1), "halves"),
+                           optional_matrix<float>(part(2), "floats")});
+        }
+        return call(cross_entropy, views, loss_of(targets, weights, logprobs, cap, scale));
+      },
+      "blocks"_a, "targets"_a, "weights"_a, "scale"_a = 1.0, "logprobs"_a = py::none(), "cap"_a = 0.0);
 }
 
 void bind_optimizer(py::module_& module) {
@@ -266,7 +243,9 @@ void bind_gemm(py::module_& module) {
 
 void bind_host(py::module_& module) {
   bind_staging(module);
+  bind_weights(module);
   bind_layers(module);
+  bind_loss(module);
   bind_optimizer(module);
   bind_gemm(module);
   module.def("thread_count", thread_count);

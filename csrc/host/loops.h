@@ -13,7 +13,50 @@ struct AdamFactors {
 // Each is x * sigmoid(z): z is x for SiLU, and a cubic in x for the tanh form of GELU.
 enum class Activation { kSilu, kGeluTanh };
 
+// Rows of a weight as a file holds them, at any address.
+enum class Encoding { kFloat32, kFloat16, kBfloat16, kCodes };
+struct StoredRows {
+  In<std::uint8_t> bytes;
+  Encoding encoding = Encoding::kFloat32;
+
+  std::size_t columns() const {
+    return bytes.columns / (encoding == Encoding::kFloat16 || encoding == Encoding::kBfloat16 ? 2 : 4);
+  }
+  StoredRows band(const Block& at) const {
+    return {bytes[Block{at.row, 0, at.rows, bytes.columns}], encoding};
+  }
+};
+
+// A value is scale * code + bias, with one scale and bias for each `size` values of a row, a multiple of 8.
+// Codes of `bits` bits follow each other from the lowest bit of a row's first byte.
+struct Groups {
+  unsigned bits = 0;
+  std::size_t size = 0;
+  Matrix<float> scales, biases;
+};
+
+// A matrix in one of the two precisions; the other is absent.
+template <class HalfType, class FloatType>
+struct EitherMatrix {
+  Matrix<HalfType> halves;
+  Matrix<FloatType> floats;
+
+  std::size_t rows() const { return halves.rows + floats.rows; }
+  std::size_t columns() const { return halves.columns + floats.columns; }
+  EitherMatrix operator[](const Block& block) const { return {halves[block], floats[block]}; }
+};
+using Logits = EitherMatrix<const Half, const float>;
+
+// Column t's gradient is factors[t] * exp(logit - maxima[t]) times the cap's slope, and exactly 0 where the
+// factor is. In row targets[t] it is at_targets[t].
+struct Softmax {
+  const float *maxima, *factors, *at_targets;
+  const std::int32_t* targets;
+  float cap, scale;
+};
+
 // A loop that returns Half returns the bits of the largest fp16 magnitude that it saw; NaN counts as largest.
+// One that returns std::uint32_t does the same in fp32.
 struct Loops {
   const char* instruction_set;
   Half (*stage)(In<float> source, Matrix<Half> destination, float scale);
@@ -29,13 +72,22 @@ struct Loops {
   // dx += inv_rms * (dy * gain - x * inv_rms * projection)
   void (*normalize_backward)(In<float> dy, In<float> x, const float* gain, const float* inv_rms,
                              const float* projection, Matrix<float> dx, float* optional_dgain);
-  // Each column's maximum, and its sum of exp(logit - maximum).
-  void (*exp_sums)(In<float> logits, float* maxima, double* sums);
-  // logit = factor * exp(logit - maximum), and exactly 0 where the factor is.
-  void (*scaled_exp)(Matrix<float> logits, const float* maxima, const float* factors);
+  // Raises maxima[t] to the largest logit of column t.
+  void (*column_maxima)(Logits logits, float* maxima);
+  // value = cap * tanh(value / cap)
+  void (*soft_cap)(Span<float> values, float cap, float* optional_slopes);
+  // Adds each column's exp(logit - maximum) to its sum. Logits are capped first, unless the cap is 0.
+  void (*exp_sums)(Logits logits, float cap, const float* maxima, double* sums);
+  // Writes the gradient times the scale to halves, and as it is to floats. Either may be absent.
+  Half (*softmax_gradient)(Logits logits, std::size_t first_row, const Softmax& softmax, Matrix<Half> halves,
+                           Matrix<float> floats);
   double (*sum_squares)(const float* values, std::size_t count);
   void (*adamw)(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix<float> v,
                 Matrix<Half> optional_staged, AdamFactors factors);
+  Half (*expand_to_half)(StoredRows source, Groups groups, Matrix<Half> out);
+  std::uint32_t (*expand_to_float)(StoredRows source, Groups groups, Matrix<float> out);
+  // Writes the codes and the groups' scales and biases.
+  void (*quantize)(In<float> values, Groups groups, Matrix<std::uint8_t> codes);
 };
 
 extern const Loops baseline_loops;  // NEON on arm64, SSE2 on x86-64.

@@ -5,8 +5,8 @@
 #include <immintrin.h>
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <type_traits>
 
 #include "host/loops.h"
 

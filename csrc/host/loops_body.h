@@ -2,12 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cfloat>
 
 #include "host/loops.h"
+#include "host/loops_loss.h"
+#include "host/loops_weights.h"
 #include "host/simd.h"
-
-#define ANE_TRAIN_LANES(at) [&](Lanes at) __attribute__((always_inline))
 
 namespace ane_train {
 namespace {
@@ -179,37 +178,6 @@ void normalize_backward_loop(In<float> dy, In<float> x, const float* gain, const
   }
 }
 
-void exp_sums_loop(In<float> logits, float* maxima, double* sums) {
-  std::fill_n(maxima, logits.columns, -FLT_MAX);  // Finite, so that a run of -inf sums to 0 and not to NaN.
-  std::fill_n(sums, logits.columns, 0.0);
-  for (std::size_t row = 0; row < logits.rows; ++row) {
-    const float* from = logits[row];
-    for_lanes(
-        logits.columns, ANE_TRAIN_LANES(at) {
-          const Floats value = at.load(from), largest = at.load(maxima);
-          at.store(maxima, value > largest ? value : largest);
-        });
-  }
-  for (std::size_t row = 0; row < logits.rows; ++row) {
-    const float* from = logits[row];
-    for_lanes(
-        logits.columns,
-        ANE_TRAIN_LANES(at) { at.add_to(sums, exp_nonpositive(at.load(from) - at.load(maxima))); });
-  }
-}
-
-void scaled_exp_loop(Matrix<float> logits, const float* maxima, const float* factors) {
-  for (std::size_t row = 0; row < logits.rows; ++row) {
-    float* values = logits[row];
-    for_lanes(
-        logits.columns, ANE_TRAIN_LANES(at) {
-          const Floats factor = at.load(factors);
-          const Floats scaled = factor * exp_nonpositive(at.load(values) - at.load(maxima));
-          at.store(values, factor == 0.f ? Floats{} : scaled);
-        });
-  }
-}
-
 double sum_squares_loop(const float* values, std::size_t count) {
   Doubles lower_sums{}, upper_sums{};
   for_lanes(
@@ -253,8 +221,11 @@ constexpr Loops kLoops{
     copy_half_loop,         glu_backward_loop,
     column_dots_loop,       normalize_loop,
     normalize_to_half_loop, normalize_backward_loop,
-    exp_sums_loop,          scaled_exp_loop,
+    column_maxima_loop,     soft_cap_loop,
+    exp_sums_loop,          softmax_gradient_loop,
     sum_squares_loop,       adamw_loop,
+    expand_loop<Half>,      expand_loop<float>,
+    quantize_loop,
 };
 
 }  // namespace

@@ -1,112 +1,13 @@
 #include "host/routines.h"
 
-#include <atomic>
-#include <cfloat>
 #include <climits>
 #include <cmath>
-#include <stdexcept>
-#include <string>
-#include <vector>
 
-#include "host/denormals.h"
-#include "host/loops.h"
-#include "host/parallel.h"
+#include "host/checks.h"
+#include "host/grid.h"
 
 namespace ane_train {
 namespace {
-
-using std::size_t;
-using std::to_string;
-
-constexpr size_t kBlockElements = 1 << 15;
-constexpr size_t kLeastParallelElements = 1 << 17;
-
-[[noreturn]] void refuse(const std::string& reason) { throw std::invalid_argument(reason); }
-
-template <class T>
-void require_shape(const char* name, const Matrix<T>& matrix, size_t rows, size_t columns) {
-  if (matrix.rows == rows && matrix.columns == columns) return;
-  refuse(std::string(name) + " must have shape (" + to_string(rows) + ", " + to_string(columns) + "), not (" +
-         to_string(matrix.rows) + ", " + to_string(matrix.columns) + ")");
-}
-
-template <class T, class U>
-void require_like(const char* name, const Matrix<T>& matrix, const Matrix<U>& model) {
-  require_shape(name, matrix, model.rows, model.columns);
-}
-
-template <class T>
-void require_size(const char* name, const Span<T>& span, size_t size) {
-  if (span.size == size) return;
-  refuse(std::string(name) + " must have " + to_string(size) + " elements, not " + to_string(span.size));
-}
-
-void require_token(const char* name, Span<const std::int32_t> ids, size_t index, size_t vocabulary) {
-  if (ids[index] >= 0 && size_t(ids[index]) < vocabulary) return;
-  refuse(std::string(name) + "[" + to_string(index) + "] is " + to_string(ids[index]) +
-         ", outside a vocabulary of " + to_string(vocabulary));
-}
-
-// Cuts a matrix into blocks of at most `height` by `width`.
-class Grid {
- public:
-  Grid(size_t rows, size_t columns, size_t height, size_t width)
-      : rows_(rows),
-        columns_(columns),
-        height_(std::max<size_t>(height, 1)),
-        width_(std::max<size_t>(width, 1)) {}
-
-  template <class T>
-  static Grid elementwise(const Matrix<T>& matrix) {
-    return {matrix.rows, matrix.columns, kBlockElements / std::max<size_t>(matrix.columns, 1),
-            kBlockElements};
-  }
-
-  // For sums down the columns: each band of rows leaves a partial sum, and those are added in order.
-  template <class T>
-  static Grid bands(const Matrix<T>& matrix, size_t height) {
-    return {matrix.rows, matrix.columns, height, matrix.columns};
-  }
-
-  size_t count() const { return divide_up(rows_, height_) * divide_up(columns_, width_); }
-
-  // Calls body(block, its index).
-  template <class Body>
-  void run(const Body& body) const {
-    const size_t across = divide_up(columns_, width_);
-    const auto task = [&](size_t index) {
-      const size_t row = index / across * height_, column = index % across * width_;
-      const FlushDenormals flush;
-      body(Block{row, column, std::min(height_, rows_ - row), std::min(width_, columns_ - column)}, index);
-    };
-    if (rows_ * columns_ >= kLeastParallelElements) return parallel_for(count(), task);
-    for (size_t index = 0, end = count(); index < end; ++index) task(index);
-  }
-
-  // The largest of the fp16 magnitudes that body(block) returns.
-  template <class Body>
-  float peak(const Body& body) const {
-    std::atomic<Half> largest{0};
-    run([&](const Block& block, size_t) {
-      const Half bits = body(block);
-      for (Half seen = largest; bits > seen && !largest.compare_exchange_weak(seen, bits);) {
-      }
-    });
-    constexpr Half kInfinity = 0x7c00;
-    return half_to_float(std::min(largest.load(), kInfinity));
-  }
-
- private:
-  size_t rows_, columns_, height_, width_;
-};
-
-// The calling thread's one buffer of this type. It only grows, so a steady state allocates nothing.
-template <class T>
-Matrix<T> scratch(size_t rows, size_t columns) {
-  thread_local std::vector<T> buffer;
-  if (buffer.size() < rows * columns) buffer.resize(rows * columns);
-  return {buffer.data(), rows, columns, std::ptrdiff_t(columns)};
-}
 
 constexpr size_t kNormBand = 64;
 
@@ -219,50 +120,6 @@ void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<co
     loops().normalize_backward(dy[band], x[band], &gain[band.row], inv_rms.data, projection, dx[band],
                                dgain.data ? &dgain[band.row] : nullptr);
   });
-}
-
-double cross_entropy(Matrix<float> logits, Span<const std::int32_t> targets, Span<const float> weights,
-                     bool gradient) {
-  const size_t tokens = logits.columns;
-  require_size("cross_entropy: targets", targets, tokens);
-  require_size("cross_entropy: weights", weights, tokens);
-  for (size_t t = 0; t < tokens; ++t) {
-    if (weights[t] != 0) require_token("cross_entropy: targets", targets, t, logits.rows);
-  }
-
-  // A band stays in cache between finding its maxima and summing, so the loss reads memory once.
-  const Grid bands = Grid::bands(logits, 256);
-  const size_t count = bands.count();
-  const Matrix<float> band_maxima = scratch<float>(count + 3, tokens);
-  const Matrix<double> band_sums = scratch<double>(count, tokens);
-  float *maxima = band_maxima[count], *factors = band_maxima[count + 1], *at_target = band_maxima[count + 2];
-  bands.run([&](const Block& band, size_t index) {
-    loops().exp_sums(logits[band].readonly(), band_maxima[index], band_sums[index]);
-  });
-
-  double total = 0;
-  for (size_t t = 0; t < tokens; ++t) {
-    maxima[t] = -FLT_MAX;
-    factors[t] = 0;
-    if (weights[t] == 0) continue;
-    for (size_t band = 0; band < count; ++band) maxima[t] = std::max(maxima[t], band_maxima[band][t]);
-    const double maximum = maxima[t];
-    double sum = 0;
-    for (size_t band = 0; band < count; ++band)
-      sum += band_sums[band][t] * std::exp(band_maxima[band][t] - maximum);
-    const double loss = std::log(sum) + (maximum - logits[size_t(targets[t])][t]);
-    total += weights[t] * loss;
-    factors[t] = float(weights[t] / sum);
-    const double slope = weights[t] * std::expm1(-loss);  // softmax - 1, without the cancellation.
-    at_target[t] = std::abs(slope) < FLT_MIN ? 0.f : float(slope);
-  }
-  if (!gradient) return total;
-
-  bands.run([&](const Block& band, size_t) { loops().scaled_exp(logits[band], maxima, factors); });
-  for (size_t t = 0; t < tokens; ++t) {
-    if (weights[t] != 0) logits[size_t(targets[t])][t] = at_target[t];
-  }
-  return total;
 }
 
 void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out) {

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "host/blas.h"
 #include "host/fp16.h"
@@ -24,10 +26,35 @@ float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<floa
 void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
                       Matrix<float> dx, Span<float> optional_dgain);
 
-double cross_entropy(Matrix<float> logits, Span<const std::int32_t> targets, Span<const float> weights,
-                     bool gradient);
+// Some rows of the vocabulary, and the optional places for their gradient.
+struct LogitBlock {
+  Logits logits;
+  Matrix<Half> halves;
+  Matrix<float> floats;
+};
+
+struct Loss {
+  Span<const std::int32_t> targets;
+  Span<const float> weights;
+  Span<float> logprobs;  // Optional.
+  float cap, scale;
+};
+
+// The loss, and the peak of the halves.
+std::pair<double, float> cross_entropy(const std::vector<LogitBlock>& blocks, const Loss& loss);
+
 void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out);
 void embed_backward(In<float> dx, Span<const std::int32_t> tokens, Matrix<float> dtable);
+
+// Floats, or codes of `bits` bits with their scales and biases.
+struct StoredWeight {
+  StoredRows values, scales, biases;
+  unsigned bits;
+};
+
+float expand(const StoredWeight& weight, EitherMatrix<Half, float> out);
+float quantize(StoredRows values, unsigned bits, Matrix<std::uint32_t> codes, Matrix<float> scales,
+               Matrix<float> biases);
 
 struct AdamSettings {
   double grad_scale, lr, beta1, beta2, eps, weight_decay;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "host/fp16.h"
 
@@ -14,6 +15,8 @@
 #endif
 
 #define ANE_TRAIN_INLINE inline __attribute__((always_inline))
+#define ANE_TRAIN_LANES(at) [&](Lanes at) __attribute__((always_inline))
+#define ANE_TRAIN_ROWS(row, rows) [&](std::size_t row, auto rows) __attribute__((always_inline))
 
 namespace ane_train {
 namespace {
@@ -26,6 +29,7 @@ constexpr std::size_t kLanes = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
 
@@ -33,6 +37,9 @@ using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as man
 constexpr const char* kInstructionSet = "avx2";
 ANE_TRAIN_INLINE Floats widen(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
 ANE_TRAIN_INLINE Halves narrow(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) {
+  return Floats(Words(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
+}
 ANE_TRAIN_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
@@ -40,6 +47,7 @@ ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return _mm256_cvtps_pd(_mm256
 constexpr const char* kInstructionSet = "neon";
 ANE_TRAIN_INLINE Floats widen(Halves x) { return vcvt_f32_f16(vreinterpret_f16_s16(x)); }
 ANE_TRAIN_INLINE Halves narrow(Floats x) { return vreinterpret_s16_f16(vcvt_f16_f32(x)); }
+ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) { return vreinterpretq_f32_s32(vshll_n_s16(x, 16)); }
 ANE_TRAIN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
 ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return vcvt_high_f64_f32(x); }
@@ -55,6 +63,7 @@ ANE_TRAIN_INLINE Halves narrow(Floats x) {
   for (std::size_t lane = 0; lane < kLanes; ++lane) result[lane] = std::int16_t(float_to_half(x[lane]));
   return result;
 }
+ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) { return Floats(__builtin_convertvector(x, Words) << 16); }
 ANE_TRAIN_INLINE Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }
@@ -77,27 +86,43 @@ ANE_TRAIN_INLINE Floats exp_nonpositive(Floats x) {
   return x < -87.f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
+// As many doubles as a vector has floats.
+struct DoubleLanes {
+  Doubles lower, upper;
+
+  ANE_TRAIN_INLINE void add(Floats value) {
+    lower += lower_doubles(value);
+    upper += upper_doubles(value);
+  }
+};
+
 // The place of one vector in a row. Lanes past the row's end read as 0 and are not written.
 struct Lanes {
   std::size_t start, count;
 
   ANE_TRAIN_INLINE Floats load(const float* row) const { return read<Floats>(row + start, count); }
   ANE_TRAIN_INLINE Halves load(const Half* row) const { return read<Halves>(row + start, count); }
+  ANE_TRAIN_INLINE Integers load(const std::int32_t* row) const { return read<Integers>(row + start, count); }
   ANE_TRAIN_INLINE void store(float* row, Floats value) const { write(row + start, value, count); }
   ANE_TRAIN_INLINE void store(Half* row, Halves value) const { write(row + start, value, count); }
 
-  ANE_TRAIN_INLINE void add_to(double* row, Floats value) const {
-    double* sums = row + start;
-    if (count == kLanes) {
-      constexpr std::size_t half = kLanes / 2;
-      write(sums, read<Doubles>(sums, half) + lower_doubles(value), half);
-      write(sums + half, read<Doubles>(sums + half, half) + upper_doubles(value), half);
-    } else {
-      for (std::size_t lane = 0; lane < count; ++lane) sums[lane] += value[lane];
-    }
+  // From a row of `Element`s at any address.
+  template <class Vector, class Element>
+  ANE_TRAIN_INLINE Vector load_unaligned(const std::uint8_t* row) const {
+    return read<Vector>(row + start * sizeof(Element), count * sizeof(Element));
+  }
+
+  ANE_TRAIN_INLINE DoubleLanes load(const double* row) const {
+    return {read<Doubles>(row + start, lower_count()),
+            read<Doubles>(row + start + lower_count(), count - lower_count())};
+  }
+  ANE_TRAIN_INLINE void store(double* row, DoubleLanes value) const {
+    write(row + start, value.lower, lower_count());
+    write(row + start + lower_count(), value.upper, count - lower_count());
   }
 
  private:
+  ANE_TRAIN_INLINE std::size_t lower_count() const { return count < kLanes / 2 ? count : kLanes / 2; }
   template <class Vector, class T>
   static ANE_TRAIN_INLINE Vector read(const T* from, std::size_t elements) {
     Vector value{};
@@ -116,6 +141,15 @@ ANE_TRAIN_INLINE void for_lanes(std::size_t count, const Body& body) {
   std::size_t start = 0;
   for (; start + kLanes <= count; start += kLanes) body(Lanes{start, kLanes});
   if (start < count) body(Lanes{start, count - start});
+}
+
+// Calls body(row, rows) for a few rows at a time, so that what their columns share is loaded once for them
+// all. `rows` is a constant of the compiler's.
+template <std::size_t most, class Body>
+ANE_TRAIN_INLINE void for_rows(std::size_t count, const Body& body) {
+  std::size_t row = 0;
+  for (; row + most <= count; row += most) body(row, std::integral_constant<std::size_t, most>{});
+  for (; row < count; ++row) body(row, std::integral_constant<std::size_t, 1>{});
 }
 
 // Without its sign, a half orders as its bits do.

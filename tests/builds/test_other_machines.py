@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the toolchain is for x86-64 Linux"
 )
 
-LOOP_TESTS = ["native/test_staging.py", "native/test_layers.py", "native/test_optimizer.py"]
+LOOP_TESTS = [f"native/test_{name}.py" for name in ("staging", "layers", "weights", "optimizer")]
 QUEUE_TESTS = ["native/test_gemm.py", "native/test_threads.py"]
 PYTHON_HEADERS = f"-isystem{sysconfig.get_path('include')}"
 

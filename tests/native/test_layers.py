@@ -66,7 +66,7 @@ def test_cross_entropy_follows_the_reference(shape, spread):
     targets = rng.integers(shape[0], size=shape[1], dtype=np.int32)
     weights = rng.random(shape[1], np.float32)
     weights[1::3] = 0
-    expected_loss, expected_gradient = reference.cross_entropy(logits, targets, weights)
+    expected_loss, expected_gradient, _ = reference.cross_entropy(logits, targets, weights)
 
     before = logits.copy()
     loss = native.cross_entropy(logits, targets, weights, False)
@@ -97,10 +97,70 @@ def test_cross_entropy_ignores_whatever_has_no_weight():
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_cross_entropy_does_not_hide_a_bad_logit(bad):
+@pytest.mark.parametrize("cap", [0, 30])
+def test_cross_entropy_does_not_hide_a_bad_logit(bad, cap):
     logits = np.zeros((600, 9), np.float32)
     logits[300, 4] = bad
-    assert np.isnan(native.cross_entropy(logits, np.zeros(9, np.int32), np.ones(9, np.float32), False))
+    assert np.isnan(
+        native.cross_entropy(logits, np.zeros(9, np.int32), np.ones(9, np.float32), False, cap=cap)
+    )
+
+
+def signed_case(shape, dtype):
+    rng = np.random.default_rng(4)
+    weights = rng.standard_normal(shape[1], np.float32)
+    weights[1::3] = 0
+    return random_window(rng, shape, dtype, 4), rng.integers(shape[0], size=shape[1], dtype=np.int32), weights
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
+@pytest.mark.parametrize("cap", [0, 3, 30])
+def test_cross_entropy_with_signed_weights_and_a_cap(shape, cap):
+    logits, targets, weights = signed_case(shape, np.float32)
+    expected_loss, expected_gradient, expected_logprobs = reference.cross_entropy(
+        logits, targets, weights, cap
+    )
+    logprobs = np.full(shape[1], 7, np.float32)
+    loss = native.cross_entropy(logits, targets, weights, True, logprobs, cap)
+    rounding = 2e-7 * max(cap, 4)  # of one logit
+    assert loss == pytest.approx(expected_loss, abs=2 * rounding * float(np.abs(weights).sum()))
+    assert_allclose(logprobs, np.where(weights == 0, 0, expected_logprobs), rtol=1e-7, atol=2 * rounding)
+    assert_allclose(logits, expected_gradient, rtol=2e-5, atol=rounding)
+    assert_fence_intact(logits)
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
+@pytest.mark.parametrize("cap", [0, 3])
+def test_blocks_of_logits_give_the_bits_of_one_matrix(shape, cap):
+    logits, targets, weights = signed_case(shape, np.float16)
+    gradient, staged = logits.astype(np.float32), np.empty(shape, np.float16)
+    expected_logprobs, logprobs = np.empty((2, shape[1]), np.float32)
+    loss = native.cross_entropy(gradient, targets, weights, True, expected_logprobs, cap)
+    first, second, on_host = slice(shape[0] // 3), slice(shape[0] // 3, -1), slice(-1, None)
+    peak = native.stage(gradient[:-1], staged[:-1], 512)
+
+    halves, floats = window(logits, np.float16), window(logits)
+    no_gradient = [(logits[first], None, None), (floats[second], None, None), (logits[on_host], None, None)]
+    assert native.cross_entropy_blocks(no_gradient, targets, weights, cap=cap) == (loss, 0)
+    blocks = [
+        (logits[first], halves[first], floats[first]),
+        (halves[second], halves[second], None),
+        (floats[on_host], None, floats[on_host]),
+    ]
+    assert native.cross_entropy_blocks(blocks, targets, weights, 512, logprobs, cap) == (loss, peak)
+    assert_array_equal(logprobs, expected_logprobs)
+    assert_array_equal(halves[:-1], staged[:-1])
+    gradient[second] = logits[second]
+    assert_array_equal(floats, gradient)
+    assert_fence_intact(halves, floats)
+
+
+def test_a_learnt_target_does_not_count_as_an_overflow():
+    logits, halves = np.float16([[12], [0]]), np.empty((2, 1), np.float16)
+    _, peak = native.cross_entropy_blocks([(logits, halves, None)], np.int32([0]), np.float32([1]), 2**20)
+    assert peak == pytest.approx(2**20 / (1 + np.exp(12)), 1e-3)
+    _, peak = native.cross_entropy_blocks([(logits, halves, None)], np.int32([1]), np.float32([1]), 2**20)
+    assert peak == np.inf
 
 
 @pytest.mark.parametrize("shape", SHAPES)

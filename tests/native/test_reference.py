@@ -39,11 +39,14 @@ def test_glu_backward(matrices, name, activation):
     assert_same(reference.glu_backward(*matrices, name), [gate.grad, up.grad])
 
 
-def test_cross_entropy(matrices):
+@pytest.mark.parametrize("cap", [0, 1.5])
+def test_cross_entropy(matrices, cap):
     logits, targets, weights = leaf(matrices[0]), np.array([6, 0, 3, 3, 1]), matrices[1, 0]
-    loss = functional.cross_entropy(logits.T, torch.tensor(targets), reduction="none") @ torch.tensor(weights)
+    capped = cap * torch.tanh(logits / cap) if cap else logits
+    losses = functional.cross_entropy(capped.T, torch.tensor(targets), reduction="none")
+    loss = losses @ torch.tensor(weights)
     loss.backward()
-    assert_same(reference.cross_entropy(matrices[0], targets, weights), [loss, logits.grad])
+    assert_same(reference.cross_entropy(matrices[0], targets, weights, cap), [loss, logits.grad, -losses])
 
 
 def test_adamw(matrices):

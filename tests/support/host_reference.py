@@ -25,12 +25,15 @@ def glu_backward(dh, gate, up, activation):
     return dh * up * sigmoid * (1 + gate * slope * (1 - sigmoid)), dh * gate * sigmoid
 
 
-def cross_entropy(logits, targets, weights):
+def cross_entropy(logits, targets, weights, cap=0):
+    """The loss, its gradient, and each target's log-probability."""
     logits, weights = doubles(logits, weights)
+    logits, slope = (cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2) if cap else (logits, 1)
     shifted = logits - logits.max(axis=0)
     log_softmax = shifted - np.log(np.exp(shifted).sum(axis=0))
     one_hot = np.arange(len(logits))[:, None] == targets
-    return -np.sum(weights * one_hot * log_softmax), weights * (np.exp(log_softmax) - one_hot)
+    logprobs = np.sum(one_hot * log_softmax, axis=0)
+    return -np.sum(weights * logprobs), weights * (np.exp(log_softmax) - one_hot) * slope, logprobs
 
 
 def adamw(param, m, v, grad, lr, beta1, beta2, eps, weight_decay, step):

@@ -1,0 +1,99 @@
+"""Weights that stay in their file, whose pages the system reads on demand and can drop again.
+
+The mapping is copy-on-write: an edit changes this process's copy of a page, and never the file. Deleting the
+file, or renaming another over it as an export does, changes nothing here. Writing into it does, so
+`check_unchanged` looks for that.
+"""
+
+import math
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ane_train.errors import Error
+
+_BLOCK_VALUES = 1 << 23
+
+
+class MappedFile(mmap.mmap):
+    """A whole file. It stays mapped for as long as any of its arrays lives."""
+
+    _path: Path
+    _descriptor: int
+    _stamp: tuple[int, int]
+    _address: int
+
+    @classmethod
+    def open(cls, path: Path) -> "MappedFile":
+        with path.open("rb") as file:
+            mapped = cls(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            mapped._descriptor = os.dup(file.fileno())
+        weakref.finalize(mapped, os.close, mapped._descriptor).atexit = False
+        mapped._path, mapped._stamp = path, mapped._current_stamp()
+        mapped._address = byte_bounds(np.frombuffer(mapped, np.uint8))[0]
+        return mapped
+
+    def array(self, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        """A tensor whose pages are given back when it is dropped, as an ordinary array's are."""
+        flat = np.frombuffer(self, dtype, math.prod(shape), offset)
+        weakref.finalize(flat, self._release, *byte_bounds(flat)).atexit = False
+        return flat.reshape(shape)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _release(self, low: int, high: int) -> None:
+        for first, end in _droppable_runs(low // mmap.PAGESIZE, -(-high // mmap.PAGESIZE)):
+            start = first * mmap.PAGESIZE - self._address
+            self.madvise(mmap.MADV_DONTNEED, start, (end - first) * mmap.PAGESIZE)
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Gives a mapped array's memory back until it is next read. Edits are kept, and other arrays ignored."""
+    if array.size and (file := _file_of(array)) is not None:
+        file._release(*byte_bounds(array))
+
+
+def check_unchanged(array: np.ndarray) -> None:
+    """Refuses a mapped array whose file was written into: it would give other values, or a bus error."""
+    if (file := _file_of(array)) is not None and file._current_stamp() != file._stamp:
+        raise Error(
+            f"{file._path} was changed while the model's weights were being read from it; load the model "
+            "again, and write new weights to another folder"
+        )
+
+
+def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Cuts a tensor's rows into blocks, for going through it with little of it in memory at once."""
+    rows = max(1, _BLOCK_VALUES // max(1, math.prod(shape[1:])))
+    return (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
+
+
+def _file_of(array: np.ndarray) -> MappedFile | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, MappedFile) else None
+
+
+def _droppable_runs(first: int, end: int) -> list[tuple[int, int]]:
+    """The runs of these pages on which MADV_DONTNEED loses nothing."""
+    if sys.platform != "linux":
+        return [(first, end)]
+    # Only Linux also throws edits away. Its page map tells an edited page from the file's own.
+    try:
+        with Path("/proc/self/pagemap").open("rb") as pagemap:
+            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * (end - first), 8 * first), np.uint64)
+    except OSError:
+        return []
+    present, swapped, of_the_file = (entries >> np.uint64(bit) & np.uint64(1) == 1 for bit in (63, 62, 61))
+    unedited = of_the_file | ~(present | swapped)
+    edges = (first + np.flatnonzero(np.diff(np.r_[False, unedited, False]))).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))

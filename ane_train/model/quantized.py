@@ -1,0 +1,218 @@
+"""Weights as they are stored, in floats or in MLX's affine codes, and the ways between the two."""
+
+import math
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ane_train import native
+from ane_train.errors import Error
+from ane_train.model import mapped
+
+BITS = (2, 3, 4, 5, 6, 8)
+GROUP_SIZE = 64
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedWeight:
+    """A matrix whose values are scale * code + bias, with one scale and bias for each group of a row.
+
+    `codes` is uint32 [rows, columns * bits / 32], filled from the lowest bit. `scales` and `biases` are
+    floats [rows, groups]. Indexing picks rows and keeps them quantised; `np.asarray` gives fp32 values.
+    """
+
+    codes: np.ndarray
+    scales: np.ndarray
+    biases: np.ndarray
+    bits: int
+
+    def __post_init__(self) -> None:
+        codes, scales, biases = self.codes, self.scales, self.biases
+        if self.bits not in BITS:
+            raise Error(f"codes of {self.bits} bits are not read; those of {', '.join(map(str, BITS))} are")
+        if codes.dtype != np.uint32 or not _is_float(scales) or not _is_float(biases):
+            raise Error(
+                f"the codes must be uint32, and the scales and biases floats, not {codes.dtype}, "
+                f"{scales.dtype} and {biases.dtype}"
+            )
+        if not (
+            codes.ndim == scales.ndim == 2
+            and scales.shape == biases.shape
+            and len(scales) == len(codes)
+            and codes.shape[1] * scales.shape[1] > 0
+            and codes.shape[1] * 32 % (self.bits * scales.shape[1] * 8) == 0
+        ):
+            raise Error(
+                f"{self.bits}-bit codes {list(codes.shape)}, scales {list(scales.shape)} and biases "
+                f"{list(biases.shape)} do not make rows of groups of a multiple of 8 values"
+            )
+
+    def __repr__(self) -> str:
+        return f"<QuantizedWeight {list(self.shape)}: {self.bits} bits in groups of {self.group_size}>"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 32 // self.bits
+
+    @property
+    def ndim(self) -> int:
+        return 2
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes + self.biases.nbytes
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the codes, as in the file, so that no one takes this for an array of floats."""
+        return self.codes.dtype
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    @property
+    def T(self) -> np.ndarray:
+        return np.asarray(self).T
+
+    def reshape(self, *shape: Any) -> np.ndarray:
+        return np.asarray(self).reshape(*shape)
+
+    def astype(self, dtype: DTypeLike) -> np.ndarray:
+        return np.asarray(self, dtype)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | np.ndarray | list[int]) -> "QuantizedWeight":
+        if not isinstance(rows, slice) and (isinstance(rows, tuple) or np.ndim(rows) != 1):
+            raise Error(
+                "a quantised weight takes a slice or a list of rows; for more, use np.asarray(weight)"
+            )
+        mapped.check_unchanged(self.codes)
+        return QuantizedWeight(self.codes[rows], self.scales[rows], self.biases[rows], self.bits)
+
+    def __setitem__(self, index: object, values: object) -> NoReturn:
+        raise Error("a quantised weight cannot be edited; put np.asarray(weight) in its place first")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a quantised weight has no array of values to view")
+        values = np.empty(self.shape, np.float16 if dtype == np.float16 else np.float32)
+        expand(self, values)
+        return np.asarray(values, dtype)
+
+
+Weight = np.ndarray | QuantizedWeight
+
+
+def expand(weight: Weight, out: np.ndarray) -> float:
+    """Writes a stored matrix to `out`, fp16 or fp32 with any row stride, and returns the peak of `out`.
+
+    It uses all cores and releases the GIL. The peak is inf if a value is not finite or does not fit.
+    """
+    for array in _arrays_of(weight):
+        mapped.check_unchanged(array)
+    if isinstance(weight, QuantizedWeight):
+        return native.expand(weight.codes, out, weight.scales, weight.biases, weight.bits)
+    return native.expand(_readable(weight), out)
+
+
+def release(weight: Weight) -> None:
+    """Gives back the memory of a weight, or of some rows of one, that is mapped from a file."""
+    for array in _arrays_of(weight):
+        mapped.release_pages(array)
+
+
+def quantize(weight: np.ndarray, bits: int, group_size: int = GROUP_SIZE) -> QuantizedWeight:
+    """A matrix in 4 or 8 bits, as `mlx.core.quantize` makes it. A mapped one is released as it is read."""
+    rows, columns = weight.shape
+    if bits not in (4, 8):
+        raise Error(f"weights are quantised to 4 or 8 bits, not {bits}")
+    if group_size < 8 or group_size % 8 or columns % group_size:
+        raise Error(
+            f"rows of {columns} cannot be cut into groups of {group_size}, which must be a multiple of 8"
+        )
+    mapped.check_unchanged(weight)
+    codes = np.empty((rows, columns * bits // 32), np.uint32)
+    groups = np.empty((2, rows, columns // group_size), weight.dtype if _is_float(weight) else np.float32)
+    for block in mapped.row_blocks(weight.shape):
+        scales, biases = exact = np.empty(groups[:, block].shape, np.float32)
+        if native.quantize(_readable(weight[block]), bits, codes[block], scales, biases) == math.inf:
+            raise Error("a weight that is not finite cannot be quantised")
+        groups[:, block] = exact
+        release(weight[block])
+    return QuantizedWeight(codes, groups[0], groups[1], bits)
+
+
+def is_quantizable(shape: tuple[int, ...], group_size: int = GROUP_SIZE) -> bool:
+    """mlx-lm's rule: every matrix whose rows are whole groups, the embedding and the classifier included."""
+    return len(shape) == 2 and shape[1] % group_size == 0
+
+
+def quantize_parameters(parameters: MutableMapping[str, Any], bits: int) -> None:
+    """Quantises a model's weights one by one, in place. Those that are quantised already stay as they are."""
+    for name, weight in parameters.items():
+        if isinstance(weight, np.ndarray) and is_quantizable(weight.shape):
+            try:
+                parameters[name] = quantize(weight, bits)
+            except Error as error:
+                raise Error(f"{name}: {error}") from None
+
+
+def stored_tensors(parameters: Mapping[str, Weight]) -> dict[str, np.ndarray]:
+    """The arrays behind the weights, under MLX's names, to hash or to save. Floats are passed through."""
+    tensors: dict[str, np.ndarray] = {}
+    for name, weight in parameters.items():
+        tensors.update(zip((name, *group_names(name)), _arrays_of(weight), strict=False))
+    return tensors
+
+
+def from_stored_tensors(
+    tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Weight]:
+    """Undoes `stored_tensors`. The `shapes` of the weights settle their bits and group sizes."""
+    weights: dict[str, Weight] = dict(tensors)
+    for name, codes in tensors.items():
+        if codes.dtype != np.uint32 or name not in shapes:
+            continue
+        if missing := [part for part in group_names(name) if part not in tensors]:
+            raise Error(f"tensor {name} holds quantised codes, but {missing[0]} is missing")
+        shape = shapes[name]
+        if len(shape) != 2 or codes.ndim != 2 or codes.shape[1] * 32 % shape[1]:
+            raise Error(f"tensor {name}: codes {list(codes.shape)} do not pack a weight of {list(shape)}")
+        scales, biases = (np.asarray(weights.pop(part)) for part in group_names(name))
+        try:
+            weights[name] = QuantizedWeight(codes, scales, biases, codes.shape[1] * 32 // shape[1])
+        except Error as error:
+            raise Error(f"tensor {name}, a weight of {list(shape)}: {error}") from None
+    return weights
+
+
+def group_names(name: str) -> tuple[str, str]:
+    """The names under which MLX stores a weight's scales and biases."""
+    module = name.removesuffix(".weight")
+    return f"{module}.scales", f"{module}.biases"
+
+
+def _arrays_of(weight: Weight) -> tuple[np.ndarray, ...]:
+    return (weight.codes, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return array.dtype.type.__name__ in FLOAT_TYPES and array.dtype.isnative
+
+
+def _readable(weight: np.ndarray) -> np.ndarray:
+    """A program may have put any array among the parameters: float64, or a transposed view."""
+    if _is_float(weight) and weight.strides[-1] == weight.itemsize:
+        return weight
+    return np.ascontiguousarray(weight, np.float32)
