@@ -29,8 +29,12 @@ DEFAULT_CHIP = "m4"
 _log = logging.getLogger("ane_train")
 
 
-def open_device(name: str = "auto", chip: str | None = None) -> Device:
-    """`auto` is the Neural Engine where there is one, and otherwise the emulator."""
+def open_device(name: str = "auto", chip: str | None = None, *, exact: bool = False) -> Device:
+    """`auto` is the Neural Engine where there is one, and otherwise the emulator.
+
+    With `exact`, the emulator has the chip's own arithmetic in place of fast sums.
+    Users get that by naming a chip.
+    """
     if name not in ("auto", "ane", "emulator"):
         raise Error(f"unknown device {name!r}; choose auto, ane or emulator")
     rules = None if chip is None else mil.chip(chip)
@@ -44,7 +48,7 @@ def open_device(name: str = "auto", chip: str | None = None) -> Device:
             _log.warning(
                 "using the emulator on the CPU, because the Neural Engine is unavailable: %s", reason
             )
-    return Emulator(rules or mil.chip(DEFAULT_CHIP))
+    return Emulator(rules or mil.chip(DEFAULT_CHIP), exact=exact)
 
 
 def compile(
@@ -55,7 +59,8 @@ def compile(
 ) -> Program:
     """Check and load MIL text. Call the result with arrays by input name; it gives arrays by output name.
 
-    `blobs` maps each path in the text to the bytes of that file. `chip` defaults to the Mac's own, or `m4`.
+    `blobs` maps each path in the text to the bytes of that file. Naming a `chip` gives the emulator that
+    chip's rules and arithmetic; without one it has fast sums under the rules of `m4`.
     """
     if isinstance(text, mil.Source):
         return compile(text.text, text.blobs if blobs is None else blobs, device, chip)
@@ -63,7 +68,7 @@ def compile(
         raise Error(f"a program is MIL text, not {type(text).__name__}")
     source = mil.merge_blobs(mil.Source(text, {} if blobs is None else blobs))
     if not isinstance(device, Device):
-        device = open_device(device, chip)
+        device = open_device(device, chip, exact=chip is not None)
     elif chip is not None and mil.chip(chip) != device.chip:
         raise Error(f"the device follows {device.chip.name}, not {chip}")
     return device.compile(source, strict=False)

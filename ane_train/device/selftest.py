@@ -20,7 +20,7 @@ from ane_train.errors import DeviceError
 TOLERANCE = 0.02
 """Relative L2. A chip differs from the emulator by about one rounding for each op, which is far less."""
 
-VERSION = 1
+VERSION = 2
 """Of the test itself: its inputs and its comparison. Passes of another version do not count."""
 
 
@@ -63,10 +63,17 @@ def differences(program: Program, trial: Trial, reference: Device) -> dict[str, 
     return found
 
 
+def reference_for(device: Device) -> Emulator:
+    """The chip's exact arithmetic; for an emulator, its own arithmetic run op by op."""
+    if isinstance(device, Emulator):
+        return Emulator(device.chip, exact=device.exact, shortcuts=False)
+    return Emulator(device.chip, exact=True)
+
+
 def compare(program: Program, trial: Trial) -> float:
-    """The largest difference, or SelfTestError. An emulator is compared with its op-by-op form."""
+    """The largest difference from the reference, or SelfTestError."""
     device = program.device
-    with Emulator(device.chip, shortcuts=not isinstance(device, Emulator)) as reference:
+    with reference_for(device) as reference:
         found = differences(program, trial, reference)
     if wrong := [f"{name} by {_percent(error)}" for name, error in found.items() if error > TOLERANCE]:
         more = f" and {len(wrong) - 4} more" if len(wrong) > 4 else ""

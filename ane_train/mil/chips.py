@@ -46,11 +46,15 @@ class Chip:
     concatenates_offset_slices: bool
     """Whether a concat of several slices at last-axis offsets gives the right elements."""
     min_product: float
-    """Smaller products are dropped inside a matmul or conv. 0 if all are kept."""
+    """Smaller products are dropped before they reach the accumulator. 0 if none is."""
     matmul_overflow: Literal["inf", "zero"]
     """What a sum, or a partial sum, of `matmul_limit` or more becomes."""
     fp32_io: bool
     int8_activations: bool
+    fixed_point_sums: bool = False
+    """Whether a matmul or conv sums in steps of 2^-16. Otherwise its accumulator is about as fine as fp32."""
+    scales_int8_sums: bool = True
+    """Whether a conv sums the products of its int8 weights as they are, and applies the row's scale last."""
     refuses_plain_constant_matmul: bool = False
     """Whether a matmul whose right operand is a constant needs `transpose_y`."""
     refused_constant_matmuls: tuple[tuple[int, int], ...] = ()
@@ -71,6 +75,8 @@ _MADERIX = "github.com/maderix/ANE"
 _JULIA = "github.com/pitsianis/AppleNeuralEngine.jl"
 _MINIMAX = "github.com/loading-awesome/MiniMax-H3-Swift, docs/ANE_DIFFERENTIAL_RESULTS.md"
 _ORACLES = "github.com/joshuaswarren/mil-hwx-compiler, research/oracle-envelope.md"
+_STUDY = "github.com/751K/Apple-Neural-Engine-Microarchitecture-Study-M6"
+_PMETAL = "github.com/Epistates/pmetal, crates/pmetal-metal/src/ane"
 _TUNED = "github.com/colonelpanichacks/neural-engine, benchmarks.md"
 
 _SOURCES = {
@@ -90,6 +96,8 @@ _SOURCES = {
     "speed.kernel_seconds": f"{_TUNED} (measured on M4 Pro; assumed for the others)",
     "speed.elementwise_bandwidth": f"{_GUIDE}, chapter 9 (10 to 24 GB/s; assumed for every chip)",
     "int8_activations": f"{_MADERIX}, ane_int8_bench.m; {_PROBES} (both on M3 and later only)",
+    "fixed_point_sums": f"{_GUIDE}, chapter 3; {_MINIMAX}",
+    "scales_int8_sums": f"{_PMETAL} (inferred there from an overflow); {_GUIDE}, chapter 3 (not on M1)",
     "refuses_plain_constant_matmul": f"{_ORACLES} (compiled for M1 and M2 only)",
     "refused_constant_matmuls": f"{_ORACLES} (compiled for M1 and M2 only)",
     "refused_convs": f"{_PROBES} (measured on M3 Pro only)",
@@ -108,6 +116,7 @@ _M1 = Chip(
     matmul_overflow="inf",
     fp32_io=False,
     int8_activations=False,
+    scales_int8_sums=False,
     refuses_plain_constant_matmul=True,
     refused_constant_matmuls=((128, 8192),),
     sources={**_SOURCES, "speed": f"{_GUIDE}, chapter 9; {_FORGE}", "fp32_io": f"{_MADERIX}/pull/6"},
@@ -119,6 +128,7 @@ _M2 = replace(
     speed=Speed("M2 Pro and Max", 0.15e-3, matmul_flops=3.4e12, baked_flops=3.4e12, bandwidth=60e9),
     min_product=0.0,
     fp32_io=True,
+    scales_int8_sums=True,
     sources={
         **_SOURCES,
         "speed": f"{_JULIA}; {_FORGE}; bandwidth quoted from github.com/Anemll/anemll-bench",
@@ -157,11 +167,13 @@ _M4 = Chip(
     matmul_overflow="inf",
     fp32_io=True,
     int8_activations=True,
+    fixed_point_sums=True,
     sources={
         **_SOURCES,
         "speed": f"{_TUNED}; {_MADERIX}; {_FORGE}; the bandwidth is a second-hand figure for the base chip",
         "max_conv_inputs": f"{_MADERIX} (32000 was refused on M4)",
-        "min_product": "not measured; assumed to keep them, like M5",
+        "min_product": f"{_STUDY}, notes/numerics.md",
+        "fixed_point_sums": f"{_STUDY}, notes/numerics.md",
     },
 )
 _M5 = replace(
@@ -173,14 +185,34 @@ _M5 = replace(
         **_SOURCES,
         "speed": f"{_MADERIX}/issues/50; {_FORGE}; {_GUIDE}, chapter 12; matmul_flops by M3's ratio to baked",
         "max_conv_inputs": "not measured; assumed equal to M4",
+        "fixed_point_sums": f"assumed like M4 and M6, the harsher reading; {_GUIDE}, chapter 3, disagrees",
+    },
+)
+_M6 = replace(
+    _M5,
+    name="m6",
+    architecture="h18",
+    speed=replace(
+        _M5.speed,
+        measured_on="M5 Pro and Max, with M6's bandwidths",
+        bandwidth=150e9,
+        elementwise_bandwidth=37.5e9,
+    ),
+    sources={
+        **dict.fromkeys(_SOURCES, "not measured; assumed equal to M5"),
+        **dict.fromkeys(
+            ("architecture", "min_product", "fixed_point_sums", "matmul_limit", "matmul_overflow"), _STUDY
+        ),
+        "speed": f"the bandwidth is from {_STUDY}; the rest is assumed equal to M5",
+        "speed.elementwise_bandwidth": f"{_STUDY} (35 to 40 GB/s)",
     },
 )
 
-CHIPS: dict[str, Chip] = {facts.name: facts for facts in (_M1, _M2, _M3, _M4, _M5)}
+CHIPS: dict[str, Chip] = {facts.name: facts for facts in (_M1, _M2, _M3, _M4, _M5, _M6)}
 
 
 def chip(name: str | Chip) -> Chip:
-    """The chip called `m1` to `m5`, in either case."""
+    """The chip called `m1` to `m6`, in either case."""
     if isinstance(name, Chip):
         return name
     if not isinstance(name, str) or name.lower() not in CHIPS:

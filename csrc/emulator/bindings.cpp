@@ -23,12 +23,16 @@ Value named(const std::map<std::string, Value>& values, const std::string& name)
 
 #define OPCODE(name) {#name, Opcode::name}
 const std::map<std::string, Opcode> kOpcodes = {
-    OPCODE(add),        OPCODE(sub),      OPCODE(mul),        OPCODE(real_div),
-    OPCODE(maximum),    OPCODE(minimum),  OPCODE(pow),        OPCODE(less),
-    OPCODE(less_equal), OPCODE(equal),    OPCODE(not_equal),  OPCODE(select),
-    OPCODE(exp),        OPCODE(sqrt),     OPCODE(tanh),       OPCODE(sigmoid),
-    OPCODE(silu),       OPCODE(rsqrt),    OPCODE(log),        OPCODE(inverse),
-    OPCODE(round),      OPCODE(quantize), OPCODE(dequantize), OPCODE(overflow_beyond)};
+    OPCODE(add),        OPCODE(sub),           OPCODE(mul),
+    OPCODE(real_div),   OPCODE(maximum),       OPCODE(minimum),
+    OPCODE(pow),        OPCODE(less),          OPCODE(less_equal),
+    OPCODE(equal),      OPCODE(not_equal),     OPCODE(select),
+    OPCODE(exp),        OPCODE(sqrt),          OPCODE(tanh),
+    OPCODE(rsqrt),      OPCODE(log),           OPCODE(inverse),
+    OPCODE(round),      OPCODE(table_exp),     OPCODE(table_inverse),
+    OPCODE(table_log),  OPCODE(table_sqrt),    OPCODE(table_rsqrt),
+    OPCODE(table_tanh), OPCODE(table_sigmoid), OPCODE(table_silu),
+    OPCODE(quantize),   OPCODE(dequantize),    OPCODE(overflow_beyond)};
 #undef OPCODE
 
 const std::map<std::string, Element> kElements = {
@@ -129,8 +133,8 @@ void bind_emulator(py::module_& parent) {
   });
 
   py::class_<Arithmetic>(module, "Arithmetic")
-      .def(py::init<float, float, bool>(), py::arg("smallest_product"), py::arg("matmul_limit"),
-           py::arg("overflow_is_zero"));
+      .def(py::init<float, float, bool, bool>(), py::arg("smallest_product"), py::arg("matmul_limit"),
+           py::arg("overflow_is_zero"), py::arg("fixed_point"));
 
   py::class_<Operand>(module, "Operand")
       .def(py::init(

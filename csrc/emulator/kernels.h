@@ -18,6 +18,7 @@ struct Arithmetic {
   float smallest_product;  // matmul drops the products of lesser magnitude
   float matmul_limit;      // a partial sum that rounds to this or more has overflowed
   bool overflow_is_zero;   // otherwise it is infinite
+  bool fixed_point;        // matmul sums in integers instead, which have their own step and limit
 };
 
 enum class Opcode {
@@ -36,13 +37,19 @@ enum class Opcode {
   exp,
   sqrt,
   tanh,
-  sigmoid,
-  silu,
   rsqrt,
   log,
   inverse,  // of a + b
   round,
-  quantize,        // the int8 nearest to a * b
+  table_exp,
+  table_inverse,
+  table_log,
+  table_sqrt,
+  table_rsqrt,
+  table_tanh,
+  table_sigmoid,
+  table_silu,
+  quantize,        // the int8 nearest to a
   dequantize,      // (a - b) * c with ties to even, as a compiler folds a constant
   overflow_beyond  // a, or an infinity where its magnitude is more than b
 };
@@ -61,6 +68,10 @@ constexpr Index kSlack = 16;
 constexpr Index kPanelDepth = 256;
 constexpr Index panel_floats(Index width) { return kPanelDepth * width + kSlack; }
 
+// The left operand is packed a few rows at a time. The fixed-point loops keep three planes of such panels.
+constexpr Index kRowsPackedAtOnce = 48, kNarrowestPanel = 6, kLeftPlanes = 3;
+constexpr Index kLeftPlaneFloats = kRowsPackedAtOnce / kNarrowestPanel * panel_floats(kNarrowestPanel);
+
 // One panel of the left operand times one of the right.
 struct Tile {
   const float* left;
@@ -68,6 +79,18 @@ struct Tile {
   Index depth;
   float* sums;  // [tile_rows][tile_columns]
   bool first;   // the sums start from zero
+};
+
+// One way to sum products.
+struct Accumulator {
+  // Null, or what a left panel needs after it is packed.
+  void (*prepare)(float* panel, Index depth);
+  // For finite operands whose partial sums cannot overflow.
+  void (*multiply)(const Tile&, const Arithmetic&);
+  // For any operands. Where both apply, the two give the same bits.
+  void (*multiply_guarded)(const Tile&, const Arithmetic&);
+  void (*finish_tile)(float* sums, const Patch& to, const Arithmetic&);
+  Index tile_floats;  // the room that a tile's sums take
 };
 
 struct Kernels {
@@ -91,11 +114,7 @@ struct Kernels {
   // each panel to `norms`.
   void (*pack_left)(const Patch& from, float* panels, float* norms);
   void (*pack_right)(const Patch& from, float* panels, float* norms);
-  // For finite operands whose partial sums cannot overflow.
-  void (*multiply)(const Tile&, const Arithmetic&);
-  // For any operands. Where both apply, the two give the same bits.
-  void (*multiply_guarded)(const Tile&, const Arithmetic&);
-  void (*finish_tile)(float* sums, const Patch& to, const Arithmetic&);
+  Accumulator floating, fixed;
 };
 
 // Those that this processor can run, fastest first.

@@ -38,8 +38,7 @@ ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) {
   _mm256_storeu_ps(to, _mm256_cvtph_ps(__m128i(x)));
 }
 
-#include "emulator/vector/rows.h"
-#include "emulator/vector/tiles.h"
+#include "emulator/vector/all.h"
 
 }  // namespace
 

@@ -27,8 +27,7 @@ ANE_TRAIN_INLINE void widen_eight(EightHalves x, float* to) {
   vst1q_f32(to + 4, vcvt_high_f32_f16(halves));
 }
 
-#include "emulator/vector/rows.h"
-#include "emulator/vector/tiles.h"
+#include "emulator/vector/all.h"
 
 }  // namespace
 

@@ -32,8 +32,7 @@ void widen_eight(EightHalves x, float* to) {
   for (int i = 0; i < 8; ++i) to[i] = half_to_float(x[i]);
 }
 
-#include "emulator/vector/rows.h"
-#include "emulator/vector/tiles.h"
+#include "emulator/vector/all.h"
 
 }  // namespace
 

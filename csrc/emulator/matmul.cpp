@@ -9,13 +9,11 @@ namespace {
 
 // A task owns at most this much of the result. Each size is a multiple of every instruction set's tile.
 constexpr Index kTaskRows = 384, kTaskColumns = 256;
-constexpr Index kRowsPackedAtOnce = 48;
-constexpr Index kNarrowestPanel = 6;
 constexpr Index kProductsWorthSharing = 1 << 20;
 
-constexpr Index kLeftFloats = kRowsPackedAtOnce / kNarrowestPanel * panel_floats(kNarrowestPanel);
+constexpr Index kLeftFloats = kLeftPlanes * kLeftPlaneFloats;
 constexpr Index kRightFloats = kTaskColumns / 8 * panel_floats(8);
-static_assert(kLeftFloats + kRightFloats + kTaskRows * kTaskColumns + kSlack <= kScratchFloats);
+static_assert(kLeftFloats + kRightFloats + 2 * kTaskRows * kTaskColumns + kSlack <= kScratchFloats);
 
 Patch part(const Patch& whole, Index row, Index rows, Index column, Index columns) {
   Half* const data = static_cast<Half*>(whole.data) + row * whole.row_stride + column * whole.column_stride;
@@ -71,8 +69,9 @@ class Prefetcher {
 // left is [rows, depth] and right is [columns, depth].
 void multiply_part(const Patch& left, const Patch& right, const Patch& result, const Context& context) {
   const Kernels& kernels = context.kernels;
+  const Accumulator& accumulator = context.arithmetic.fixed_point ? kernels.fixed : kernels.floating;
   const Index tile_rows = kernels.tile_rows, tile_columns = kernels.tile_columns,
-              tile_floats = tile_rows * tile_columns;
+              tile_floats = accumulator.tile_floats;
   const Index depth = left.columns, right_panels = pieces(right.rows, tile_columns);
   float* const packed_left = scratch();
   float* const packed_right = packed_left + kLeftFloats;
@@ -89,6 +88,8 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
       const Patch rows = part(left, row, kRowsPackedAtOnce, step, kPanelDepth);
       const Index first_panel = row / tile_rows, left_panels = pieces(rows.rows, tile_rows);
       kernels.pack_left(rows, packed_left, left_norms + first_panel);
+      for (Index i = 0; accumulator.prepare && i < left_panels; ++i)
+        accumulator.prepare(packed_left + i * panel_floats(tile_rows), rows.columns);
 
       const bool more_rows = row + kRowsPackedAtOnce < left.rows;
       Prefetcher prefetcher(
@@ -103,11 +104,11 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
           const Tile tile = {packed_left + i * panel_floats(tile_rows),
                              packed_right + j * panel_floats(tile_columns), rows.columns, tile_sums, first};
           const bool harmless = left_norms[first_panel + i] * right_norms[j] < safe;
-          (harmless ? kernels.multiply : kernels.multiply_guarded)(tile, context.arithmetic);
+          (harmless ? accumulator.multiply : accumulator.multiply_guarded)(tile, context.arithmetic);
           if (last) {
             const Patch destination =
                 part(result, row + i * tile_rows, tile_rows, j * tile_columns, tile_columns);
-            kernels.finish_tile(tile_sums, destination, context.arithmetic);
+            accumulator.finish_tile(tile_sums, destination, context.arithmetic);
           }
         }
       }

@@ -51,7 +51,7 @@ struct Context {
 };
 
 // Each thread has this much working memory, which it gets on first use and keeps.
-constexpr Index kScratchFloats = 1 << 18;
+constexpr Index kScratchFloats = 5 << 16;
 float* scratch();
 
 // The number of elements below which a piece of element-wise work is not worth a task.

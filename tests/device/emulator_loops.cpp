@@ -11,7 +11,9 @@ using namespace ane_train::emulator;
 namespace {
 
 constexpr Index kElements = 1 << 16;
-constexpr Arithmetic kKeepsProducts = {0, 32768, false}, kDropsProducts = {0x1p-14f, 32768, true};
+constexpr Arithmetic kKeepsProducts = {0, 32768, false, false},
+                     kDropsProducts = {0x1p-14f, 32768, true, false};
+constexpr Arithmetic kFixedPoint = {0, 32768, false, true};
 
 using Halves = std::vector<Half>;
 
@@ -70,17 +72,17 @@ void compare_maps() {
                            {Kind::load, 1, 1, {}, {}},
                            {Kind::apply, 2, 0, opcode, {0, 1, 1}},
                            {Kind::store, 2, 2, {}, {}}}};
-    compare(step, every_half, normal(8),
-            opcode == Opcode::exp || opcode == Opcode::sigmoid || opcode == Opcode::silu);
+    compare(step, every_half, normal(8), opcode == Opcode::exp);
   }
 }
 
 void compare_matmuls() {
-  for (const float deviation : {0.01f, 1.0f, 30.0f}) {
-    for (int flags = 0; flags < 8; ++flags) {
+  for (const float deviation : {0.01f, 1.0f, 30.0f, 30000.0f}) {
+    for (int flags = 0; flags < 4; ++flags) {
       const MatmulStep step = {matrix(1, 55, 301, flags & 1), matrix(2, 301, 43, flags & 2),
                                matrix(3, 55, 43)};
-      compare(step, normal(deviation), normal(deviation), 0, flags & 4 ? kDropsProducts : kKeepsProducts);
+      for (const Arithmetic& arithmetic : {kKeepsProducts, kDropsProducts, kFixedPoint})
+        compare(step, normal(deviation), normal(deviation), 0, arithmetic);
     }
   }
 }

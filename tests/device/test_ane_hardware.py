@@ -58,7 +58,7 @@ def test_a_matmul_agrees_with_float64_and_with_the_emulator(mac):
     graph.output("c", graph.matmul(graph.input("a", (1, 2, 64, 128)), graph.input("b", (1, 2, 128, 96))))
     random = np.random.default_rng(0)
     a, b = (random.normal(size=shape).astype(np.float16) for shape in [(1, 2, 64, 128), (1, 2, 128, 96)])
-    with NeuralEngine() as device, open_device("emulator", device.chip.name) as emulator:
+    with NeuralEngine() as device, open_device("emulator", device.chip.name, exact=True) as emulator:
         result, emulated = (each.compile(mil.build(graph))(a=a, b=b)["c"] for each in (device, emulator))
     for reference in (a.astype(float) @ b.astype(float), emulated.astype(float)):
         assert np.linalg.norm(result - reference) < 0.005 * np.linalg.norm(reference)

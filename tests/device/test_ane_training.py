@@ -50,9 +50,10 @@ def train(trainer):
     ],
 )
 def test_losses_and_weights_equal_the_emulators(ane_double, folder, chip, options):
-    ane_double.machine.chip = chip
+    emulated = trainer_on("emulator", folder, chip=chip, **options)
+    ane_double.machine.chip, ane_double.machine.exact = chip, emulated.device.exact
     losses, weights = train(trainer_on("ane", folder, **options))
-    expected_losses, expected_weights = train(trainer_on("emulator", folder, chip=chip, **options))
+    expected_losses, expected_weights = train(emulated)
     assert losses == expected_losses
     np.testing.assert_array_equal(weights, expected_weights)
     assert ane_double.calls["evaluate"] > 8 * len(BATCHES)

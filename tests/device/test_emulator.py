@@ -195,7 +195,9 @@ def test_auto_falls_back_to_the_emulator_with_a_notice_on_a_mac(monkeypatch, cap
 
 def test_the_native_plan_checks_every_size():
     native = _native.emulator
-    plan = native.Plan([0, 64, 64], [True, False, True], native.Arithmetic(0, 32768, False), "portable")
+    plan = native.Plan(
+        [0, 64, 64], [True, False, True], native.Arithmetic(0, 32768, False, False), "portable"
+    )
 
     def view(buffer, offset=0, strides=(8, 1)):
         return native.Operand(buffer, "fp16", offset, (4, 8), strides)

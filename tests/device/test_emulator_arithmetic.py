@@ -13,6 +13,7 @@ from ane_train.mil.printer import to_text
 INSTRUCTION_SETS = _native.emulator.instruction_sets()
 CHIPS = list(mil.CHIPS)
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(1, 8, 1, -1)
+CODES = np.random.default_rng(0).integers(-128, 128, (9, 40, 1, 1), dtype=np.int8)
 INF = np.inf
 
 
@@ -143,6 +144,55 @@ def test_matmul_at_both_ends_of_its_range(x_scale, y_scale, chip, instruction_se
     np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("flags", [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("lowest", "highest", "depth"),
+    [(-24, 1, 7), (-10, -6, 600), (-3, 4, 300), (3, 6, 520), (5, 9, 3), (-9, 17, 2)],
+)
+def test_the_fixed_point_accumulator_gives_the_bits_of_integers(
+    lowest, highest, depth, flags, instruction_set
+):
+    rng = np.random.default_rng(depth)
+
+    def numbers(*shape):
+        # Short mantissas make ties common.
+        mantissas = np.where(
+            rng.random(shape) < 0.5, rng.integers(-8, 9, shape) / 4, rng.uniform(-2, 2, shape)
+        )
+        with np.errstate(over="ignore"):
+            return (mantissas * 2.0 ** rng.integers(lowest, highest, shape)).astype(np.float16)
+
+    x, y = numbers(1, 2, 59, depth), numbers(1, 1, depth, 45)
+    g = mil.Graph()
+    inputs = {"x": mil_reference.flipped(x, flags[0]), "y": mil_reference.flipped(y, flags[1])}
+    g.output("o", g.matmul(*(g.input(name, array.shape) for name, array in inputs.items()), *flags))
+    device = Emulator(mil.chip("m4"), exact=True, instruction_set=instruction_set)
+    actual = device.compile(mil.build(g), strict=False).evaluate(inputs)["o"]
+    np.testing.assert_array_equal(actual, mil_reference.fixed_point_matmul(x, y))
+
+
+def test_a_fixed_point_sum_one_step_short_of_a_tie_or_of_the_limit():
+    x = np.array([[2048, 1, -(2.0**-16)], [16384, 16376, 8 - 2.0**-8], [-30000, 40000, 0]])
+    actual, _ = both(lambda g, a, b: g.matmul(a, b), x[None, None], np.ones((1, 1, 3, 1)), exact=True)
+    assert actual.ravel().tolist() == [2048, 32768, 10000]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda g, x: g.softmax(x, 3),
+        lambda g, x: g.softmax(x, 1),
+        lambda g, x: g.real_div(g.reduce_max(x, 3), x),
+        lambda g, x: g.conv(x, g.quantized_constant(CODES, np.linspace(0.01, 0.1, 9)), g.constant(normal(9))),
+        lambda g, x: g.conv(x, g.quantized_constant(CODES, 0.01)),
+    ],
+)
+def test_ops_that_take_several_steps_on_the_chip_are_close_but_not_exact(make):
+    actual, expected = (each.astype(float) for each in both(make, normal(2, 40, 3, 50), exact=True))
+    assert 1e-4 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 1e-3
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("quantized", [False, True])
 def test_conv_with_a_baked_weight(quantized, biased):
@@ -185,7 +235,8 @@ def test_slice_by_index_as_other_tools_write_it(arguments, index):
         np.testing.assert_array_equal(ane_train.compile(spelling)(x=x)["y"], x[index])
 
 
-def test_attention_applies_a_mask_that_is_an_input():
+@pytest.mark.parametrize("chip", [None, "m4"])
+def test_attention_applies_a_mask_that_is_an_input(chip):
     query, key, value = (normal(1, 2, 32, 16, seed=seed) for seed in range(3))
     mask = np.triu(np.full((1, 1, 32, 32), -65504, np.float16), 1)
     g = mil.Graph()
@@ -193,7 +244,7 @@ def test_attention_applies_a_mask_that_is_an_input():
     g.output("o", g.scaled_dot_product_attention(*(g.input(name, a.shape) for name, a in inputs.items())))
     scores = query.astype(float) @ key.swapaxes(2, 3) / 4 + mask
     expected = mil_reference.softmax(scores, -1) @ value
-    np.testing.assert_allclose(ane_train.compile(mil.build(g))(**inputs)["o"], expected, atol=3e-3)
+    np.testing.assert_allclose(ane_train.compile(mil.build(g), chip=chip)(**inputs)["o"], expected, atol=3e-3)
 
 
 def test_fp32_and_int8_ports():
@@ -254,11 +305,11 @@ def test_large_values_behind_a_last_axis_offset(chip):
     assert both(by_index, x, chip=chip)[0].ravel().tolist() == sliced((0, 0, 0, 32))
     exact = [4094, 4096, -5000, 1]
     assert sliced((0, 1, 0, 0)) == exact
-    assert sliced((0, 0, 0, 32)) == (exact if chip in ("m4", "m5") else [4094, INF, -INF, 1])
+    assert sliced((0, 0, 0, 32)) == (exact if chip in ("m4", "m5", "m6") else [4094, INF, -INF, 1])
 
 
 def test_sigmoid_has_the_error_of_a_table():
     x = np.linspace(-12, 12, 4001).astype(np.float16)
     error = np.abs(on_rows("sigmoid", x) - 1 / (1 + np.exp(-x.astype(float))))
     assert 0.003 < error.max() < 0.0045
-    assert on_rows("sigmoid", [-10]) == on_rows("sigmoid", [-1000]) > 0
+    assert on_rows("sigmoid", [-10, -1000, 9]).tolist() == [0, 0, 1]

@@ -31,6 +31,14 @@ def test_the_optimised_plan_gives_the_bits_of_op_by_op(chip, seeds):
         assert_same_bits(run(case, chip), run(case, chip, shortcuts=False), seed)
 
 
+@pytest.mark.parametrize(("chip", "seeds"), [("m6", range(400, 460)), ("m2", range(460, 480))])
+def test_with_the_chips_arithmetic_neither_shortcuts_nor_instruction_sets_change_a_bit(chip, seeds):
+    for seed in seeds:
+        case = RandomGraph(seed)
+        plain = run(case, chip, exact=True, shortcuts=False, instruction_set="portable")
+        assert_same_bits(run(case, chip, exact=True), plain, seed)
+
+
 @pytest.mark.parametrize(("chip", "seeds"), [("m4", range(200, 260)), ("m2", range(260, 290))])
 def test_graphs_of_exactly_rounded_ops_give_the_bits_of_numpy(chip, seeds):
     for seed in seeds:

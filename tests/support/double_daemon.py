@@ -24,6 +24,7 @@ class Machine:
     """The Mac that the double plays. Change it before opening the device."""
 
     chip: str = "m4"
+    exact: bool = False  # the chip's own arithmetic, in place of fast sums
     processor: str | None = None  # "Apple M4" for the chip m4
     architecture: str | None = None
     version: str = "27.0"
@@ -218,12 +219,14 @@ class Daemon:
             return None
         if len(self.loaded) >= self.machine.load_limit:
             raise Refusal(6, "Program load failure (0x50004)")
-        chip = self.machine.chip
+        chip, exact = silicon = self.machine.chip, self.machine.exact
         with self._hardware:
-            if chip not in self._emulators:
-                self._emulators[chip] = open_device("emulator", chip)
+            if silicon not in self._emulators:
+                self._emulators[silicon] = open_device("emulator", chip, exact=exact)
             handle = next(self._handles)
-            self.loaded[handle] = self._emulators[chip].compile(self.compiled[question["key"]], strict=False)
+            self.loaded[handle] = self._emulators[silicon].compile(
+                self.compiled[question["key"]], strict=False
+            )
         return handle
 
     def on_unload(self, question):

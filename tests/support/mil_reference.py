@@ -4,7 +4,7 @@ import numpy as np
 
 from ane_train import mil
 
-KNOTS = np.linspace(-9.94, 8.32, 33)
+KNOTS = np.linspace(-8, 8, 33)
 
 
 def to_half(values):
@@ -24,6 +24,19 @@ def matmul(x, y, chip, start=0.0):
     return np.where(np.isinf(total), 0, total) if chip.matmul_overflow == "zero" else total
 
 
+def fixed_point_matmul(x, y):
+    """The accumulator of M4, one product at a time, counted in its steps of 2^-16. Infinity acts as 65536."""
+    x, y = (np.clip(np.asarray(a, np.float64), -65536, 65536) for a in (x, y))
+    x_exponent, y_exponent = (np.maximum(np.frexp(a)[1] - 1, -14) for a in (x, y))
+    total = np.zeros(np.broadcast_shapes(x[..., :1].shape, y[..., :1, :].shape))
+    for k in range(x.shape[-1]):
+        steps = x[..., k : k + 1] * y[..., k : k + 1, :] * 2.0**16
+        kept = x_exponent[..., k : k + 1] + y_exponent[..., k : k + 1, :] >= -16
+        total += kept * np.copysign(np.floor(np.abs(steps) + 0.5), steps)
+        total = np.where(np.abs(total) >= 2.0**31, np.copysign(np.inf, total), total)
+    return to_half(total / 2.0**16)
+
+
 def conv(chip, x, weight, bias=0.0):
     sums = matmul(weight[:, :, 0, 0], x.reshape(*x.shape[:2], -1), chip, np.reshape(bias, (-1, 1)))
     return sums.reshape(len(x), -1, *x.shape[2:])
@@ -36,7 +49,7 @@ def softmax(x, axis):
 
 
 def sigmoid(x):
-    return np.interp(x, KNOTS, 1 / (1 + np.exp(-KNOTS)))
+    return np.interp(x, [-9.9375, *KNOTS, 8.3203125], [0, *to_half(1 / (1 + np.exp(-KNOTS))), 1])
 
 
 def take(x, begin, size, chip):
@@ -67,7 +80,7 @@ def compute(kind, operands, p, chip):
         case "sigmoid":
             return sigmoid(x)
         case "silu":
-            return x * sigmoid(x)
+            return x * to_half(sigmoid(x))
         case "clip":
             return np.clip(x, p["alpha"], p["beta"])
         case "select":
@@ -100,7 +113,7 @@ def compute(kind, operands, p, chip):
         case "cast" | "identity":
             return x
         case "quantize":
-            scaled = x * float(np.float16(1 / p["scale"]))
+            scaled = to_half(x * float(np.float16(1 / p["scale"])))
             return np.clip(np.sign(scaled) * np.floor(np.abs(scaled) + 0.5), -128, 127)
         case "dequantize":
             return x * p["scale"]

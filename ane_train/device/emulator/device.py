@@ -19,15 +19,25 @@ LARGEST_TENSOR = 4 << 30
 
 
 class Emulator(base.Device):
-    """Runs MIL on the CPU with one chip's arithmetic.
+    """Runs MIL on the CPU under one chip's rules.
 
+    With `exact` it has that chip's accumulator and function tables, as far as they are published. Without,
+    it sums in fp32 and computes functions accurately, which is several times faster.
     As cross-checks, `shortcuts=False` runs op by op, and `instruction_set` picks other inner loops.
     """
 
     name = "emulator"
 
-    def __init__(self, chip: mil.Chip, *, shortcuts: bool = True, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        chip: mil.Chip,
+        *,
+        exact: bool = False,
+        shortcuts: bool = True,
+        instruction_set: str | None = None,
+    ) -> None:
         super().__init__(chip)
+        self.exact = exact
         self.shortcuts = shortcuts
         self.instruction_set = instruction_set or native.instruction_sets()[0]
         self._arena = native.Arena()
@@ -35,7 +45,8 @@ class Emulator(base.Device):
 
     @property
     def description(self) -> str:
-        return f"emulator of the {self.chip.name.upper()} Neural Engine, on the CPU"
+        arithmetic = "the chip's arithmetic" if self.exact else "fast fp32 sums"
+        return f"emulator of the {self.chip.name.upper()} Neural Engine, on the CPU, with {arithmetic}"
 
     @property
     def live_surfaces(self) -> int:
@@ -91,14 +102,19 @@ class EmulatorProgram(base.Program):
     def __init__(self, device: Emulator, source: mil.Source, module: mil.Module, label: str) -> None:
         super().__init__(device, source, module, label)
         chip = device.chip
-        arithmetic = native.Arithmetic(chip.min_product, chip.matmul_limit, chip.matmul_overflow == "zero")
+        arithmetic = native.Arithmetic(
+            chip.min_product,
+            chip.matmul_limit,
+            chip.matmul_overflow == "zero",
+            device.exact and chip.fixed_point_sums,
+        )
         self.plans: dict[str, Plan] = {}
         for name, function in module.functions.items():
             if any(declared.nbytes > LARGEST_TENSOR for declared in function.types.values()):
                 raise DeviceError(
                     f"cannot load {label}: {name} has a tensor of over {LARGEST_TENSOR >> 30} GiB"
                 )
-            steps = lower(function, source.blobs, chip, device.shortcuts)
+            steps = lower(function, source.blobs, chip, device.exact, device.shortcuts)
             self.plans[name] = Plan(steps, list(function.outputs), arithmetic, device.instruction_set)
         needed = max(plan.arena_bytes for plan in self.plans.values())
         try:

@@ -17,18 +17,24 @@ from ane_train.mil.ops import slice_indices
 _SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
 
 
-def lower(function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool) -> list[Step]:
-    """Without `shortcuts`, every op is a pass of its own that writes a dense result."""
-    return _Lowering(function, blobs, chip, shortcuts).run()
+def lower(
+    function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, exact: bool, shortcuts: bool
+) -> list[Step]:
+    """With `exact`, functions come from the hardware's tables, and an op takes the steps that it takes there.
+
+    Without `shortcuts`, every op is a pass of its own that writes a dense result.
+    """
+    return _Lowering(function, blobs, chip, exact, shortcuts).run()
 
 
 class _Lowering:
     def __init__(
-        self, function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, shortcuts: bool
+        self, function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, exact: bool, shortcuts: bool
     ) -> None:
         self.function = function
         self.blobs = blobs
         self.chip = chip
+        self.exact = exact
         self.shortcuts = shortcuts
         self.schedule = Schedule(fuse=shortcuts)
         self.tensors: dict[str, Tensor] = {name: _port(name, port) for name, port in function.inputs.items()}
@@ -38,13 +44,17 @@ class _Lowering:
 
     def run(self) -> list[Step]:
         for op in self.function.ops:
-            operands = [self._operand(name) for name in op.inputs]
-            results = self._split(op, *operands) if op.kind == "split" else [self._lower(op, operands)]
-            for name, result in zip(op.outputs, results, strict=True):
+            for name, result in zip(op.outputs, self._results(op), strict=True):
                 if name in self.homes:
                     result = self._settled(result, self.homes[name])
                 self.tensors[name] = self._kept(result)
         return self.schedule.steps
+
+    def _results(self, op: mil.Op) -> list[Tensor]:
+        if weight := self._weight_scaled_last(op):
+            return [self._int8_conv(op, weight)]
+        operands = [self._operand(name) for name in op.inputs]
+        return self._split(op, *operands) if op.kind == "split" else [self._lower(op, operands)]
 
     def _settled(self, tensor: Tensor, home: View) -> Tensor:
         """Later ops read a view from its home, and a chain's value from the chain."""
@@ -60,13 +70,19 @@ class _Lowering:
         constant = self.function.constants[name]
         if isinstance(constant.value, mil.Quantized) and constant.value.data.type.dtype == "int8":
             # Widened for each use, so that int8 weights take half the memory here too.
-            parts = constant.value.data, constant.value.zero_point, constant.value.scale
-            data, *factors = (mil.read_constant(part, self.blobs) for part in parts)
-            columns = [values.astype(np.float32).reshape(-1, *[1] * (data.ndim - 1)) for values in factors]
-            operands = [views.constant("int8", data), *(views.constant("fp32", column) for column in columns)]
-            return self.schedule.apply("dequantize", operands, "fp16", data.shape)
+            return self.schedule.apply(
+                "dequantize", self._parts_of(constant.value), "fp16", constant.type.shape
+            )
         self.tensors[name] = views.constant(constant.type.dtype, mil.read_constant(constant, self.blobs))
         return self.tensors[name]
+
+    def _parts_of(self, weight: mil.Quantized) -> list[View]:
+        """The int8 values, then the zero point and the scale as columns that broadcast over them."""
+        data, *factors = (
+            mil.read_constant(c, self.blobs) for c in (weight.data, weight.zero_point, weight.scale)
+        )
+        columns = [values.astype(np.float32).reshape(-1, *[1] * (data.ndim - 1)) for values in factors]
+        return [views.constant("int8", data), *(views.constant("fp32", column) for column in columns)]
 
     def _destination(self, op: mil.Op, shape: Shape | None = None) -> View:
         declared = self.function.types[op.output]
@@ -99,9 +115,7 @@ class _Lowering:
             case "conv":
                 return self._conv(op, *operands)
             case "softmax":
-                return schedule.append(
-                    Softmax(params["axis"], (schedule.in_memory(x), self._destination(op)))
-                )
+                return self._softmax(x, params["axis"], self._destination(op))
             case "reduce_sum" | "reduce_mean" | "reduce_max":
                 kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
                 step = Reduce(op.kind, params["axes"], (schedule.in_memory(x), self._destination(op, kept)))
@@ -125,6 +139,16 @@ class _Lowering:
                 return apply("maximum", x, apply("mul", x, _scalar(-1)))
             case "relu":
                 return apply("maximum", x, _scalar(0))
+            case "sigmoid":
+                return apply("table_sigmoid", x)
+            case "silu":
+                return apply("table_silu", x) if self.exact else apply("mul", x, apply("table_sigmoid", x))
+            case "exp" | "sqrt" | "tanh" if self.exact:
+                return apply(f"table_{op.kind}", x)
+            case "rsqrt" | "log" | "inverse" if self.exact:
+                return apply(f"table_{op.kind}", apply("add", x, _scalar(params["epsilon"])))
+            case "real_div" if self.exact:
+                return apply("mul", x, apply("table_inverse", operands[1]))
             case "rsqrt" | "log" | "inverse":
                 return apply(op.kind, x, _scalar(params["epsilon"]))
             case "clip":
@@ -135,7 +159,7 @@ class _Lowering:
                 return apply("round", x)
             case "quantize":
                 with np.errstate(over="ignore"):
-                    return apply("quantize", x, _scalar(float(np.float16(1 / params["scale"]))))
+                    return apply("quantize", apply("mul", x, _scalar(float(np.float16(1 / params["scale"])))))
             case "dequantize":
                 return apply("mul", x, _scalar(params["scale"]))
         return apply(op.kind, *operands)
@@ -208,6 +232,48 @@ class _Lowering:
         self.schedule.copy(rest, whole.sliced(_along(1, 1, rest.shape), rest.shape))
         return whole
 
+    def _weight_scaled_last(self, op: mil.Op) -> mil.Quantized | None:
+        """A conv's int8 weight, if the sum comes before its scale and so can overflow."""
+        if op.kind != "conv" or not (self.exact and self.chip.scales_int8_sums):
+            return None
+        # With int8 activations too, the hardware sums in integers, which have room enough.
+        if any(other.kind == "dequantize" and other.output == op.inputs[0] for other in self.function.ops):
+            return None
+        weight = self.function.constants.get(op.inputs[1])
+        if weight and isinstance(weight.value, mil.Quantized) and weight.value.data.type.dtype == "int8":
+            return weight.value
+        return None
+
+    def _int8_conv(self, op: mil.Op, weight: mil.Quantized) -> Tensor:
+        schedule, shape = self.schedule, self.function.types[op.output].shape
+        data, zero_point, scale = self._parts_of(weight)
+        x, *biases = (self._operand(name) for name in op.inputs[::2])
+        left = self._reshape(schedule.apply("sub", [data, zero_point], "fp16", data.shape), data.shape[:2])
+        right = self._reshape(x, (*x.shape[:2], shape[2] * shape[3]))
+        sums = self._reshape(
+            self._matmul(left, right, temporary("fp16", (*shape[:2], right.shape[2]))), shape
+        )
+        result = schedule.apply("mul", [sums, self._reshape(scale, (scale.shape[0], 1, 1))], "fp16", shape)
+        for bias in biases:
+            result = schedule.apply("add", [result, self._reshape(bias, (shape[1], 1, 1))], "fp16", shape)
+        return result
+
+    def _softmax(self, x: Tensor, axis: int, destination: View) -> Tensor:
+        schedule, shape = self.schedule, x.shape
+        if not self.exact:
+            return schedule.append(Softmax(axis, (schedule.in_memory(x), destination)))
+        kept = tuple(1 if other == axis else size for other, size in enumerate(shape))
+
+        def reduced(kind: str, values: Tensor) -> View:
+            return schedule.append(
+                Reduce(kind, (axis,), (schedule.in_memory(values), temporary("fp16", kept)))
+            )
+
+        below_largest = schedule.apply("sub", [x, reduced("reduce_max", x)], "fp16", shape)
+        weights = schedule.apply("table_exp", [below_largest], "fp16", shape)
+        inverse = schedule.apply("table_inverse", [reduced("reduce_sum", weights)], "fp16", kept)
+        return schedule.apply("mul", [weights, inverse], "fp16", shape)
+
     def _attention(self, op: mil.Op, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> View:
         schedule = self.schedule
         shape = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-2], key.shape[-2])
@@ -215,10 +281,8 @@ class _Lowering:
         scores = schedule.apply("mul", [products, _scalar(query.shape[-1] ** -0.5)], "fp16", shape)
         for mask in masks:
             scores = schedule.apply("add", [scores, mask], "fp16", shape)
-        weights = schedule.append(
-            Softmax(len(shape) - 1, (schedule.in_memory(scores), temporary("fp16", shape)))
-        )
-        return self._matmul(weights, self._matrices(value), self._destination(op))
+        weights = self._softmax(scores, len(shape) - 1, temporary("fp16", shape))
+        return self._matmul(self._matrices(weights), self._matrices(value), self._destination(op))
 
 
 def _find_homes(function: mil.Function, homes: dict[str, View]) -> None:

@@ -123,11 +123,9 @@ ANE_TRAIN_INLINE float compute_scalar(float a, float b) {
     case Opcode::pow: return std::pow(a, b);
     case Opcode::sqrt: return std::sqrt(a);
     case Opcode::tanh: return std::tanh(a);
-    case Opcode::sigmoid: return table_sigmoid(a);
-    case Opcode::silu: return a * table_sigmoid(a);
     case Opcode::rsqrt: return 1 / std::sqrt(a + b);
     case Opcode::log: return a + b == 0 ? kLogOfZero : std::log(a + b);
-    default: return std::clamp(std::round(a * b), -128.0f, 127.0f);
+    default: return std::clamp(std::round(a), -128.0f, 127.0f);
   }
 }
 
@@ -163,9 +161,23 @@ void apply_each(const float* a, const float* b, const float* c, float* result, I
   }
 }
 
+void look_up(Table table, const float* a, float* result, Index count) {
+  const float* const results = results_of(table);
+  for (Index i = 0; i < count; i += kLanes) {
+    Half bits[kLanes];
+    narrow(read(a + i), bits);
+    Floats found = {};
+#pragma GCC unroll 16
+    for (Index lane = 0; lane < kLanes; ++lane) found[lane] = results[bits[lane]];
+    write(result + i, rounded(found));
+  }
+}
+
 void apply(Opcode opcode, const float* a, const float* b, const float* c, float* result, Index count) {
 #define CASE(name) \
   case Opcode::name: return apply_each<Opcode::name>(a, b, c, result, count)
+#define TABLE(name) \
+  case Opcode::table_##name: return look_up(Table::name, a, result, count)
   switch (opcode) {
     CASE(add);
     CASE(sub);
@@ -182,17 +194,24 @@ void apply(Opcode opcode, const float* a, const float* b, const float* c, float*
     CASE(exp);
     CASE(sqrt);
     CASE(tanh);
-    CASE(sigmoid);
-    CASE(silu);
     CASE(rsqrt);
     CASE(log);
     CASE(inverse);
     CASE(round);
+    TABLE(exp);
+    TABLE(inverse);
+    TABLE(log);
+    TABLE(sqrt);
+    TABLE(rsqrt);
+    TABLE(tanh);
+    TABLE(sigmoid);
+    TABLE(silu);
     CASE(quantize);
     CASE(dequantize);
     CASE(overflow_beyond);
   }
 #undef CASE
+#undef TABLE
 }
 
 void scale(float* values, float factor, Index count) {

@@ -171,14 +171,3 @@ void finish_tile(float* sums, const Patch& to, const Arithmetic& arithmetic) {
     if (!whole_rows) store_halves(sums, destination, to.column_stride, to.columns);
   }
 }
-
-constexpr Kernels kKernels = {
-    kName,           load,
-    store,           apply,
-    scale,           largest,
-    total,           exp_of_difference,
-    kTileRows,       kTileColumns,
-    pack<kTileRows>, pack<kTileColumns>,
-    multiply,        multiply_with_care<Care::everything>,
-    finish_tile,
-};
