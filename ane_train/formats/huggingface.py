@@ -1,17 +1,21 @@
-"""Reads model folders as transformers saves them: config.json and safetensors, whole or in shards."""
+"""Reads the model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import huggingface_tokenizer, tensor_file
+from ane_train.formats import huggingface_tokenizer
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.huggingface_config import parse_config
+from ane_train.formats.mapped_tensors import map_tensors, require_finite
+from ane_train.formats.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
 from ane_train.model import Model, ModelConfig
-from ane_train.model.config import CLASSIFIER, EMBEDDING, Shapes
-from ane_train.model.parameters import check_shapes
+from ane_train.model.config import CLASSIFIER, EMBEDDING
+from ane_train.model.mapped import row_blocks
+from ane_train.model.parameters import check_shapes, shapes_of
+from ane_train.model.quantized import Weight, from_stored_tensors, release
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -25,54 +29,74 @@ PICKLE_ADVICE = (
 
 
 def read_config(folder: Folder) -> ModelConfig:
-    with reading(folder.place(CONFIG)):
-        return parse_config(read_object(folder.fetch(CONFIG)))
+    return _read_settings(folder)[0]
+
+
+def read_storage(folder: Folder) -> Storage:
+    """How the weights are stored, from config.json alone."""
+    return _read_settings(folder)[1]
 
 
 def read_model(folder: Folder) -> Model:
-    config = read_config(folder)
+    """The weights stay as they are stored, and the large ones stay in their files."""
+    config, storage = _read_settings(folder)
     tokenizer_files = huggingface_tokenizer.read_files(folder)
-    found, homes = _survey(folder)
+    tensors, homes = _map_files(folder)
     expected = config.parameter_shapes()
-    # A tied matrix may be stored under either name, or under both.
-    stored_as = {name: name for name in expected}
-    has_spare_classifier = config.tie_word_embeddings and CLASSIFIER in found and EMBEDDING in found
-    if config.tie_word_embeddings and CLASSIFIER in found:
-        shape = found.pop(CLASSIFIER)
-        if EMBEDDING not in found:
-            found[EMBEDDING], stored_as[EMBEDDING] = shape, CLASSIFIER
     with reading(folder.name):
-        check_shapes(found, expected)
-
-    def read(name: str) -> np.ndarray:
-        with reading(folder.place(homes[name].name)):
-            return tensor_file.read_tensor(homes[name], name)
-
-    # Compared before the rest is read, so that the spare copy does not raise the peak.
-    if has_spare_classifier and not np.array_equal(read(CLASSIFIER), read(EMBEDDING)):
+        if not storage.quantization and (codes := [n for n, t in tensors.items() if t.dtype == np.uint32]):
+            raise Error(f"tensor {codes[0]} is U32, but {CONFIG} has no quantization to say what it holds")
+        weights: dict[str, Any] = from_stored_tensors(tensors, {CLASSIFIER: expected[EMBEDDING]} | expected)
+        # A tied matrix may be stored under either name, or under both.
+        spare = weights.pop(CLASSIFIER, None) if config.tie_word_embeddings else None
+        if spare is not None:
+            weights.setdefault(EMBEDDING, spare)
+        check_shapes(shapes_of(weights), expected)
+    for name, tensor in tensors.items():
+        if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
+            with reading(folder.place(homes[name])):
+                require_finite(name, tensor)
+    if spare is not None and not _are_equal(spare, weights[EMBEDDING]):
         raise Error(
             f"{folder.place(CONFIG)}: tie_word_embeddings is true, but {CLASSIFIER} differs from "
             f"{EMBEDDING}; set it to false to use both"
         )
-    parameters = {name: read(stored) for name, stored in stored_as.items()}
+    parameters = {name: weights[name] for name in expected}
     return Model(
         config, parameters, folder.name, pretrained=True, tokenizer_files=tokenizer_files, origin=folder.name
     )
 
 
-def _survey(folder: Folder) -> tuple[Shapes, dict[str, Path]]:
-    """Each stored tensor's shape, and the file that holds it."""
-    shapes: Shapes = {}
-    homes: dict[str, Path] = {}
+def _read_settings(folder: Folder) -> tuple[ModelConfig, Storage]:
+    with reading(folder.place(CONFIG)):
+        settings = read_object(folder.fetch(CONFIG))
+        config = parse_config({key: value for key, value in settings.items() if key not in QUANTIZATION_KEYS})
+        return config, parse_storage(settings)
+
+
+def _map_files(folder: Folder) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Each stored tensor, and the file that holds it."""
+    tensors: dict[str, np.ndarray] = {}
+    homes: dict[str, str] = {}
     for file in _weight_files(folder):
         with reading(folder.place(file)):
-            path = folder.fetch(file)
-            for name, shape in tensor_file.read_shapes(path).items():
+            for name, tensor in map_tensors(folder.fetch(file)).items():
                 if name in homes:
-                    raise Error(f"tensor {name} is also in {homes[name].name}")
+                    raise Error(f"tensor {name} is also in {homes[name]}")
                 if not name.endswith(".rotary_emb.inv_freq"):  # a table that transformers also recomputes
-                    shapes[name], homes[name] = shape, path
-    return shapes, homes
+                    tensors[name], homes[name] = tensor, file
+    return tensors, homes
+
+
+def _are_equal(first: Weight, second: Weight) -> bool:
+    if first is second or first.shape != second.shape:
+        return first is second
+    for rows in row_blocks(first.shape):
+        if not np.array_equal(np.asarray(first[rows], np.float32), np.asarray(second[rows], np.float32)):
+            return False
+        release(first[rows])
+        release(second[rows])
+    return True
 
 
 def _weight_files(folder: Folder) -> list[str]:

@@ -19,6 +19,8 @@ from numpy.lib.array_utils import byte_bounds
 from ane_train.errors import Error
 
 _BLOCK_VALUES = 1 << 23
+# Reading one byte can map this many around it, so a release reaches as far.
+_FAULT_BYTES = 2 << 20
 
 
 class MappedFile(mmap.mmap):
@@ -50,6 +52,8 @@ class MappedFile(mmap.mmap):
         return status.st_size, status.st_mtime_ns
 
     def _release(self, low: int, high: int) -> None:
+        low = max(low // _FAULT_BYTES * _FAULT_BYTES, self._address)
+        high = min(-(-high // _FAULT_BYTES) * _FAULT_BYTES, self._address + len(self))
         for first, end in _droppable_runs(low // mmap.PAGESIZE, -(-high // mmap.PAGESIZE)):
             start = first * mmap.PAGESIZE - self._address
             self.madvise(mmap.MADV_DONTNEED, start, (end - first) * mmap.PAGESIZE)

@@ -1,0 +1,106 @@
+"""Large weights stay in their file, without ever changing it or piling up in memory."""
+
+import gc
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+from support.models import load_reference, random_reference
+
+import ane_train
+from ane_train import Error, formats
+from ane_train.model import mapped
+from ane_train.model.quantized import expand, quantize_parameters, release
+
+EMBEDDING = "model.embed_tokens.weight"
+ROWS, WIDTH = 20_000, 128
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return random_reference("qwen3", vocab_size=ROWS, hidden_size=WIDTH, num_hidden_layers=1)
+
+
+@pytest.fixture
+def table(reference):
+    return reference.model.embed_tokens.weight.detach().numpy()
+
+
+def resident_share(path):
+    maps = psutil.Process().memory_maps()
+    return sum(entry.rss for entry in maps if entry.path == str(path)) / path.stat().st_size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="psutil lists a process's mappings on Linux only")
+def test_pages_are_resident_only_from_being_read_until_they_are_released(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "_BLOCK_VALUES", 100_000)
+    model, path = load_reference(reference, tmp_path), tmp_path / "model.safetensors"
+    assert resident_share(path) < 0.1
+    weight = model.parameters[EMBEDDING]
+    expand(weight, np.empty(weight.shape, np.float16))
+    assert resident_share(path) > 0.9
+    release(weight[: ROWS // 2])
+    assert 0.2 < resident_share(path) < 0.6
+    quantize_parameters(model.parameters, 4)
+    assert resident_share(path) < 0.1
+    del weight
+    gc.collect()
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_an_edit_outlasts_a_release_and_never_reaches_the_file(reference, table, tmp_path):
+    weight = load_reference(reference, tmp_path).parameters[EMBEDDING]
+    stored, expected = (tmp_path / "model.safetensors").read_bytes(), table.copy()
+    for array in (weight, expected):
+        array[[0, 9000, -1]] = 5
+        array[100:200] *= 2
+    release(weight)
+    assert_array_equal(weight, expected)
+    assert (tmp_path / "model.safetensors").read_bytes() == stored
+
+
+def test_an_export_may_replace_the_file(reference, table, tmp_path):
+    load_reference(reference, tmp_path / "in").save(tmp_path / "out")
+    first, second = ane_train.load(tmp_path / "out"), ane_train.load(tmp_path / "out")
+    second.parameters[EMBEDDING][:500] = 1
+    formats.export(second, tmp_path / "out")
+    out = np.empty_like(table)
+    expand(first.parameters[EMBEDDING], out)
+    assert_array_equal(out, table)
+    assert_array_equal(ane_train.load(tmp_path / "out").parameters[EMBEDDING], second.parameters[EMBEDDING])
+
+
+def test_a_file_that_is_cut_short_later_is_named(reference, table, tmp_path):
+    model = load_reference(reference, tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    with pytest.raises(Error, match=r"model\.safetensors was changed"):
+        expand(model.parameters[EMBEDDING], np.empty_like(table))
+    assert_array_equal(model.parameters["model.norm.weight"], reference.model.norm.weight.detach())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_at_odd_addresses_load(dtype, tmp_path):
+    reference = random_reference("qwen3", vocab_size=6000, num_hidden_layers=1).to(getattr(torch, dtype))
+    expected = load_reference(reference, tmp_path / "even").parameters[EMBEDDING]
+    reference.save_pretrained(tmp_path / "odd")
+    path = tmp_path / "odd" / "model.safetensors"
+    stored = path.read_bytes()
+    size = int.from_bytes(stored[:8], "little")
+    assert size % 2 == 0
+    path.write_bytes((size + 1).to_bytes(8, "little") + stored[8 : 8 + size] + b" " + stored[8 + size :])
+    weight, out = ane_train.load(path.parent).parameters[EMBEDDING], np.empty(expected.shape, np.float32)
+    assert weight.flags.aligned == (dtype == "float32")
+    expand(weight, out)
+    assert_array_equal(out, expected.astype(np.float32))
+    assert_array_equal(weight, expected)
+
+
+def test_a_bad_value_deep_in_a_tensor_is_placed(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "_BLOCK_VALUES", 1000)
+    reference = random_reference("qwen3")
+    reference.model.embed_tokens.weight.data[300, 7] = np.nan
+    with pytest.raises(Error, match=r"model\.safetensors: .*embed_tokens.* nan at \[300, 7\]"):
+        load_reference(reference, tmp_path)
