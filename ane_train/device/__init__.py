@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from ane_train import mil
-from ane_train.device.base import Device, Program, Request, Surface
+from ane_train.device.base import Device, Program, Request, Surface, TransientCompileError
 from ane_train.device.emulator import Emulator
 from ane_train.errors import Error
 from ane_train.mil.ir import row_bytes, surface_bytes
@@ -18,6 +18,7 @@ __all__ = [
     "Program",
     "Request",
     "Surface",
+    "TransientCompileError",
     "compile",
     "open_device",
     "row_bytes",

@@ -15,7 +15,7 @@ from ane_train.device.ane_framework import ROUTES, framework_report, open_framew
 from ane_train.device.ane_layout import Procedure, read_layout
 from ane_train.device.ane_loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
 from ane_train.device.ane_system import Mac
-from ane_train.device.base import Device, Program, Request, Surface
+from ane_train.device.base import Device, Program, Request, Surface, TransientCompileError
 from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError, Error
 from ane_train.mil.ir import surface_bytes
@@ -179,7 +179,8 @@ class NeuralEngineProgram(Program):
 
     def _explained(self, error: DeviceError, function: str | None = None) -> DeviceError:
         details = failure_details(self, self.label, str(self.device.identity), function)
-        return DeviceError(f"{self.label}: {error}\n{details}")
+        kind = TransientCompileError if isinstance(error, TransientCompileError) else DeviceError
+        return kind(f"{self.label}: {error}\n{details}")
 
 
 class _Surface(Surface):

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from ane_train import mil
 from ane_train.device.ane_framework import ROUTES, Framework
 from ane_train.device.ane_staging import BLOB_PREFIX, TEXT_FILE, Staging, program_files
-from ane_train.device.base import fingerprint
+from ane_train.device.base import TransientCompileError, fingerprint
 from ane_train.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -28,11 +28,15 @@ DEFAULT_QOS = 21
 MOST_LOADED = 64
 RETRY_SECONDS = 0.1
 COMPILER_REST_SECONDS = 15.0
+COMPILE_ATTEMPTS = 3
 ROUTE_NAMES = {"memory": "_ANEInMemoryModel", "file": "_ANEClient"}
 
 _REFUSED_BY_COMPILER = re.compile("ANECCompile|InvalidMILProgram|CompilationFailure")
-_LOST_CONNECTION = re.compile(r"NSCocoaErrorDomain error 409[79]\b|helper application|connection to service")
-_COMPILER_OUT_OF_MEMORY = re.compile(r"appleneuralengine\S* error 22:")
+# A lost connection, or no memory. Only the text tells the latter from a refusal, which has the same codes.
+_TRANSIENT = re.compile(
+    r"NSCocoaErrorDomain (error |Code=)409[79]\b|helper application|connection to service"
+    r"|Failed to allocate memory"
+)
 
 log = logging.getLogger("ane_train")
 
@@ -126,27 +130,21 @@ class LoadedModel:
                 )
                 self.from_cache = False
                 self.native.purge()
-        try:
-            self._compile()
-        except DeviceError as error:
-            if not (_LOST_CONNECTION.search(str(error)) or _COMPILER_OUT_OF_MEMORY.search(str(error))):
-                raise
-            sleep(RETRY_SECONDS)
-            self._compile()
+        self._compile()
         _twice(self.native.load)
 
     def _compile(self) -> None:
-        # A failed compile can restart the system's compiler service, and a burst of them stalls every app.
-        if (remaining := _process.compiler_ready_at - monotonic()) > 0:
-            log.warning("Waiting %.0f s for the Neural Engine's compiler to recover", remaining)
-            sleep(remaining)
-            _process.compiler_ready_at = 0.0
-        try:
-            self.native.compile(DEFAULT_QOS)
-        except DeviceError as error:
-            if _REFUSED_BY_COMPILER.search(str(error)) or _LOST_CONNECTION.search(str(error)):
-                _process.compiler_ready_at = monotonic() + COMPILER_REST_SECONDS
-            raise
+        for attempts_left in reversed(range(COMPILE_ATTEMPTS)):
+            _let_compiler_rest()
+            try:
+                self.native.compile(DEFAULT_QOS)
+                return
+            except DeviceError as error:
+                transient = _TRANSIENT.search(str(error))
+                if transient or _REFUSED_BY_COMPILER.search(str(error)):
+                    _process.compiler_ready_at = monotonic() + COMPILER_REST_SECONDS
+                if not (transient and attempts_left):
+                    raise
 
 
 class Loader:
@@ -174,6 +172,11 @@ class Loader:
                     model.load()
                 except DeviceError as error:
                     failures.append(f"{error} (through {ROUTE_NAMES[route]})")
+                    if _TRANSIENT.search(str(error)):
+                        raise TransientCompileError(
+                            f"{failures[-1]}. That is no verdict on the program; free some memory and disk "
+                            "space, and try again"
+                        ) from None
                     if route in self._has_loaded and _REFUSED_BY_COMPILER.search(str(error)):
                         break  # the route is sound, and the other one leads to the same compiler
                     continue
@@ -234,6 +237,14 @@ def _make_room() -> None:
         _unload_abandoned()
     if len(_process.loaded) >= MOST_LOADED:
         raise DeviceError(f"{MOST_LOADED} programs are loaded, the most that is safe; close one first")
+
+
+def _let_compiler_rest() -> None:
+    # A failed compile can restart the system's compiler service, and a burst of them stalls every app.
+    if (remaining := _process.compiler_ready_at - monotonic()) > 0:
+        log.warning("Waiting %.0f s for the Neural Engine's compiler to recover", remaining)
+        sleep(remaining)
+        _process.compiler_ready_at = 0.0
 
 
 def _twice(call: Callable[[int], None]) -> None:

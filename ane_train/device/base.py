@@ -12,8 +12,12 @@ from typing import Self
 import numpy as np
 
 from ane_train import mil
-from ane_train.errors import Error
+from ane_train.errors import DeviceError, Error
 from ane_train.mil.ir import surface_bytes
+
+
+class TransientCompileError(DeviceError):
+    """The compiler gave no verdict, even when asked again. Never remember this as a refusal."""
 
 
 class Surface(ABC):

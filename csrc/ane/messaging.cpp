@@ -12,7 +12,7 @@ namespace {
 
 using Count = unsigned long;  // NSUInteger
 
-constexpr int kDeepestValue = 16;
+constexpr int kDeepestValue = 16, kDeepestCause = 8;
 
 std::atomic<pid_t> owner{0};
 
@@ -51,11 +51,25 @@ std::string describe_exception(id exception) {
   return text_of(send(exception, "name")) + ": " + text_of(send(exception, "reason"));
 }
 
+std::string domain_and_code(id error) {
+  return text_of(send(error, "domain")) + " error " + std::to_string(send<long>(error, "code")) + ": ";
+}
+
+id cause_of(id error) {
+  id cause = send(send(error, "userInfo"), "objectForKey:", make_string("NSUnderlyingError"));
+  return is_a(cause, "NSError") ? cause : nil;
+}
+
+// The compiler gives its real reason in a nested error, which a description need not include.
 std::string describe_error(id error) {
   if (!error) return "the framework gave no reason";
   if (!is_a(error, "NSError")) return text_of(error);
-  return text_of(send(error, "domain")) + " error " + std::to_string(send<long>(error, "code")) + ": " +
-         text_of(error);
+  std::string text = domain_and_code(error) + text_of(error);
+  for (int depth = 0; depth < kDeepestCause && (error = cause_of(error)); ++depth) {
+    const std::string reason = text_of(send(error, "localizedDescription"));
+    if (text.find(reason) == std::string::npos) text += "; caused by " + domain_and_code(error) + reason;
+  }
+  return text;
 }
 
 }  // namespace

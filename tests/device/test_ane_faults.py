@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 from support.bridge_programs import Bound, affine, check_affine, gain, values
 
-from ane_train.device import ane_staging
+from ane_train.device import TransientCompileError, ane_staging
 from ane_train.device.ane import NeuralEngine
 from ane_train.errors import DeviceError
 
 routes = pytest.mark.parametrize("route", ["memory", "file"])
 failures = pytest.mark.parametrize("how", ["error", "nil", "exception"])
-REFUSED = {"domain": "com.apple.appleneuralengine.compiler", "code": 1, "text": "ANECCompile() FAILED"}
 
 
 def leftovers(double):
@@ -173,18 +172,31 @@ def test_a_cached_copy_that_does_not_load_is_purged_and_compiled_again(double, r
     assert (double.calls["purge"], double.calls["compile"]) == (1, 2)
 
 
+@routes
+@pytest.mark.parametrize("how", ["out of memory", "lost connection"])
+def test_a_compile_that_fails_for_a_passing_reason_is_retried_after_a_rest(double, route, how):
+    double.fail("compile", how, times=2)
+    assert whole_life(route) is None
+    assert double.calls["compile"] == 3
+    assert [0.1 < seconds <= 15 for seconds in double.sleeps] == [True, True]
+
+
 @pytest.mark.parametrize(
-    "error",
+    ("call", "how", "times", "reason"),
     [
-        {"code": 22},
-        {"domain": "NSCocoaErrorDomain", "code": 4097},
-        {"text": "connection to service named com.apple.ANECompilerService"},
+        ("compile", "out of memory", 3, r"FAILED; caused by \S+ error 22: Failed to allocate memory"),
+        ("compile", "lost connection", 3, "connection to service"),
+        ("load", "lost connection", 2, "connection to service"),
     ],
-    ids=["memory", "connection", "service"],
 )
-def test_a_compile_that_fails_for_a_passing_reason_is_retried(double, error):
-    double.fail("compile", times=1, **error)
-    assert whole_life("memory") is None
+def test_a_passing_failure_that_lasts_blames_neither_program_nor_route(double, call, how, times, reason):
+    double.fail(call, how, times=times)
+    with NeuralEngine() as device:
+        with pytest.raises(TransientCompileError, match=f"the kernel: .*{reason}.*no verdict"):
+            device.compile(affine(), "the kernel")
+        program = device.compile(affine())
+        check_affine(program)
+        assert program.route == "memory"
 
 
 @pytest.mark.parametrize("call", ["descriptor", "compile", "load", "evaluate"])
@@ -232,9 +244,10 @@ def test_a_route_that_has_evaluated_is_not_blamed_for_a_later_failure(double):
 def test_a_refused_program_is_not_sent_twice_and_the_compiler_gets_a_rest(double):
     with NeuralEngine() as device:
         device.compile(affine(0))
-        double.fail("compile", times=1, **REFUSED)
-        with pytest.raises(DeviceError, match="ANECCompile"):
+        double.fail("compile", "refused", times=1)
+        with pytest.raises(DeviceError, match=r"ANECCompile.* error 22: CompilationFailure") as refusal:
             device.compile(affine(1))
+        assert not isinstance(refusal.value, TransientCompileError)
         assert double.calls["compile"] == 2 and not double.sleeps
         check_affine(device.compile(affine(2)), 2)
     assert len(double.sleeps) == 1 and 0.1 < double.sleeps[0] <= 15

@@ -21,6 +21,16 @@ void double_connect(Daemon newDaemon, const char* directory) {
 
 NSString* NSTemporaryDirectory(void) { return [NSString stringWithUTF8String:temporaryDirectory]; }
 
+static NSError* ErrorFrom(NSDictionary* answer) {
+  NSMutableDictionary* info = [NSMutableDictionary dictionaryWithObject:[answer objectForKey:@"error"]
+                                                                 forKey:NSLocalizedDescriptionKey];
+  NSDictionary* cause = [answer objectForKey:@"cause"];
+  if (cause) [info setObject:ErrorFrom(cause) forKey:@"NSUnderlyingError"];
+  return [NSError errorWithDomain:[answer objectForKey:@"domain"]
+                             code:[[answer objectForKey:@"code"] integerValue]
+                         userInfo:info];
+}
+
 id Ask(NSString* call, NSDictionary* arguments, NSError** error) {
   NSMutableDictionary* question = [NSMutableDictionary dictionaryWithDictionary:arguments];
   [question setObject:call forKey:@"call"];
@@ -41,12 +51,7 @@ id Ask(NSString* call, NSDictionary* arguments, NSError** error) {
   free(bytes);
   NSString* reason = [answer objectForKey:@"exception"];
   if (reason) [NSException raise:NSInternalInconsistencyException format:@"%@", reason];
-  NSString* text = [answer objectForKey:@"error"];
-  if (text && error)
-    *error = [NSError errorWithDomain:[answer objectForKey:@"domain"]
-                                 code:[[answer objectForKey:@"code"] integerValue]
-                             userInfo:[NSDictionary dictionaryWithObject:text
-                                                                  forKey:NSLocalizedDescriptionKey]];
+  if (error && [answer objectForKey:@"error"]) *error = ErrorFrom(answer);
   return [answer objectForKey:@"value"];
 }
 

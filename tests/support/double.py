@@ -37,7 +37,7 @@ from ane_train.planning import stopwatch
 CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
 )
-FAILURES = ("error", "nil", "exception", "wrong numbers")
+FAILURES = ("error", "nil", "exception", "wrong numbers", "refused", "out of memory", "lost connection")
 
 
 class Double(Daemon):
@@ -67,6 +67,7 @@ class Double(Daemon):
 
         `call` is one of Daemon's `on_` names: compile, load, evaluate, unload, surface, lock, ...
         `how` is one of FAILURES; `nil` is NO, nil or NULL with no NSError. `route` is memory or file.
+        The last three are the compiler's: its verdict on a program, and two failures that pass.
         `matching` is a regular expression that the program's MIL must contain.
         """
         assert hasattr(self, f"on_{call}") and how in FAILURES

@@ -58,6 +58,27 @@ class Refusal(Exception):
         self.answer = {"error": text, "code": code, "domain": domain}
 
 
+class CompilerFailure(Refusal):
+    """As the real compiler reports it: the same outer error and the same inner code, whatever the reason."""
+
+    def __init__(self, reason):
+        super().__init__(1, "ANECCompile() FAILED", f"{DOMAIN}.compiler")
+        self.answer["cause"] = Refusal(22, reason, f"{DOMAIN}.compiler").answer
+
+
+def failure_of(fault):
+    match fault.how:
+        case "refused":
+            return CompilerFailure("CompilationFailure")
+        case "out of memory":
+            return CompilerFailure("Failed to allocate memory for file backing")
+        case "lost connection":
+            return Refusal(
+                4097, "connection to service named com.apple.ANECompilerService", "NSCocoaErrorDomain"
+            )
+    return Refusal(fault.code, fault.text, fault.domain)
+
+
 def padded_row(port):
     return (port.shape[-1] * port.numpy_dtype.itemsize + 63) // 64 * 64
 
@@ -94,8 +115,8 @@ class Daemon:
             self.hooks[call](question)
         try:
             if fault and fault.how != "wrong numbers":
-                if fault.how == "error":
-                    raise Refusal(fault.code, fault.text, fault.domain)
+                if fault.how not in ("nil", "exception"):
+                    raise failure_of(fault)
                 return {"exception": fault.text} if fault.how == "exception" else {}
             value = getattr(self, f"on_{call}")(question | {"wrong": fault is not None})
         except Refusal as refusal:
@@ -187,7 +208,7 @@ class Daemon:
 
     def on_compile(self, question):
         if question["options"] != (FILE_OPTIONS if question["route"] == "file" else {}):
-            raise Refusal(1, "ANECCompile() FAILED: unknown options", f"{DOMAIN}.compiler")
+            raise CompilerFailure("unknown options")
         if self.calls["compile"] > self.machine.compile_limit:
             raise Refusal(1, "the process has used up its compiles")
         directory = Path(question["directory"])
@@ -200,9 +221,7 @@ class Daemon:
             source = mil.merge_blobs(mil.Source(text, blobs))
             mil.check(mil.parse(source.text), source.blobs, mil.chip(self.machine.chip), strict=False)
         except (OSError, Error) as error:
-            raise Refusal(
-                1, f"ANECCompile() FAILED: InvalidMILProgram ({error})", f"{DOMAIN}.compiler"
-            ) from None
+            raise CompilerFailure(f"InvalidMILProgram ({error})") from None
         self.compiled[question["key"]] = source
         return True
 
