@@ -6,8 +6,8 @@ import re
 
 from ane_train import mil
 from ane_train.cache import cache_folder
-from ane_train.device.ane_staging import TEXT_FILE, program_files, write_files
 from ane_train.device.base import Program, fingerprint
+from ane_train.device.program_files import TEXT_FILE, program_files, write_files
 from ane_train.errors import Error
 
 LARGEST_SAVED_BLOB = 16 << 20

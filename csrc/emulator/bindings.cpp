@@ -6,7 +6,7 @@
 #include <string>
 #include <tuple>
 
-#include "emulator/plan.h"
+#include "emulator/executable.h"
 
 namespace py = pybind11;
 
@@ -63,18 +63,21 @@ MapStep::Instruction instruction_of(const InstructionTuple& tuple) {
   return instruction;
 }
 
-// A plan with its buffers, which it keeps alive.
+// An executable with its buffers, which it keeps alive.
 class Request {
  public:
-  Request(std::shared_ptr<Plan> plan, std::shared_ptr<Arena> arena, std::vector<py::array> arrays)
-      : plan_(std::move(plan)), arena_(std::move(arena)), arrays_(std::move(arrays)), buffers_(1) {
-    if (arrays_.size() + 1 != plan_->buffer_bytes().size())
-      throw std::invalid_argument("the plan has another number of buffers");
+  Request(std::shared_ptr<Executable> executable, std::shared_ptr<Arena> arena, std::vector<py::array> arrays)
+      : executable_(std::move(executable)),
+        arena_(std::move(arena)),
+        arrays_(std::move(arrays)),
+        buffers_(1) {
+    if (arrays_.size() + 1 != executable_->buffer_bytes().size())
+      throw std::invalid_argument("the executable has another number of buffers");
     for (const py::array& array : arrays_) {
       const std::size_t index = buffers_.size();
       const bool usable = (array.flags() & py::array::c_style) &&
-                          std::size_t(array.nbytes()) >= plan_->buffer_bytes()[index] &&
-                          (array.writeable() || !plan_->writable(index));
+                          std::size_t(array.nbytes()) >= executable_->buffer_bytes()[index] &&
+                          (array.writeable() || !executable_->writable(index));
       if (!usable)
         throw std::invalid_argument("buffer " + std::to_string(index) +
                                     " is too small, strided or read-only");
@@ -82,37 +85,39 @@ class Request {
     }
   }
 
-  void run() { plan_->run(*arena_, buffers_.data()); }
+  void run() { executable_->run(*arena_, buffers_.data()); }
 
  private:
-  std::shared_ptr<Plan> plan_;
+  std::shared_ptr<Executable> executable_;
   std::shared_ptr<Arena> arena_;
   std::vector<py::array> arrays_;
   std::vector<std::byte*> buffers_;
 };
 
-void bind_plan(py::module_& module) {
-  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+void bind_executable(py::module_& module) {
+  py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
       .def(py::init([](std::vector<std::size_t> buffer_bytes, std::vector<bool> writable,
                        Arithmetic arithmetic, const std::string& instruction_set) {
-        return std::make_shared<Plan>(std::move(buffer_bytes), std::move(writable), arithmetic,
-                                      kernels_named(instruction_set));
+        return std::make_shared<Executable>(std::move(buffer_bytes), std::move(writable), arithmetic,
+                                            kernels_named(instruction_set));
       }))
       .def("add_map",
-           [](Plan& plan, std::vector<Operand> operands, const std::vector<InstructionTuple>& instructions) {
+           [](Executable& executable, std::vector<Operand> operands,
+              const std::vector<InstructionTuple>& instructions) {
              MapStep step = {std::move(operands), {}};
              for (const InstructionTuple& tuple : instructions)
                step.instructions.push_back(instruction_of(tuple));
-             plan.add(std::move(step));
+             executable.add(std::move(step));
            })
-      .def("add_matmul", [](Plan& plan, Operand left, Operand right,
-                            Operand result) { plan.add(MatmulStep{left, right, result}); })
+      .def("add_matmul", [](Executable& executable, Operand left, Operand right,
+                            Operand result) { executable.add(MatmulStep{left, right, result}); })
       .def("add_reduce",
-           [](Plan& plan, const std::string& reduction, Operand source, Operand result) {
-             plan.add(ReduceStep{named(kReductions, reduction), source, result});
+           [](Executable& executable, const std::string& reduction, Operand source, Operand result) {
+             executable.add(ReduceStep{named(kReductions, reduction), source, result});
            })
-      .def("add_softmax",
-           [](Plan& plan, Operand source, Operand result) { plan.add(SoftmaxStep{source, result}); });
+      .def("add_softmax", [](Executable& executable, Operand source, Operand result) {
+        executable.add(SoftmaxStep{source, result});
+      });
 }
 
 }  // namespace
@@ -148,11 +153,11 @@ void bind_emulator(py::module_& parent) {
       .def("release", &Arena::release, WithoutGil())
       .def_property_readonly("size", &Arena::size);
 
-  bind_plan(module);
+  bind_executable(module);
 
   py::class_<Request>(module, "Request")
-      .def(py::init<std::shared_ptr<Plan>, std::shared_ptr<Arena>, std::vector<py::array>>(),
-           py::arg("plan").none(false), py::arg("arena").none(false), py::arg("buffers"))
+      .def(py::init<std::shared_ptr<Executable>, std::shared_ptr<Arena>, std::vector<py::array>>(),
+           py::arg("executable").none(false), py::arg("arena").none(false), py::arg("buffers"))
       .def("run", &Request::run, WithoutGil());
 }
 

@@ -1,4 +1,4 @@
-// The four kinds of step that a plan is made of.
+// The four kinds of step that an executable is made of.
 #pragma once
 
 #include <array>

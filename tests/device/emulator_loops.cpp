@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <random>
 
-#include "emulator/plan.h"
+#include "emulator/executable.h"
 
 using namespace ane_train;
 using namespace ane_train::emulator;
@@ -32,14 +32,14 @@ Operand matrix(std::size_t buffer, Index rows, Index columns, bool transposed = 
 template <class Step>
 Halves run(const Kernels& kernels, const Step& step, Halves x, Halves y, Arithmetic arithmetic) {
   Halves result(kElements);
-  Plan plan({0, 2 * kElements, 2 * kElements, 2 * kElements}, {true, false, false, true}, arithmetic,
-            kernels);
-  plan.add(step);
+  Executable executable({0, 2 * kElements, 2 * kElements, 2 * kElements}, {true, false, false, true},
+                        arithmetic, kernels);
+  executable.add(step);
   std::byte* buffers[] = {nullptr, reinterpret_cast<std::byte*>(x.data()),
                           reinterpret_cast<std::byte*>(y.data()),
                           reinterpret_cast<std::byte*>(result.data())};
   Arena arena;
-  plan.run(arena, buffers);
+  executable.run(arena, buffers);
   return result;
 }
 

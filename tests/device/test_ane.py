@@ -224,10 +224,11 @@ def test_two_devices_can_hold_the_same_program(ane_double):
 def test_another_process_cannot_delete_the_directory_during_a_compile(ane_double):
     script = """
 import logging, sys
-from ane_train.device import ane_staging, open_device
+from ane_train.device import open_device
+from ane_train.device.ane import staging
 from support.bridge_programs import affine
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
-ane_staging.QUIET_WAIT_SECONDS = 0.01
+staging.QUIET_WAIT_SECONDS = 0.01
 program = open_device("ane").compile(affine())
 input("loaded\\n")
 program.close()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support.bridge_programs import Bound, affine, check_affine, gain, values
 
-from ane_train.device import TransientCompileError, ane_staging
-from ane_train.device.ane import NeuralEngine
+from ane_train.device import TransientCompileError
+from ane_train.device.ane import NeuralEngine, staging
 from ane_train.errors import DeviceError
 
 routes = pytest.mark.parametrize("route", ["memory", "file"])
@@ -287,10 +287,10 @@ def test_a_full_disk_while_staging_is_reported(double, monkeypatch):
 
 
 def test_a_lock_that_is_never_released_ends_in_an_error(double, monkeypatch):
-    monkeypatch.setattr(ane_staging, "LOCK_FILES", 1)
-    monkeypatch.setattr(ane_staging, "QUIET_WAIT_SECONDS", 0)
-    monkeypatch.setattr(ane_staging, "LONGEST_WAIT_SECONDS", 0)
-    with ane_staging.Staging(double.temporary / "other").locked():
+    monkeypatch.setattr(staging, "LOCK_FILES", 1)
+    monkeypatch.setattr(staging, "QUIET_WAIT_SECONDS", 0)
+    monkeypatch.setattr(staging, "LONGEST_WAIT_SECONDS", 0)
+    with staging.Staging(double.temporary / "other").locked():
         assert "keeps holding" in whole_life("auto")
 
 
@@ -300,5 +300,5 @@ def test_ctrl_c_during_a_load_cleans_up(double, monkeypatch):
 
     double.fail("load", times=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("ane_train.device.ane_loader.sleep", interrupt)
+        patch.setattr("ane_train.device.ane.loader.sleep", interrupt)
         whole_life("auto")

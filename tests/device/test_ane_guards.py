@@ -6,9 +6,8 @@ import pytest
 from support.bridge_programs import affine, check_affine, check_crossed, crossed
 
 from ane_train import mil
-from ane_train.device import ane_system
-from ane_train.device.ane import NeuralEngine, framework_report, unavailable_reason
-from ane_train.device.ane_framework import Framework, can_call
+from ane_train.device.ane import NeuralEngine, framework_report, system, unavailable_reason
+from ane_train.device.ane.framework import Framework, can_call
 from ane_train.errors import DeviceError
 
 COMPILE = ("_ANEInMemoryModel", "-compileWithQoS:options:error:")
@@ -194,10 +193,10 @@ def test_the_report_lists_classes_and_methods_even_on_a_refused_mac(ane_double):
 def test_the_report_has_the_same_keys_without_a_framework_or_a_mac(ane_double, monkeypatch, tmp_path):
     keys = framework_report().keys()
     with monkeypatch.context() as patch:
-        patch.setattr("ane_train.device.ane_framework.LIBRARIES", (str(tmp_path / "gone"),))
+        patch.setattr("ane_train.device.ane.framework.LIBRARIES", (str(tmp_path / "gone"),))
         report = framework_report()
     assert report.keys() == keys and "cannot open" in report["framework_error"]
     with monkeypatch.context() as patch:
-        patch.setattr(ane_system, "LIBSYSTEM", str(tmp_path / "gone"))
+        patch.setattr(system, "LIBSYSTEM", str(tmp_path / "gone"))
         report = framework_report()
     assert report.keys() == keys and report["mac"] is None

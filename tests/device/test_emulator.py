@@ -193,9 +193,9 @@ def test_auto_falls_back_to_the_emulator_with_a_notice_on_a_mac(monkeypatch, cap
     assert caplog.text.count("this is a virtual machine") == notices
 
 
-def test_the_native_plan_checks_every_size():
+def test_the_native_executable_checks_every_size():
     native = _native.emulator
-    plan = native.Plan(
+    executable = native.Executable(
         [0, 64, 64], [True, False, True], native.Arithmetic(0, 32768, False, False), "portable"
     )
 
@@ -203,13 +203,15 @@ def test_the_native_plan_checks_every_size():
         return native.Operand(buffer, "fp16", offset, (4, 8), strides)
 
     refusals = {
-        "past its buffer": lambda: plan.add_softmax(view(1, offset=1), view(2)),
-        "stride is out of range": lambda: plan.add_softmax(view(1, strides=(-8, 1)), view(2)),
-        "names no buffer": lambda: plan.add_softmax(view(3), view(2)),
-        "read-only buffer": lambda: plan.add_softmax(view(2), view(1)),
-        "shapes do not fit": lambda: plan.add_matmul(view(1), view(1), view(2)),
-        "too many registers": lambda: plan.add_map([view(1)], [("load", native.REGISTERS, [0])]),
-        "too small": lambda: native.Request(plan, native.Arena(), [np.zeros(64, "u1"), np.zeros(63, "u1")]),
+        "past its buffer": lambda: executable.add_softmax(view(1, offset=1), view(2)),
+        "stride is out of range": lambda: executable.add_softmax(view(1, strides=(-8, 1)), view(2)),
+        "names no buffer": lambda: executable.add_softmax(view(3), view(2)),
+        "read-only buffer": lambda: executable.add_softmax(view(2), view(1)),
+        "shapes do not fit": lambda: executable.add_matmul(view(1), view(1), view(2)),
+        "too many registers": lambda: executable.add_map([view(1)], [("load", native.REGISTERS, [0])]),
+        "too small": lambda: native.Request(
+            executable, native.Arena(), [np.zeros(64, "u1"), np.zeros(63, "u1")]
+        ),
     }
     for message, attempt in refusals.items():
         with pytest.raises(ValueError, match=message):

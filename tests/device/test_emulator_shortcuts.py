@@ -25,7 +25,7 @@ def assert_same_bits(actual, expected, seed):
 @pytest.mark.parametrize(
     ("chip", "seeds"), [("m4", range(100)), ("m1", range(100, 130)), ("m3", range(130, 160))]
 )
-def test_the_optimised_plan_gives_the_bits_of_op_by_op(chip, seeds):
+def test_the_optimised_executable_gives_the_bits_of_op_by_op(chip, seeds):
     for seed in seeds:
         case = RandomGraph(seed)
         assert_same_bits(run(case, chip), run(case, chip, shortcuts=False), seed)
@@ -63,7 +63,7 @@ def gated_projection(**options):
     gate = g.reshape(g.matmul(g.transpose(weight, (0, 1, 3, 2)), x), (1, 64, 1, 32))
     silu = g.mul(gate, g.real_div(1.0, g.add(g.exp(g.mul(gate, -1.0)), 1.0)))
     g.output("y", g.concat([gate, silu], 1))
-    return Emulator(mil.chip("m4"), **options).compile(mil.build(g)).plans["main"]
+    return Emulator(mil.chip("m4"), **options).compile(mil.build(g)).executables["main"]
 
 
 def test_the_shortcuts_are_taken():

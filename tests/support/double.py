@@ -31,7 +31,7 @@ from support import double_build
 from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
-from ane_train.device import ane, ane_framework, ane_loader, ane_system
+from ane_train.device.ane import device, framework, loader, system
 from ane_train.planning import stopwatch
 
 CALLBACK = ctypes.CFUNCTYPE(
@@ -140,12 +140,12 @@ class Double(Daemon):
         self._undo.enter_context(patch.object(Double, "current", self))
         self._library.double_connect(_answer, os.fsencode(self.temporary))
         for target, name, value in [
-            (ane_system, "LIBSYSTEM", library),
-            (ane_system, "machine", lambda: "arm64" if self.machine.apple_silicon else "x86_64"),
-            (ane_framework, "LIBRARIES", (library,)),
-            (ane_loader, "_process", ane_loader._Process()),
-            (ane_loader, "sleep", self.sleeps.append),
-            (ane, "sleep", self.sleeps.append),
+            (system, "LIBSYSTEM", library),
+            (system, "machine", lambda: "arm64" if self.machine.apple_silicon else "x86_64"),
+            (framework, "LIBRARIES", (library,)),
+            (loader, "_process", loader._Process()),
+            (loader, "sleep", self.sleeps.append),
+            (device, "sleep", self.sleeps.append),
             (stopwatch, "perf_counter", itertools.count().__next__),  # all plans tie, so `auto` is steady
         ]:
             self._undo.enter_context(patch.object(target, name, value))
@@ -158,7 +158,7 @@ class Double(Daemon):
         self.hooks.clear()
         self.restore_methods()
         with self._undo:
-            ane_loader.unload_all()
+            loader.unload_all()
             self.close()
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from ane_train import mil
 from ane_train._native import emulator as native
 from ane_train.device import base
+from ane_train.device.emulator.executable import Executable
 from ane_train.device.emulator.lowering import lower
-from ane_train.device.emulator.plan import Plan
 from ane_train.errors import DeviceError, Error
 from ane_train.mil.ir import ROW_ALIGNMENT, surface_bytes
 
@@ -108,29 +108,31 @@ class EmulatorProgram(base.Program):
             chip.matmul_overflow == "zero",
             device.exact and chip.fixed_point_sums,
         )
-        self.plans: dict[str, Plan] = {}
+        self.executables: dict[str, Executable] = {}
         for name, function in module.functions.items():
             if any(declared.nbytes > LARGEST_TENSOR for declared in function.types.values()):
                 raise DeviceError(
                     f"cannot load {label}: {name} has a tensor of over {LARGEST_TENSOR >> 30} GiB"
                 )
             steps = lower(function, source.blobs, chip, device.exact, device.shortcuts)
-            self.plans[name] = Plan(steps, list(function.outputs), arithmetic, device.instruction_set)
-        needed = max(plan.arena_bytes for plan in self.plans.values())
+            self.executables[name] = Executable(
+                steps, list(function.outputs), arithmetic, device.instruction_set
+            )
+        needed = max(executable.arena_bytes for executable in self.executables.values())
         try:
             device._arena.reserve(needed)
         except MemoryError:
             raise DeviceError(f"cannot load {label}: no memory for {needed} bytes of intermediates") from None
 
     def require_loaded(self) -> None:
-        if not self.plans:
+        if not self.executables:
             raise DeviceError(f"{self.label} is closed")
 
     def reload(self) -> None:
         self.require_loaded()
 
     def _unload(self, purge: bool) -> None:
-        self.plans = {}
+        self.executables = {}
 
     def _bind(self, function: str, inputs: list[base.Surface], outputs: list[base.Surface]) -> base.Request:
         self.require_loaded()
@@ -157,7 +159,7 @@ class EmulatorProgram(base.Program):
                     f"{self.label}: one surface is bound to both {others[0]} and the output {name}"
                 )
         memory = {name: surface.data for name, surface in ports.items()}
-        return EmulatorRequest(self, ports, self.plans[function].bind(self.device._arena, memory))
+        return EmulatorRequest(self, ports, self.executables[function].bind(self.device._arena, memory))
 
 
 class EmulatorRequest(base.Request):

@@ -1,4 +1,4 @@
-"""Lowers a MIL function to a schedule. It looks at one op at a time, and recognises no kernel."""
+"""Lowers a MIL function to a list of steps. It looks at one op at a time, and recognises no kernel."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ane_train import mil
 from ane_train.device.emulator import views
-from ane_train.device.emulator.schedule import Matmul, Reduce, Schedule, Softmax, Step, Tensor
+from ane_train.device.emulator.steps import Matmul, Reduce, Softmax, Step, StepList, Tensor
 from ane_train.device.emulator.views import Shape, View, temporary
 from ane_train.mil.ir import row_bytes
 from ane_train.mil.ops import slice_indices
@@ -36,7 +36,7 @@ class _Lowering:
         self.chip = chip
         self.exact = exact
         self.shortcuts = shortcuts
-        self.schedule = Schedule(fuse=shortcuts)
+        self.steps = StepList(fuse=shortcuts)
         self.tensors: dict[str, Tensor] = {name: _port(name, port) for name, port in function.inputs.items()}
         self.homes = {name: _port(name, port) for name, port in function.outputs.items()}
         if shortcuts:
@@ -48,7 +48,7 @@ class _Lowering:
                 if name in self.homes:
                     result = self._settled(result, self.homes[name])
                 self.tensors[name] = self._kept(result)
-        return self.schedule.steps
+        return self.steps.ordered
 
     def _results(self, op: mil.Op) -> list[Tensor]:
         if weight := self._weight_scaled_last(op):
@@ -58,11 +58,11 @@ class _Lowering:
 
     def _settled(self, tensor: Tensor, home: View) -> Tensor:
         """Later ops read a view from its home, and a chain's value from the chain."""
-        self.schedule.copy(tensor, home)
+        self.steps.copy(tensor, home)
         return home if self.shortcuts and isinstance(tensor, View) else tensor
 
     def _kept(self, tensor: Tensor) -> Tensor:
-        return tensor if self.shortcuts else self.schedule.copy(tensor, temporary(tensor.dtype, tensor.shape))
+        return tensor if self.shortcuts else self.steps.copy(tensor, temporary(tensor.dtype, tensor.shape))
 
     def _operand(self, name: str) -> Tensor:
         if name in self.tensors:
@@ -70,9 +70,7 @@ class _Lowering:
         constant = self.function.constants[name]
         if isinstance(constant.value, mil.Quantized) and constant.value.data.type.dtype == "int8":
             # Widened for each use, so that int8 weights take half the memory here too.
-            return self.schedule.apply(
-                "dequantize", self._parts_of(constant.value), "fp16", constant.type.shape
-            )
+            return self.steps.apply("dequantize", self._parts_of(constant.value), "fp16", constant.type.shape)
         self.tensors[name] = views.constant(constant.type.dtype, mil.read_constant(constant, self.blobs))
         return self.tensors[name]
 
@@ -91,19 +89,21 @@ class _Lowering:
         return (home and home.reshaped(shape)) or temporary(declared.dtype, shape)
 
     def _lower(self, op: mil.Op, operands: list[Tensor]) -> Tensor:
-        schedule, params, shape = self.schedule, op.params, self.function.types[op.output].shape
+        steps, params, shape = self.steps, op.params, self.function.types[op.output].shape
         x = operands[0]
         match op.kind:
             case "reshape":
                 return self._reshape(x, shape)
             case "transpose":
-                return schedule.in_memory(x).transposed(params["perm"])
+                return steps.in_memory(x).transposed(params["perm"])
             case "slice_by_size":
                 return self._slice(x, params["begin"], shape)
             case "slice_by_index":
                 taken = slice_indices(op.kind, x.shape, params)
-                begin, size, steps = zip(*((each.start, len(each), each.step) for each in taken), strict=True)
-                return self._reshape(self._slice(x, begin, size, steps), shape)
+                begin, size, stride = zip(
+                    *((each.start, len(each), each.step) for each in taken), strict=True
+                )
+                return self._reshape(self._slice(x, begin, size, stride), shape)
             case "concat":
                 return self._concat(op, operands)
             case "tile":
@@ -118,8 +118,8 @@ class _Lowering:
                 return self._softmax(x, params["axis"], self._destination(op))
             case "reduce_sum" | "reduce_mean" | "reduce_max":
                 kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
-                step = Reduce(op.kind, params["axes"], (schedule.in_memory(x), self._destination(op, kept)))
-                return self._reshape(schedule.append(step), shape)
+                step = Reduce(op.kind, params["axes"], (steps.in_memory(x), self._destination(op, kept)))
+                return self._reshape(steps.append(step), shape)
             case "scaled_dot_product_attention":
                 return self._attention(op, *operands)
         return self._elementwise(op, operands)
@@ -128,7 +128,7 @@ class _Lowering:
         result, params, x = self.function.types[op.output], op.params, operands[0]
 
         def apply(opcode: str, *arguments: Tensor) -> Tensor:
-            return self.schedule.apply(opcode, arguments, result.dtype, result.shape)
+            return self.steps.apply(opcode, arguments, result.dtype, result.shape)
 
         match op.kind:
             case "greater" | "greater_equal":
@@ -165,22 +165,18 @@ class _Lowering:
         return apply(op.kind, *operands)
 
     def _reshape(self, x: Tensor, shape: Shape) -> View:
-        view = self.schedule.in_memory(x)
+        view = self.steps.in_memory(x)
         if reshaped := view.reshaped(shape):
             return reshaped
         dense = temporary(view.dtype, shape)
-        self.schedule.copy(
-            view, View(dense.buffer, view.dtype, 0, view.shape, views.dense_strides(view.shape))
-        )
+        self.steps.copy(view, View(dense.buffer, view.dtype, 0, view.shape, views.dense_strides(view.shape)))
         return dense
 
-    def _slice(self, x: Tensor, begin: Shape, shape: Shape, steps: Shape = ()) -> Tensor:
-        view = self.schedule.in_memory(x).sliced(begin, shape).stepped(steps or (1,) * len(shape))
+    def _slice(self, x: Tensor, begin: Shape, shape: Shape, stride: Shape = ()) -> Tensor:
+        view = self.steps.in_memory(x).sliced(begin, shape).stepped(stride or (1,) * len(shape))
         if self.chip.slice_clip is None or not any(begin[-1:]):
             return view
-        return self.schedule.apply(
-            "overflow_beyond", [view, _scalar(self.chip.slice_clip)], view.dtype, shape
-        )
+        return self.steps.apply("overflow_beyond", [view, _scalar(self.chip.slice_clip)], view.dtype, shape)
 
     def _split(self, op: mil.Op, x: Tensor) -> list[Tensor]:
         shape, axis = self.function.types[op.output].shape, op.params["axis"]
@@ -192,7 +188,7 @@ class _Lowering:
         whole = self._destination(op)
         for name, operand, part in zip(op.inputs, operands, _parts(self.function, op, whole), strict=True):
             if self.homes.get(name) != part:
-                self.schedule.copy(operand, part)
+                self.steps.copy(operand, part)
         return whole
 
     def _tile(self, op: mil.Op, x: Tensor) -> View:
@@ -201,16 +197,16 @@ class _Lowering:
             tuple(n for pair in zip(op.params["reps"], x.shape, strict=True) for n in pair)
         )
         assert copies is not None  # strides can always split an axis
-        self.schedule.copy(self._reshape(x, tuple(n for size in x.shape for n in (1, size))), copies)
+        self.steps.copy(self._reshape(x, tuple(n for size in x.shape for n in (1, size))), copies)
         return whole
 
     def _matrices(self, x: Tensor, transposed: bool = False) -> View:
-        view = self.schedule.in_memory(x)
-        return self.schedule.in_memory(self._kept(view.matrices_transposed())) if transposed else view
+        view = self.steps.in_memory(x)
+        return self.steps.in_memory(self._kept(view.matrices_transposed())) if transposed else view
 
     def _matmul(self, left: View, right: View, result: View) -> View:
         left, right = (view.broadcast(result.shape[:-2] + view.shape[-2:]) for view in (left, right))
-        return self.schedule.append(Matmul((left, right, result)))
+        return self.steps.append(Matmul((left, right, result)))
 
     def _conv(self, op: mil.Op, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> View:
         shape = batch, outputs, height, width = self.function.types[op.output].shape
@@ -228,8 +224,8 @@ class _Lowering:
         """`rest` with one more entry at the start of axis 1."""
         before, count, *after = rest.shape
         whole = temporary(rest.dtype, (before, count + 1, *after))
-        self.schedule.copy(first, whole.sliced(_along(1, 0, rest.shape), (before, 1, *after)))
-        self.schedule.copy(rest, whole.sliced(_along(1, 1, rest.shape), rest.shape))
+        self.steps.copy(first, whole.sliced(_along(1, 0, rest.shape), (before, 1, *after)))
+        self.steps.copy(rest, whole.sliced(_along(1, 1, rest.shape), rest.shape))
         return whole
 
     def _weight_scaled_last(self, op: mil.Op) -> mil.Quantized | None:
@@ -245,42 +241,40 @@ class _Lowering:
         return None
 
     def _int8_conv(self, op: mil.Op, weight: mil.Quantized) -> Tensor:
-        schedule, shape = self.schedule, self.function.types[op.output].shape
+        steps, shape = self.steps, self.function.types[op.output].shape
         data, zero_point, scale = self._parts_of(weight)
         x, *biases = (self._operand(name) for name in op.inputs[::2])
-        left = self._reshape(schedule.apply("sub", [data, zero_point], "fp16", data.shape), data.shape[:2])
+        left = self._reshape(steps.apply("sub", [data, zero_point], "fp16", data.shape), data.shape[:2])
         right = self._reshape(x, (*x.shape[:2], shape[2] * shape[3]))
         sums = self._reshape(
             self._matmul(left, right, temporary("fp16", (*shape[:2], right.shape[2]))), shape
         )
-        result = schedule.apply("mul", [sums, self._reshape(scale, (scale.shape[0], 1, 1))], "fp16", shape)
+        result = steps.apply("mul", [sums, self._reshape(scale, (scale.shape[0], 1, 1))], "fp16", shape)
         for bias in biases:
-            result = schedule.apply("add", [result, self._reshape(bias, (shape[1], 1, 1))], "fp16", shape)
+            result = steps.apply("add", [result, self._reshape(bias, (shape[1], 1, 1))], "fp16", shape)
         return result
 
     def _softmax(self, x: Tensor, axis: int, destination: View) -> Tensor:
-        schedule, shape = self.schedule, x.shape
+        steps, shape = self.steps, x.shape
         if not self.exact:
-            return schedule.append(Softmax(axis, (schedule.in_memory(x), destination)))
+            return steps.append(Softmax(axis, (steps.in_memory(x), destination)))
         kept = tuple(1 if other == axis else size for other, size in enumerate(shape))
 
         def reduced(kind: str, values: Tensor) -> View:
-            return schedule.append(
-                Reduce(kind, (axis,), (schedule.in_memory(values), temporary("fp16", kept)))
-            )
+            return steps.append(Reduce(kind, (axis,), (steps.in_memory(values), temporary("fp16", kept))))
 
-        below_largest = schedule.apply("sub", [x, reduced("reduce_max", x)], "fp16", shape)
-        weights = schedule.apply("table_exp", [below_largest], "fp16", shape)
-        inverse = schedule.apply("table_inverse", [reduced("reduce_sum", weights)], "fp16", kept)
-        return schedule.apply("mul", [weights, inverse], "fp16", shape)
+        below_largest = steps.apply("sub", [x, reduced("reduce_max", x)], "fp16", shape)
+        weights = steps.apply("table_exp", [below_largest], "fp16", shape)
+        inverse = steps.apply("table_inverse", [reduced("reduce_sum", weights)], "fp16", kept)
+        return steps.apply("mul", [weights, inverse], "fp16", shape)
 
     def _attention(self, op: mil.Op, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> View:
-        schedule = self.schedule
+        steps = self.steps
         shape = (*np.broadcast_shapes(query.shape[:-2], key.shape[:-2]), query.shape[-2], key.shape[-2])
         products = self._matmul(self._matrices(query), self._matrices(key, True), temporary("fp16", shape))
-        scores = schedule.apply("mul", [products, _scalar(query.shape[-1] ** -0.5)], "fp16", shape)
+        scores = steps.apply("mul", [products, _scalar(query.shape[-1] ** -0.5)], "fp16", shape)
         for mask in masks:
-            scores = schedule.apply("add", [scores, mask], "fp16", shape)
+            scores = steps.apply("add", [scores, mask], "fp16", shape)
         weights = self._softmax(scores, len(shape) - 1, temporary("fp16", shape))
         return self._matmul(self._matrices(weights), self._matrices(value), self._destination(op))
 

@@ -74,16 +74,16 @@ class Pending:
 Tensor = View | Pending
 
 
-class Schedule:
+class StepList:
     def __init__(self, fuse: bool) -> None:
-        self.steps: list[Step] = []
+        self.ordered: list[Step] = []
         self._fuse = fuse
 
     def append(self, step: Matmul | Reduce | Softmax) -> View:
         """The step's last view is its result."""
         result = step.views[-1]
-        result.buffer.last_write = len(self.steps)
-        self.steps.append(step)
+        result.buffer.last_write = len(self.ordered)
+        self.ordered.append(step)
         return result
 
     def apply(self, opcode: str, arguments: Sequence[Tensor], dtype: str, shape: Shape) -> Pending:
@@ -115,13 +115,13 @@ class Schedule:
         return chain.node(self.in_memory(tensor).broadcast(chain.shape))
 
     def _new_chain(self, shape: Shape) -> Chain:
-        chain = Chain(shape, len(self.steps))
-        self.steps.append(chain)
+        chain = Chain(shape, len(self.ordered))
+        self.ordered.append(chain)
         return chain
 
     def _chain_for(self, arguments: Sequence[Tensor], shape: Shape) -> Chain:
         candidates = [
-            *self.steps[-1:],
+            *self.ordered[-1:],
             *(tensor.chain for tensor in arguments if isinstance(tensor, Pending)),
         ]
         for chain in candidates if self._fuse else ():

@@ -1,4 +1,4 @@
-#include "emulator/plan.h"
+#include "emulator/executable.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -42,8 +42,8 @@ void Arena::release() {
   size_ = 0;
 }
 
-Plan::Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
-           const Kernels& kernels)
+Executable::Executable(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable,
+                       Arithmetic arithmetic, const Kernels& kernels)
     : buffer_bytes_(std::move(buffer_bytes)),
       writable_(std::move(writable)),
       arithmetic_(arithmetic),
@@ -52,7 +52,7 @@ Plan::Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Ar
           "each buffer needs a size and a mode");
 }
 
-void Plan::check(const Operand& operand, bool written) const {
+void Executable::check(const Operand& operand, bool written) const {
   require(operand.buffer < buffer_bytes_.size(), "an operand names no buffer");
   require(!written || writable_[operand.buffer], "a step writes to a read-only buffer");
   require(!operand.shape.empty() && operand.shape.size() == operand.strides.size(),
@@ -71,7 +71,7 @@ void Plan::check(const Operand& operand, bool written) const {
           "an operand reaches past its buffer");
 }
 
-void Plan::add(MapStep step) {
+void Executable::add(MapStep step) {
   using Kind = MapStep::Instruction::Kind;
   require(!step.operands.empty(), "a map needs an operand");
   for (const Operand& operand : step.operands) {
@@ -88,7 +88,7 @@ void Plan::add(MapStep step) {
   steps_.emplace_back(std::move(step));
 }
 
-void Plan::add(MatmulStep step) {
+void Executable::add(MatmulStep step) {
   const Index batch_axes = step.result.rank() - 2;
   for (const Operand* operand : {&step.result, &step.left, &step.right}) {
     check(*operand, operand == &step.result);
@@ -104,7 +104,7 @@ void Plan::add(MatmulStep step) {
   steps_.emplace_back(std::move(step));
 }
 
-void Plan::add(ReduceStep step) {
+void Executable::add(ReduceStep step) {
   check(step.source, false);
   check(step.result, true);
   require(step.source.rank() > step.result.rank() &&
@@ -113,16 +113,16 @@ void Plan::add(ReduceStep step) {
   steps_.emplace_back(std::move(step));
 }
 
-void Plan::add(SoftmaxStep step) {
+void Executable::add(SoftmaxStep step) {
   check(step.source, false);
   check(step.result, true);
   require(step.source.shape == step.result.shape, "softmax keeps its shape");
   steps_.emplace_back(std::move(step));
 }
 
-void Plan::run(Arena& arena, std::byte** buffers) const {
+void Executable::run(Arena& arena, std::byte** buffers) const {
   const std::lock_guard lock(arena.mutex_);
-  require(arena.size_ >= buffer_bytes_[0], "the arena is too small for the plan");
+  require(arena.size_ >= buffer_bytes_[0], "the arena is too small for the executable");
   buffers[0] = arena.memory_.get();
   const Context context = {buffers, kernels_, arithmetic_};
   for (const auto& step : steps_) {

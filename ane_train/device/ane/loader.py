@@ -16,9 +16,10 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from ane_train import mil
-from ane_train.device.ane_framework import ROUTES, Framework
-from ane_train.device.ane_staging import BLOB_PREFIX, TEXT_FILE, Staging, program_files
+from ane_train.device.ane.framework import ROUTES, Framework
+from ane_train.device.ane.staging import Staging
 from ane_train.device.base import TransientCompileError, fingerprint
+from ane_train.device.program_files import BLOB_PREFIX, TEXT_FILE, program_files
 from ane_train.errors import DeviceError
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ class Arena {
   std::size_t size() const { return size_; }
 
  private:
-  friend class Plan;
+  friend class Executable;
   std::mutex mutex_;
   std::unique_ptr<std::byte, void (*)(void*)> memory_{nullptr, std::free};
   std::size_t size_ = 0;
@@ -27,10 +27,10 @@ class Arena {
 
 // Buffer 0 is the arena; the others are constants and surfaces. Adding a step checks that it stays inside
 // them.
-class Plan {
+class Executable {
  public:
-  Plan(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
-       const Kernels& kernels);
+  Executable(std::vector<std::size_t> buffer_bytes, std::vector<bool> writable, Arithmetic arithmetic,
+             const Kernels& kernels);
 
   void add(MapStep step);
   void add(MatmulStep step);

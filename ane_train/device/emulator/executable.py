@@ -1,4 +1,4 @@
-"""Turns a schedule into a native plan: temporaries get places in the arena, and chain nodes get registers."""
+"""Turns steps into a native executable: temporaries get places in the arena, and chain nodes registers."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ane_train._native import emulator as native
-from ane_train.device.emulator.schedule import Chain, Instruction, Matmul, Reduce, Softmax, Step
+from ane_train.device.emulator.steps import Chain, Instruction, Matmul, Reduce, Softmax, Step
 from ane_train.device.emulator.views import ELEMENT_BYTES, Buffer, View, merge_axes
 
 CACHE_LINE = 64
 
 
-class Plan:
+class Executable:
     """One function, ready to be bound to surfaces."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Plan:
             view.buffer for step in steps for view in step.views if not view.buffer.temporary
         )
         self._indices = {buffer: index for index, buffer in enumerate(external, start=1)}
-        self._native = native.Plan(
+        self._native = native.Executable(
             [self.arena_bytes, *(buffer.nbytes for buffer in external)],
             [True, *(buffer.port in outputs for buffer in external)],
             arithmetic,

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ane_train import mil
-from ane_train.device.ane_framework import ROUTES, framework_report, open_framework, unavailable_reason
-from ane_train.device.ane_layout import Procedure, read_layout
-from ane_train.device.ane_loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
-from ane_train.device.ane_system import Mac
+from ane_train.device.ane.framework import ROUTES, open_framework
+from ane_train.device.ane.layout import Procedure, read_layout
+from ane_train.device.ane.loader import DEFAULT_QOS, RETRY_SECONDS, LoadedModel, Loader
+from ane_train.device.ane.system import Mac
 from ane_train.device.base import Device, Program, Request, Surface, TransientCompileError
 from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError, Error
@@ -22,8 +22,6 @@ from ane_train.mil.ir import surface_bytes
 
 if TYPE_CHECKING:
     from ane_train import _ane
-
-__all__ = ["Identity", "NeuralEngine", "framework_report", "unavailable_reason"]
 
 QOS_CLASSES = {"background": 9, "utility": 17, "default": 21, "user-initiated": 25, "user-interactive": 33}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from ane_train.device import ane_system
+from ane_train.device.ane import system
 from ane_train.errors import DeviceError
 
 LIBRARIES = (
@@ -73,7 +73,7 @@ class Framework:
 
     def refusal(self) -> str | None:
         if self.is_virtual:
-            return ane_system.VIRTUAL_MACHINE
+            return system.VIRTUAL_MACHINE
         if self.has_ane is False:
             return "macOS reports that this Mac has no Neural Engine"
         if not self.offers("requests") or not any(map(self.offers, ROUTES)):
@@ -89,11 +89,11 @@ class Framework:
             return None
 
 
-def open_framework() -> tuple[ane_system.Mac, Framework]:
+def open_framework() -> tuple[system.Mac, Framework]:
     """Raises DeviceError with the plain reason if this machine cannot use the Neural Engine."""
-    mac = ane_system.this_mac()
+    mac = system.this_mac()
     if mac is None:
-        raise DeviceError(ane_system.not_a_mac())
+        raise DeviceError(system.not_a_mac())
     if reason := mac.refusal():
         raise DeviceError(reason)
     framework = Framework()
@@ -113,7 +113,7 @@ def unavailable_reason() -> str | None:
 
 def framework_report() -> dict[str, Any]:
     """What this system offers, fit for JSON. It has the same keys on every system, and never raises."""
-    mac = ane_system.this_mac()
+    mac = system.this_mac()
     report: dict[str, Any] = {
         "unavailable_reason": unavailable_reason(),
         "mac": asdict(mac) if mac else None,
