@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from typing import Any
 
@@ -10,6 +9,7 @@ from ane_train.errors import Error
 from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import RunFolder
+from ane_train.formats.stored_state import PROGRESS
 from ane_train.model import Model
 from ane_train.training.metrics import Progress
 from ane_train.training.trainer import Trainer, TrainerState
@@ -24,7 +24,7 @@ def save(
         "val_loss": val_loss,
         "layout": _layout(trainer.model),
         "trainer": state.values,
-        "progress": dataclasses.asdict(progress),
+        "progress": PROGRESS.store(progress),
     }
     if path.exists():
         # No step was taken since, so the tensors are the same.
@@ -45,7 +45,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> Progress:
     arrays = run_checkpoint.map_tensors(checkpoint.path / OPTIMIZER)
     try:
         trainer.restore(TrainerState(arrays, checkpoint.notes["trainer"]))
-        return Progress(**checkpoint.notes["progress"])
+        return Progress(**PROGRESS.load(checkpoint.notes["progress"]))
     except (KeyError, TypeError, ValueError) as error:
         raise Error(f"{checkpoint.path} holds a state that cannot be restored: {error!r}") from error
 

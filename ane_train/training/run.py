@@ -165,6 +165,8 @@ class _Run:
         if not self.folder or not (stored := self.description.model):
             return
         now = _described(model, base)
+        # Read and written again, so that a field which the run is older than has its default on both sides.
+        stored = stored | {"config": json.loads(self.folder.config().to_json())}
         for part in ("config", "adapter"):
             then, found = stored.get(part, {}), now.get(part, {})
             if names := [name for name in {**then, **found} if then.get(name) != found.get(name)]:

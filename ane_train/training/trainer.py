@@ -15,6 +15,7 @@ from ane_train.device import open_device
 from ane_train.engine.batch import CheckedBatch, check_batch, check_vocabulary, token_weight
 from ane_train.engine.engine import Engine
 from ane_train.errors import CompileBudgetError, Error
+from ane_train.formats.stored_state import ACCUMULATION
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
 from ane_train.planning.choices import make_recipe, with_adapter_of
@@ -216,7 +217,7 @@ class Trainer:
             "steps_done": self.steps_done,
             "updates": optimizer.updates,
             "skipped_updates": self.skipped_updates,
-            "accumulation": {"steps": group.steps, "targets": group.targets, "trusted": group.trusted},
+            "accumulation": ACCUMULATION.store(group),
             "levels": self._engine.levels_to_json(),
         }
         return TrainerState(arrays, values)
@@ -224,7 +225,7 @@ class Trainer:
     def restore(self, state: TrainerState) -> None:
         optimizer, values = self._optimizer, state.values
         try:
-            group = _Accumulation(**values["accumulation"])
+            group = _Accumulation(**ACCUMULATION.load(values["accumulation"]))
             targets = {"first_moment": optimizer.first_moment, "second_moment": optimizer.second_moment}
             targets |= {"gradient": self._gradients} if group.steps and self.ranks.rank == 0 else {}
             for name, flat in targets.items():

@@ -1,0 +1,65 @@
+"""A kernel's program changes only on purpose, because each change has to be proved on hardware again.
+
+Running this file records today's digests.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ane_train.kernels import Plan
+from ane_train.kernels.decode import DecodePlan
+from ane_train.model import PRESETS
+from ane_train.planning.choices import make_recipe
+from ane_train.planning.options import Options
+
+RECORD = Path(__file__).with_name("digests.json")
+UNEVEN = replace(
+    PRESETS["tiny"], hidden_size=72, intermediate_size=172, num_attention_heads=6, num_key_value_heads=2,
+    head_dim=12, vocab_size=301,
+)  # fmt: skip
+FAMILIES = {
+    "llama": UNEVEN,
+    "qwen2": replace(UNEVEN, model_type="qwen2", qkv_bias=True),
+    "qwen3": replace(UNEVEN, model_type="qwen3", qk_norm=True),
+}
+VARIANTS = {
+    "shared": {"batch_size": 2, "dw_share": 1.0, "classifier_share": 1.0},
+    "lora": {"lora_rank": 4, "activation": "sigmoid"},
+    "some lora": {"lora_rank": 4, "lora_targets": ("v_proj", "down_proj")},
+}
+FORMS = [(plan, weights) for plan in ("classic", "fused") for weights in ("packed", "separate", "baked")]
+MODELS = {name: (config, {}) for name, config in PRESETS.items() if name != "qwen3_06b"} | {
+    f"{family}, {variant}": (config, {"seq_len": 40} | options)
+    for family, config in FAMILIES.items()
+    for variant, options in VARIANTS.items()
+}
+
+
+def digests(model):
+    config, keywords = MODELS[model]
+    forms = {f"{plan}, {weights}": Options(plan=plan, weights=weights, **keywords) for plan, weights in FORMS}
+    if "lora_rank" in keywords:
+        forms["int8"] = Options(quantize="int8", **keywords)
+    found = {}
+    for form, options in forms.items():
+        chunk = make_recipe(config, options.replace(batch_size=1, seq_len=32), backward=False)
+        jobs = {
+            "training": Plan(make_recipe(config, options)).all_kernels(),
+            "evaluation": Plan(make_recipe(config, options, backward=False)).all_kernels(),
+            "generation": DecodePlan(replace(chunk, norm_on_device=False), 128).kernels.values(),
+        }
+        for job, kernels in jobs.items():
+            found[f"{form}: {job}"] = " ".join(f"{kernel.name}={kernel.digest[:8]}" for kernel in kernels)
+    return found
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_programs_are_the_recorded_ones(model):
+    assert digests(model) == json.loads(RECORD.read_text())[model]
+
+
+if __name__ == "__main__":
+    RECORD.write_text(json.dumps({model: digests(model) for model in MODELS}, indent=1) + "\n")
