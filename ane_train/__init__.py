@@ -6,7 +6,8 @@ from ane_train.formats import load
 from ane_train.inference import Generator, generate
 from ane_train.mil import Graph, Source, build, check_source
 from ane_train.model import Model
-from ane_train.training import Callback, Trainer
+from ane_train.runs.callbacks import Callback
+from ane_train.training import Trainer
 
 __all__ = [
     "Callback",

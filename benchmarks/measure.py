@@ -21,7 +21,7 @@ import ane_train
 from ane_train import _native, native
 from ane_train._native import emulator
 from ane_train.formats import peek_config
-from ane_train.planning.selection import CHOICES
+from ane_train.options import CHOICES
 
 Result = dict[str, Any]
 WARM_UP_STEPS = 2

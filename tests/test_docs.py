@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ane_train.cli.flags import default_text
-from ane_train.planning.options import FIELDS, flag
+from ane_train.options import FIELDS, flag
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

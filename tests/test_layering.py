@@ -1,6 +1,7 @@
-"""Imports point one way."""
+"""Imports point one way: between packages, and between the files inside one."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -8,29 +9,50 @@ import pytest
 import ane_train
 
 ROOT = Path(ane_train.__file__).parent
+PLUMBING = {"errors", "checks", "cache", "files", "native", "_native", "_ane", "version"}
 MAY_IMPORT = {"mil": set(), "model": set(), "data": set(), "parallel": set()}
-MAY_IMPORT |= {"formats": {"model"}, "device": {"mil"}, "kernels": {"mil", "model", "device"}}
-MAY_IMPORT["runtime"] = {"mil", "model", "device", "kernels"}
-for upper in ("engine", "planning", "inference", "training"):
+MAY_IMPORT |= {"formats": {"model", "data"}, "options": {"model"}, "device": {"mil"}}
+MAY_IMPORT["kernels"] = {"mil", "model", "device"}
+for upper in ("runtime", "tuning", "inference", "runs", "training", "cli"):
     MAY_IMPORT[upper] = set(MAY_IMPORT)
 
 # Model.save is public, and the writing is done by the package that knows the format.
-EXCEPTIONS = {"model": [("model.py", "formats")]}
+EXCEPTION = ("ane_train.model.model", "ane_train.formats")
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(module):
+    """Wherever they stand: in a function, or only for the type checker."""
+    found = set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("ane_train."))
+            assert not node.level, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in MODULES else node.module for name in names}
+        elif isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+    return {name for name in found if name.startswith("ane_train.") and (module, name) != EXCEPTION}
+
+
+def package_of(module):
+    return [*module.split("."), ""][1]
+
+
+def test_every_package_has_its_place():
+    entries = {"", "__main__", "train"}
+    assert {package_of(module) for module in MODULES} <= {*MAY_IMPORT, *PLUMBING, *entries}
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_package_imports_only_those_below_it(package):
-    forbidden = {*MAY_IMPORT, "cli"} - MAY_IMPORT[package] - {package}
-    paths = list((ROOT / package).rglob("*.py"))
-    assert paths
-    found = [(path.name, name) for path in paths for name in imported_packages(path) if name in forbidden]
-    assert found == EXCEPTIONS.get(package, [])
+    modules = [module for module in MODULES if package_of(module) == package]
+    allowed = {package, *MAY_IMPORT[package], *PLUMBING}
+    assert modules
+    assert [(m, name) for m in modules for name in imports_of(m) if package_of(name) not in allowed] == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).prepare()

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from ane_train import formats
+from ane_train.cli.diagnosis import GRADIENT_TOLERANCE, SMALL, Check, check_gradients, check_kernels
 from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.survey import check_size
 from ane_train.cli.terminal import say
 from ane_train.device import open_device
 from ane_train.device.ane import framework_report
 from ane_train.device.ane_system import Mac
 from ane_train.device.selftest import TOLERANCE
-from ane_train.planning.options import Options
-from ane_train.planning.survey import check_size
-from ane_train.training.diagnosis import GRADIENT_TOLERANCE, SMALL, Check, check_gradients, check_kernels
+from ane_train.options import Options
 from ane_train.version import version
 
 FORMAT_VERSION = 1

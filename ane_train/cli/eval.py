@@ -14,13 +14,14 @@ from typing import Any
 from ane_train import formats
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.terminal import one_line, say
-from ane_train.data import Batch, Tokenizer, open_dataset
+from ane_train.data import Batch
 from ane_train.errors import Error
 from ane_train.formats import run_folder
 from ane_train.model import Model
-from ane_train.planning.options import Options, checked
-from ane_train.training import Evaluator, inputs
-from ane_train.training.validation import total_loss
+from ane_train.options import Options, checked
+from ane_train.runs import inputs
+from ane_train.runs.validation import total_loss
+from ane_train.training import Evaluator
 
 OPTIONS = (
     "model tokenizer mask_prompt batch_size seq_len seed adapter quantize device chip plan weights activation"
@@ -91,15 +92,7 @@ def _data(source: str, model: Model, options: Options, limit: int) -> tuple[str,
             options.batch_size, limit
         )
     files = formats.read_tokenizer(options.tokenizer) if options.tokenizer else model.tokenizer_files
-    dataset = open_dataset(
-        options.data,
-        tokenizer=Tokenizer(files) if files else None,
-        vocab_size=model.config.vocab_size,
-        seq_len=options.seq_len,
-        seed=options.seed,
-        mask_prompt=options.mask_prompt,
-        training=False,
-    )
+    dataset = inputs.read_data(options.data, files, model.config, options, training=False)
     if dataset.tokenizer and not files and model.pretrained:
         raise Error(f"{source} has no tokenizer to read text with; give its own with --tokenizer")
     return dataset.description, itertools.islice(dataset.all_batches(options.batch_size), limit)

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ane_train.checks import SWITCH, Kind, suggestion
 from ane_train.errors import Error
-from ane_train.planning.options import FIELDS, SWITCH, Kind, checked, flag, suggestion
+from ane_train.options import FIELDS, checked, flag
 
 MAX_CONFIG_BYTES = 2**20
 

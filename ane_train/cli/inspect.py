@@ -10,18 +10,17 @@ from typing import Any
 
 from ane_train import formats, mil
 from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.survey import check_size, compare_choices, describe_program, describe_step
 from ane_train.cli.terminal import one_line, say
 from ane_train.device import DEFAULT_CHIP
 from ane_train.device.ane_staging import program_files, write_files
 from ane_train.device.ane_system import this_mac
 from ane_train.errors import Error
 from ane_train.kernels import Plan
-from ane_train.planning.choices import make_recipe, with_defaults
-from ane_train.planning.options import Options
-from ane_train.planning.projection import CostModel
-from ane_train.planning.selection import CHOICES, as_flags
-from ane_train.planning.survey import check_size, compare_choices, describe_program, describe_step
+from ane_train.options import CHOICES, Options, as_flags, with_defaults
 from ane_train.runtime.trials import made_up_source
+from ane_train.tuning.choices import make_recipe
+from ane_train.tuning.cost import CostModel
 
 FORMAT_VERSION = 1
 OPTIONS = (

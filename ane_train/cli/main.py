@@ -9,10 +9,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ane_train.checks import suggestion
 from ane_train.cli.flags import Parser
 from ane_train.cli.terminal import printable, showing_notices
 from ane_train.errors import Error
-from ane_train.planning.options import suggestion
 from ane_train.version import version
 
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.

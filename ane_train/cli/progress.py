@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from ane_train.cli.terminal import duration, one_line, say
-from ane_train.training.callbacks import Callback, Record, Report, RunInfo
+from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
 
 LINES_IN_A_RUN = 100
 MOST_SECONDS_BETWEEN_LINES = 30

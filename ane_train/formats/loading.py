@@ -80,7 +80,7 @@ def _read_model(place: Folder | Path) -> Model:
             parameters = checkpoint_reader(place).read_parameters(place)
         return Model(config, parameters, str(place), pretrained=True, tokenizer_files=tokenizer_files)
     if run := _run_in(place):
-        return run_folder.read_model(run)
+        return run_folder.read_model(run, load)
     model = huggingface.read_model(place) if _has_own_weights(place) else _read_model(_weights_behind(place))
     if peft.CONFIG in place.files:
         _attach_adapter(place, model)

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ BASE = "base.safetensors"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
 
 PathLike = str | os.PathLike[str]
+Loader = Callable[..., Model]
+"""`formats.load`, for an adapter's base, which may be any source."""
 
 
 @dataclass
@@ -103,10 +105,10 @@ class RunFolder:
     def tokenizer_files(self) -> dict[str, bytes]:
         folder = self.path / TOKENIZER
         with reading(folder):
-            paths = sorted(folder.iterdir()) if folder.is_dir() else []
+            paths = sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
             # The Finder leaves dot files in a folder that it has shown.
             wanted = [path for path in paths if path.name[0] != "." and path.suffix != durable.PARTIAL]
-            files = {path.name: read_small_file(path) for path in wanted}
+            files = {path.relative_to(folder).as_posix(): read_small_file(path) for path in wanted}
         if (name := huggingface_tokenizer.TOKENIZER) in files:
             with reading(folder / name):
                 files[name] = huggingface_tokenizer.checked_tokenizer(files[name])
@@ -155,7 +157,7 @@ class RunFolder:
             raise Error(f"every checkpoint of {self.path} is damaged: {'; '.join(damage)}")
         return None
 
-    def model(self, checkpoint: Checkpoint, base_source: str | None = None) -> Model:
+    def model(self, checkpoint: Checkpoint, load: Loader, base_source: str | None = None) -> Model:
         """The model at a verified checkpoint. `base_source` is where an adapter's base has moved to."""
         stored, config = self.description().model, self.config()
         tensors = run_checkpoint.read_tensors(checkpoint.path / WEIGHTS)
@@ -163,15 +165,13 @@ class RunFolder:
         if "adapter" not in stored:
             with reading(checkpoint.path / WEIGHTS):
                 return Model(config, tensors, stored["name"], True, files)
-        base = self._base(stored["base"], config, base_source)
+        base = self._base(stored["base"], config, load, base_source)
         with reading(checkpoint.path / WEIGHTS):
             shape = stored["adapter"]
             adapter = Adapter(shape["rank"], shape["alpha"], shape["targets"], tensors)
             return Model(config, base.parameters, stored["name"], True, files, adapter, base.origin)
 
-    def _base(self, stored: dict[str, Any], config: ModelConfig, moved_to: str | None) -> Model:
-        from ane_train.formats import load  # which itself reads run folders
-
+    def _base(self, stored: dict[str, Any], config: ModelConfig, load: Loader, moved_to: str | None) -> Model:
         source = moved_to or stored["source"]
         advice = "put it back, or give its new place as --model when you resume"
         try:
@@ -218,16 +218,16 @@ def read_tokenizer(path: PathLike) -> dict[str, bytes]:
     return run_of(path).tokenizer_files()
 
 
-def read_model(path: PathLike) -> Model:
+def read_model(path: PathLike, load: Loader) -> Model:
     """The model at the run's newest whole checkpoint, or at the checkpoint that `path` names."""
     run, named = _locate(path)
     run.description()
     if named:
         checkpoint = Checkpoint.open(named)
         checkpoint.verify(WEIGHTS)
-        return run.model(checkpoint)
+        return run.model(checkpoint, load)
     if latest := run.latest_checkpoint(WEIGHTS):
-        return run.model(latest)
+        return run.model(latest, load)
     raise run._no_checkpoint()
 
 

@@ -11,20 +11,20 @@ import numpy as np
 
 from ane_train import native
 from ane_train.device import Device
-from ane_train.engine.classifier import classifier_name
-from ane_train.engine.engine import FIRST_SLACK, MOST_TRIES
 from ane_train.errors import Error
 from ane_train.inference.cache import KVCache, overflow
 from ane_train.kernels import ATTENTION, FFN, Kernel, Recipe
 from ane_train.kernels.decode import DecodePlan, position_inputs
 from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import Model
-from ane_train.planning.choices import make_recipe
-from ane_train.planning.options import Options
-from ane_train.planning.tuning import choose
+from ane_train.options import Options
 from ane_train.runtime import Counters, Dispatcher, ForwardPass, Pipeline, Region, Schedule, output_gains
+from ane_train.runtime.classifier import classifier_name
+from ane_train.runtime.executor import FIRST_SLACK, MOST_TRIES
 from ane_train.runtime.forward import block_site
 from ane_train.runtime.levels import ALARM
+from ane_train.tuning.autotuner import choose
+from ane_train.tuning.choices import make_recipe
 
 CHUNK = ALIGNMENT
 """Columns in every pass. It is the narrowest that a port may be, so one new token costs no less."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from ane_train import formats
+from ane_train.checks import choice, integer, suggestion
 from ane_train.data import Tokenizer
 from ane_train.device import open_device
 from ane_train.errors import Error
@@ -17,8 +18,7 @@ from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
 from ane_train.model import Model
-from ane_train.planning.choices import check_combination, with_adapter_of
-from ane_train.planning.options import Options, checked_as, choice, integer, suggestion
+from ane_train.options import Options, check_combination, checked_as, with_adapter
 from ane_train.runtime import Counters
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Generator:
             formats.read_adapter(adapter, self.model)
         files = files or self.model.tokenizer_files
         self.tokenizer = Tokenizer(files) if files else None
-        self.options = with_adapter_of(self.model, options)
+        self.options = with_adapter(options, self.model.adapter)
         self.counters = Counters()
         self._adapter = self.model.adapter
         self._prefill = make_prefill(self.model) if make_prefill else None

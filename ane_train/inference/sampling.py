@@ -6,7 +6,8 @@ import logging
 
 import numpy as np
 
-from ane_train.planning.options import NOT_NEGATIVE, checked_as, integer, real
+from ane_train.checks import NOT_NEGATIVE, integer, real
+from ane_train.options import checked_as
 
 logger = logging.getLogger("ane_train")
 

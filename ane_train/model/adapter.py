@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ane_train.checks import POSITIVE, integer
 from ane_train.errors import Error
-from ane_train.model.config import PROJECTION_PATHS, ModelConfig, Shapes, require_count, require_positive
+from ane_train.model.config import PROJECTION_PATHS, ModelConfig, Shapes
 from ane_train.model.parameters import generator, uniform
 
 _LARGEST_RANK = 4096
@@ -21,8 +22,8 @@ class Adapter:
     parameters: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        require_count("the LoRA rank", self.rank, _LARGEST_RANK)
-        self.alpha = require_positive("the LoRA alpha", self.alpha)
+        self.rank = integer(1, _LARGEST_RANK).check("the LoRA rank", self.rank)
+        self.alpha = POSITIVE.check("the LoRA alpha", self.alpha)
         self.targets = _in_block_order(self.targets)
 
     @property

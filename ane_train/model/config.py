@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ane_train.checks import POSITIVE, integer
 from ane_train.errors import Error
 
 Shapes = dict[str, tuple[int, ...]]
@@ -41,18 +42,6 @@ _LARGEST = {
 }
 
 
-def require_count(name: str, value: object, largest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= largest:
-        raise Error(f"{name} must be a whole number from 1 to {largest:,}, not {value!r:.60}")
-    return value
-
-
-def require_positive(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
-        raise Error(f"{name} must be a positive number, not {value!r:.60}")
-    return float(value)
-
-
 def writes_to_residual(name: str) -> bool:
     """Whether a parameter belongs to a projection whose output `residual_scale` multiplies."""
     return ".o_proj." in name or ".down_proj." in name
@@ -76,7 +65,7 @@ class RopeScaling:
         if self.rope_type not in ("linear", "llama3"):
             raise Error(f"rope_type {self.rope_type!r:.60} is not implemented; 'linear' and 'llama3' are")
         for field in dataclasses.fields(self)[1:]:
-            require_positive(f"the RoPE scaling's {field.name}", getattr(self, field.name))
+            POSITIVE.check(f"the RoPE scaling's {field.name}", getattr(self, field.name))
         if self.high_freq_factor <= self.low_freq_factor:
             raise Error("the RoPE scaling's high_freq_factor must be above its low_freq_factor")
 
@@ -112,9 +101,9 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for name, largest in _LARGEST.items():
-            require_count(name, getattr(self, name), largest)
+            object.__setattr__(self, name, integer(1, largest).check(name, getattr(self, name)))
         for name in ("rms_norm_eps", "rope_theta", "residual_scale"):
-            require_positive(name, getattr(self, name))
+            POSITIVE.check(name, getattr(self, name))
         for name in ("tie_word_embeddings", "qkv_bias", "qk_norm"):
             if not isinstance(getattr(self, name), bool):
                 raise Error(f"{name} must be true or false, not {getattr(self, name)!r:.60}")

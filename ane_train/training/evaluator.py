@@ -7,18 +7,18 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from ane_train.device import open_device
-from ane_train.engine.batch import check_batch
-from ane_train.engine.engine import Engine
 from ane_train.model import Model
-from ane_train.planning.choices import make_recipe, with_adapter_of
-from ane_train.planning.options import Options
-from ane_train.planning.tuning import choose
+from ane_train.options import Options, with_adapter
+from ane_train.runtime.batch import check_batch
+from ane_train.runtime.executor import Engine
+from ane_train.tuning.autotuner import choose
+from ane_train.tuning.choices import make_recipe
 
 
 class Evaluator:
     def __init__(self, model: Model, options: Options | None = None, **keywords: Any) -> None:
         options = (options or Options()).replace(**keywords).replace(lora_rank=0, lora_alpha=None)
-        self.options = with_adapter_of(model, options)
+        self.options = with_adapter(options, model.adapter)
         self.device = open_device(options.device, options.chip)
         self.resolved_options = choose(model, self.options, self.device, backward=False)
         recipe = make_recipe(model.config, self.resolved_options, backward=False)

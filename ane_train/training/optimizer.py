@@ -6,7 +6,7 @@ import math
 
 from ane_train import native
 from ane_train.model import FlatParameters
-from ane_train.planning.options import Options
+from ane_train.options import Options
 from ane_train.runtime import Counters
 from ane_train.runtime.weights import StagedWeights, as_matrix
 

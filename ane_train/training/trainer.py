@@ -12,43 +12,24 @@ from numpy.typing import ArrayLike
 
 from ane_train import formats
 from ane_train.device import open_device
-from ane_train.engine.batch import CheckedBatch, check_batch, check_vocabulary, token_weight
-from ane_train.engine.engine import Engine
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.formats.stored_state import ACCUMULATION
+from ane_train.inference.samples import Samples
 from ane_train.model import Model
+from ane_train.options import Options, check_lora_options, with_adapter
 from ane_train.parallel.ranks import Ranks
-from ane_train.planning.choices import make_recipe, with_adapter_of
-from ane_train.planning.memory import check_memory
-from ane_train.planning.options import Options
-from ane_train.planning.tuning import choose
+from ane_train.runs import health, setup
+from ane_train.runs.callbacks import Callback, History
+from ane_train.runs.trainer import StepReport, TrainerState
 from ane_train.runtime import Counters, Pipeline
+from ane_train.runtime.batch import CheckedBatch, check_batch, check_vocabulary, token_weight
+from ane_train.runtime.executor import Engine
 from ane_train.runtime.weights import WeightRangeError
-from ane_train.training import health, inputs, samples
-from ane_train.training.callbacks import Callback, History
 from ane_train.training.optimizer import AdamW, learning_rate
 from ane_train.training.reduction import GradientReduction
-
-
-@dataclass(frozen=True)
-class StepReport:
-    step: int
-    loss: float
-    lr: float
-    tokens: int
-    updated: bool
-    skipped: bool
-    grad_norm: float | None
-    loss_scale: float
-    scale_at_floor: bool
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    """All but the weights that it takes to go on exactly. The arrays are views, valid until the next step."""
-
-    arrays: dict[str, np.ndarray]
-    values: dict[str, Any]
+from ane_train.tuning.autotuner import choose
+from ane_train.tuning.choices import make_recipe
+from ane_train.tuning.memory import check_memory
 
 
 @dataclass
@@ -97,6 +78,7 @@ class Trainer:
         self._gradients = self._optimizer.gradients
         self._reduction = GradientReduction(self.ranks, self._gradients)
         self._group = _Accumulation()
+        self._samples = Samples(options)
         self._closed = False
         self._engine = Engine(
             model,
@@ -196,13 +178,11 @@ class Trainer:
 
     def sample(self, prompt: str, max_tokens: int = 48) -> str:
         """Greedy text from the current weights. Training goes on as if it had not been called."""
-        return samples.sample(self, prompt, max_tokens)
+        return self._samples.write(self.pipeline, prompt, max_tokens)
 
     def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
         """Trains up to `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
-        from ane_train.training import run  # It makes Trainers, so it cannot be imported first.
-
-        return run.fit(self, data, callbacks=callbacks, **keywords)
+        return setup.fit(self, data, callbacks=callbacks, **keywords)
 
     def state(self) -> TrainerState:
         """With several ranks, all of them must call it."""
@@ -327,6 +307,6 @@ def _apply_to_model(model: Model, options: Options, keywords: Collection[str]) -
         formats.read_adapter(options.adapter, model)
     elif options.adapter and "adapter" in keywords:
         raise Error(f"the model has an adapter already; to start from {options.adapter}, load it afresh")
-    options = with_adapter_of(model, options)
-    inputs.check_lora_options(options)
+    options = with_adapter(options, model.adapter)
+    check_lora_options(options)
     return options

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ane_train import mil, native
+from ane_train.cli import diagnosis
 from ane_train.cli.main import main
 from ane_train.device import open_device
-from ane_train.training import diagnosis
 
 QUICK = ["doctor", "--seq-len", "32"]
 

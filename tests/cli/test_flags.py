@@ -5,7 +5,7 @@ import pytest
 from ane_train import Error
 from ane_train.cli import flags
 from ane_train.cli.main import COMMANDS, main
-from ane_train.planning.options import FIELDS, Options, flag
+from ane_train.options import FIELDS, Options, flag
 
 CHANGED = {
     "model": "some/model",

@@ -9,9 +9,9 @@ from support import runs
 import ane_train
 from ane_train.cli import train
 from ane_train.cli.main import main
-from ane_train.engine.engine import Engine
 from ane_train.errors import DeviceError
-from ane_train.training.callbacks import Callback
+from ane_train.runs.callbacks import Callback
+from ane_train.runtime.executor import Engine
 
 LORA = {"scratch": None, "lora_rank": 4}
 

@@ -9,10 +9,10 @@ import pytest
 
 from ane_train import Error, Model, Trainer, mil
 from ane_train.device import open_device, selftest
-from ane_train.engine.batch import check_batch
-from ane_train.engine.engine import Engine
 from ane_train.kernels import Recipe
 from ane_train.model import PRESETS
+from ane_train.runtime.batch import check_batch
+from ane_train.runtime.executor import Engine
 from ane_train.training.evaluator import Evaluator
 
 CONFIG = dataclasses.replace(
@@ -26,7 +26,7 @@ FUSED_FFN_BACKWARD = r"(?s)= exp\(.*= sub\("
 @pytest.fixture(autouse=True)
 def no_rivals(monkeypatch):
     """Timing other plans takes longer than all the rest, and has tests of its own."""
-    monkeypatch.setattr("ane_train.planning.tuning.Race.rivals", lambda _: [])
+    monkeypatch.setattr("ane_train.tuning.autotuner.Race.rivals", lambda _: [])
 
 
 def trainer(**options):

@@ -16,7 +16,7 @@ from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.formats import durable, run_checkpoint
 from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint
-from ane_train.training.metrics import MetricsLog, scan_metrics
+from ane_train.runs.metrics import MetricsLog, scan_metrics
 
 STORED = Path(__file__).parent / "run_version_1"
 FUZZ = settings(

@@ -7,9 +7,8 @@ from support.models import KINDS, reference_logits
 from ane_train import Error
 from ane_train.device import open_device
 from ane_train.inference.decoder import Decoder, choose_plan
-from ane_train.planning.choices import with_adapter_of
+from ane_train.options import Options, with_adapter
 from ane_train.runtime import Counters
-from ane_train.training import Options
 
 # A whole chunk and a part, single tokens, and a piece that starts and ends inside chunks.
 PIECES = (45, 1, 1, 40, 1)
@@ -17,7 +16,7 @@ PIECES = (45, 1, 1, 40, 1)
 
 def open_decoder(model, length=128, chip="m4", **options):
     device = open_device("emulator", chip)
-    plan = choose_plan(model, with_adapter_of(model, Options(**options)), device, length)
+    plan = choose_plan(model, with_adapter(model, Options(**options)), device, length)
     decoder = Decoder(model, plan, device, Counters())
     decoder.reset()
     return decoder

@@ -3,7 +3,7 @@ from support.generation import add_random_adapter, assert_greedy, model_pair, ra
 
 from ane_train import Generator, Trainer
 from ane_train.errors import DeviceError
-from ane_train.planning import stopwatch
+from ane_train.tuning import stopwatch
 
 PROMPT = random_ids(35)
 

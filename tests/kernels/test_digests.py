@@ -12,8 +12,8 @@ import pytest
 from ane_train.kernels import Plan
 from ane_train.kernels.decode import DecodePlan
 from ane_train.model import PRESETS
-from ane_train.planning.choices import make_recipe
-from ane_train.planning.options import Options
+from ane_train.options import Options
+from ane_train.tuning.choices import make_recipe
 
 RECORD = Path(__file__).with_name("digests.json")
 UNEVEN = replace(

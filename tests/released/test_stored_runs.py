@@ -10,7 +10,7 @@ import pytest
 import ane_train
 from ane_train.formats.stored_state import PROGRESS
 from ane_train.model import ModelConfig
-from ane_train.training.metrics import Progress
+from ane_train.runs.metrics import Progress
 
 VERSION_1 = Path(__file__).parents[1] / "formats" / "run_version_1"
 

@@ -32,7 +32,7 @@ from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
 from ane_train.device.ane import device, framework, loader, system
-from ane_train.planning import stopwatch
+from ane_train.tuning import stopwatch
 
 CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)

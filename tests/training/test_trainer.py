@@ -14,7 +14,8 @@ from support.models import load_reference, random_reference
 import ane_train
 from ane_train import formats, native
 from ane_train.errors import CompileBudgetError, DeviceError
-from ane_train.training import Options, TrainerState
+from ane_train.options import Options
+from ane_train.runs.trainer import TrainerState
 from ane_train.training.optimizer import learning_rate
 
 BATCHES = [random_tokens(40, 1, 32, seed) for seed in range(60)]

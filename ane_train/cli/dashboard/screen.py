@@ -18,7 +18,7 @@ from ane_train.cli.dashboard.view import view
 from ane_train.cli.progress import report_lines
 from ane_train.cli.terminal import one_line, say
 from ane_train.errors import Error
-from ane_train.training.callbacks import Callback, Report, RunInfo
+from ane_train.runs.callbacks import Callback, Report, RunInfo
 
 REFRESHES_PER_SECOND = 1
 

@@ -9,7 +9,7 @@ import psutil
 
 from ane_train.errors import Error
 from ane_train.formats import run_folder
-from ane_train.training.curves import Curves, as_number
+from ane_train.runs.curves import Curves, as_number
 
 UNDER_WAY = ("starting", "running", "restarting")
 CLOCK_SLACK_SECONDS = 2.0

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ane_train.cli.dashboard.state import RunState
 from ane_train.cli.progress import LEAST_SHARE_SHOWN, number, seconds_left
 from ane_train.cli.terminal import duration, one_line
-from ane_train.training.callbacks import Record
-from ane_train.training.curves import as_number
+from ane_train.runs.callbacks import Record
+from ane_train.runs.curves import as_number
 
 MOST_CHARACTERS = 2000
 

@@ -1,0 +1,144 @@
+"""The checks behind `doctor`: every kind of kernel, and a small model's gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ane_train.device import Device
+from ane_train.device.selftest import WrongNumbersError, relative_error
+from ane_train.errors import Error
+from ane_train.kernels import Kernel, Plan
+from ane_train.kernels.decode import DecodePlan
+from ane_train.mil.ir import ALIGNMENT
+from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
+from ane_train.options import Options
+from ane_train.runtime.verification import Verifier, structure_key
+from ane_train.training.trainer import Trainer
+from ane_train.tuning.choices import make_recipe
+
+SMALL = replace(PRESETS["tiny"], num_hidden_layers=2, num_key_value_heads=2, vocab_size=256)
+
+TRAINING: dict[str, dict[str, Any]] = {
+    "classic, packed, sigmoid": {"plan": "classic", "weights": "packed", "activation": "sigmoid"},
+    "classic, packed": {"plan": "classic", "weights": "packed"},
+    "fused, packed": {"plan": "fused", "weights": "packed"},
+    "fused, separate": {"plan": "fused", "weights": "separate"},
+}
+"""From the forms that most Macs have run to the usual choice."""
+
+EXTRAS: dict[str, dict[str, Any]] = {
+    "dW and classifier": {"dw_share": 1.0, "classifier_share": 1.0},
+    "baked": {"weights": "baked"},
+    "LoRA on int8": {"lora_rank": 8, "quantize": "int8"},
+}
+
+MOST_FAULTS = 5
+"""A burst of refused programs can stall the system's compiler for every app."""
+
+GRADIENT_TOLERANCE = 0.03
+LOSS_CHANGE = 0.08
+"""Of a finite difference: far above the noise of fp16, and small enough for the loss to be straight."""
+
+PARTS = ("embed_tokens", *PROJECTION_PATHS, "norm")
+
+
+@dataclass(frozen=True)
+class Check:
+    group: str
+    name: str
+    status: str
+    """`passed`, `failed` or `skipped`."""
+    difference: float | None = None
+    problem: str | None = None
+
+
+def check_kernels(device: Device, config: ModelConfig, options: Options) -> Iterator[Check]:
+    """Whatever the cache says. A program that several groups share is run once."""
+    done: dict[str, Check] = {}
+    faults = 0
+    for group, kernels in _groups(config, options):
+        for kernel in kernels:
+            functions = 2 if kernel.baked else 1
+            key = structure_key(kernel, functions)
+            if key not in done and faults >= MOST_FAULTS:
+                done[key] = Check("", "", "skipped", problem=f"not tried after {faults} faults")
+            elif key not in done:
+                try:
+                    with Verifier(device) as verifier:
+                        done[key] = Check("", "", "passed", verifier.test(kernel, functions))
+                except Error as error:
+                    faults += not isinstance(error, WrongNumbersError)
+                    done[key] = Check("", "", "failed", problem=str(error))
+            yield replace(done[key], group=group, name=kernel.name)
+
+
+def check_gradients(device: Device, kernels: list[Check]) -> list[Check]:
+    """With the best choice whose kernels all passed."""
+    failed = {check.group for check in kernels if check.status != "passed"}
+    group = next((name for name in reversed(TRAINING) if name not in failed), None)
+    if group is None:
+        return [Check("any plan", "gradients", "skipped", problem="the kernels of no plan passed")]
+    options = Options(seq_len=32, device=device.name, chip=device.chip.name, **TRAINING[group])
+    tokens = np.random.default_rng(0).integers(SMALL.vocab_size, size=(1, options.seq_len + 1))
+    try:
+        with Trainer(_small_model(), options) as trainer:
+            _, gradients = trainer.loss_and_grads(tokens)
+            errors = {"against finite differences": max(_slope_errors(trainer, tokens, gradients))}
+        if device.name == "ane":
+            with Trainer(_small_model(), options, device="emulator") as trainer:
+                _, expected = trainer.loss_and_grads(tokens)
+            errors["against the emulator"] = max(relative_error(gradients[n], expected[n]) for n in expected)
+    except Error as error:
+        return [Check(group, "gradients", "failed", problem=str(error))]
+    return [
+        Check(group, name, "passed", error)
+        if error <= GRADIENT_TOLERANCE
+        else Check(group, name, "failed", problem=f"gradients are off by {error:.1%} {name}")
+        for name, error in errors.items()
+    ]
+
+
+def _groups(config: ModelConfig, options: Options) -> Iterator[tuple[str, list[Kernel]]]:
+    for name, choices in (TRAINING | EXTRAS).items():
+        yield name, Plan(make_recipe(config, options.replace(**choices))).all_kernels()
+    if config is SMALL:
+        qwen = replace(config, model_type="qwen3", qk_norm=True)
+        yield "Qwen3's head norms", Plan(make_recipe(qwen, options)).all_kernels()
+    chunk = make_recipe(config, options.replace(batch_size=1, seq_len=ALIGNMENT), backward=False)
+    yield "generation", list(DecodePlan(chunk, capacity=128).kernels.values())
+
+
+def _small_model() -> Model:
+    """Fresh weights barely use attention, so these are larger, and no two gains are equal."""
+    random = np.random.default_rng(0)
+    parameters = {
+        name: random.normal(0, shape[1] ** -0.5, shape)
+        if len(shape) == 2
+        else random.uniform(0.5, 1.5, shape)
+        for name, shape in SMALL.parameter_shapes().items()
+    }
+    return Model(SMALL, {name: values.astype(np.float32) for name, values in parameters.items()})
+
+
+def _slope_errors(trainer: Trainer, tokens: np.ndarray, gradients: dict[str, np.ndarray]) -> Iterator[float]:
+    """Moves each kind of parameter along its gradient; the loss has to change as that gradient says."""
+    model = trainer.model
+    for part in PARTS:
+        direction = {name: gradient for name, gradient in gradients.items() if part in name}
+        slope = sum(float(np.square(gradient, dtype=np.float64).sum()) for gradient in direction.values())
+        if not 0 < slope < math.inf:
+            yield math.inf
+            continue
+        start, losses = {name: model.parameters[name].copy() for name in direction}, []
+        for sign in (1, -1, 0):
+            for name, gradient in direction.items():
+                model.parameters[name][...] = start[name] + sign * LOSS_CHANGE / slope * gradient
+            model.revision += 1
+            total, count = trainer.evaluate(tokens)
+            losses.append(total / count)
+        yield abs((losses[0] - losses[1]) / (2 * LOSS_CHANGE) - 1)

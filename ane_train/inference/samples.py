@@ -1,0 +1,68 @@
+"""Samples of text during training."""
+
+from __future__ import annotations
+
+import logging
+
+from ane_train.checks import integer
+from ane_train.data import Tokenizer
+from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
+from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
+from ane_train.inference.sampling import Sampler
+from ane_train.inference.text import decode_stream, encode_prompt
+from ane_train.model import Model
+from ane_train.options import Options, checked_as
+from ane_train.runtime import Counters, Pipeline
+
+logger = logging.getLogger("ane_train")
+
+
+class Samples:
+    """Writes greedy text from the weights that are being trained with `options`, on the same device."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._decoder: Decoder | None = None
+        self._tokenizer: Tokenizer | None = None
+
+    def write(self, training: Pipeline, prompt: str, max_tokens: int) -> str:
+        """It changes no training state."""
+        tokenizer = self._tokenizer_of(training.model)
+        ids = check_prompt(training.model, encode_prompt(tokenizer, prompt, None, None))
+        count = checked_as("sample_tokens", max_tokens, integer(1))
+        if len(ids) + count > LONGEST_SEQUENCE:
+            # A sample is not worth ending a run for.
+            count = min(count, max(LONGEST_SEQUENCE - len(ids), LONGEST_SEQUENCE // 2))
+            ids = ids[count - LONGEST_SEQUENCE :]
+            logger.warning(
+                f"a sequence holds up to {LONGEST_SEQUENCE:,} tokens, so the sample has at most {count:,}, "
+                f"after the last {len(ids):,} of its prompt"
+            )
+        compiles = training.device.compiles
+        try:
+            decoder = self._decoder_for(training, len(ids) + count)
+            decoder.reset()
+        finally:
+            training.counters.compiles += training.device.compiles - compiles
+        return "".join(decode_stream(tokenizer, ids, continuation(decoder, ids, count, Sampler(), tokenizer)))
+
+    def _tokenizer_of(self, model: Model) -> Tokenizer:
+        files = model.tokenizer_files
+        if self._tokenizer is None or self._tokenizer.files != files:
+            self._tokenizer = require_tokenizer(model, Tokenizer(files) if files else None)
+        return self._tokenizer
+
+    def _decoder_for(self, training: Pipeline, length: int) -> Decoder:
+        if self._decoder and self._decoder.plan.capacity < length:
+            self._decoder.close()
+            self._decoder = None
+        if self._decoder is None:
+            options, model, device = self._options, training.model, training.device
+            lender = training if options.weights == "separate" else None
+            if options.weights == "baked":
+                # Baked programs would spend the compile budget again after every update.
+                options = options.replace(weights="auto", quantize="none")
+            plan = choose_plan(model, options, device, length)
+            budget = options.compile_budget
+            self._decoder = Decoder(model, plan, device, Counters(), budget=budget, lender=lender)
+        return self._decoder

@@ -1,0 +1,234 @@
+"""The options of a run. This one class gives the flags, the keys of a TOML file and Trainer's keywords."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ane_train.checks import (
+    DURATION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    SWITCH,
+    Kind,
+    choice,
+    integer,
+    several,
+    suggestion,
+    text,
+)
+from ane_train.errors import Error
+from ane_train.model import PROJECTION_PATHS, Adapter
+
+LORA_TARGETS = tuple(PROJECTION_PATHS)
+
+
+def option(default: Any, kind: Kind, group: str, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "group": group, "help": help})
+
+
+INPUT, RATE, LORA, RUN, DEVICE = "model and data", "optimization", "LoRA", "the run", "device"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Everything that can be set about training. An instance is always valid."""
+
+    model: str | None = option(
+        None, text("SOURCE"), INPUT, "a preset, a Hugging Face id or folder, a model file or a run folder"
+    )
+    scratch: bool = option(False, SWITCH, INPUT, "take only the shape of the model, with random weights")
+    data: tuple[str, ...] = option(
+        (), several(text("PATH")), INPUT, "files, a folder or a data set's name; tinystories-small if not set"
+    )
+    tokenizer: str | None = option(
+        None, text("SOURCE"), INPUT, "use this one, not the model's; with neither, one is trained on the text"
+    )
+    mask_prompt: bool = option(True, SWITCH, INPUT, "learn only completions and the assistant's turns")
+    compact_vocab: bool = option(
+        False, SWITCH, INPUT, "take the softmax over the tokens in the data only, which is a different loss"
+    )
+
+    steps: int = option(10000, integer(1), RATE, "a step is one batch, forward and backward")
+    warmup: int = option(100, integer(0), RATE, "steps of linear warm-up, before the cosine decay to a tenth")
+    accum: int = option(10, integer(1), RATE, "steps for each update of the weights")
+    batch_size: int = option(1, integer(1, 4096), RATE, "rows in a step, for each process")
+    seq_len: int = option(256, integer(1, 2**20), RATE, "tokens in a row")
+    lr: float = option(3e-4, NOT_NEGATIVE, RATE, "peak learning rate of AdamW")
+    clip: float = option(1.0, NOT_NEGATIVE, RATE, "largest norm of the gradient; 0 turns clipping off")
+    weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "weight decay of AdamW; norms have none")
+    seed: int = option(42, integer(0, 2**32 - 1), RATE, "seed of the random weights and the order of data")
+
+    lora_rank: int = option(0, integer(0, 4096), LORA, "rank of the adapter; 0 trains every weight")
+    lora_alpha: float | None = option(None, POSITIVE, LORA, "the adapter's alpha; twice the rank if not set")
+    lora_targets: tuple[str, ...] = option(
+        LORA_TARGETS, several(choice(*LORA_TARGETS), allow_none=False), LORA, "the projections to adapt"
+    )
+    adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT adapter to start from")
+    quantize: str = option("none", choice("none", "int8"), LORA, "how frozen weights are held on the device")
+
+    out: str | None = option(None, text("FOLDER"), RUN, "the run folder; runs/<model> if not set")
+    resume: bool = option(False, SWITCH, RUN, "go on with the run in that folder, with its stored options")
+    save_every: int = option(500, integer(0), RUN, "steps between checkpoints; 0 saves only at the end")
+    keep_checkpoints: int = option(3, integer(1), RUN, "how many of the last to keep, besides the best")
+    eval_every: int = option(500, integer(0), RUN, "steps between validations; 0: only at the start and end")
+    eval_batches: int = option(16, integer(0), RUN, "most batches in a validation; 0 turns validation off")
+    max_time: float | None = option(None, DURATION, RUN, "save and stop after this long, such as 90s or 8h")
+    sample_prompt: str | None = option(None, text("TEXT"), RUN, "continue this text at each validation")
+    sample_tokens: int = option(48, integer(1, 2**20), RUN, "most tokens in a sample")
+    dashboard: bool = option(False, SWITCH, RUN, "show the live dashboard in place of the progress bar")
+    report_to: tuple[str, ...] = option(
+        (), several(choice("tensorboard", "wandb")), RUN, "also send the metrics to tensorboard or wandb"
+    )
+
+    device: str = option(
+        "auto", choice("auto", "ane", "emulator"), DEVICE, "auto takes the Neural Engine where there is one"
+    )
+    chip: str | None = option(
+        None, text("CHIP"), DEVICE, "whose rules and arithmetic to follow, m1 to m5; the host's, or else m4"
+    )
+    plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how stages form programs")
+    weights: str = option(
+        "auto", choice("auto", "packed", "separate", "baked"), DEVICE, "how weights reach a program"
+    )
+    activation: str = option("auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU is built on")
+    dw_share: float | None = option(
+        None, SHARE, DEVICE, "share of the weight gradients computed on the device; chosen if not set"
+    )
+    classifier_share: float | None = option(
+        None, SHARE, DEVICE, "share of the classifier computed on the device; chosen if not set"
+    )
+    lanes: int | None = option(
+        None, integer(1, 2), DEVICE, "2 overlaps host and device, on halves of the batch; chosen if not set"
+    )
+    compile_budget: int | None = option(
+        None, integer(1), DEVICE, "compiles before the command restarts itself; if not set, 100 on an ANE"
+    )
+
+    def __post_init__(self) -> None:
+        for name in FIELDS:
+            object.__setattr__(self, name, checked(name, getattr(self, name)))
+
+    @classmethod
+    def from_keywords(cls, /, **keywords: Any) -> Options:
+        return cls().replace(**keywords)
+
+    def replace(self, /, **keywords: Any) -> Options:
+        """A copy with these changes."""
+        for name in keywords:
+            check_name(name)
+        return dataclasses.replace(self, **keywords)
+
+    def to_json(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+FIELDS: Mapping[str, dataclasses.Field[Any]] = {field.name: field for field in dataclasses.fields(Options)}
+
+CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share", "lanes")
+"""The options that `auto` settles."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_name(name: str) -> None:
+    if name not in FIELDS:
+        raise Error(f"there is no option {name}{suggestion(name, FIELDS)}")
+
+
+def checked(name: str, value: Any) -> Any:
+    """The stored form of an option's value."""
+    check_name(name)
+    field = FIELDS[name]
+    if value is None and field.default in (None, ()):
+        return field.default
+    return checked_as(name, value, field.metadata["kind"])
+
+
+def checked_as(name: str, value: Any, kind: Kind) -> Any:
+    """The same for a flag that need not be one of the options."""
+    return kind.check(flag(name), value)
+
+
+def check_combination(options: Options, backward: bool) -> None:
+    if options.quantize != "none" and backward and not options.lora_rank:
+        raise Error("--quantize is for frozen weights: add --lora-rank, or train without it")
+    if options.quantize != "none" and options.weights not in ("auto", "baked"):
+        raise Error(
+            f"--quantize bakes the weights into the programs, so it excludes --weights {options.weights}"
+        )
+    if options.lanes == 2 and options.batch_size % 2:
+        raise Error(
+            f"--lanes 2 splits the batch in half, which --batch-size {options.batch_size} does not allow"
+        )
+    if options.lanes == 2 and options.weights == "packed":
+        raise Error("--lanes 2 needs weights that both halves can read: use --weights separate or baked")
+    if options.dw_share and backward and options.lora_rank:
+        raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
+
+
+def is_auto(options: Options, name: str) -> bool:
+    return getattr(options, name) in ("auto", None)
+
+
+def with_defaults(options: Options) -> Options:
+    """The fixed meaning of `auto` on the emulator, so that equal runs give equal bits."""
+    defaults = {
+        "plan": "fused",
+        "weights": "separate" if options.quantize == "none" else "baked",
+        "activation": "exp",
+        "dw_share": 0.0,
+        "classifier_share": 0.0,
+        "lanes": 1,
+    }
+    return options.replace(**{k: v for k, v in defaults.items() if is_auto(options, k)})
+
+
+def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
+    """Those that `asked` leaves open, and that its batch and these weights allow."""
+    most = 2 if asked.batch_size % 2 == 0 and weights != "packed" else 1
+    return tuple(count for count in range(1, most + 1) if asked.lanes in (None, count))
+
+
+def check_lora_options(options: Options) -> None:
+    if not options.lora_rank and not options.adapter:
+        for name in ("lora_alpha", "lora_targets"):
+            if getattr(options, name) != getattr(Options(), name):
+                raise Error(f"{flag(name)} has no effect without --lora-rank")
+
+
+def as_flags(options: Options, other_than: Options | None = None) -> str:
+    """Its choices, or those that differ from another's."""
+    names = [n for n in (*CHOICES, "quantize") if getattr(options, n) != getattr(other_than, n, "none")]
+    values = [getattr(options, name) for name in names]
+    return " ".join(
+        f"{flag(n)} {v if isinstance(v, str) else f'{v:g}'}" for n, v in zip(names, values, strict=True)
+    )
+
+
+def with_adapter(options: Options, adapter: Adapter | None, given: Collection[str] = ()) -> Options:
+    """The options for going on with a model's own adapter. One that is `given`, or changed, must agree."""
+    if adapter is None:
+        return options
+    own = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha, "lora_targets": adapter.targets}
+    for name, value in own.items():
+        asked = getattr(options, name)
+        if asked not in (value, None) and (name in given or asked != FIELDS[name].default):
+            source = options.adapter or options.model or "the model"
+            raise Error(f"{flag(name)} is {shown(asked)}, but the adapter in {source} has {shown(value)}")
+    return options.replace(**own)
+
+
+def shown(value: object) -> str:
+    """An option's value, for a message."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if value is None or value == ():
+        return "not set"
+    return " ".join(value) if isinstance(value, tuple) else str(value)

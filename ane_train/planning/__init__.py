@@ -1,1 +1,0 @@
-"""Options, and how each `auto` is settled: by the rules, the self-test, the cost model and timing."""

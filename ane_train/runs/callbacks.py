@@ -1,0 +1,66 @@
+"""How a program follows a run. The progress bar and the dashboard are callbacks too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ane_train.options import Options
+
+Record = dict[str, Any]
+"""What one line of metrics.jsonl holds."""
+
+Report = dict[str, Any]
+"""What report.json holds."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is known when the loop starts."""
+
+    options: Options
+    model: str
+    device: str
+    data: str
+    folder: Path | None
+    steps_done: int
+    restarted: bool
+    """The command has just restarted itself, and the user should see one unbroken run."""
+
+
+class Callback:
+    """Override what you need. Only rank 0 calls these, between steps; if one raises, the run saves first."""
+
+    should_stop = False
+    """Set it to end the run, with a checkpoint, after the current step."""
+
+    def on_start(self, run: RunInfo) -> None:
+        """Before the first step of this process."""
+
+    def on_step(self, record: Record) -> None:
+        """After each step, and after its validation and sample if it has them."""
+
+    def on_evaluation(self, step: int, val_loss: float) -> None:
+        """After each validation. The one before training has step 0."""
+
+    def on_sample(self, step: int, text: str) -> None:
+        """`text` is what the model wrote: make it safe before you show it in a terminal."""
+
+    def on_checkpoint(self, step: int, path: Path) -> None:
+        """When a checkpoint is whole on disk."""
+
+    def on_end(self, report: Report) -> None:
+        """However the loop ends; `report["status"]` says how."""
+
+
+class History(list[Record]):
+    """The records of the steps that one call of `fit` took, and its closing report."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.report: Report = {}
+
+    def __repr__(self) -> str:
+        outcome = ", ".join(f"{key}={self.report.get(key)!r}" for key in ("status", "loss", "val_loss"))
+        return f"History({len(self)} steps, {outcome})"

@@ -1,0 +1,95 @@
+"""Signs that a run is going wrong: divergence and slowdown."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+from collections import deque
+
+from ane_train.errors import Error
+from ane_train.runs.metrics import Progress
+
+log = logging.getLogger("ane_train")
+
+DIVERGED_RATIO = 1.5
+DIVERGED_STEPS = 10
+SLOWDOWN_RATIO = 2.5
+SLOWDOWN_WINDOW_STEPS = 30
+
+
+class DivergenceError(Error):
+    """Training cannot go on usefully. The weights that show it are not saved."""
+
+
+def note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
+    """Counts the steps in a row whose loss is far above both a uniform guess's and the run's first."""
+    if progress.first_loss is None and math.isfinite(loss):
+        progress.first_loss = loss
+    ceiling = _ceiling(progress.first_loss, vocab_size)
+    progress.diverging_steps = 0 if loss <= ceiling else progress.diverging_steps + 1
+
+
+def note_last_validation(progress: Progress, val_loss: float, vocab_size: int, lr: float) -> None:
+    """The last updates may wreck the weights too late for `check_divergence` to see it."""
+    if (first := progress.initial_val_loss) is not None and val_loss > _ceiling(first, vocab_size):
+        log.warning(
+            f"the validation loss ends at {val_loss:.4g}, far above the first ({first:.4g}): training has "
+            f"diverged. Try a lower --lr (it is {lr:g}) or a longer --warmup in a new run"
+        )
+
+
+def _ceiling(first_loss: float | None, vocab_size: int) -> float:
+    return DIVERGED_RATIO * max(math.log(vocab_size), first_loss or 0.0)
+
+
+def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: bool, lr: float) -> None:
+    if scale_at_floor:
+        problem = "the gradients overflow fp16 even at the lowest loss scale"
+    elif progress.loss is None and (last or progress.diverging_steps >= DIVERGED_STEPS):
+        problem = "the loss is not finite"
+    elif progress.diverging_steps >= DIVERGED_STEPS:
+        problem = (
+            f"the loss is {progress.loss:.4g}, and has been far above the first ({progress.first_loss:.4g}) "
+            f"for {progress.diverging_steps} steps"
+        )
+    else:
+        return
+    raise diverged(step, problem, lr)
+
+
+def diverged(step: int, problem: str, lr: float) -> DivergenceError:
+    return DivergenceError(
+        f"training diverged at step {step}: {problem}. Try a lower --lr (it is {lr:g}) or a longer --warmup "
+        "in a new run; to keep what was learnt, give an earlier checkpoint's folder as its --model"
+    )
+
+
+class SlowdownWatch:
+    """Compares the median time of recent updates with the best median so far, and warns once a spell."""
+
+    def __init__(self, accum: int) -> None:
+        self._accum = accum
+        self._step_seconds: list[float] = []
+        self._recent: deque[float] = deque(maxlen=max(3, SLOWDOWN_WINDOW_STEPS // accum))
+        self._best = math.inf
+        self._warned = False
+
+    def observe(self, step: int, seconds: float) -> None:
+        self._step_seconds.append(seconds)
+        if len(self._step_seconds) < self._accum:
+            return
+        self._recent.append(statistics.fmean(self._step_seconds))
+        self._step_seconds.clear()
+        if len(self._recent) != self._recent.maxlen:
+            return
+        typical = statistics.median(self._recent)
+        self._best = min(self._best, typical)
+        if typical > SLOWDOWN_RATIO * self._best > 0 and not self._warned:
+            self._warned = True
+            log.warning(
+                f"slowdown at step {step}: a step takes {typical * 1e3:,.0f} ms, {typical / self._best:.1f} "
+                "times as long as earlier; look for heat, low power mode, swapping or another busy program"
+            )
+        elif typical < 1.25 * self._best:
+            self._warned = False

@@ -1,0 +1,337 @@
+"""The training loop: steps, validation, samples, checkpoints, and when to stop."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import psutil
+
+from ane_train.errors import CompileBudgetError, DeviceError, Error
+from ane_train.options import Options
+from ane_train.runs import health
+from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
+from ane_train.runs.energy import EnergyAccount
+from ane_train.runs.metrics import Progress, finite, rate
+from ane_train.runs.process import StopSignals, staying_awake
+from ane_train.runs.recorder import Recorder
+from ane_train.runs.restart import RestartNeeded, Timing
+from ane_train.runs.validation import validation_loss
+
+if TYPE_CHECKING:
+    from ane_train.data import Dataset
+    from ane_train.runs.trainer import Trainer
+
+log = logging.getLogger("ane_train")
+
+REPORT_VERSION = 1
+# When ranks disagree, or several reasons hold, the later one wins.
+STOPS = ("", "stopped", "time_limit", "interrupted", "terminated")
+
+
+class Loop:
+    """Takes a trainer to its last step. `recorder` is None with no run folder, and on all ranks but 0."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        options: Options,
+        dataset: Dataset,
+        progress: Progress,
+        timing: Timing,
+        recorder: Recorder | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.trainer, self.dataset, self.progress = trainer, dataset, progress
+        self.options = options
+        self.timing, self.recorder = timing, recorder
+        self.callbacks = list(callbacks) if trainer.ranks.rank == 0 else []
+        self._signals = StopSignals()
+        self._slowdown = health.SlowdownWatch(self.options.accum)
+        self._process = psutil.Process()
+        self._lap_start = timing.counted
+        self._saved_step = -1 if progress.unwritten else trainer.steps_done
+        self._validated_step = -1
+        self._state_is_whole = True
+        self._has_advanced = False
+
+    def run(self) -> Report:
+        compiling = self.trainer.phase_seconds.get("compile", 0.0)
+        self._lap("setup", {"compile": compiling})
+        self.progress.restarts += self.timing.restarted
+        self._energy = EnergyAccount(self.progress, self.trainer.ranks.size)
+        try:
+            with self._signals, staying_awake(), closing(self._energy):
+                try:
+                    status = self._train()
+                except BaseException as error:
+                    return self._end_early(error)
+                return self._end(status)
+        except RestartNeeded:
+            if self._signals.received is not None:  # it came at the last moment, and a restart would lose it
+                signal.raise_signal(self._signals.received)
+            raise
+
+    def _train(self) -> str:
+        trainer, progress = self.trainer, self.progress
+        folder = self.recorder.folder.path if self.recorder else None
+        names = trainer.model.name, trainer.device.description, self.dataset.description
+        info = RunInfo(self.options, *names, folder, trainer.steps_done, self.timing.restarted)
+        # If one refuses to start, those after it must not hear of the end.
+        waiting, self.callbacks = self.callbacks, []
+        for callback in waiting:
+            self.callbacks.append(callback)
+            callback.on_start(info)
+        if trainer.steps_done == 0 and progress.initial_val_loss is None:
+            progress.initial_val_loss = self._validate()
+            self._sample(0)
+        stop = self._agreed_stop(timed=False)
+        if progress.unwritten:
+            stop = self._agreed_stop()
+            self._finish_step(progress.unwritten, stop)
+            self._save_if_new()
+        while not stop and trainer.steps_done < self.options.steps:
+            record = self._take_step()
+            stop = self._agreed_stop()
+            self._finish_step(record, stop)
+            # Validating and saving take time, in which a callback or a signal may have asked to stop.
+            stop = stop or self._agreed_stop(timed=False)
+        self._save_if_new()
+        return "finished" if trainer.steps_done >= self.options.steps and stop != "terminated" else stop
+
+    def _take_step(self) -> Record:
+        trainer, progress, options = self.trainer, self.progress, self.options
+        rows, ranks = options.batch_size, trainer.ranks
+        seconds = self._lap("logging")
+        batch = self.dataset.train_batch((trainer.steps_done * ranks.size + ranks.rank) * rows, rows)
+        seconds += self._lap("data")
+        before = dict(trainer.phase_seconds)
+        self._state_is_whole = False
+        trainer.step(batch.tokens, batch.mask)
+        inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
+        seconds += self._lap("other", inside)
+        last = trainer.last
+        assert last
+        record: Record = {
+            "step": trainer.steps_done,
+            "loss": finite(last.loss),
+            "lr": float(last.lr),
+            "tokens_per_s": progress.count_step(last.step, int(last.tokens), seconds, options.accum),
+            "loss_scale": float(last.loss_scale),
+        }
+        if last.grad_norm is not None:
+            record["grad_norm"] = finite(last.grad_norm)
+        if trainer.steps_done == 1 and progress.initial_val_loss is not None:
+            record["initial_val_loss"] = progress.initial_val_loss
+            if not last.updated:
+                record["val_loss"] = progress.initial_val_loss
+        progress.loss, progress.unwritten = record["loss"], record
+        self._state_is_whole = self._has_advanced = True
+
+        self._slowdown.observe(trainer.steps_done, seconds)
+        health.note_loss(progress, last.loss, trainer.model.config.vocab_size)
+        try:
+            is_last = trainer.steps_done == options.steps
+            health.check_divergence(progress, trainer.steps_done, is_last, last.scale_at_floor, options.lr)
+        except health.DivergenceError:
+            self._write(record)
+            raise
+        return record
+
+    def _finish_step(self, record: Record, stop: str) -> None:
+        """What follows a step. After a restart in the middle of it, what is done is not done again."""
+        step, options, progress = record["step"], self.options, self.progress
+        ending = step == options.steps or stop in ("stopped", "time_limit")
+        is_best = False
+        if ending or _is_due(step, options.eval_every):
+            if "val_loss" not in record and (val_loss := self._validate()) is not None:
+                record["val_loss"] = val_loss
+            if (val_loss := record.get("val_loss")) is not None:
+                self._validated_step = step
+                if ending:
+                    vocab_size = self.trainer.model.config.vocab_size
+                    health.note_last_validation(progress, val_loss, vocab_size, options.lr)
+                is_best = progress.best_val_loss is None or val_loss <= progress.best_val_loss
+                progress.best_val_loss = val_loss if is_best else progress.best_val_loss
+            self._sample(step)
+        self._write(record)
+        # While the loss is far too high, new checkpoints must not push the good ones out.
+        if (
+            options.save_every
+            and (is_best or _is_due(step, options.save_every))
+            and not progress.diverging_steps
+        ):
+            self._save()
+
+    def _write(self, record: Record) -> None:
+        progress = self.progress
+        self._lap("logging")
+        record |= {
+            "skipped_updates": self.trainer.skipped_updates,
+            "restarts": progress.restarts,
+            "tokens": progress.tokens,
+            "elapsed_s": round(progress.elapsed_s, 6),
+            "memory_bytes": self._process.memory_info().rss,
+            "phase_seconds": self._phases(),
+            **self._energy.for_record(),
+        }
+        if self.recorder:
+            self.recorder.record(record)
+        progress.unwritten, self._has_advanced = None, True
+        self._tell("on_step", record)
+
+    def _validate(self) -> float | None:
+        if not self.options.eval_batches:
+            return None
+        with self._phase("validation"):
+            measured = validation_loss(self.trainer, self.dataset, self.options.eval_batches)
+        if measured is None:
+            return None
+        if finite(measured) is None:
+            log.warning(f"the validation loss at step {self.trainer.steps_done} is not finite")
+            return None
+        self.progress.val_loss, self._has_advanced = measured, True
+        self._tell("on_evaluation", self.trainer.steps_done, measured)
+        return measured
+
+    def _sample(self, step: int) -> None:
+        prompt = self.options.sample_prompt
+        if prompt is None or self.trainer.ranks.rank != 0:
+            return
+        with self._phase("sample"):
+            text = self.trainer.sample(prompt, self.options.sample_tokens)
+            if self.recorder:
+                self.recorder.sample(step, prompt, text)
+        self._tell("on_sample", step, text)
+
+    def _save_if_new(self) -> None:
+        # A device fault can rewind the trainer to before the latest checkpoint.
+        if self.trainer.steps_done > max(self._saved_step, 0):
+            self._save()
+
+    def _save(self) -> None:
+        step = self._saved_step = self.trainer.steps_done
+        state = self.trainer.state()
+        if self.recorder:
+            with self._phase("checkpoint"):
+                self.timing.counted = self._lap_start
+                self._energy.settle()
+                val_loss = self.progress.val_loss if self._validated_step == step else None
+                path = self.recorder.save(self.trainer, state, self.progress, val_loss)
+                self.recorder.prune(self.options.keep_checkpoints)
+            self._tell("on_checkpoint", step, path)
+
+    def _agreed_stop(self, timed: bool = True) -> str:
+        limit, received = self.options.max_time, self._signals.received
+        reasons = {
+            "stopped": any(callback.should_stop for callback in self.callbacks),
+            "time_limit": timed and limit is not None and self.timing.clock() - self.timing.began >= limit,
+            "interrupted": received == signal.SIGINT,
+            "terminated": received is not None and received != signal.SIGINT,
+        }
+        own = max((STOPS.index(reason) for reason, holds in reasons.items() if holds), default=0)
+        return STOPS[int(self.trainer.ranks.maximum(np.array([own], np.float64))[0])]
+
+    def _end_early(self, error: BaseException) -> Report:
+        """Saves what is worth saving, and raises `error`, unless a signal has asked for this very stop."""
+        alone = self.trainer.ranks.size == 1  # other ranks are somewhere else, and can't be waited for
+        status, outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error
+        self.progress.rewind(self.trainer.steps_done)
+        try:
+            if isinstance(error, CompileBudgetError) and alone and self.recorder:
+                if self._has_advanced:
+                    self._save()
+                if self._signals.received is not None:
+                    return self._end(self._agreed_stop(timed=False))
+                if self._has_advanced:  # or else a new process would get no further
+                    status, outcome = "restarting", RestartNeeded(str(error))
+            elif isinstance(error, DeviceError) and alone and self.recorder:
+                self._save_if_new()
+                if self._saved_step > 0:
+                    saved = f"The run is saved at step {self._saved_step}; --resume goes on from there"
+                    outcome = DeviceError(f"{error}\n{saved}")
+            elif self._state_is_whole and alone and not self._is_unwanted(error):
+                self._save_if_new()
+        except Error as second:
+            if isinstance(error, CompileBudgetError):
+                outcome = second
+            else:
+                log.warning(str(second))
+        try:
+            self._end(status, None if status != "failed" else str(outcome) or type(outcome).__name__)
+        except Error as second:
+            log.warning(str(second))
+        if outcome is error:
+            raise error
+        raise outcome from error
+
+    def _is_unwanted(self, error: BaseException) -> bool:
+        """Whether a checkpoint would hold diverged weights, or hold up a second Ctrl-C."""
+        impatient = isinstance(error, KeyboardInterrupt) and self._signals.received is not None
+        return impatient or isinstance(error, health.DivergenceError)
+
+    def _end(self, status: str, error: str | None = None) -> Report:
+        progress = self.progress
+        self._lap("logging")
+        report: Report = {
+            "version": REPORT_VERSION,
+            "status": status,
+            "error": error,
+            "device": self.trainer.device.description,
+            "step": self.trainer.steps_done,
+            "steps": self.options.steps,
+            "loss": progress.loss,
+            "initial_val_loss": progress.initial_val_loss,
+            "val_loss": progress.val_loss,
+            "best_val_loss": progress.best_val_loss,
+            "tokens": progress.tokens,
+            "tokens_per_s": rate(progress.tokens, progress.training_s),
+            "overall_tokens_per_s": rate(progress.tokens, progress.elapsed_s),
+            "elapsed_s": round(progress.elapsed_s, 6),
+            "phase_seconds": self._phases(),
+            "skipped_updates": self.trainer.skipped_updates,
+            "restarts": progress.restarts,
+            "compiles": self.trainer.counters.compiles,
+            **self._energy.for_report(),
+        }
+        try:
+            if self.recorder:
+                self.recorder.finish(report)
+        finally:
+            self._tell("on_end", report)
+        return report
+
+    def _tell(self, event: str, *details: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(*details)
+
+    def _lap(self, phase: str, parts: dict[str, float] | None = None) -> float:
+        """Books the time since the last lap: `parts` to their own phases, and the rest to `phase`."""
+        now = self.timing.clock()
+        seconds, self._lap_start = now - self._lap_start, now
+        parts = parts or {}
+        for name, part in parts.items():
+            self.progress.spend(name, part)
+        self.progress.spend(phase, max(0.0, seconds - sum(parts.values())))
+        self.progress.elapsed_s += seconds
+        return seconds
+
+    @contextmanager
+    def _phase(self, phase: str) -> Iterator[None]:
+        self._lap("logging")
+        compiled = self.trainer.phase_seconds.get("compile", 0.0)
+        try:
+            yield
+        finally:
+            self._lap(phase, {"compile": self.trainer.phase_seconds.get("compile", 0.0) - compiled})
+
+    def _phases(self) -> dict[str, float]:
+        return {phase: round(seconds, 6) for phase, seconds in self.progress.phase_seconds.items() if seconds}
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

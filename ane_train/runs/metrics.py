@@ -1,0 +1,119 @@
+"""What a run measures, and metrics.jsonl."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ane_train.formats import durable
+from ane_train.runs.callbacks import Record
+
+log = logging.getLogger("ane_train")
+
+MAX_LINE_BYTES = 2**16
+
+
+@dataclass
+class Progress:
+    """The loop's own state. A checkpoint holds it, so its totals run on across resumes and restarts."""
+
+    step: int = 0
+    elapsed_s: float = 0.0
+    training_s: float = 0.0
+    tokens: int = 0
+    restarts: int = 0
+    energy_j: float = 0.0
+    metered_s: float = 0.0
+    metered_tokens: int = 0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    recent_steps: list[list[float]] = field(default_factory=list)
+    """Tokens and seconds of the last steps, as many as there are in one update."""
+    first_loss: float | None = None
+    loss: float | None = None
+    diverging_steps: int = 0
+    initial_val_loss: float | None = None
+    val_loss: float | None = None
+    best_val_loss: float | None = None
+    unwritten: Record | None = None
+    """The record of a step that still waits for its validation or sample."""
+
+    def spend(self, phase: str, seconds: float) -> None:
+        self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
+
+    def count_step(self, step: int, tokens: int, seconds: float, accum: int) -> float:
+        """Returns tokens/s over the last `accum` steps, so that the update is always part of the rate."""
+        self.step = step
+        self.tokens += tokens
+        self.training_s += seconds
+        self.recent_steps = [*self.recent_steps, [tokens, seconds]][-accum:]
+        recent_tokens, recent_seconds = map(sum, zip(*self.recent_steps, strict=True))
+        return rate(recent_tokens, recent_seconds)
+
+    def rewind(self, step: int) -> None:
+        """Follows a trainer that went back to its last update. The time that was lost stays counted."""
+        if step < self.step:
+            self.tokens = max(0, self.tokens - (self.step - step) * int(self.recent_steps[-1][0]))
+            self.step, self.unwritten = step, None
+
+
+def rate(tokens: float, seconds: float) -> float:
+    return tokens / seconds if seconds > 0 else 0.0
+
+
+def finite(value: float | None) -> float | None:
+    """JSON has no NaN or infinity; null stands for both."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+class MetricsLog:
+    """Appends to metrics.jsonl, after dropping the steps that the run is about to take again."""
+
+    def __init__(self, path: Path, last_step: int) -> None:
+        self._path = path
+        with durable.writing(path):
+            records = ((record["step"], end) for record, end in scan_metrics(path))
+            kept = deque(((step, end) for step, end in records if step <= last_step), maxlen=1)
+            kept_step, self._size = kept[0] if kept else (0, 0)
+            if kept_step < last_step and path.exists():
+                log.warning(f"{path} has no readable line for steps {kept_step + 1} to {last_step}")
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.ftruncate(self._descriptor, self._size)
+
+    def append(self, record: Record) -> None:
+        line = json.dumps(record).encode() + b"\n"
+        with durable.writing(self._path):
+            try:
+                written = 0
+                while written < len(line):
+                    written += os.write(self._descriptor, line[written:])
+            except OSError:
+                os.ftruncate(self._descriptor, self._size)
+                raise
+        self._size += len(line)
+
+    def sync(self) -> None:
+        with durable.writing(self._path):
+            durable.sync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def scan_metrics(path: Path) -> Iterator[tuple[Record, int]]:
+    """Each record with the offset of its end. A line that a crash cut short is no record."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        while line := file.readline(MAX_LINE_BYTES):
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record, file.tell()

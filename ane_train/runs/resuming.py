@@ -1,0 +1,82 @@
+"""What may differ between a run and the command that resumes it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ane_train.errors import Error
+from ane_train.formats.files import reading
+from ane_train.formats.run_folder import DESCRIPTION, Description, RunFolder
+from ane_train.options import DEVICE, FIELDS, RUN, Options, flag, shown
+
+if TYPE_CHECKING:
+    from ane_train.data import Dataset
+
+log = logging.getLogger("ane_train")
+
+HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == RUN) | {"compile_budget"}
+"""These change no loss."""
+ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS
+"""These change only how the same mathematics is rounded, and may be the way round a device's fault."""
+
+
+def stored_options(folder: RunFolder, description: Description) -> Options:
+    """With the choices that `auto` made when the run began."""
+    with reading(folder.path / DESCRIPTION):
+        return Options.from_keywords(**description.options | description.resolved)
+
+
+def amend(folder: RunFolder, description: Description, given: Mapping[str, Any]) -> None:
+    """Takes the changes that a run can bear into its description, and names the others."""
+    used = stored_options(folder, description)
+    with reading(folder.path / DESCRIPTION):
+        asked = Options.from_keywords(**description.options)
+    changed = {
+        name: value
+        for name, value in given.items()
+        if value not in (getattr(asked, name), getattr(used, name))
+    }
+    # Data and an adapter's base may have moved: they are compared by content when they are opened.
+    movable = {"data"} | ({"model"} if description.model.get("base", {}).get("source") else set())
+    longer = changed.get("steps", 0) > used.steps
+    allowed = HARMLESS | ROUNDING | movable | ({"steps"} if longer else set())
+    differences = {
+        name: f"{flag(name)} was {shown(getattr(used, name))} and is now {shown(value)}"
+        for name, value in changed.items()
+    }
+    if refused := [text for name, text in differences.items() if name not in allowed]:
+        raise Error(
+            f"cannot resume {folder.path} with other options: {'; '.join(refused)}. Leave them out to go on, "
+            "or start a new run from its weights by giving the folder as --model, with another --out"
+        )
+    if longer:
+        log.warning(f"{differences['steps']}: the schedule stretches, so the learning rate may rise again")
+    if rounding := [text for name, text in differences.items() if name in ROUNDING]:
+        log.warning(f"{'; '.join(rounding)}: the run goes on, but its numbers are rounded differently")
+        # The choices that were made for one device say nothing about another.
+        outdated = ROUNDING if "device" in changed else changed
+        description.resolved = {k: v for k, v in description.resolved.items() if k not in outdated}
+    description.options |= changed
+    if "data" in changed and description.data:
+        description.data["sources"] = list(changed["data"])
+    if "model" in changed:
+        description.model["base"]["source"] = changed["model"]
+
+
+def check_data(folder: RunFolder, description: Description, dataset: Dataset) -> None:
+    if description.data and dataset.fingerprint != description.data["fingerprint"]:
+        raise Error(
+            f"cannot resume {folder.path} with changed data: the contents of {', '.join(dataset.sources)} "
+            f"are not what it was trained on (then: {description.data['description']}; "
+            f"now: {dataset.description}). Put the data back, "
+            "or start a new run from its weights by giving the folder as --model"
+        )
+
+
+def check_ranks(folder: RunFolder, description: Description, size: int) -> None:
+    if description.model and description.ranks != size:
+        raise Error(
+            f"cannot resume {folder.path} with {size} processes: it was trained by {description.ranks}"
+        )

@@ -1,0 +1,220 @@
+"""Sets a run up, new or resumed, and hands it to the loop. The commands and `Trainer.fit` both come here."""
+
+from __future__ import annotations
+
+import json
+import logging
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ane_train import formats
+from ane_train.data import Dataset
+from ane_train.errors import Error
+from ane_train.formats import run_checkpoint
+from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
+from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.model import Model
+from ane_train.options import Options, checked
+from ane_train.parallel.ranks import Ranks
+from ane_train.runs import agreement, checkpoints, inputs, resuming
+from ane_train.runs.callbacks import Callback, History, Record, Report
+from ane_train.runs.loop import Loop
+from ane_train.runs.metrics import Progress
+from ane_train.runs.recorder import Recorder
+from ane_train.runs.restart import Timing
+from ane_train.runs.trainer import Trainer
+
+log = logging.getLogger("ane_train")
+
+FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "dashboard", "report_to"} | {
+    "data",
+    "tokenizer",
+    "mask_prompt",
+}
+
+
+def fit(
+    trainer: Trainer, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any
+) -> History:
+    """Trains up to the trainer's `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
+    timing = Timing.from_now()
+    keywords = {name: checked(name, value) for name, value in keywords.items()}
+    if fixed := [
+        name
+        for name in keywords
+        if name not in FIT_OPTIONS and keywords[name] != getattr(trainer.options, name)
+    ]:
+        raise Error(
+            f"{fixed[0]} is set when the Trainer is made, as in Trainer(model, {fixed[0]}=...), not in fit"
+        )
+    options = trainer.options.replace(**keywords, **({} if data is None else {"data": data}))
+    if options.dashboard or options.report_to:
+        raise Error("dashboard and report_to belong to the train command; give fit a callback instead")
+    if options.resume and not options.out:
+        raise Error("resume needs out, the run's folder")
+    unset = {name for name in ("model", "data", "tokenizer", "adapter") if not getattr(options, name)}
+    given = inputs.anchored({name: value for name, value in vars(options).items() if name not in unset})
+    collector = _Collector()
+    with ExitStack() as stack:
+        collector.history.report = Run(given, trainer.ranks, stack).train(
+            trainer.model, options.replace(**given), lambda _: trainer, timing, [collector, *callbacks]
+        )
+    if collector.history.report["status"] == "terminated":
+        # The process was told to end, and only the checkpoint has held that up.
+        raise SystemExit(128 + signal.SIGTERM)
+    return collector.history
+
+
+class _Collector(Callback):
+    def __init__(self) -> None:
+        self.history = History()
+
+    def on_step(self, record: Record) -> None:
+        self.history.append(record)
+
+
+class Run:
+    """A new or a resumed run, with its folder locked until `stack` closes. Only rank 0 has a recorder."""
+
+    def __init__(self, given: Mapping[str, Any], ranks: Ranks, stack: ExitStack) -> None:
+        self.ranks = ranks
+        self.options = Options.from_keywords(**given)
+        self.folder = RunFolder(self.options.out) if self.options.out else None
+        self.description = Description({name: given[name] for name in given if name != "resume"})
+        self.checkpoint: Checkpoint | None = None
+        self.recorder: Recorder | None = None
+        self._restored: Model | None = None
+        agreement.check_folder(ranks, self.folder, self.options.resume)
+        if not self.folder:
+            return
+        if ranks.rank == 0:
+            self.recorder = stack.enter_context(Recorder(self.folder))
+        resumes = self.options.resume and self.folder.exists()
+        if resumes:
+            self._reopen(self.folder, given)
+        elif self.options.resume and self.options.model is None and not self.options.data:
+            raise Error(f"there is no run to resume in {self.folder.path}")
+        elif self.options.resume:
+            log.warning(f"there is no run in {self.folder.path} yet, so it starts from step 1")
+        ranks.gather(None)  # every rank has seen the folder before rank 0 changes it
+        if self.recorder and not resumes:
+            self.recorder.create(self.description)
+
+    def restored_model(self) -> Model:
+        """The model at the checkpoint that the run resumes from."""
+        assert self.folder and self.checkpoint
+        base_source = self.description.model.get("base", {}).get("source")
+        self._restored = self.folder.model(self.checkpoint, formats.load, base_source)
+        return self._restored
+
+    def train(
+        self,
+        model: Model,
+        options: Options,
+        trainer_for: Callable[[Dataset], Trainer],
+        timing: Timing,
+        callbacks: Sequence[Callback],
+        loaded_with: Options | None = None,
+    ) -> Report:
+        """Checks the model, opens the data, restores the trainer and runs the loop.
+
+        `loaded_with` are the options that would load an adapter's base again.
+        """
+        base = None
+        if model is not self._restored:
+            base = _base_of(model, loaded_with) if model.adapter and self.folder else None
+            self._check_model(model, base)
+        agreement.check_options(self.ranks, options)
+        dataset = self._open_data(model, options)
+        trainer = trainer_for(dataset)
+        progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
+        # It also holds rank 0 back until every rank has read the checkpoint.
+        agreement.check_start(self.ranks, trainer, dataset)
+        if self.recorder:
+            self._describe(self.recorder, trainer, options, dataset, base)
+            self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))
+        return Loop(trainer, options, dataset, progress, timing, self.recorder, callbacks).run()
+
+    def _reopen(self, folder: RunFolder, given: Mapping[str, Any]) -> None:
+        self.description = folder.description()
+        resuming.check_ranks(folder, self.description, self.ranks.size)
+        resuming.amend(folder, self.description, {name: given[name] for name in given if name != "resume"})
+        self.options = resuming.stored_options(folder, self.description)
+        self.checkpoint = folder.latest_checkpoint(WEIGHTS, OPTIMIZER)
+        if not self.checkpoint:
+            log.warning(f"the run in {folder.path} has no checkpoint yet, so it starts from step 1")
+
+    def _check_model(self, model: Model, base: dict[str, Any] | None) -> None:
+        """A model from elsewhere than the checkpoint must be the one that the run was made with."""
+        if not self.folder or not (stored := self.description.model):
+            return
+        now = _described(model, base)
+        # Read and written again, so that a field which the run is older than has its default on both sides.
+        stored = stored | {"config": json.loads(self.folder.config().to_json())}
+        for part in ("config", "adapter"):
+            then, found = stored.get(part, {}), now.get(part, {})
+            if names := [name for name in {**then, **found} if then.get(name) != found.get(name)]:
+                differences = "; ".join(
+                    f"{name} was {then.get(name)} and is now {found.get(name)}" for name in names
+                )
+                raise Error(f"cannot resume {self.folder.path} with another model: {differences}")
+        if base and base["fingerprint"] != stored["base"]["fingerprint"]:
+            raise Error(f"cannot resume {self.folder.path}: its adapter was trained on other base weights")
+
+    def _open_data(self, model: Model, options: Options) -> Dataset:
+        if not self.folder or not self.description.data:
+            return inputs.open_data(model, options, options.data)
+        dataset = inputs.open_data(
+            model, options, self.description.data["sources"], self.folder.tokenizer_files()
+        )
+        resuming.check_data(self.folder, self.description, dataset)
+        return dataset
+
+    def _describe(
+        self,
+        recorder: Recorder,
+        trainer: Trainer,
+        options: Options,
+        dataset: Dataset,
+        base: dict[str, Any] | None,
+    ) -> None:
+        description, model = self.description, trainer.model
+        if not description.model:
+            recorder.store_tokenizer(model.tokenizer_files)
+            if base and base["source"] is None:
+                recorder.store_base(model.parameters)
+            description.options = options.replace(resume=False).to_json()
+            description.model = _described(model, base)
+        chosen, asked = trainer.resolved_options.to_json(), trainer.options.to_json()
+        description.resolved |= {
+            name: chosen[name] for name in resuming.ROUNDING if chosen[name] != asked[name]
+        }
+        description.data = {
+            "description": dataset.description,
+            "sources": list(dataset.sources),
+            "fingerprint": dataset.fingerprint,
+        }
+        description.status, description.device = "running", trainer.device.description
+        description.ranks = self.ranks.size
+        recorder.describe(description)
+
+
+def _base_of(model: Model, options: Options | None) -> dict[str, Any]:
+    """How to find the frozen weights again. With no source, the run folder holds a copy."""
+    how = options or Options(model=model.origin)
+    fingerprint = run_checkpoint.fingerprint(model.parameters)
+    return {"source": how.model, "scratch": how.scratch, "seed": how.seed, "fingerprint": fingerprint}
+
+
+def _described(model: Model, base: dict[str, Any] | None) -> dict[str, Any]:
+    described = {
+        "name": model.name,
+        "pretrained": model.pretrained,
+        "config": json.loads(model.config.to_json()),
+    }
+    if adapter := model.adapter:
+        shape = {"rank": adapter.rank, "alpha": adapter.alpha, "targets": list(adapter.targets)}
+        described |= {"adapter": shape, "base": base}
+    return described

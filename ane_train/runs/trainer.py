@@ -1,0 +1,67 @@
+"""What a run needs of the trainer that takes its steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ane_train.device import Device
+from ane_train.model import Model
+from ane_train.options import Options
+from ane_train.parallel.ranks import Ranks
+from ane_train.runtime import Counters
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What the last step did."""
+
+    step: int
+    loss: float
+    lr: float
+    tokens: int
+    updated: bool
+    skipped: bool
+    grad_norm: float | None
+    loss_scale: float
+    scale_at_floor: bool
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """All but the weights that it takes to go on exactly. The arrays are views, valid until the next step."""
+
+    arrays: dict[str, np.ndarray]
+    values: dict[str, Any]
+
+
+class Trainer(Protocol):
+    """`ane_train.Trainer` is one, and says what each member means."""
+
+    model: Model
+    options: Options
+    resolved_options: Options
+    device: Device
+    ranks: Ranks
+    steps_done: int
+    skipped_updates: int
+    last: StepReport | None
+
+    @property
+    def counters(self) -> Counters: ...
+
+    @property
+    def phase_seconds(self) -> dict[str, float]: ...
+
+    def step(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> float: ...
+
+    def evaluate(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> tuple[float, int]: ...
+
+    def sample(self, prompt: str, max_tokens: int = ...) -> str: ...
+
+    def state(self) -> TrainerState: ...
+
+    def restore(self, state: TrainerState) -> None: ...

@@ -1,0 +1,1 @@
+"""Settles `auto`: estimates of cost and memory, and timing on the Mac itself."""
