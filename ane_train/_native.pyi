@@ -63,6 +63,37 @@ def rmsnorm_backward(
 ) -> None:
     """Adds to dx and dgain."""
 
+def add_rmsnorm(
+    x: np.ndarray,
+    branch: np.ndarray,
+    scale: float,
+    y: np.ndarray,
+    gain: np.ndarray,
+    eps: float,
+    inv_rms: np.ndarray,
+    out: np.ndarray,
+) -> tuple[float, float]:
+    """y = x + scale * float16 branch, then `rmsnorm_forward` of y. Returns the peaks of branch and out."""
+
+def add_rmsnorm_backward(
+    dy: Sequence[np.ndarray],
+    scale: float,
+    x: np.ndarray,
+    gain: np.ndarray,
+    inv_rms: np.ndarray,
+    base: np.ndarray | None,
+    dx: np.ndarray,
+    dgain: np.ndarray | None = None,
+    staged: np.ndarray | None = None,
+    staged_scale: float = 1.0,
+    normalized: np.ndarray | None = None,
+) -> tuple[float, float]:
+    """dx = base + the norm's gradient, where its output's is scale * the sum of 1 to 3 float16 matrices dy.
+
+    It adds to dgain, and writes float16 staged = staged_scale * dx, and the norm's output again to float32
+    normalized. Returns the peaks of dy and staged.
+    """
+
 def glu_backward(
     dh: np.ndarray,
     gate: np.ndarray,
@@ -99,10 +130,11 @@ def cross_entropy_blocks(
     logprobs: np.ndarray | None = None,
     cap: float = 0.0,
 ) -> tuple[float, float]:
-    """`cross_entropy`, with the same bits, for a vocabulary whose rows lie in blocks, in order.
+    """`cross_entropy` for a vocabulary whose rows lie in blocks, in order.
 
     A block is (logits, halves, floats). Its logits are float16 or float32. The float16 halves receive scale *
     gradient and the float32 floats the gradient; either may be None. Returns the sum, and the halves' peak.
+    The exponential of a float16 logit is good to 4e-6, and that of a float32 one to 2e-7.
     """
 
 def embed(table: np.ndarray, tokens: np.ndarray, out: np.ndarray) -> None:

@@ -33,11 +33,9 @@ Result call(Result (*routine)(Parameters...), const Arguments&... arguments) {
   }
 }
 
-template <class Out>
-float rmsnorm_into(Array x, Array gain, double eps, Array inv_rms, Array out) {
-  float (*routine)(In<float>, Span<const float>, double, Span<float>, Matrix<Out>) = rmsnorm_forward;
-  return call(routine, matrix<const float>(x, "x"), span<const float>(gain, "gain"), eps,
-              span<float>(inv_rms, "inv_rms"), matrix<Out>(out, "out"));
+Norm norm_of(Array gain, double eps, Array inv_rms, Array out) {
+  return {span<const float>(gain, "gain"), eps, span<float>(inv_rms, "inv_rms"),
+          either_matrix<Half, float>(out, "out")};
 }
 
 Activation activation_named(const std::string& name) {
@@ -133,14 +131,40 @@ void bind_weights(py::module_& module) {
       "values"_a, "bits"_a, "codes"_a, "scales"_a, "biases"_a);
 }
 
-void bind_layers(py::module_& module) {
+void bind_norms(py::module_& module) {
   module.def(
       "rmsnorm_forward",
       [](Array x, Array gain, double eps, Array inv_rms, Array out) {
-        const auto into = holds<Half>(as_array(out, "out")) ? rmsnorm_into<Half> : rmsnorm_into<float>;
-        return into(x, gain, eps, inv_rms, out);
+        return call(rmsnorm_forward, matrix<const float>(x, "x"), norm_of(gain, eps, inv_rms, out));
       },
       "x"_a, "gain"_a, "eps"_a, "inv_rms"_a, "out"_a);
+  module.def(
+      "add_rmsnorm",
+      [](Array x, Array branch, float scale, Array y, Array gain, double eps, Array inv_rms, Array out) {
+        return call(add_rmsnorm, matrix<const float>(x, "x"), matrix<const Half>(branch, "branch"), scale,
+                    matrix<float>(y, "y"), norm_of(gain, eps, inv_rms, out));
+      },
+      "x"_a, "branch"_a, "scale"_a, "y"_a, "gain"_a, "eps"_a, "inv_rms"_a, "out"_a);
+  module.def(
+      "add_rmsnorm_backward",
+      [](const py::sequence& dy, float scale, Array x, Array gain, Array inv_rms, Array base, Array dx,
+         Array dgain, Array staged, float staged_scale, Array normalized) {
+        const py::tuple held(dy);  // Another thread could empty a list while the GIL is released.
+        if (held.empty() || held.size() > HalfSum::kMostParts) refuse("dy", " must have 1 to 3 parts");
+        HalfSum sum{{}, scale};
+        for (std::size_t part = 0; part < held.size(); ++part)
+          sum.parts[part] = matrix<const Half>(held[part], "dy");
+        const NormGradients out{optional_matrix<const float>(base, "base"),
+                                matrix<float>(dx, "dx"),
+                                optional_matrix<float>(normalized, "normalized"),
+                                optional_matrix<Half>(staged, "staged"),
+                                staged_scale,
+                                optional_span<float>(dgain, "dgain")};
+        return call(add_rmsnorm_backward, sum, matrix<const float>(x, "x"), span<const float>(gain, "gain"),
+                    span<const float>(inv_rms, "inv_rms"), out);
+      },
+      "dy"_a, "scale"_a, "x"_a, "gain"_a, "inv_rms"_a, "base"_a, "dx"_a, "dgain"_a = py::none(),
+      "staged"_a = py::none(), "staged_scale"_a = 1.0, "normalized"_a = py::none());
   module.def(
       "rmsnorm_backward",
       [](Array dy, Array x, Array gain, Array inv_rms, Array dx, Array dgain) {
@@ -149,6 +173,9 @@ void bind_layers(py::module_& module) {
              optional_span<float>(dgain, "dgain"));
       },
       "dy"_a, "x"_a, "gain"_a, "inv_rms"_a, "dx"_a, "dgain"_a = py::none());
+}
+
+void bind_layers(py::module_& module) {
   module.def(
       "glu_backward",
       [](Array dh, Array gate, Array up, Array dgate, Array dup, const std::string& activation) {
@@ -244,6 +271,7 @@ void bind_gemm(py::module_& module) {
 void bind_host(py::module_& module) {
   bind_staging(module);
   bind_weights(module);
+  bind_norms(module);
   bind_layers(module);
   bind_loss(module);
   bind_optimizer(module);

@@ -19,6 +19,12 @@ void require_shape(const char* name, const Matrix<T>& matrix, std::size_t rows, 
 }
 
 template <class T, class U>
+void require_shape(const char* name, const EitherMatrix<T, U>& matrix, std::size_t rows,
+                   std::size_t columns) {
+  require_shape(name, In<float>{nullptr, matrix.rows(), matrix.columns(), 0}, rows, columns);
+}
+
+template <class T, class U>
 void require_like(const char* name, const Matrix<T>& matrix, const Matrix<U>& model) {
   require_shape(name, matrix, model.rows, model.columns);
 }

@@ -39,6 +39,17 @@ class Largest {
   std::atomic<Bits> largest_{0};
 };
 
+// Calls body(index) for each of `count` tasks, on the pool if together they cover enough elements.
+template <class Body>
+void run_tasks(size_t count, size_t elements, const Body& body) {
+  const auto task = [&](size_t index) {
+    const FlushDenormals flush;
+    body(index);
+  };
+  if (elements >= kLeastParallelElements) return parallel_for(count, task);
+  for (size_t index = 0; index < count; ++index) task(index);
+}
+
 // Cuts a matrix into blocks of at most `height` by `width`.
 class Grid {
  public:
@@ -66,13 +77,10 @@ class Grid {
   template <class Body>
   void run(const Body& body) const {
     const size_t across = divide_up(columns_, width_);
-    const auto task = [&](size_t index) {
+    run_tasks(count(), rows_ * columns_, [&](size_t index) {
       const size_t row = index / across * height_, column = index % across * width_;
-      const FlushDenormals flush;
       body(Block{row, column, std::min(height_, rows_ - row), std::min(width_, columns_ - column)}, index);
-    };
-    if (rows_ * columns_ >= kLeastParallelElements) return parallel_for(count(), task);
-    for (size_t index = 0, end = count(); index < end; ++index) task(index);
+    });
   }
 
   // The largest of the magnitudes whose bits body(block) returns.

@@ -35,16 +35,6 @@ struct Groups {
   Matrix<float> scales, biases;
 };
 
-// A matrix in one of the two precisions; the other is absent.
-template <class HalfType, class FloatType>
-struct EitherMatrix {
-  Matrix<HalfType> halves;
-  Matrix<FloatType> floats;
-
-  std::size_t rows() const { return halves.rows + floats.rows; }
-  std::size_t columns() const { return halves.columns + floats.columns; }
-  EitherMatrix operator[](const Block& block) const { return {halves[block], floats[block]}; }
-};
 using Logits = EitherMatrix<const Half, const float>;
 
 // Column t's gradient is factors[t] * exp(logit - maxima[t]) times the cap's slope, and exactly 0 where the
@@ -53,6 +43,29 @@ struct Softmax {
   const float *maxima, *factors, *at_targets;
   const std::int32_t* targets;
   float cap, scale;
+};
+
+// The gradient of a norm's output as the device gives it: scale * the sum of its parts.
+struct HalfSum {
+  static constexpr std::size_t kMostParts = 3;
+  In<Half> parts[kMostParts];  // All but the first may be absent.
+  float scale;
+
+  HalfSum operator[](const Block& at) const { return {{parts[0][at], parts[1][at], parts[2][at]}, scale}; }
+};
+
+// What follows from a norm's backward. All but dx may be absent.
+struct NormGradients {
+  In<float> base;
+  Matrix<float> dx, normalized;
+  Matrix<Half> staged;
+  float staged_scale;
+  Span<float> dgain;
+
+  NormGradients operator[](const Block& at) const {
+    const Span<float> part = dgain.data ? Span<float>{&dgain[at.row], at.rows} : dgain;
+    return {base[at], dx[at], normalized[at], staged[at], staged_scale, part};
+  }
 };
 
 // A loop that returns Half returns the bits of the largest fp16 magnitude that it saw; NaN counts as largest.
@@ -72,12 +85,16 @@ struct Loops {
   // dx += inv_rms * (dy * gain - x * inv_rms * projection)
   void (*normalize_backward)(In<float> dy, In<float> x, const float* gain, const float* inv_rms,
                              const float* projection, Matrix<float> dx, float* optional_dgain);
-  // Raises maxima[t] to the largest logit of column t.
-  void (*column_maxima)(Logits logits, float* maxima);
+  // y = x + scale * branch, and each column's sum of the squares of y. Returns the peak of branch.
+  Half (*add_and_square)(In<float> x, In<Half> branch, float scale, Matrix<float> y, float* sums);
+  // column_dots and normalize_backward for a dy in fp16. They return the peaks of dy and of staged.
+  Half (*half_column_dots)(const HalfSum& dy, In<float> x, const float* gain, float* sums);
+  Half (*half_normalize_backward)(const HalfSum& dy, In<float> x, const float* gain, const float* inv_rms,
+                                  const float* projection, const NormGradients& out);
   // value = cap * tanh(value / cap)
   void (*soft_cap)(Span<float> values, float cap, float* optional_slopes);
-  // Adds each column's exp(logit - maximum) to its sum. Logits are capped first, unless the cap is 0.
-  void (*exp_sums)(Logits logits, float cap, const float* maxima, double* sums);
+  // Each column's maximum, and its sum of exp(logit - maximum). Logits are capped first, unless the cap is 0.
+  void (*exp_sums)(Logits logits, float cap, float* maxima, double* sums);
   // Writes the gradient times the scale to halves, and as it is to floats. Either may be absent.
   Half (*softmax_gradient)(Logits logits, std::size_t first_row, const Softmax& softmax, Matrix<Half> halves,
                            Matrix<float> floats);

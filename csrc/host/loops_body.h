@@ -5,6 +5,7 @@
 
 #include "host/loops.h"
 #include "host/loops_loss.h"
+#include "host/loops_norms.h"
 #include "host/loops_weights.h"
 #include "host/simd.h"
 
@@ -128,56 +129,6 @@ Half glu_backward_loop(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dga
   return loop(dh, gate, up, dgate, dup);
 }
 
-void column_dots_loop(In<float> a, In<float> b, const float* row_factors, float* sums) {
-  std::fill_n(sums, a.columns, 0.f);
-  for (std::size_t row = 0; row < a.rows; ++row) {
-    const float factor = row_factors ? row_factors[row] : 1.f;
-    const float *left = a[row], *right = b[row];
-    for_lanes(
-        a.columns,
-        ANE_TRAIN_LANES(at) { at.store(sums, at.load(sums) + at.load(left) * factor * at.load(right)); });
-  }
-}
-
-void normalize_loop(In<float> x, const float* gain, const float* inv_rms, Matrix<float> out) {
-  for (std::size_t row = 0; row < x.rows; ++row) {
-    const float factor = gain[row], *from = x[row];
-    float* to = out[row];
-    for_lanes(x.columns, ANE_TRAIN_LANES(at) { at.store(to, at.load(from) * at.load(inv_rms) * factor); });
-  }
-}
-
-Half normalize_to_half_loop(In<float> x, const float* gain, const float* inv_rms, Matrix<Half> out) {
-  Peak peak;
-  for (std::size_t row = 0; row < x.rows; ++row) {
-    const float factor = gain[row], *from = x[row];
-    Half* to = out[row];
-    for_lanes(
-        x.columns,
-        ANE_TRAIN_LANES(at) { at.store(to, peak.see(narrow(at.load(from) * at.load(inv_rms) * factor))); });
-  }
-  return peak.bits();
-}
-
-void normalize_backward_loop(In<float> dy, In<float> x, const float* gain, const float* inv_rms,
-                             const float* projection, Matrix<float> dx, float* dgain) {
-  for (std::size_t row = 0; row < x.rows; ++row) {
-    const float factor = gain[row], *dy_row = dy[row], *x_row = x[row];
-    float* dx_row = dx[row];
-    Floats sums{};
-    for_lanes(
-        x.columns, ANE_TRAIN_LANES(at) {
-          const Floats d = at.load(dy_row), inverse = at.load(inv_rms), normalized = at.load(x_row) * inverse;
-          sums += d * normalized;
-          at.store(dx_row, at.load(dx_row) + inverse * (d * factor - normalized * at.load(projection)));
-        });
-    if (!dgain) continue;
-    float total = 0;
-    for (std::size_t lane = 0; lane < kLanes; ++lane) total += sums[lane];
-    dgain[row] += total;
-  }
-}
-
 double sum_squares_loop(const float* values, std::size_t count) {
   Doubles lower_sums{}, upper_sums{};
   for_lanes(
@@ -216,15 +167,26 @@ void adamw_loop(Matrix<float> param, Matrix<float> grad, Matrix<float> m, Matrix
 }
 
 constexpr Loops kLoops{
-    kInstructionSet,        stage_loop,
-    stage_transposed_loop,  unstage_loop,
-    copy_half_loop,         glu_backward_loop,
-    column_dots_loop,       normalize_loop,
-    normalize_to_half_loop, normalize_backward_loop,
-    column_maxima_loop,     soft_cap_loop,
-    exp_sums_loop,          softmax_gradient_loop,
-    sum_squares_loop,       adamw_loop,
-    expand_loop<Half>,      expand_loop<float>,
+    kInstructionSet,
+    stage_loop,
+    stage_transposed_loop,
+    unstage_loop,
+    copy_half_loop,
+    glu_backward_loop,
+    column_dots_loop,
+    normalize_loop,
+    normalize_to_half_loop,
+    normalize_backward_loop,
+    add_and_square_loop,
+    half_column_dots_loop,
+    half_normalize_backward_loop,
+    soft_cap_loop,
+    exp_sums_loop,
+    softmax_gradient_loop,
+    sum_squares_loop,
+    adamw_loop,
+    expand_loop<Half>,
+    expand_loop<float>,
     quantize_loop,
 };
 

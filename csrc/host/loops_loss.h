@@ -1,13 +1,14 @@
 // The loops of loops.h for the softmax over the vocabulary.
 #pragma once
 
+#include <algorithm>
+#include <cfloat>
+
 #include "host/loops.h"
 #include "host/simd.h"
 
 namespace ane_train {
 namespace {
-
-constexpr std::size_t kLogitRows = 4;
 
 ANE_TRAIN_INLINE Floats as_floats(Floats values) { return values; }
 ANE_TRAIN_INLINE Floats as_floats(Halves values) { return widen(values); }
@@ -33,80 +34,95 @@ void soft_cap_loop(Span<float> values, float cap, float* slopes) {
       });
 }
 
-template <class T>
-void column_maxima_of(In<T> logits, float* maxima) {
-  for_rows<kLogitRows>(
-      logits.rows, ANE_TRAIN_ROWS(row, rows) {
-        for_lanes(
-            logits.columns, ANE_TRAIN_LANES(at) {
-              Floats largest = at.load(maxima);
-              for (std::size_t next = 0; next < rows.value; ++next) {
-                const Floats value = as_floats(at.load(logits[row + next]));
-                largest = value > largest ? value : largest;
-              }
-              at.store(maxima, largest);
-            });
-      });
-}
-
-void column_maxima_loop(Logits logits, float* maxima) {
-  logits.halves.data ? column_maxima_of(logits.halves, maxima) : column_maxima_of(logits.floats, maxima);
-}
-
 template <bool capped, class T>
-void exp_sums_of(In<T> logits, float cap, const float* maxima, double* sums) {
-  for_rows<kLogitRows>(
+ANE_TRAIN_INLINE Floats logits_at(Lanes at, const T* row, float cap) {
+  const Floats logits = as_floats(at.load(row));
+  return capped ? soft_capped(logits, cap).value : logits;
+}
+
+// The logits stay in cache between finding their maxima and summing.
+template <bool capped>
+void exp_sums_of(In<float> logits, float cap, float* maxima, double* sums) {
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    const float* from = logits[row];
+    for_lanes(
+        logits.columns, ANE_TRAIN_LANES(at) {
+          const Floats value = at.load(from), largest = at.load(maxima);
+          at.store(maxima, value > largest ? value : largest);
+        });
+  }
+  if (capped) soft_cap_loop({maxima, logits.columns}, cap, nullptr);
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    const float* from = logits[row];
+    for_lanes(
+        logits.columns, ANE_TRAIN_LANES(at) {
+          DoubleLanes sum = at.load(sums);
+          sum.add(exp_nonpositive(logits_at<capped>(at, from, cap) - at.load(maxima)));
+          at.store(sums, sum);
+        });
+  }
+}
+
+// One pass: a sum is rescaled as its maximum rises.
+template <bool capped>
+void exp_sums_of(In<Half> logits, float cap, float* maxima, double* sums) {
+  constexpr std::size_t kRows = 8;
+  for_rows<kRows>(
       logits.rows, ANE_TRAIN_ROWS(row, rows) {
         for_lanes(
             logits.columns, ANE_TRAIN_LANES(at) {
-              const Floats maximum = at.load(maxima);
-              DoubleLanes sum = at.load(sums);
-#pragma GCC unroll 4
+              const Floats old_maximum = at.load(maxima);
+              Floats values[kRows], maximum = old_maximum, added{};
+#pragma GCC unroll 8
               for (std::size_t next = 0; next < rows.value; ++next) {
-                const Floats logit = as_floats(at.load(logits[row + next]));
-                sum.add(exp_nonpositive((capped ? soft_capped(logit, cap).value : logit) - maximum));
+                at.prefetch(logits, row + next + kRows);
+                values[next] = logits_at<capped>(at, logits[row + next], cap);
+                maximum = maximum_of(maximum, values[next]);
               }
+#pragma GCC unroll 8
+              for (std::size_t next = 0; next < rows.value; ++next)
+                added += quick_exp_nonpositive(values[next] - maximum);
+              DoubleLanes sum = at.load(sums);
+              sum.multiply(quick_exp_nonpositive(old_maximum - maximum));
+              sum.add(added);
               at.store(sums, sum);
+              at.store(maxima, maximum);
             });
       });
 }
 
-void exp_sums_loop(Logits logits, float cap, const float* maxima, double* sums) {
-  if (logits.halves.data) {
-    (cap ? exp_sums_of<true, Half> : exp_sums_of<false, Half>)(logits.halves, cap, maxima, sums);
-  } else {
-    (cap ? exp_sums_of<true, float> : exp_sums_of<false, float>)(logits.floats, cap, maxima, sums);
-  }
+void exp_sums_loop(Logits logits, float cap, float* maxima, double* sums) {
+  std::fill_n(maxima, logits.columns(), -FLT_MAX);  // Finite, so that a run of -inf sums to 0 and not to NaN.
+  std::fill_n(sums, logits.columns(), 0.0);
+  const auto sum = [&](auto matrix) {
+    cap ? exp_sums_of<true>(matrix, cap, maxima, sums) : exp_sums_of<false>(matrix, cap, maxima, sums);
+  };
+  logits.halves.data ? sum(logits.halves) : sum(logits.floats);
 }
 
 template <bool capped, class T>
 Half softmax_gradient_of(In<T> logits, std::size_t first_row, const Softmax softmax, Matrix<Half> halves,
                          Matrix<float> floats) {
   Peak peak;
-  for_rows<kLogitRows>(
-      logits.rows, ANE_TRAIN_ROWS(row, rows) {
-        for_lanes(
-            logits.columns, ANE_TRAIN_LANES(at) {
-              const Floats maximum = at.load(softmax.maxima), factor = at.load(softmax.factors),
-                           at_target = at.load(softmax.at_targets);
-              const Integers target = at.load(softmax.targets) - std::int32_t(first_row + row);
-              Floats gradients[kLogitRows];
-#pragma GCC unroll 4
-              for (std::size_t next = 0; next < rows.value; ++next) {
-                const Floats logit = as_floats(at.load(logits[row + next]));
-                const Capped z = capped ? soft_capped(logit, softmax.cap) : Capped{logit, Floats{} + 1.f};
-                const Floats gradient = factor * exp_nonpositive(z.value - maximum) * z.slope;
-                gradients[next] = target == std::int32_t(next) ? at_target
-                                  : factor == 0.f              ? Floats{}
-                                                               : gradient;
-              }
-              for (std::size_t next = 0; halves.data && next < rows.value; ++next) {
-                at.store(halves[row + next], peak.see(narrow(gradients[next] * softmax.scale)));
-              }
-              for (std::size_t next = 0; floats.data && next < rows.value; ++next)
-                at.store(floats[row + next], gradients[next]);
-            });
-      });
+  for (std::size_t row = 0; row < logits.rows; ++row) {
+    const T* from = logits[row];
+    Half* to_halves = halves[row];
+    float* to_floats = floats[row];
+    for_lanes(
+        logits.columns, ANE_TRAIN_LANES(at) {
+          const Floats logit = as_floats(at.load(from)), factor = at.load(softmax.factors);
+          const Capped z = capped ? soft_capped(logit, softmax.cap) : Capped{logit, Floats{} + 1.f};
+          const Floats below = z.value - at.load(softmax.maxima);
+          Floats gradient =
+              factor * (std::is_same_v<T, Half> ? quick_exp_nonpositive(below) : exp_nonpositive(below)) *
+              z.slope;
+          gradient = factor == 0.f ? Floats{} : gradient;
+          gradient = at.load(softmax.targets) == std::int32_t(first_row + row) ? at.load(softmax.at_targets)
+                                                                               : gradient;
+          if (to_halves) at.store(to_halves, peak.see(narrow(gradient * softmax.scale)));
+          if (to_floats) at.store(to_floats, gradient);
+        });
+  }
   return peak.bits();
 }
 

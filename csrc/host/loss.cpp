@@ -9,21 +9,28 @@
 namespace ane_train {
 namespace {
 
-// A band stays in cache between finding its maxima and summing, so the loss reads memory once. Bands take no
-// notice of the blocks, so the result does not depend on how the rows are cut.
 constexpr size_t kBandRows = 256;
 constexpr size_t kTokensAtOnce = 32;
 
-// Calls body(block, the part of it that is in the band, that part's row in the vocabulary).
-template <class Body>
-void for_blocks_in(const Block& band, const std::vector<LogitBlock>& blocks, const Body& body) {
+// One thread's piece of a block.
+struct Band {
+  LogitBlock rows;
+  size_t first_row;  // In the vocabulary.
+};
+
+// In memory that the calling thread reuses.
+const std::vector<Band>& cut_into_bands(const std::vector<LogitBlock>& blocks) {
+  thread_local std::vector<Band> bands;
+  bands.clear();
   size_t start = 0;
-  for (const LogitBlock& block : blocks) {
-    const size_t first = std::max(start, band.row),
-                 end = std::min(start + block.logits.rows(), band.row + band.rows);
-    if (first < end) body(block, Block{first - start, 0, end - first, band.columns}, first);
-    start += block.logits.rows();
+  for (const auto& [logits, halves, floats] : blocks) {
+    for (size_t row = 0; row < logits.rows(); row += kBandRows) {
+      const Block at{row, 0, std::min(kBandRows, logits.rows() - row), logits.columns()};
+      bands.push_back({{logits[at], halves[at], floats[at]}, start + row});
+    }
+    start += logits.rows();
   }
+  return bands;
 }
 
 // Returns the size of the vocabulary.
@@ -35,8 +42,7 @@ size_t check(const std::vector<LogitBlock>& blocks, const Loss& loss) {
     refuse("cross_entropy: cap must be positive, or 0 for none");
   size_t vocabulary = 0;
   for (const auto& [logits, halves, floats] : blocks) {
-    require_shape("cross_entropy: logits", In<float>{nullptr, logits.rows(), logits.columns(), 0},
-                  logits.rows(), tokens);
+    require_shape("cross_entropy: logits", logits, logits.rows(), tokens);
     if (halves.data) require_shape("cross_entropy: halves", halves, logits.rows(), tokens);
     if (floats.data) require_shape("cross_entropy: floats", floats, logits.rows(), tokens);
     vocabulary += logits.rows();
@@ -48,12 +54,10 @@ size_t check(const std::vector<LogitBlock>& blocks, const Loss& loss) {
 }
 
 float logit_at(const std::vector<LogitBlock>& blocks, size_t row, size_t token) {
-  float logit = 0;
-  for_blocks_in(Block{row, 0, 1, 0}, blocks, [&](const LogitBlock& block, const Block& at, size_t) {
-    const auto& [halves, floats] = block.logits;
-    logit = halves.data ? half_to_float(halves[at.row][token]) : floats[at.row][token];
-  });
-  return logit;
+  const LogitBlock* block = blocks.data();
+  for (; row >= block->logits.rows(); ++block) row -= block->logits.rows();
+  const auto& [halves, floats] = block->logits;
+  return halves.data ? half_to_float(halves[row][token]) : floats[row][token];
 }
 
 }  // namespace
@@ -61,24 +65,17 @@ float logit_at(const std::vector<LogitBlock>& blocks, size_t row, size_t token) 
 std::pair<double, float> cross_entropy(const std::vector<LogitBlock>& blocks, const Loss& loss) {
   const size_t vocabulary = check(blocks, loss), tokens = loss.targets.size;
   const Span<const float> weights = loss.weights;
-  const Grid bands(vocabulary, tokens, kBandRows, tokens);
-  const size_t count = bands.count();
+  const std::vector<Band>& bands = cut_into_bands(blocks);
+  const size_t count = bands.size();
+  const auto for_bands = [&](const auto& body) { run_tasks(count, vocabulary * tokens, body); };
   const Matrix<float> band_maxima = scratch<float>(count + 5, tokens);
   const Matrix<double> band_sums = scratch<double>(count + 1, tokens);
   float *maxima = band_maxima[count], *factors = band_maxima[count + 1], *at_targets = band_maxima[count + 2];
   float *target_logits = band_maxima[count + 3], *target_slopes = band_maxima[count + 4];
   double* losses = band_sums[count];
 
-  bands.run([&](const Block& band, size_t index) {
-    std::fill_n(band_maxima[index], tokens, -FLT_MAX);  // Finite, so that a run of -inf sums to 0, not NaN.
-    std::fill_n(band_sums[index], tokens, 0.0);
-    for_blocks_in(band, blocks, [&](const LogitBlock& block, const Block& at, size_t) {
-      loops().column_maxima(block.logits[at], band_maxima[index]);
-    });
-    if (loss.cap) loops().soft_cap({band_maxima[index], tokens}, loss.cap, nullptr);
-    for_blocks_in(band, blocks, [&](const LogitBlock& block, const Block& at, size_t) {
-      loops().exp_sums(block.logits[at], loss.cap, band_maxima[index], band_sums[index]);
-    });
+  for_bands([&](size_t index) {
+    loops().exp_sums(bands[index].rows.logits, loss.cap, band_maxima[index], band_sums[index]);
   });
 
   for (size_t t = 0; t < tokens; ++t) {
@@ -110,18 +107,14 @@ std::pair<double, float> cross_entropy(const std::vector<LogitBlock>& blocks, co
     if (loss.logprobs.data) loss.logprobs[t] = weights[t] == 0 ? 0.f : float(-losses[t]);
   }
 
-  const auto has_gradient = [](const LogitBlock& block) { return block.halves.data || block.floats.data; };
-  if (std::none_of(blocks.begin(), blocks.end(), has_gradient)) return {total, 0.f};
   const Softmax softmax{maxima, factors, at_targets, loss.targets.data, loss.cap, loss.scale};
-  const float peak = bands.peak([&](const Block& band) {
-    Half largest = 0;
-    for_blocks_in(band, blocks, [&](const LogitBlock& block, const Block& at, size_t row) {
-      largest = std::max(largest, loops().softmax_gradient(block.logits[at], row, softmax, block.halves[at],
-                                                           block.floats[at]));
-    });
-    return largest;
+  Largest<Half> peak;
+  for_bands([&](size_t index) {
+    const auto& [logits, halves, floats] = bands[index].rows;
+    if (halves.data || floats.data)
+      peak.see(loops().softmax_gradient(logits, bands[index].first_row, softmax, halves, floats));
   });
-  return {total, peak};
+  return {total, peak.value()};
 }
 
 }  // namespace ane_train

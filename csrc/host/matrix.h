@@ -23,6 +23,17 @@ struct Matrix {
   Matrix<const T> readonly() const { return {data, rows, columns, stride}; }
 };
 
+// A matrix in one of the two precisions; the other is absent.
+template <class HalfType, class FloatType>
+struct EitherMatrix {
+  Matrix<HalfType> halves;
+  Matrix<FloatType> floats;
+
+  std::size_t rows() const { return halves.rows + floats.rows; }
+  std::size_t columns() const { return halves.columns + floats.columns; }
+  EitherMatrix operator[](const Block& block) const { return {halves[block], floats[block]}; }
+};
+
 template <class T>
 struct Span {
   T* data = nullptr;

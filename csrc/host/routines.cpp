@@ -9,36 +9,20 @@
 namespace ane_train {
 namespace {
 
-constexpr size_t kNormBand = 64;
-
-// means[t] = the mean over c of a[c][t] * b[c][t] * row_factors[c], in scratch memory.
-float* column_means(In<float> a, In<float> b, const float* row_factors) {
-  const Grid bands = Grid::bands(a, kNormBand);
-  const Matrix<float> partial = scratch<float>(bands.count() + 1, a.columns);
-  bands.run([&](const Block& band, size_t index) {
-    loops().column_dots(a[band], b[band], row_factors ? row_factors + band.row : nullptr, partial[index + 1]);
+// Calls body(channel, token) for all of a [channels, tokens] matrix, in tiles that suit both it and the
+// table. One thread takes a channel's tokens, in order, so a token may repeat.
+template <class Body>
+void for_embedded(In<float> matrix, const Body& body) {
+  constexpr size_t kTokens = 16;
+  Grid::bands(matrix, 64).run([&](const Block& band, size_t) {
+    for (size_t first = 0; first < band.columns; first += kTokens) {
+      const size_t end = std::min(first + kTokens, band.columns);
+      for (size_t c = band.row; c < band.row + band.rows; ++c) {
+        for (size_t t = first; t < end; ++t) body(c, t);
+      }
+    }
   });
-  float* means = partial[0];
-  std::fill_n(means, a.columns, 0.f);
-  for (size_t band = 1; band < partial.rows; ++band) {
-    for (size_t t = 0; t < a.columns; ++t) means[t] += partial[band][t];
-  }
-  for (size_t t = 0; t < a.columns; ++t) means[t] /= float(std::max<size_t>(a.rows, 1));
-  return means;
 }
-
-template <class T>
-void find_inv_rms(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<T> out) {
-  require_size("rmsnorm_forward: gain", gain, x.rows);
-  require_size("rmsnorm_forward: inv_rms", inv_rms, x.columns);
-  require_like("rmsnorm_forward: out", out, x);
-  if (!(eps >= 0)) refuse("rmsnorm_forward: eps must be at least 0");
-  const float* mean_squares = column_means(x, x, nullptr);
-  for (size_t t = 0; t < x.columns; ++t) inv_rms[t] = float(1 / std::sqrt(mean_squares[t] + eps));
-}
-
-// Blocks a cache line of the table wide. No two add to the same element, even when a token repeats.
-Grid embedding_grid(In<float> channels) { return Grid::bands(channels, 16); }
 
 size_t leading_dimension(const char* name, In<float> matrix) {
   if (matrix.rows <= 1 || matrix.columns == 0) return std::max<size_t>(matrix.columns, 1);
@@ -90,58 +74,16 @@ float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, 
   });
 }
 
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
-                      Matrix<float> out) {
-  find_inv_rms(x, gain, eps, inv_rms, out);
-  Grid::bands(x, kNormBand).run([&](const Block& band, size_t) {
-    loops().normalize(x[band], &gain[band.row], inv_rms.data, out[band]);
-  });
-  return 0;
-}
-
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
-                      Matrix<Half> out) {
-  find_inv_rms(x, gain, eps, inv_rms, out);
-  return Grid::bands(x, kNormBand).peak([&](const Block& band) {
-    return loops().normalize_to_half(x[band], &gain[band.row], inv_rms.data, out[band]);
-  });
-}
-
-void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
-                      Matrix<float> dx, Span<float> dgain) {
-  require_like("rmsnorm_backward: dy", dy, x);
-  require_size("rmsnorm_backward: gain", gain, x.rows);
-  require_size("rmsnorm_backward: inv_rms", inv_rms, x.columns);
-  require_like("rmsnorm_backward: dx", dx, x);
-  if (dgain.data) require_size("rmsnorm_backward: dgain", dgain, x.rows);
-  float* projection = column_means(dy, x, gain.data);
-  for (size_t t = 0; t < x.columns; ++t) projection[t] *= inv_rms[t];
-  Grid::bands(x, kNormBand).run([&](const Block& band, size_t) {
-    loops().normalize_backward(dy[band], x[band], &gain[band.row], inv_rms.data, projection, dx[band],
-                               dgain.data ? &dgain[band.row] : nullptr);
-  });
-}
-
 void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out) {
   require_shape("embed: out", out, table.columns, tokens.size);
   for (size_t t = 0; t < tokens.size; ++t) require_token("embed: tokens", tokens, t, table.rows);
-  embedding_grid(out.readonly()).run([&](const Block& band, size_t) {
-    for (size_t t = 0; t < tokens.size; ++t) {
-      const float* vector = table[size_t(tokens[t])];
-      for (size_t c = band.row; c < band.row + band.rows; ++c) out[c][t] = vector[c];
-    }
-  });
+  for_embedded(out.readonly(), [=](size_t c, size_t t) { out[c][t] = table[size_t(tokens[t])][c]; });
 }
 
 void embed_backward(In<float> dx, Span<const std::int32_t> tokens, Matrix<float> dtable) {
   require_shape("embed_backward: dx", dx, dtable.columns, tokens.size);
   for (size_t t = 0; t < tokens.size; ++t) require_token("embed_backward: tokens", tokens, t, dtable.rows);
-  embedding_grid(dx).run([&](const Block& band, size_t) {
-    for (size_t t = 0; t < tokens.size; ++t) {
-      float* vector = dtable[size_t(tokens[t])];
-      for (size_t c = band.row; c < band.row + band.rows; ++c) vector[c] += dx[c][t];
-    }
-  });
+  for_embedded(dx, [=](size_t c, size_t t) { dtable[size_t(tokens[t])][c] += dx[c][t]; });
 }
 
 double sum_squares(Span<const float> values) {

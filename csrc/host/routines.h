@@ -20,9 +20,18 @@ float peak(In<Half> src);
 float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
                    Activation activation);
 
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms,
-                      Matrix<float> out);
-float rmsnorm_forward(In<float> x, Span<const float> gain, double eps, Span<float> inv_rms, Matrix<Half> out);
+struct Norm {
+  Span<const float> gain;
+  double eps;
+  Span<float> inv_rms;
+  EitherMatrix<Half, float> out;
+};
+
+float rmsnorm_forward(In<float> x, const Norm& norm);
+std::pair<float, float> add_rmsnorm(In<float> x, In<Half> branch, float scale, Matrix<float> y,
+                                    const Norm& norm);
+std::pair<float, float> add_rmsnorm_backward(const HalfSum& dy, In<float> x, Span<const float> gain,
+                                             Span<const float> inv_rms, const NormGradients& out);
 void rmsnorm_backward(In<float> dy, In<float> x, Span<const float> gain, Span<const float> inv_rms,
                       Matrix<float> dx, Span<float> optional_dgain);
 

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "host/fp16.h"
+#include "host/matrix.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,6 +34,7 @@ using Integers = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::int16_t __attribute__((vector_size(2 * kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));  // Half as many lanes.
 
+// maximum_of(a, b) is NaN where b is.
 #if defined(ANE_TRAIN_AVX2)
 constexpr const char* kInstructionSet = "avx2";
 ANE_TRAIN_INLINE Floats widen(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
@@ -40,6 +42,7 @@ ANE_TRAIN_INLINE Halves narrow(Floats x) { return Halves(_mm256_cvtps_ph(x, _MM_
 ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) {
   return Floats(Words(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
 }
+ANE_TRAIN_INLINE Floats maximum_of(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 ANE_TRAIN_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
 ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
@@ -48,6 +51,7 @@ constexpr const char* kInstructionSet = "neon";
 ANE_TRAIN_INLINE Floats widen(Halves x) { return vcvt_f32_f16(vreinterpret_f16_s16(x)); }
 ANE_TRAIN_INLINE Halves narrow(Floats x) { return vreinterpret_s16_f16(vcvt_f16_f32(x)); }
 ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) { return vreinterpretq_f32_s32(vshll_n_s16(x, 16)); }
+ANE_TRAIN_INLINE Floats maximum_of(Floats a, Floats b) { return vmaxq_f32(a, b); }
 ANE_TRAIN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
 ANE_TRAIN_INLINE Doubles lower_doubles(Floats x) { return vcvt_f64_f32(vget_low_f32(x)); }
 ANE_TRAIN_INLINE Doubles upper_doubles(Floats x) { return vcvt_high_f64_f32(x); }
@@ -64,6 +68,7 @@ ANE_TRAIN_INLINE Halves narrow(Floats x) {
   return result;
 }
 ANE_TRAIN_INLINE Floats widen_bfloat(Halves x) { return Floats(__builtin_convertvector(x, Words) << 16); }
+ANE_TRAIN_INLINE Floats maximum_of(Floats a, Floats b) { return a > b ? a : b; }
 ANE_TRAIN_INLINE Floats square_root(Floats x) {
   return Floats{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
 }
@@ -86,10 +91,26 @@ ANE_TRAIN_INLINE Floats exp_nonpositive(Floats x) {
   return x < -87.f ? Floats{} : series * Floats(Words(shifted) << 23);
 }
 
+// The same to 3e-6 in two thirds of the instructions, for an x that has been through fp16. exp(0) is 1.
+ANE_TRAIN_INLINE Floats quick_exp_nonpositive(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127, kLog2E = 1.44269504f;
+  x = maximum_of(Floats{} - 88.f, x);  // There the biased exponent is 0, and so is the result.
+  const Floats shifted = x * kLog2E + kRounder;
+  const Floats r = x * kLog2E - (shifted - kRounder);
+  // The polynomial with the least relative error from 2^r, for r within 1/2 of 0.
+  const Floats series =
+      (((r * 0.00958285322f + 0.0559064262f) * r + 0.240240986f) * r + 0.693124193f) * r + 1.f;
+  return series * Floats(Words(shifted) << 23);
+}
+
 // As many doubles as a vector has floats.
 struct DoubleLanes {
   Doubles lower, upper;
 
+  ANE_TRAIN_INLINE void multiply(Floats value) {
+    lower *= lower_doubles(value);
+    upper *= upper_doubles(value);
+  }
   ANE_TRAIN_INLINE void add(Floats value) {
     lower += lower_doubles(value);
     upper += upper_doubles(value);
@@ -105,6 +126,14 @@ struct Lanes {
   ANE_TRAIN_INLINE Integers load(const std::int32_t* row) const { return read<Integers>(row + start, count); }
   ANE_TRAIN_INLINE void store(float* row, Floats value) const { write(row + start, value, count); }
   ANE_TRAIN_INLINE void store(Half* row, Halves value) const { write(row + start, value, count); }
+
+  // Asks for these lanes of a row that will soon be used. The row need not exist.
+  template <class T>
+  ANE_TRAIN_INLINE void prefetch(const Matrix<T>& matrix, std::size_t row) const {
+    const std::size_t offset = row * std::size_t(matrix.stride) + start;
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(matrix.data) + offset * sizeof(T)));
+  }
 
   // From a row of `Element`s at any address.
   template <class Vector, class Element>

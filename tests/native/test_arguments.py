@@ -35,6 +35,15 @@ def good_call(name):
         "copy_half": (dict(src=h(), dst=h()), "dst"),
         "rmsnorm_forward": (dict(norm, eps=1e-5, out=h()), "inv_rms out"),
         "rmsnorm_backward": (dict(norm, dy=f(), dx=f(), dgain=floats(4)), "dx dgain"),
+        "add_rmsnorm": (dict(norm, branch=h(), scale=1.0, y=f(), eps=1e-5, out=h()), "y inv_rms out"),
+        "add_rmsnorm_backward": (
+            dict(norm, dy=[h()], scale=1.0, base=f(), dx=f(), dgain=floats(4), staged=h(), normalized=f()),
+            "dx dgain staged normalized",
+        ),
+        "cross_entropy_blocks": (
+            dict(blocks=[(h(), h(), f())], targets=ids(6), weights=floats(6), logprobs=floats(6)),
+            "logprobs",
+        ),
         "glu_backward": (dict(dh=h(), gate=h(), up=h(), dgate=h(), dup=h()), "dgate dup"),
         "cross_entropy": (
             dict(logits=f(), targets=ids(6), weights=floats(6), gradient=True, logprobs=floats(6)),
@@ -51,6 +60,7 @@ def good_call(name):
 
 ROUTINES = ["stage", "unstage", "copy_half", "rmsnorm_forward", "rmsnorm_backward", "glu_backward"]
 ROUTINES += ["cross_entropy", "embed", "embed_backward", "adamw", "gemm", "submit"]
+ROUTINES += ["add_rmsnorm", "add_rmsnorm_backward", "cross_entropy_blocks"]
 
 
 def misaligned(array):
@@ -100,6 +110,13 @@ def test_a_bad_array_is_refused(name):
         ("cross_entropy", {"targets": np.int32([0, 0, 0, 0, 0, 4])}, r"targets\[5\] is 4, .* of 4"),
         ("cross_entropy", {"targets": -ids(6)}, r"targets\[0\] is -1"),
         ("cross_entropy", {"cap": -1.0}, "cap"),
+        ("cross_entropy_blocks", {"blocks": []}, "outside a vocabulary of 0"),
+        ("cross_entropy_blocks", {"blocks": [(halves(4, 5), None, None)]}, "logits must have shape"),
+        ("cross_entropy_blocks", {"blocks": [(halves(4, 6), halves(3, 6), None)]}, "halves must have shape"),
+        ("cross_entropy_blocks", {"blocks": [(halves(4, 6), None, floats(5, 6))]}, "floats must have shape"),
+        ("add_rmsnorm_backward", {"dy": []}, "1 to 3 parts"),
+        ("add_rmsnorm_backward", {"dy": [halves(4, 6)] * 4}, "1 to 3 parts"),
+        ("add_rmsnorm_backward", {"dy": [halves(4, 6), halves(3, 6)]}, "dy must have shape"),
         ("embed", {"tokens": np.int32([0, 0, 5, 0, 0, 0])}, r"tokens\[2\] is 5"),
         ("embed_backward", {"tokens": np.int32([0, 0, 0, 0, 0, -1])}, r"tokens\[5\] is -1"),
         ("adamw", {"step": 0}, "step"),

@@ -37,6 +37,56 @@ def test_rmsnorm_follows_the_reference(shape):
 
 
 @pytest.mark.parametrize("shape", FILLED_SHAPES)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_adding_a_branch_gives_the_bits_of_the_separate_routines(shape, dtype):
+    """The scale multiplies exactly, as the compiler may or may not fuse it with the addition."""
+    rng = np.random.default_rng(5)
+    x, branch = random_window(rng, shape), random_window(rng, shape, np.float16)
+    gain, (inv_rms, expected_inv_rms) = (
+        rng.standard_normal(shape[0], np.float32),
+        np.empty((2, shape[1]), "f4"),
+    )
+    y, expected_y, out, expected_out = (window(x, kind) for kind in (np.float32, np.float32, dtype, dtype))
+    peaks = (
+        native.unstage(branch, expected_y, 0.375, x),
+        native.rmsnorm_forward(expected_y, gain, 1e-2, expected_inv_rms, expected_out),
+    )
+    for target in (y, x):
+        assert native.add_rmsnorm(x, branch, 0.375, target, gain, 1e-2, inv_rms, out) == peaks
+        assert_array_equal(target, expected_y)
+        assert_array_equal(inv_rms, expected_inv_rms)
+        assert_array_equal(out, expected_out)
+    assert_fence_intact(x, y, out)
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
+@pytest.mark.parametrize("parts", [1, 2, 3])
+def test_the_norm_backward_from_float16_follows_the_reference(shape, parts):
+    rng = np.random.default_rng(6)
+    x, base, dx, normalized, expected_normalized = (random_window(rng, shape) for _ in range(5))
+    staged, *dy = (random_window(rng, shape, np.float16, 64) for _ in range(1 + parts))
+    (gain, dgain), inv_rms = rng.standard_normal((2, shape[0]), np.float32), np.empty(shape[1], np.float32)
+    native.rmsnorm_forward(x, gain, 1e-2, inv_rms, expected_normalized)
+    _, x_gradient, _ = reference.rmsnorm(x, gain, 1e-2, np.sum(dy, 0, np.float64) / 64)
+    expected_dx, expected_dgain = base + x_gradient, dgain.copy()
+    summed = np.sum(dy, 0, np.float32) / np.float32(64)
+    native.rmsnorm_backward(summed, x, gain, inv_rms, base.copy(), expected_dgain)
+    common = (dy, 1 / 64, x, gain, inv_rms)
+
+    peaks = native.add_rmsnorm_backward(*common, base, dx, dgain, staged, 3, normalized)
+    assert peaks == (magnitude(*dy), magnitude(staged))
+    assert_allclose(dx, expected_dx, atol=1e-6 * magnitude(expected_dx))
+    assert_array_equal(dgain, expected_dgain)
+    assert_array_equal(staged, (dx * np.float32(3)).astype(np.float16))
+    assert_array_equal(normalized, expected_normalized)
+    assert native.add_rmsnorm_backward(*common, base, base) == (magnitude(*dy), 0)
+    assert_array_equal(base, dx)
+    native.add_rmsnorm_backward(*common, None, dx)
+    assert_allclose(dx, x_gradient, atol=1e-6 * magnitude(expected_dx, x_gradient))
+    assert_fence_intact(base, dx, staged, normalized)
+
+
+@pytest.mark.parametrize("shape", FILLED_SHAPES)
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_glu_backward_follows_the_reference(shape, activation):
     rng = np.random.default_rng(1)
@@ -98,12 +148,13 @@ def test_cross_entropy_ignores_whatever_has_no_weight():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("cap", [0, 30])
-def test_cross_entropy_does_not_hide_a_bad_logit(bad, cap):
-    logits = np.zeros((600, 9), np.float32)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_cross_entropy_does_not_hide_a_bad_logit(bad, cap, dtype):
+    logits = np.zeros((600, 9), dtype)
     logits[300, 4] = bad
-    assert np.isnan(
-        native.cross_entropy(logits, np.zeros(9, np.int32), np.ones(9, np.float32), False, cap=cap)
-    )
+    blocks = [(logits, np.empty((600, 9), np.float16), None)]
+    loss, peak = native.cross_entropy_blocks(blocks, np.zeros(9, np.int32), np.ones(9, np.float32), cap=cap)
+    assert np.isnan(loss) and peak == np.inf
 
 
 def signed_case(shape, dtype):
@@ -129,30 +180,46 @@ def test_cross_entropy_with_signed_weights_and_a_cap(shape, cap):
     assert_fence_intact(logits)
 
 
-@pytest.mark.parametrize("shape", FILLED_SHAPES)
+@pytest.mark.parametrize("shape", [*FILLED_SHAPES, (32000, 9)])
 @pytest.mark.parametrize("cap", [0, 3])
-def test_blocks_of_logits_give_the_bits_of_one_matrix(shape, cap):
+def test_blocks_of_logits_follow_the_reference(shape, cap):
     logits, targets, weights = signed_case(shape, np.float16)
-    gradient, staged = logits.astype(np.float32), np.empty(shape, np.float16)
-    expected_logprobs, logprobs = np.empty((2, shape[1]), np.float32)
-    loss = native.cross_entropy(gradient, targets, weights, True, expected_logprobs, cap)
-    first, second, on_host = slice(shape[0] // 3), slice(shape[0] // 3, -1), slice(-1, None)
-    peak = native.stage(gradient[:-1], staged[:-1], 512)
-
-    halves, floats = window(logits, np.float16), window(logits)
-    no_gradient = [(logits[first], None, None), (floats[second], None, None), (logits[on_host], None, None)]
-    assert native.cross_entropy_blocks(no_gradient, targets, weights, cap=cap) == (loss, 0)
+    expected_loss, gradient, expected_logprobs = reference.cross_entropy(logits, targets, weights, cap)
+    first, in_place, on_host = slice(shape[0] // 3), slice(shape[0] // 3, -1), slice(-1, None)
+    halves, floats, logprobs = window(logits, np.float16), window(logits), np.empty(shape[1], np.float32)
     blocks = [
         (logits[first], halves[first], floats[first]),
-        (halves[second], halves[second], None),
+        (halves[in_place], halves[in_place], None),
         (floats[on_host], None, floats[on_host]),
     ]
-    assert native.cross_entropy_blocks(blocks, targets, weights, 512, logprobs, cap) == (loss, peak)
-    assert_array_equal(logprobs, expected_logprobs)
-    assert_array_equal(halves[:-1], staged[:-1])
-    gradient[second] = logits[second]
-    assert_array_equal(floats, gradient)
+    alone = native.cross_entropy_blocks(
+        [(block[0], None, None) for block in blocks], targets, weights, cap=cap
+    )
+    loss, peak = native.cross_entropy_blocks(blocks, targets, weights, 512, logprobs, cap)
+
+    error = 1e-5  # The exponential's, in a value, in its sum and in rescaling that.
+    assert alone == (loss, 0) and peak == magnitude(halves[:-1])
+    assert loss == pytest.approx(expected_loss, abs=error * float(np.abs(weights).sum()))
+    assert_allclose(logprobs, np.where(weights == 0, 0, expected_logprobs), rtol=0, atol=error)
+    rounding = 4e-6 if cap else 4e-7  # of 1 - p at a target, which a cap brings near other logits
+    assert_allclose(halves[:-1] / np.float64(512), gradient[:-1], rtol=2**-11 + error, atol=rounding)
+    gradient[in_place] = logits[in_place]
+    assert_allclose(floats, gradient, rtol=error, atol=rounding)
     assert_fence_intact(halves, floats)
+
+
+def test_float16_logits_keep_their_extremes():
+    """A maximum that rises with every row, a long tail, masked words, and rubbish with no weight."""
+    logits = np.empty((50_000, 4), np.float16)
+    logits[:, 0], logits[:, 1], logits[:, 2:] = np.linspace(-30, 30, 50_000), -17.5, [-np.inf, np.nan]
+    logits[0, 1], logits[-2:, 2] = 0, [-65504, 65504]
+    targets, weights = np.int32([49_000, 0, 49_998, -100]), np.float32([1, 1, 1, 0])
+    floats, logprobs = np.empty(logits.shape, np.float32), np.empty(4, np.float32)
+    native.cross_entropy_blocks([(logits, None, floats)], targets, weights, logprobs=logprobs)
+    _, gradient, expected = reference.cross_entropy(np.nan_to_num(logits), targets, weights)
+    assert_allclose(logprobs, [*expected[:3], 0], rtol=1e-6, atol=1e-6)
+    assert_allclose(floats, gradient, rtol=2e-5, atol=1e-6)
+    assert not floats[:-2, 2:].any()
 
 
 def test_a_learnt_target_does_not_count_as_an_overflow():

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from ane_train import native
+from ane_train.model.quantized import expand, quantize
 
 PRELUDE = """
 import hashlib, os, sys, threading
@@ -53,6 +54,10 @@ def test_the_number_of_threads_changes_no_bit():
         native.rmsnorm_forward(x, gain, 1e-5, inv_rms, out)
         native.rmsnorm_backward(dy, x, gain, inv_rms, out, dgain)
         loss = native.cross_entropy(out, np.arange(203, dtype=np.int32), inv_rms, True)
+        halves = x.astype(np.float16)
+        native.add_rmsnorm(x, halves, 0.3, x, gain, 1e-5, inv_rms, halves)
+        native.add_rmsnorm_backward([halves], 0.3, x, gain, inv_rms, out, out, dgain, halves)
+        loss += native.cross_entropy_blocks([(halves, None, dy)], np.arange(203, dtype=np.int32), inv_rms)[0]
         queue.wait(queue.submit(out, dy, product, transpose_b=True))
         print(native.thread_count(), loss.hex(), native.sum_squares(product.ravel()).hex())
         print(hashlib.sha256(product.tobytes() + dgain.tobytes()).hexdigest())
@@ -78,6 +83,21 @@ def test_several_threads_share_the_pool_and_a_queue():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(1, 5)))
+
+
+def test_weights_are_expanded_while_other_threads_compute():
+    def work(seed):
+        values = np.random.default_rng(seed).standard_normal((500 + seed, 512), np.float32)
+        weight, out, product = quantize(values, 8), np.empty_like(values), np.empty_like(values)
+        expected = np.asarray(weight)
+        for _ in range(10):
+            native.gemm(values, np.eye(512, dtype=np.float32), product)
+            expand(weight, out)
+            assert_array_equal(out, expected)
+        assert np.abs(out - product).max() < 0.05
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 def test_exit_with_queued_work():
