@@ -3,7 +3,10 @@
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ane_train.errors import Error
 
@@ -26,9 +29,16 @@ def write_whole(path: Path, content: bytes) -> None:
 
     It does not wait for the disk, so it suits only what can be made again.
     """
-    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    with replacing(path, path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path, partial: Path) -> Iterator[BinaryIO]:
+    """Opens `partial`, and renames it to `path` if the block succeeds."""
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

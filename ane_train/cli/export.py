@@ -9,7 +9,8 @@ from pathlib import Path
 from ane_train import formats
 from ane_train.cli.terminal import one_line, say
 from ane_train.errors import Error
-from ane_train.formats import llama2c, peft, run_folder
+from ane_train.formats import adapters, llama2c, run_folder
+from ane_train.formats.exporting import EXPORT_DTYPES, check_format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +22,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=formats.EXPORT_FORMATS,
         default="hf",
-        help="hf, the default, is a transformers folder with any adapter merged",
+        help="hf, the default, is a transformers folder with any adapter merged; "
+        "gguf is for llama.cpp, Ollama and LM Studio",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=EXPORT_DTYPES,
+        help="the weights' number type: fp32 by default, and fp16 for gguf, which alone has q8_0",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    check_format(arguments.format, arguments.dtype)
     if run_folder.is_run_folder(os.path.expanduser(arguments.to)):
         raise Error(f"{arguments.to} holds a run; export to a folder of its own")
     _check_base_survives(os.path.expanduser(arguments.source), arguments.to, arguments.format)
-    formats.export(formats.load(arguments.source), arguments.to, arguments.format)
+    formats.export(formats.load(arguments.source), arguments.to, arguments.format, arguments.dtype)
     say(one_line(f"wrote {arguments.to} in the format {arguments.format}"))
     return 0
 
@@ -42,7 +50,7 @@ def _check_base_survives(source: str, to: str, format: str) -> None:
     if not base or not os.path.isabs(base):
         return
     place = Path(base).resolve()
-    if format == "peft" and (place / peft.CONFIG).exists():
+    if format in ("peft", "mlx") and (place / adapters.CONFIG).exists():
         return  # The new adapter leads to the same base.
     if place in (target := Path(to).expanduser().resolve(), target / llama2c.FILE_NAME):
         raise Error(f"{to} holds the base model that the run {source} needs; export to another folder")

@@ -20,7 +20,8 @@ def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path
     """Yield an empty folder whose files move to `folder` if the block succeeds.
 
     `entry` is the file without which no reader opens the export. Someone else's file under a `reserved`
-    name would be overwritten, or be read as part of the export, so it stops the export before it starts.
+    name, which may hold a `*`, would be overwritten or be read as part of the export, so it stops the export
+    before it starts.
     """
     staging = None
     try:
@@ -28,14 +29,15 @@ def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path
         if exists and not folder.is_dir():
             raise Error(f"{folder} is a file; an export needs a folder")
         earlier = earlier_files(folder)
-        _refuse_foreign(folder, set(reserved) - earlier)
+        taken = {path.relative_to(folder).as_posix() for name in reserved for path in folder.glob(name)}
+        _refuse_foreign(folder, taken - earlier)
         staging = (folder if exists else folder.parent) / f".ane_train_partial_{secrets.token_hex(4)}"
         staging.mkdir(parents=True)
         yield staging
         written = {path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file()}
-        _write_manifest(staging / _MANIFEST, written)
+        (staging / _MANIFEST).write_bytes(_manifest(written))
         for name in (*written, _MANIFEST):
-            _flush(staging / name)
+            durable.sync_file(staging / name)
         if exists:
             _move_into(folder, staging, written, earlier, entry)
         else:
@@ -58,9 +60,15 @@ def earlier_files(folder: Path) -> set[str]:
         if manifest.get("format_version") != _FORMAT_VERSION or not isinstance(names, list):
             raise Error("is damaged or from another version of ane_train; export to a new folder")
     # Only what is really inside the folder counts, whatever the list says.
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    inside = [path for path in paths if path.parent == folder or not path.parent.is_symlink()]
-    return {name for path in inside if (name := path.relative_to(folder).as_posix()) in names}
+    return {
+        name
+        for name in names
+        if isinstance(name, str)
+        and os.path.lexists(folder / name)
+        and not os.path.isabs(name)
+        and os.path.realpath((folder / name).parent) == str(folder.resolve() / Path(name).parent)
+        and not (folder / name).is_dir()
+    }
 
 
 def _refuse_foreign(folder: Path, names: set[str]) -> None:
@@ -73,23 +81,18 @@ def _refuse_foreign(folder: Path, names: set[str]) -> None:
 
 def _move_into(folder: Path, staging: Path, written: set[str], earlier: set[str], entry: str) -> None:
     _refuse_foreign(folder, written - earlier)
-    _write_manifest(staging / "both", written | earlier)
-    (staging / "both").replace(folder / _MANIFEST)
+    durable.replace_file(folder / _MANIFEST, _manifest(written | earlier))
     # The entry goes first and comes back last, so a reader never sees two exports mixed.
     for name in sorted((earlier - written) | (earlier & {entry}), key=lambda name: name != entry):
         (folder / name).unlink()
-        if "/" in name and not any((folder / name).parent.iterdir()):
-            (folder / name).parent.rmdir()
+        for subfolder in Path(name).parents[:-1]:
+            if not any((folder / subfolder).iterdir()):
+                (folder / subfolder).rmdir()
     for name in sorted(written, key=lambda name: name == entry):
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(folder / name)
     (staging / _MANIFEST).replace(folder / _MANIFEST)
 
 
-def _write_manifest(path: Path, names: set[str]) -> None:
-    path.write_bytes(json_bytes({"format_version": _FORMAT_VERSION, "files": sorted(names)}))
-
-
-def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        durable.sync(file.fileno())
+def _manifest(names: set[str]) -> bytes:
+    return json_bytes({"format_version": _FORMAT_VERSION, "files": sorted(names)})

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ane_train.cache import replacing
 from ane_train.errors import Error
 from ane_train.formats.files import json_bytes
 
@@ -35,6 +36,11 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_file(path: Path) -> None:
+    with path.open("rb") as file:
+        sync(file.fileno())
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -47,16 +53,11 @@ def sync_folder(folder: Path) -> None:
 
 
 def replace_file(path: Path, contents: bytes) -> None:
-    partial = path.with_name(path.name + PARTIAL)
-    try:
-        with partial.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            sync(file.fileno())
-        partial.replace(path)
-        sync_folder(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, path.with_name(path.name + PARTIAL)) as file:
+        file.write(contents)
+        file.flush()
+        sync(file.fileno())
+    sync_folder(path.parent)
 
 
 def write_json(path: Path, value: object) -> None:

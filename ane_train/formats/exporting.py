@@ -4,69 +4,106 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from ane_train.errors import Error
 from ane_train.formats import (
+    adapters,
+    gguf_model,
     huggingface,
     huggingface_tokenizer,
     huggingface_writer,
     llama2c,
     llama2c_tokenizer,
     mlx,
+    modelfile,
     peft,
 )
 from ane_train.formats.destination import earlier_files, staged
+from ane_train.formats.gguf_families import family_of
 from ane_train.formats.huggingface_config import model_type_of
+from ane_train.formats.rounding import FLOAT_TYPES, Q8_0
 from ane_train.model import Model, ModelConfig
 
-# Each format, and the file by which a reader recognises it.
-_ENTRIES = {
-    "hf": huggingface.CONFIG,
-    "peft": peft.CONFIG,
-    "mlx": peft.CONFIG,
-    "llama2c": llama2c.FILE_NAME,
-    "llama2c-q8": llama2c.FILE_NAME,
+
+class _Format(NamedTuple):
+    entry: str  # the file by which a reader recognises it
+    dtypes: tuple[str, ...]  # the default first
+
+
+_FORMATS = {
+    "hf": _Format(huggingface.CONFIG, tuple(FLOAT_TYPES)),
+    "gguf": _Format(gguf_model.FILE_NAME, ("fp16", "bf16", Q8_0, "fp32")),
+    "peft": _Format(adapters.CONFIG, tuple(FLOAT_TYPES)),
+    "mlx": _Format(adapters.CONFIG, tuple(FLOAT_TYPES)),
+    "llama2c": _Format(llama2c.FILE_NAME, ("fp32",)),
+    "llama2c-q8": _Format(llama2c.FILE_NAME, ()),
 }
-EXPORT_FORMATS = tuple(_ENTRIES)
+EXPORT_FORMATS = tuple(_FORMATS)
+EXPORT_DTYPES = (*FLOAT_TYPES, Q8_0)
 
 _ADAPTER_WRITERS = {"peft": peft.write_adapter, "mlx": mlx.write_adapter}
-_MODEL_FILES = {*_ENTRIES.values(), huggingface.WEIGHTS, huggingface.INDEX, peft.WEIGHTS, mlx.WEIGHTS}
+_MODEL_FILES = {
+    *(huggingface.CONFIG, huggingface.WEIGHTS, huggingface.INDEX),
+    *(adapters.CONFIG, peft.WEIGHTS, mlx.WEIGHTS, llama2c.FILE_NAME),
+}
 
 
-def check_exportable(config: ModelConfig, has_adapter: bool, format: str) -> None:
-    """Raise the Error that `export` would, without needing weights."""
+def check_format(format: str, dtype: str | None = None) -> None:
+    """Raise the Error that `export` would for any model."""
     if format not in EXPORT_FORMATS:
         raise Error(f"there is no export format {format!r}; the formats are {', '.join(EXPORT_FORMATS)}")
+    if dtype is not None and dtype not in (dtypes := _FORMATS[format].dtypes):
+        offered = f"it offers {', '.join(dtypes)}" if dtypes else "leave the dtype out"
+        raise Error(f"the format {format} has no dtype {dtype!r:.40}; {offered}")
+    if format == "gguf":
+        gguf_model.require_package()
+
+
+def check_exportable(config: ModelConfig, has_adapter: bool, format: str, dtype: str | None = None) -> None:
+    """Raise the Error that `export` would, without needing weights."""
+    check_format(format, dtype)
     if format in _ADAPTER_WRITERS and not has_adapter:
         raise Error(
             f"the format {format} holds a LoRA adapter, and this model has none; "
             "export with the format hf, or train with --lora-rank"
         )
-    if _ENTRIES[format] == llama2c.FILE_NAME:
+    if _FORMATS[format].entry == llama2c.FILE_NAME:
         llama2c.check_writable(config)
+    elif format == "gguf":
+        family_of(config)
     else:
         model_type_of(config)
 
 
-def export(model: Model, folder: str | os.PathLike[str], format: str = "hf") -> None:
-    """Write `model` to `folder`, whole or not at all. The model itself does not change."""
-    check_exportable(model.config, model.adapter is not None, format)
+def export(
+    model: Model, folder: str | os.PathLike[str], format: str = "hf", dtype: str | None = None
+) -> None:
+    """Write `model` to `folder`, whole or not at all. The model itself does not change.
+
+    `dtype` is fp32, fp16 or bf16, or q8_0 for gguf. The default is fp32, and fp16 for gguf.
+    """
+    check_exportable(model.config, model.adapter is not None, format, dtype)
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
         raise Error(f"expected the name of a folder to export to, not {folder!r:.80}")
     target = Path(os.path.abspath(os.path.expanduser(folder)))
     origin = os.path.realpath(model.origin) if model.adapter and model.origin else None
     # A bundled base goes with the export that it came with, so an adapter must bring it again.
-    replaces_bundle = origin == os.path.realpath(target / peft.BUNDLED_BASE)
+    replaces_bundle = origin == os.path.realpath(target / adapters.BUNDLED_BASE)
     if origin == os.path.realpath(target) or (replaces_bundle and format not in _ADAPTER_WRITERS):
         raise Error(f"{target} holds the base model that the adapter needs; export to another folder")
-    if replaces_bundle and f"{peft.BUNDLED_BASE}/{huggingface.CONFIG}" in earlier_files(target):
+    if replaces_bundle and f"{adapters.BUNDLED_BASE}/{huggingface.CONFIG}" in earlier_files(target):
         model = dataclasses.replace(model, origin=None)
-    with staged(target, _ENTRIES[format], _MODEL_FILES) as staging:
+    entry, dtypes = _FORMATS[format]
+    own_files = (entry, modelfile.FILE_NAME) if format == "gguf" else huggingface_tokenizer.FILE_PATTERNS
+    with staged(target, entry, {*_MODEL_FILES, *own_files}) as staging:
         if format == "hf":
-            huggingface_writer.write_model(model, staging)
+            huggingface_writer.write_model(model, staging, dtype or dtypes[0])
+        elif format == "gguf":
+            gguf_model.write_model(model, staging, dtype or dtypes[0], target.name)
         elif model.adapter and format in _ADAPTER_WRITERS:
             base = model.origin or _bundle_base(model, staging, target)
-            _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging)
+            _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging, dtype or dtypes[0])
             huggingface_tokenizer.write_files(model.tokenizer_files, staging)
         else:
             _write_llama2c(model, staging, quantised=format == "llama2c-q8")
@@ -74,9 +111,9 @@ def export(model: Model, folder: str | os.PathLike[str], format: str = "hf") -> 
 
 def _bundle_base(model: Model, staging: Path, target: Path) -> str:
     """An adapter is useless without its base, so a base that no transformers folder holds goes with it."""
-    (staging / peft.BUNDLED_BASE).mkdir()
-    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), staging / peft.BUNDLED_BASE)
-    base = target / peft.BUNDLED_BASE
+    (staging / adapters.BUNDLED_BASE).mkdir()
+    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), staging / adapters.BUNDLED_BASE)
+    base = target / adapters.BUNDLED_BASE
     logging.getLogger("ane_train").info("The adapter's base model is written to %s", base)
     return str(base)
 

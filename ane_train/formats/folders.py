@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from ane_train.errors import Error
@@ -45,6 +46,28 @@ class Folder:
             else:
                 cause = f"the Hugging Face hub cannot be reached ({_summary(error)})"
             raise Error(f"{repository}: no such file or folder, and {cause}") from error
+
+    def open_subfolder(self, subfolder: str) -> list[str]:
+        """The files in a subfolder, as `subfolder/file`, which `files` then lists too."""
+        if self.root is not None and (self.root / subfolder).is_dir():
+            with reading(self.place(subfolder)):
+                self.files |= {f"{subfolder}/{file}" for file in os.listdir(self.root / subfolder)}
+        return [file for file in self.files if file.startswith(f"{subfolder}/")]
+
+    def confirm_if_absent(self, file: str) -> None:
+        """Raise an Error if `file` may be absent only because its download never finished."""
+        if file in self.files or self.name == str(self.root):
+            return
+        import huggingface_hub as hub
+
+        if self.root is None:
+            with suppress(Exception):  # The request fails, and the cache then remembers the absence.
+                hub.hf_hub_download(self.name, file)
+        elif hub.try_to_load_from_cache(self.name, file) is None:
+            raise Error(
+                "the cached copy of the model lacks this file; "
+                f"connect to the network and download it again, with `hf download {self.name}`"
+            )
 
     def place(self, file: str) -> str:
         """How a message names one of the files."""

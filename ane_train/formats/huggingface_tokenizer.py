@@ -1,23 +1,30 @@
 """The files beside a model that describe its tokenizer, chat template and stop tokens."""
 
 import logging
+import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import tokenizers
+
+from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 from ane_train.formats import sentencepiece
 from ane_train.formats.files import as_utf8, json_bytes, parse_object, read_object, read_small_file, reading
 from ane_train.formats.folders import Folder
 
 TOKENIZER = "tokenizer.json"
-SENTENCEPIECE = "tokenizer.model"
+SENTENCEPIECE = sentencepiece.FILE_NAME
 _SETTINGS = "tokenizer_config.json"
 _GENERATION = "generation_config.json"
-_COMPANIONS = (_SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _GENERATION)
-FILE_NAMES = (TOKENIZER, SENTENCEPIECE, *_COMPANIONS)
+_TEMPLATES = "additional_chat_templates"
+# The settings are downloaded last, so a cached snapshot that has them has the others too.
+_COMPANIONS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", _GENERATION, _SETTINGS)
+FILE_PATTERNS = (TOKENIZER, SENTENCEPIECE, f"{_TEMPLATES}/*.jinja", *_COMPANIONS)
 
 _ROLES = ("bos_token", "eos_token", "pad_token")
+_HOLDS_IDS = re.compile("_id$|_ids$|suppress_tokens|sequence_bias")  # among the generation settings' keys
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<|begin_of_text|>"),
     "eos_token": ("</s>", "<|end_of_text|>", "<|endoftext|>", "<eos>"),
@@ -44,9 +51,11 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
             if not file.endswith(".model"):
                 files[TOKENIZER] = checked_tokenizer(content)
             else:
-                files = files or sentencepiece.convert(content)
-                files[SENTENCEPIECE] = content  # llama.cpp's converter reads it
-    for file in _COMPANIONS:
+                files = (files or sentencepiece.convert(content)) | {SENTENCEPIECE: content}
+    with reading(folder.place(_SETTINGS)):
+        folder.confirm_if_absent(_SETTINGS)
+    templates = sorted(filter(_is_exported, folder.open_subfolder(_TEMPLATES)))
+    for file in (*templates, *_COMPANIONS):
         if file in folder.files:
             with reading(folder.place(file)):
                 files[file] = as_utf8(read_small_file(folder.fetch(file)))
@@ -60,6 +69,26 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
         }:
             files[_GENERATION] = json_bytes(ids)
     return files
+
+
+def with_generation_settings(
+    files: Mapping[str, bytes], model_files: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """Tokenizer files that replace a model's own, with the generation settings that they leave open."""
+    if _GENERATION not in model_files:
+        return dict(files)
+    own = parse_object(files[_GENERATION]) if _GENERATION in files else {}
+    inherited = parse_object(model_files[_GENERATION])
+    if not _keeps_ids(files, model_files):
+        inherited = {key: value for key, value in inherited.items() if not _HOLDS_IDS.search(key)}
+    return dict(files) if inherited | own == own else {**files, _GENERATION: json_bytes(inherited | own)}
+
+
+def _keeps_ids(files: Mapping[str, bytes], model_files: Mapping[str, bytes]) -> bool:
+    try:
+        return Tokenizer(dict(files)).keeps_ids_of(Tokenizer(dict(model_files)))
+    except Error:  # A model's own may be replaced because it is unreadable.
+        return False
 
 
 def checked_tokenizer(content: bytes) -> bytes:
@@ -81,10 +110,8 @@ def _check_merge_prefixes(model: object) -> None:
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:
-    from tokenizers import Tokenizer
-
     try:
-        return Tokenizer.from_buffer(files[TOKENIZER])
+        return tokenizers.Tokenizer.from_buffer(files[TOKENIZER])
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # the library has no error class, and its panics are no Exception
@@ -92,13 +119,40 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
-    for name in FILE_NAMES:
-        if name in files:
-            (folder / name).write_bytes(files[name])
-    if TOKENIZER in files:
-        settings = _settings(files)
-        if _SETTINGS not in files or settings != parse_object(files[_SETTINGS]):
-            (folder / _SETTINGS).write_bytes(json_bytes(settings))
+    for name, content in completed(files).items():
+        if _is_exported(name):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def _is_exported(name: str) -> bool:
+    path = PurePosixPath(name)
+    is_template = path.parts[:-1] == (_TEMPLATES,) and path.suffix == ".jinja" and path.name[0] != "."
+    return is_template or name in (TOKENIZER, SENTENCEPIECE, *_COMPANIONS)
+
+
+def completed(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The files, with what other programs need spelled out: the tokenizer's class, and every stop token."""
+    files = dict(files)
+    if TOKENIZER not in files:
+        return files
+    settings = _settings(files)
+    if _SETTINGS not in files or settings != parse_object(files[_SETTINGS]):
+        files[_SETTINGS] = json_bytes(settings)
+    generation = generation_settings(files)
+    listed = generation.get("eos_token_id")
+    listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
+    tokenizer = Tokenizer(files)
+    missing = sorted(token for token in tokenizer.stop_ids if token not in listed)
+    # With no file of their own, the settings come from config.json, which gets the tokenizer's end token.
+    if missing and (_GENERATION in files or missing != [tokenizer.end_id]):
+        stops = [*listed, *sorted(missing, key=lambda token: token != tokenizer.end_id)]
+        files[_GENERATION] = json_bytes(generation | {"eos_token_id": stops})
+    return files
+
+
+def generation_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return parse_object(files[_GENERATION]) if _GENERATION in files else {}
 
 
 def warn_unless_qwen2(files: Mapping[str, bytes]) -> None:
@@ -122,6 +176,18 @@ def _settings(files: Mapping[str, bytes]) -> dict[str, Any]:
     return settings
 
 
+def sampling_settings(files: Mapping[str, bytes]) -> dict[str, float]:
+    """Those generation settings that llama.cpp and Ollama have too."""
+    generation, settings = generation_settings(files), {}
+    for key in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):
+        if (value := generation.get(key)) is None:
+            continue
+        if type(value) not in (int, float) or not -1 <= value < 2**31:
+            raise Error(f"{_GENERATION}: {key} cannot be {value!r:.40}")
+        settings[key] = int(value) if key == "top_k" else float(value)
+    return settings | ({"temperature": 0.0} if generation.get("do_sample") is False else {})
+
+
 def special_token_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
     """For config.json. An unknown id is null, or transformers would assume Llama 2's."""
     ids: dict[str, Any] = {f"{role}_id": None for role in _ROLES}
@@ -131,8 +197,6 @@ def special_token_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
             token = settings.get(role)
             token = token.get("content") if isinstance(token, dict) else token
             ids[f"{role}_id"] = tokenizer.token_to_id(token) if isinstance(token, str) else None
-    if _GENERATION in files:
-        generation = parse_object(files[_GENERATION])
-        # The padding id stays null: transformers freezes that row of the embedding, and we train it.
-        ids |= {key: generation[key] for key in ("bos_token_id", "eos_token_id") if key in generation}
-    return ids
+    generation = generation_settings(files)
+    # The padding id stays null: transformers freezes that row of the embedding, and we train it.
+    return ids | {key: generation[key] for key in ("bos_token_id", "eos_token_id") if key in generation}

@@ -11,6 +11,7 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.formats.files import check_finite
 from ane_train.formats.raw_tensors import check_size, halves_to_pairs, is_rotated, pairs_to_halves, read_array
+from ane_train.formats.rounding import plain_weight, row_blocks
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING, FINAL_NORM
 
@@ -174,13 +175,22 @@ def write_model(model: Model, path: Path, quantised: bool) -> None:
     with path.open("wb") as file:
         file.write(header)
         for name, shape in layout.sections().items():
-            weight = (
-                _rope_tables(config) if name == _ROPE_TABLES else check_finite(name, model.plain_weight(name))
-            )
-            if is_rotated(name):
-                weight = halves_to_pairs(weight, config.head_dim)
-            for array in _quantise(weight, layout.group_size) if layout.is_quantised(shape) else [weight]:
-                file.write(np.ascontiguousarray(array).data)
+            if name == _ROPE_TABLES:
+                file.write(_rope_tables(config).data)
+                continue
+            with plain_weight(model, name) as weight:
+                check_finite(name, weight)
+                paired = halves_to_pairs(weight, config.head_dim) if is_rotated(name) else weight
+                _write_weight(file, paired, layout.group_size if layout.is_quantised(shape) else 0)
+
+
+def _write_weight(file: BinaryIO, weight: np.ndarray, group_size: int) -> None:
+    if not group_size:
+        file.write(np.ascontiguousarray(weight).data)
+        return
+    blocks = [_quantise(block, group_size) for block in row_blocks(weight)]
+    file.writelines(steps.data for steps, _ in blocks)
+    file.writelines(scales.data for _, scales in blocks)
 
 
 def _rope_tables(config: ModelConfig) -> np.ndarray:

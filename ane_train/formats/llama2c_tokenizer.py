@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ane_train.errors import Error
+from ane_train.formats import sentencepiece
 from ane_train.formats.files import json_bytes
 from ane_train.formats.huggingface_tokenizer import load_tokenizer
 from ane_train.formats.scored_pieces import (
@@ -29,7 +30,7 @@ _FIRST_TOKENS = [*_SPECIALS, *BYTE_PIECES]  # run.c relies on these ids
 
 
 def convert(content: bytes) -> dict[str, bytes]:
-    """A tokenizer.json, with its settings, that gives the ids of run.c."""
+    """A tokenizer.json, with its settings, and a tokenizer.model, which both give the ids of run.c."""
     records = _records(content)
     if [text.strip() for _, text in records[: len(_FIRST_TOKENS)]] != [t.encode() for t in _FIRST_TOKENS]:
         raise Error(
@@ -42,6 +43,7 @@ def convert(content: bytes) -> dict[str, bytes]:
         except UnicodeDecodeError as error:
             raise Error(f"token {len(pieces)} is not UTF-8") from error
     files = tokenizer_files(pieces, unknown="<unk>", bos="<s>", eos="</s>")
+    files[sentencepiece.FILE_NAME] = sentencepiece.model_of(pieces, unknown="<unk>")
     # llama2.c's models end a story by beginning the next.
     return files | {"generation_config.json": json_bytes({"bos_token_id": 1, "eos_token_id": [2, 1]})}
 

@@ -1,15 +1,16 @@
 """Reads a model, its configuration, a tokenizer or an adapter from wherever a name points."""
 
 import logging
+import os
 from pathlib import Path
 
 from ane_train.errors import Error
 from ane_train.formats import (
+    adapters,
     huggingface,
     huggingface_tokenizer,
     llama2c,
     llama2c_tokenizer,
-    peft,
     run_folder,
     sentencepiece,
 )
@@ -26,6 +27,7 @@ def load(source: Source, *, seed: int = 42, scratch: bool = False) -> Model:
     its shape and its tokenizer.
     """
     if isinstance(source, str) and source in PRESETS:
+        _warn_if_preset_hides_folder(source)
         return Model.random(PRESETS[source], seed, source)
     place = locate(source, PRESETS)
     if not scratch:
@@ -44,10 +46,10 @@ def peek_config(source: Source) -> ModelConfig:
 
 
 def read_adapter(source: Source, model: Model) -> Adapter:
-    """Read a PEFT adapter, from a folder or the hub, and attach it to `model`."""
+    """Read a PEFT or mlx-lm adapter, from a folder or the hub, and attach it to `model`."""
     place = locate(source)
     if not isinstance(place, Folder):
-        raise Error(f"{place} is a file; give the folder that holds {peft.CONFIG}")
+        raise Error(f"{place} is a file; give the folder that holds {adapters.CONFIG}")
     return _attach_adapter(place, model)
 
 
@@ -59,6 +61,14 @@ def read_tokenizer(source: Source) -> dict[str, bytes]:
     if files := _tokenizer_of(place):
         return files
     raise Error(f"{place.name}: has no tokenizer.json, tokenizer.model or tokenizer.bin")
+
+
+def _warn_if_preset_hides_folder(name: str) -> None:
+    markers = (run_folder.DESCRIPTION, huggingface.CONFIG, adapters.CONFIG, llama2c.FILE_NAME)
+    if any(os.path.exists(Path(name) / marker) for marker in markers):
+        logging.getLogger("ane_train").warning(
+            f"{name} is taken as the preset, which has random weights; for the folder here, write ./{name}"
+        )
 
 
 def _read_config(place: Folder | Path) -> ModelConfig:
@@ -82,10 +92,13 @@ def _read_model(place: Folder | Path) -> Model:
     if run := _run_in(place):
         return run_folder.read_model(run, load)
     model = huggingface.read_model(place) if _has_own_weights(place) else _read_model(_weights_behind(place))
-    if peft.CONFIG in place.files:
+    if adapters.CONFIG in place.files:
         _attach_adapter(place, model)
         model.name = place.name
-        model.tokenizer_files = huggingface_tokenizer.read_files(place) or model.tokenizer_files
+        if files := huggingface_tokenizer.read_files(place):
+            model.tokenizer_files = huggingface_tokenizer.with_generation_settings(
+                files, model.tokenizer_files
+            )
     return model
 
 
@@ -95,7 +108,7 @@ def _run_in(folder: Folder) -> Path | None:
 
 def _has_own_weights(folder: Folder) -> bool:
     """Some trainers leave the base's config.json beside an adapter."""
-    if peft.CONFIG in folder.files:
+    if adapters.CONFIG in folder.files:
         return huggingface.CONFIG in folder.files and bool(
             {huggingface.WEIGHTS, huggingface.INDEX} & folder.files
         )
@@ -104,14 +117,14 @@ def _has_own_weights(folder: Folder) -> bool:
 
 def _weights_behind(folder: Folder) -> Folder | Path:
     """For a folder that is no transformers model: an adapter's base, or an exported llama2.c file."""
-    if peft.CONFIG in folder.files:
-        name = peft.read_base_name(folder)
-        bundled = folder.root / peft.BUNDLED_BASE if folder.root else None
-        if bundled and Path(name).name == peft.BUNDLED_BASE and bundled.is_dir():
+    if adapters.CONFIG in folder.files:
+        key, name = adapters.read_base_name(folder)
+        bundled = folder.root / adapters.BUNDLED_BASE if folder.root else None
+        if bundled and Path(name).name == adapters.BUNDLED_BASE and bundled.is_dir():
             return Folder.on_disk(bundled)  # wherever the folder has moved since
-        with reading(f"{folder.place(peft.CONFIG)}: base_model_name_or_path"):
+        with reading(f"{folder.place(adapters.CONFIG)}: {key}"):
             base = locate(name)
-            if isinstance(base, Folder) and peft.CONFIG in base.files:
+            if isinstance(base, Folder) and adapters.CONFIG in base.files:
                 raise Error(f"{name} is itself an adapter; merge it into its own base first")
         return base
     if llama2c.FILE_NAME in folder.files:
@@ -123,7 +136,7 @@ def _weights_behind(folder: Folder) -> Folder | Path:
 def _attach_adapter(folder: Folder, model: Model) -> Adapter:
     if model.adapter:
         raise Error(f"{model.name} already has an adapter; call merge_adapter() before adding another")
-    model.adapter = peft.read_adapter(folder, model.config)
+    model.adapter = adapters.read_adapter(folder, model.config)
     model.revision += 1
     return model.adapter
 
@@ -137,7 +150,7 @@ def _tokenizer_of(place: Folder | Path) -> dict[str, bytes]:
         return files
     if llama2c_tokenizer.FILE_NAME in place.files:
         return _read_tokenizer_file(place, llama2c_tokenizer.FILE_NAME)
-    if peft.CONFIG in place.files:
+    if adapters.CONFIG in place.files:
         return _tokenizer_of(_weights_behind(place))
     return {}
 
@@ -172,4 +185,5 @@ def _read_tokenizer_file(folder: Folder, file: str) -> dict[str, bytes]:
         content = read_small_file(folder.fetch(file))
         if file.endswith(".json") or content.lstrip().startswith(b'{"'):
             return {huggingface_tokenizer.TOKENIZER: huggingface_tokenizer.checked_tokenizer(content)}
-        return (sentencepiece if file.endswith(".model") else llama2c_tokenizer).convert(content)
+        is_sentencepiece = file.endswith(".model") or sentencepiece.looks_like_model(content)
+        return (sentencepiece if is_sentencepiece else llama2c_tokenizer).convert(content)

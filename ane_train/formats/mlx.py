@@ -1,17 +1,71 @@
-"""LoRA adapters as mlx-lm loads them: PEFT's matrices transposed, and alpha / rank as one scale."""
+"""LoRA adapters as mlx-lm saves them: PEFT's matrices transposed, and alpha / rank as one scale."""
 
 from pathlib import Path
+from typing import Any
 
-from ane_train.formats import peft, tensor_file
-from ane_train.formats.files import json_bytes
+from ane_train.checks import POSITIVE
+from ane_train.errors import Error
+from ane_train.formats import tensor_file
+from ane_train.formats.adapter_files import (
+    CONFIG,
+    MatrixFile,
+    adapter_for,
+    modules_of,
+    read_settings,
+    warn_of_dropout,
+)
+from ane_train.formats.files import json_bytes, reading
+from ane_train.formats.folders import Folder
 from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
 
 WEIGHTS = "adapters.safetensors"
+BASE_KEY = "model"
+
+_MATRICES = MatrixFile(WEIGHTS, lambda name: name.removesuffix(".weight").lower(), transposed=True)
+_ADVICE = "merge it with mlx_lm.fuse and load the result"
 
 
-def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path) -> None:
+def check_settings(settings: dict[str, Any]) -> None:
+    kind = "dora" if settings.get("use_dora") else settings.get("fine_tune_type", "lora")
+    if kind != "lora":
+        raise Error(f"fine_tune_type {kind!r:.60} is not implemented; {_ADVICE}")
+    lora = settings.get("lora_parameters")
+    if not isinstance(lora, dict) or not {"rank", "scale"} <= lora.keys():
+        raise Error("lora_parameters must give the rank and the scale")
+    keys = lora.get("keys") or []
+    for key in keys if isinstance(keys, list) else [keys]:
+        if str(key).endswith(("lm_head", "embed_tokens")):
+            raise Error(f"LoRA on {key!r:.60} is not implemented; {_ADVICE}")
+
+
+def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
+    settings = read_settings(folder, check_settings)
+    with reading(folder.place(WEIGHTS)):
+        path = folder.fetch(WEIGHTS)
+        stored = _MATRICES.stored_modules(tensor_file.read_shapes(path), config)
+    lora = settings["lora_parameters"]
+    with reading(folder.place(CONFIG)):
+        # The keys' default has changed between versions, so the stored tensors name the targets.
+        targets, first = {module.target for module in stored}, _first_layer(settings, config)
+        modules = [each for each in modules_of(config) if each.target in targets and each.layer >= first]
+        adapter = adapter_for(modules, lora["rank"], POSITIVE.check("scale", lora["scale"]), config)
+        adapter.alpha *= adapter.rank
+    with reading(folder.place(WEIGHTS)):
+        _MATRICES.read_into(adapter, path, modules, config)
+    warn_of_dropout(folder.place(CONFIG), "dropout", lora.get("dropout"))
+    return adapter
+
+
+def _first_layer(settings: dict[str, Any], config: ModelConfig) -> int:
+    count = settings.get("num_layers", settings.get("lora_layers"))  # the key's name until 2024
+    if type(count) is not int:
+        raise Error(f"num_layers must be a whole number, not {count!r:.60}")
+    return config.num_hidden_layers - count if count > 0 else 0
+
+
+def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path, dtype: str) -> None:
     settings = {
-        "model": base,
+        BASE_KEY: base,
         "fine_tune_type": "lora",
         "num_layers": config.num_hidden_layers,
         "lora_parameters": {
@@ -21,10 +75,5 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
             "keys": [PROJECTION_PATHS[target] for target in adapter.targets],
         },
     }
-    (folder / peft.CONFIG).write_bytes(json_bytes(settings))
-    matrices = {
-        name.removesuffix(".weight").lower(): peft.plain_matrix(adapter, name, config).T
-        for name in adapter.parameters
-    }
-    shapes = {name: matrix.shape for name, matrix in matrices.items()}
-    tensor_file.write_tensors(folder / WEIGHTS, shapes, matrices.__getitem__)
+    (folder / CONFIG).write_bytes(json_bytes(settings))
+    _MATRICES.write(adapter, config, folder, dtype)

@@ -1,33 +1,38 @@
 """LoRA adapters as the PEFT library saves them."""
 
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ane_train.errors import Error
 from ane_train.formats import tensor_file
-from ane_train.formats.files import json_bytes, read_object, reading
+from ane_train.formats.adapter_files import (
+    CONFIG,
+    MatrixFile,
+    Module,
+    adapter_for,
+    modules_of,
+    read_settings,
+    warn_of_dropout,
+)
+from ane_train.formats.files import json_bytes, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.huggingface import PICKLE_ADVICE
-from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
-from ane_train.model.config import Shapes, writes_to_residual
-from ane_train.model.parameters import check_shapes
+from ane_train.model import Adapter, ModelConfig
 
-CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-BUNDLED_BASE = "base"  # the subfolder for a base model that exists nowhere else
+BASE_KEY = "base_model_name_or_path"
 
-_PREFIX = "base_model.model."
+_MATRICES = MatrixFile(WEIGHTS, lambda name: f"base_model.model.{name}", transposed=False)
+_ADVICE = "merge the adapter with PEFT's merge_and_unload() and load the saved result"
 
 # Any other setting must be off: PEFT keeps adding variants, and each changes the mathematics.
 _UNDERSTOOD = {
-    *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules"),
-    *("base_model_name_or_path", "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "layers_pattern", "eva_config"),  # inert by themselves
+    *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(BASE_KEY, "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
+    *("megatron_core", "qalora_group_size", "eva_config"),  # inert by themselves
 }
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
@@ -37,17 +42,7 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _read_settings(folder: Folder) -> dict[str, Any]:
-    if CONFIG not in folder.files:
-        raise Error(
-            "the file is missing, so this is no PEFT adapter; "
-            "give a run as --model, or first export it with --format peft"
-        )
-    settings = read_object(folder.fetch(CONFIG))
-    if "lora_parameters" in settings:
-        raise Error(
-            "this is an mlx-lm adapter, which is not read; merge it with mlx_lm.fuse and load the result"
-        )
+def check_settings(settings: dict[str, Any]) -> None:
     if settings.get("peft_type") != "LORA":
         raise Error(f"peft_type {settings.get('peft_type')!r:.60} is not implemented; only 'LORA' is")
     if settings.get("task_type") not in (None, "CAUSAL_LM"):
@@ -55,72 +50,56 @@ def _read_settings(folder: Folder) -> dict[str, Any]:
     for name, value in settings.items():
         is_off = value is None or value is False or value in ([], {})
         if not (is_off or name in _UNDERSTOOD or value in _ALLOWED_VALUES.get(name, ())):
-            raise Error(
-                f"{name} = {json.dumps(value):.100} is not implemented; "
-                "merge the adapter with PEFT's merge_and_unload() and load the saved result"
-            )
-    return settings
-
-
-def read_base_name(folder: Folder) -> str:
-    with reading(folder.place(CONFIG)):
-        name = _read_settings(folder).get("base_model_name_or_path")
-        if not name or not isinstance(name, str):
-            raise Error(
-                "base_model_name_or_path does not name the base model; set it to a hub id or a folder"
-            )
-        return name
+            raise Error(f"{name} = {json.dumps(value):.100} is not implemented; {_ADVICE}")
 
 
 def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
-    with reading(folder.place(CONFIG)):
-        settings = _read_settings(folder)
+    settings = read_settings(folder, check_settings)
     if WEIGHTS not in folder.files and "adapter_model.bin" in folder.files:
         raise Error(f"{folder.name}: the only weights are in adapter_model.bin, and {PICKLE_ADVICE}")
     with reading(folder.place(WEIGHTS)):
         path = folder.fetch(WEIGHTS)
         found = tensor_file.read_shapes(path)
+        for table in ("lm_head", "embed_tokens"):
+            if any(f".{table}.lora_" in name for name in found):
+                raise Error(f"LoRA on {table} is not implemented; {_ADVICE}")
     with reading(folder.place(CONFIG)):
-        adapter = Adapter(settings.get("r", 8), settings.get("lora_alpha", 8), _targets(settings, found))
+        modules = _adapted_modules(settings, config, _MATRICES.stored_modules(found, config))
+        adapter = adapter_for(modules, settings.get("r", 8), settings.get("lora_alpha", 8), config)
         if settings.get("use_rslora"):
             adapter.alpha *= math.sqrt(adapter.rank)  # its scale is alpha / sqrt(rank)
-    shapes = adapter.parameter_shapes(config)
     with reading(folder.place(WEIGHTS)):
-        check_shapes(found, {_PREFIX + name: shape for name, shape in shapes.items()})
-        for name in shapes:
-            stored = np.asarray(tensor_file.read_tensor(path, _PREFIX + name), np.float32)
-            adapter.parameters[name] = stored / _folded_scale(name, config)
-    if settings.get("lora_dropout"):
-        logging.getLogger("ane_train").warning(
-            "%s: lora_dropout = %s is not implemented. Outputs are the same; more training has no dropout.",
-            folder.place(CONFIG),
-            settings["lora_dropout"],
-        )
+        _MATRICES.read_into(adapter, path, modules, config)
+    warn_of_dropout(folder.place(CONFIG), "lora_dropout", settings.get("lora_dropout"))
     return adapter
 
 
-def _targets(settings: dict[str, Any], found: Shapes) -> tuple[str, ...]:
-    modules = settings.get("target_modules")
-    if isinstance(modules, list):
-        return tuple(str(module).rpartition(".")[2] for module in modules)
-    # A pattern from a file is never run: the stored tensors show what it matched.
-    return tuple(target for target in PROJECTION_PATHS if any(f".{target}." in name for name in found))
+def _adapted_modules(settings: dict[str, Any], config: ModelConfig, stored: list[Module]) -> list[Module]:
+    """The modules that PEFT adapts with these settings."""
+    targets, excluded = settings.get("target_modules"), settings.get("exclude_modules") or []
+    if not isinstance(targets, list) or not isinstance(excluded, list):
+        return stored  # A pattern from a file is never run: the stored tensors show what it matched.
+    layers = settings.get("layers_to_transform")
+    if layers in (None, []):
+        layers = list(range(config.num_hidden_layers))
+    layers = layers if isinstance(layers, list) else [layers]
+
+    def is_among(module: Module, endings: list[Any]) -> bool:
+        return any(f".{module.path}".endswith(f".{ending}") for ending in endings)
+
+    return [
+        module
+        for module in modules_of(config)
+        if (module.path in targets or (is_among(module, targets) and module.layer in layers))
+        and not is_among(module, excluded)
+    ]
 
 
-def _folded_scale(name: str, config: ModelConfig) -> np.float32:
-    """An exported base has the residual scale in its weights, so an adapter for it has it in B."""
-    return np.float32(config.residual_scale if ".lora_B." in name and writes_to_residual(name) else 1)
-
-
-def plain_matrix(adapter: Adapter, name: str, config: ModelConfig) -> np.ndarray:
-    return adapter.parameters[name] * _folded_scale(name, config)
-
-
-def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path) -> None:
+def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path, dtype: str) -> None:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
+        BASE_KEY: base,
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
         "lora_dropout": 0.0,
@@ -129,7 +108,4 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
         "inference_mode": True,
     }
     (folder / CONFIG).write_bytes(json_bytes(settings))
-    shapes = {_PREFIX + name: shape for name, shape in adapter.parameter_shapes(config).items()}
-    tensor_file.write_tensors(
-        folder / WEIGHTS, shapes, lambda name: plain_matrix(adapter, name.removeprefix(_PREFIX), config)
-    )
+    _MATRICES.write(adapter, config, folder, dtype)

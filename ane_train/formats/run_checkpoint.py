@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import durable
+from ane_train.formats import durable, tensor_file
 from ane_train.formats.files import json_bytes, read_object, reading
-from ane_train.formats.tensor_file import DTYPES, header, read_shapes, read_tensor
+from ane_train.formats.tensor_file import DTYPES, bytes_of, read_shapes, read_tensor
 from ane_train.model.parameters import check_shapes, shapes_of
+from ane_train.model.quantized import Weight, release, stored_tensors
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -98,16 +99,10 @@ class Checkpoint:
 
 def write_tensors(path: Path, tensors: Tensors) -> str:
     """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
-    text = header({name: (DTYPE_NAMES[array.dtype], array.shape) for name, array in tensors.items()})
-    digest = hashlib.sha256(text)
-    with path.open("wb") as file:
-        file.write(text)
-        for array in tensors.values():
-            contents = _bytes_of(array)
-            digest.update(contents)
-            file.write(contents)
-        file.flush()
-        durable.sync(file.fileno())
+    layout = {name: (DTYPE_NAMES[array.dtype], array.shape) for name, array in tensors.items()}
+    digest = hashlib.sha256()
+    tensor_file.write_tensors(path, layout, tensors.values(), on_write=digest.update)
+    durable.sync_file(path)
     return digest.hexdigest()
 
 
@@ -140,16 +135,13 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def fingerprint(tensors: Tensors) -> str:
+def fingerprint(weights: Mapping[str, Weight]) -> str:
     digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(f"{name} {DTYPE_NAMES[tensors[name].dtype]} {list(tensors[name].shape)}".encode())
-        digest.update(_bytes_of(tensors[name]))
+    for name, tensor in sorted(stored_tensors(weights).items()):
+        digest.update(f"{name} {DTYPE_NAMES[tensor.dtype]} {list(tensor.shape)}".encode())
+        digest.update(bytes_of(tensor))
+        release(tensor)
     return digest.hexdigest()
-
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _manifest(step: int, checksums: dict[str, str], notes: dict[str, Any]) -> bytes:

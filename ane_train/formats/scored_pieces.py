@@ -10,6 +10,7 @@ from ane_train.errors import Error
 from ane_train.formats.files import json_bytes
 
 WORD_START = "\u2581"
+WORDS = f"{WORD_START}+[^{WORD_START}]*"
 BYTE_PIECES = [f"<0x{value:02X}>" for value in range(256)]
 NEVER_MERGED = -1e10  # llama2.c's search for the best pair starts from this score
 LONGEST_PIECE_BYTES = 1024
@@ -61,8 +62,7 @@ def tokenizer_files(
     tokenizer.normalizer = normalizers.Sequence([*squeeze, *prefix, normalizers.Replace(" ", WORD_START)])
     if not any(WORD_START in piece.text.lstrip(WORD_START) for piece in pieces):
         # No piece spans two words, so cutting between words keeps the ids and lets the word cache work.
-        words = Regex(f"{WORD_START}+[^{WORD_START}]*")
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(words, "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORDS), "isolated")
     unprefix = [decoders.Strip(" ", left=1)] if add_prefix else []
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(WORD_START, " "), decoders.ByteFallback(), decoders.Fuse(), *unprefix]

@@ -2,16 +2,24 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from ane_train.errors import Error
-from ane_train.formats.scored_pieces import LONGEST_PIECE_BYTES, MOST_PIECES, Piece, tokenizer_files
+from ane_train.formats.scored_pieces import (
+    BYTE_PIECES,
+    LONGEST_PIECE_BYTES,
+    MOST_PIECES,
+    Piece,
+    tokenizer_files,
+)
+
+FILE_NAME = "tokenizer.model"
 
 # Field numbers of the model, a piece, the trainer's settings and the normaliser's settings.
 _PIECE, _TRAINER, _NORMALISER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
-_ALGORITHM, _SPACE_AS_SUFFIX = 3, 24
+_ALGORITHM, _VOCABULARY_SIZE, _SPACE_AS_SUFFIX, _BYTE_FALLBACK = 3, 4, 24, 35
 _RULE_NAME, _RULE_TABLE, _ADD_PREFIX, _SQUEEZE_SPACES, _ESCAPE_SPACES = 1, 2, 3, 4, 5
 _BOS_PIECE, _EOS_PIECE = 46, 47
 
@@ -24,8 +32,13 @@ Fields = dict[int, int | bytes]
 Value = TypeVar("Value", int, bytes)
 
 
+def looks_like_model(content: bytes) -> bool:
+    """Whether it starts with a short piece, which starts with its text."""
+    return content[0:3:2] == b"\n\n"
+
+
 def convert(content: bytes) -> dict[str, bytes]:
-    """A tokenizer.json, with its tokenizer_config.json, that gives the same ids."""
+    """A tokenizer.json, with its settings, that gives the same ids; and the model, which llama.cpp reads."""
     pieces: list[Piece] = []
     unknown = None
     sections: Fields = {}
@@ -43,7 +56,7 @@ def convert(content: bytes) -> dict[str, bytes]:
     trainer, normaliser = (dict(_fields(_get(sections, number, b""))) for number in (_TRAINER, _NORMALISER))
     _refuse_unimplemented(trainer, normaliser)
     specials = {piece.text.encode(): piece.text for piece in pieces if piece.special}
-    return tokenizer_files(
+    return {FILE_NAME: content} | tokenizer_files(
         pieces,
         unknown=unknown,
         bos=specials.get(_get(trainer, _BOS_PIECE, b"<s>")),
@@ -51,6 +64,31 @@ def convert(content: bytes) -> dict[str, bytes]:
         add_prefix=bool(_get(normaliser, _ADD_PREFIX, 1)),
         squeeze_spaces=bool(_get(normaliser, _SQUEEZE_SPACES, 1)),
     )
+
+
+def model_of(pieces: Sequence[Piece], unknown: str) -> bytes:
+    """A tokenizer.model with these pieces and Llama 2's rules."""
+    kinds = dict.fromkeys(BYTE_PIECES, _BYTE) | {unknown: _UNKNOWN}
+    fields = []
+    for piece in pieces:
+        kind = kinds.get(piece.text, _CONTROL if piece.special else _NORMAL)
+        entry = _field(_TEXT, piece.text.encode()) + _field(_SCORE, float(piece.score)) + _field(_KIND, kind)
+        fields.append(_field(_PIECE, entry))
+    trainer = _field(_ALGORITHM, _BPE) + _field(_VOCABULARY_SIZE, len(pieces)) + _field(_BYTE_FALLBACK, 1)
+    normaliser = _field(_RULE_NAME, b"identity") + _field(_ADD_PREFIX, 1) + _field(_SQUEEZE_SPACES, 0)
+    return b"".join([*fields, _field(_TRAINER, trainer), _field(_NORMALISER, normaliser)])
+
+
+def _field(number: int, value: int | float | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return _varint_bytes(8 * number + 2) + _varint_bytes(len(value)) + value
+    if isinstance(value, float):
+        return _varint_bytes(8 * number + 5) + struct.pack("<f", value)
+    return _varint_bytes(8 * number) + _varint_bytes(value)
+
+
+def _varint_bytes(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint_bytes(value >> 7)
 
 
 def _refuse_unimplemented(trainer: Fields, normaliser: Fields) -> None:

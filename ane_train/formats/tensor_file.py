@@ -1,9 +1,10 @@
 """Safetensors files, one tensor at a time, so that a model is never in memory twice."""
 
+import itertools
 import json
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import ml_dtypes
@@ -19,6 +20,10 @@ DTYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+FOR_PYTORCH = {"format": "pt"}  # the metadata that transformers looks for
+
+# Each tensor's type, as a key of DTYPES, and its shape.
+Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
 def read_shapes(path: Path) -> Shapes:
@@ -46,23 +51,34 @@ def read_tensor(path: Path, name: str) -> np.ndarray:
         raise Error(f"tensor {name} cannot be read ({error})") from error
 
 
-def header(
-    tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str] | None = None
-) -> bytes:
-    """All that comes before the data of these tensors, each given by its type's name and its shape."""
+def write_tensors(
+    path: Path,
+    layout: Layout,
+    arrays: Iterable[np.ndarray],
+    metadata: dict[str, str] | None = None,
+    on_write: Callable[[memoryview], None] | None = None,
+) -> None:
+    """Write tensors as they are made, whole or in blocks of rows; the library's writer needs all at once.
+
+    `arrays` come in the order and the types of `layout`. `on_write` sees every byte, for a checksum.
+    """
+    with path.open("wb") as file:
+        for part in itertools.chain([memoryview(_header(layout, metadata))], map(bytes_of, arrays)):
+            file.write(part)
+            if on_write:
+                on_write(part)
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _header(layout: Layout, metadata: dict[str, str] | None) -> bytes:
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
-    for name, (dtype, shape) in tensors.items():
+    for name, (dtype, shape) in layout.items():
         start, end = end, end + DTYPES[dtype].itemsize * math.prod(shape)
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
-
-
-def write_tensors(path: Path, shapes: Shapes, tensor: Callable[[str], np.ndarray]) -> None:
-    """Write fp32 tensors as they are made; the library's writer needs them all at once."""
-    with path.open("wb") as file:
-        file.write(header({name: ("F32", shape) for name, shape in shapes.items()}, {"format": "pt"}))
-        for name, shape in shapes.items():
-            file.write(check_finite(name, np.ascontiguousarray(tensor(name), "<f4").reshape(shape)).data)

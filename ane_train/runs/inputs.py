@@ -13,6 +13,7 @@ from ane_train import formats
 from ane_train.data import Dataset, Tokenizer, open_dataset
 from ane_train.errors import Error
 from ane_train.formats import peft, run_folder
+from ane_train.formats.huggingface_tokenizer import with_generation_settings
 from ane_train.formats.sources import locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
 from ane_train.options import Options, check_lora_options, flag, with_adapter
@@ -82,6 +83,8 @@ def open_data(
                 f"--tokenizer {options.tokenizer} gives other ids than the tokenizer of {model.name}, so the "
                 "weights will misread the text; leave it out, or add --scratch to start from random weights"
             )
+        if options.tokenizer and model.pretrained:
+            tokenizer_files = with_generation_settings(tokenizer_files, model.tokenizer_files)
     dataset = read_data(sources, tokenizer_files, model.config, options)
     if dataset.tokenizer and not tokenizer_files and model.pretrained:
         log.warning(

@@ -1,13 +1,28 @@
+import dataclasses
 import errno
 import json
 import os
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from support.export_models import (
+    CHATML,
+    WORLD_TEXT,
+    always_saying,
+    as_files,
+    byte_level_files,
+    small_model,
+    with_trained_adapter,
+)
 from support.models import random_reference
 
 import ane_train
 from ane_train import Error, formats
+from ane_train.cli.main import main
+
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
 def contents(folder):
@@ -29,7 +44,7 @@ def test_an_export_replaces_an_earlier_one_and_keeps_other_files(tmp_path):
 def test_another_programs_model_is_never_overwritten(tmp_path):
     random_reference().save_pretrained(tmp_path, max_shard_size="200KB")
     before = contents(tmp_path)
-    with pytest.raises(Error, match=r"already holds config\.json, model\.safetensors\.index\.json"):
+    with pytest.raises(Error, match=r"already holds config\.json, .*model\.safetensors\.index\.json"):
         ane_train.load("tiny").save(tmp_path)
     assert contents(tmp_path) == before
 
@@ -41,6 +56,63 @@ def test_another_programs_file_is_never_overwritten(tmp_path):
     with pytest.raises(Error, match=r"already holds chat_template\.jinja"):
         model.save(tmp_path)
     assert contents(tmp_path) == {"chat_template.jinja": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json", TOOL_TEMPLATE])
+def test_a_leftover_file_does_not_become_part_of_the_model(name, tmp_path):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(Error, match=f"already holds {name}"):
+        small_model(byte_level_files()).save(tmp_path)
+
+
+def test_extra_templates_are_loaded_and_exported(tmp_path):
+    small_model(byte_level_files()).save(tmp_path / "model")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
+    tokenizer.chat_template = templates = {"default": CHATML, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained(tmp_path / "model")
+    model = dataclasses.replace(ane_train.load(tmp_path / "model"), origin=None)
+    assert model.tokenizer_files[TOOL_TEMPLATE] == b"{{ tools }}"
+    model.add_adapter(2)
+    for format in ("peft", "peft", "hf"):
+        formats.export(model, tmp_path / "out", format)
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+    assert not (tmp_path / "out/base").exists()
+
+
+@pytest.mark.parametrize("generation", [None, {"eos_token_id": 0, "repetition_penalty": 1.25}])
+def test_an_export_stops_at_the_end_of_a_turn(generation, tmp_path):
+    files = byte_level_files() | (as_files(generation_config=generation) if generation else {})
+    always_saying(small_model(files), 2).save(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.generate(torch.tensor([[5]]), max_new_tokens=9).tolist() == [[5, 2]]
+    assert loaded.generation_config.eos_token_id == loaded.config.eos_token_id == [0, 2]
+    assert not generation or loaded.generation_config.repetition_penalty == 1.25
+
+
+def test_an_adapter_with_its_own_tokenizer_keeps_its_bases_generation_settings(tmp_path):
+    generation = {"eos_token_id": [0, 2], "do_sample": True, "temperature": 0.5}
+    small_model(byte_level_files() | as_files(generation_config=generation)).save(tmp_path / "base")
+    formats.export(with_trained_adapter(ane_train.load(tmp_path / "base")), tmp_path / "adapter", "peft")
+    (tmp_path / "adapter/generation_config.json").unlink()  # PEFT's trainers save none
+    ane_train.load(tmp_path / "adapter").save(tmp_path / "merged")
+    assert json.loads((tmp_path / "merged/generation_config.json").read_text()) == generation
+
+
+def test_a_run_with_another_tokenizer_keeps_the_models_sampling_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    generation = {"eos_token_id": 7, "do_sample": True, "temperature": 0.5}
+    small_model(byte_level_files() | as_files(generation_config=generation)).save("base")
+    small_model(byte_level_files(size=300) | {TOOL_TEMPLATE: b"{{ tools }}"}).save("other")
+    (tmp_path / "other/generation_config.json").unlink()
+    (tmp_path / "text.txt").write_text(WORLD_TEXT * 9)
+    flags = (
+        "--model base --tokenizer other --data text.txt --out run --steps 1 --seq-len 32 --device emulator"
+    )
+    assert main(["train", *flags.split()]) == main(["export", "run", "--to", "out"]) == 0
+    kept = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert kept == generation | {"bos_token_id": 3, "eos_token_id": [0, 2]}
+    assert (tmp_path / "out" / TOOL_TEMPLATE).read_bytes() == b"{{ tools }}"
 
 
 def test_an_adapters_base_is_never_overwritten(tmp_path):
@@ -84,7 +156,8 @@ def test_a_failed_export_changes_nothing(target, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "format", "message"),
     [
-        ("out", "gguf", "no export format 'gguf'"),
+        ("out", "onnx", "no export format 'onnx'"),
+        ("out", "gguf", "tiny has none"),
         ("out", "peft", "has none"),
         ("out", "mlx", "has none"),
         ("file", "hf", "is a file"),

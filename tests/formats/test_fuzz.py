@@ -89,18 +89,19 @@ def test_tokenizers(name, rounds, tmp_path):
 
 @pytest.mark.parametrize("rounds", ROUNDS)
 @pytest.mark.parametrize(
-    ("name", "damage"),
+    ("format", "name", "damage"),
     [
-        ("base/config.json", damaged_json),
-        ("base/config.json", damaged_bytes),
-        ("base/model.safetensors", damaged_bytes),
-        ("adapter_config.json", damaged_json),
-        ("adapter_model.safetensors", damaged_bytes),
+        ("peft", "base/config.json", damaged_json),
+        ("peft", "base/config.json", damaged_bytes),
+        ("peft", "base/model.safetensors", damaged_bytes),
+        ("peft", "adapter_config.json", damaged_json),
+        ("peft", "adapter_model.safetensors", damaged_bytes),
+        ("mlx", "adapter_config.json", damaged_json),
     ],
 )
-def test_folders(name, damage, rounds, tmp_path):
+def test_folders(format, name, damage, rounds, tmp_path):
     scaling = RopeScaling("llama3", 8.0)
     model = Model.random(replace(PRESETS["tiny"], num_hidden_layers=1, hidden_size=8, rope_scaling=scaling))
     model.add_adapter(2, targets=["q_proj"])
-    formats.export(model, tmp_path, "peft")
+    formats.export(model, tmp_path, format)
     fuzz(tmp_path / name, lambda: ane_train.load(tmp_path), damage, rounds)

@@ -6,20 +6,13 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
+from support.export_models import with_trained_adapter
 from support.models import load_reference, random_reference, reference_logits, saved_logits
 
 import ane_train
 from ane_train import Error, Model, formats
 
 TOKENS = np.random.default_rng(0).integers(0, 320, (2, 40))
-
-
-def with_trained_adapter(model, rank=8, alpha=16):
-    model.add_adapter(rank, alpha)
-    buffer = model.trainable().buffer
-    buffer[:] = np.random.default_rng(1).normal(0, 0.05, buffer.size)
-    return model
 
 
 def peft_logits(folder):
@@ -43,6 +36,11 @@ def saved_by_peft(folder, **settings):
         {"target_modules": "all-linear"},
         {"target_modules": r".*\.(o|up)_proj"},
         {"target_modules": ["self_attn.k_proj", "down_proj"], "use_rslora": True},
+        {"target_modules": ["q_proj", "up_proj"], "exclude_modules": ["0.mlp.up_proj"]},
+        {"target_modules": ["q_proj", "up_proj"], "exclude_modules": r".*\.1\.self_attn\..*"},
+        {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": 0},
+        {"target_modules": ["v_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": [1]},
+        {"target_modules": ["c_attn", "o_proj", "layers.0.mlp.gate_proj"]},
     ],
 )
 def test_an_adapter_from_peft_merges_to_its_logits(settings, tmp_path):
@@ -92,23 +90,6 @@ def test_a_base_that_was_trained_is_not_mistaken_for_its_source(tmp_path):
         np.testing.assert_array_equal(weight, model.parameters[name])
 
 
-def test_the_mlx_form_is_transposed_with_one_scale(tmp_path):
-    model = with_trained_adapter(load_reference(random_reference(), tmp_path / "model"))
-    formats.export(model, tmp_path / "mlx", "mlx")
-    settings = json.loads((tmp_path / "mlx/adapter_config.json").read_text())
-    assert (settings["num_layers"], settings["lora_parameters"]["rank"]) == (2, 8)
-    assert settings["lora_parameters"]["scale"] == 2
-    stored = load_file(tmp_path / "mlx/adapters.safetensors")
-    modules = [
-        f"model.layers.{layer}.{key}" for layer in (0, 1) for key in settings["lora_parameters"]["keys"]
-    ]
-    assert len(stored) == 2 * len(modules) == 28
-    for module in modules:
-        for side in "AB":
-            ours = model.adapter.parameters[f"{module}.lora_{side}.weight"]
-            np.testing.assert_array_equal(stored[f"{module}.lora_{side.lower()}"], ours.T)
-
-
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
@@ -119,10 +100,11 @@ def test_the_mlx_form_is_transposed_with_one_scale(tmp_path):
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"alpha_pattern": {"q_proj": 2}}, "alpha_pattern"),
-        ({"layers_to_transform": 0}, "layers_to_transform"),
+        ({"layers_to_transform": 0}, "unexpected: .*layers.1"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"use_next_years_variant": True}, "use_next_years_variant"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
+        ({"target_modules": ["q_proj", "v_proj", "k_proj"]}, "missing: .*k_proj"),
+        ({"target_modules": ["c_attn"]}, "changes none of the model's projections"),
         ({"target_modules": ["q_proj"]}, "unexpected: .*v_proj"),
         ({"r": 5}, r"is \[4, 96\], not \[5, 96\]"),
         ({"base_model_name_or_path": None}, "does not name the base"),
@@ -137,6 +119,13 @@ def test_what_is_not_implemented_is_refused_by_name(settings, named, tmp_path, m
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     with pytest.raises(Error, match=named):
         ane_train.load("adapter")
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapted_classifier_is_refused(tmp_path):
+    saved_by_peft(tmp_path, target_modules=["q_proj", "lm_head"])
+    with pytest.raises(Error, match="LoRA on lm_head is not implemented"):
+        ane_train.load(tmp_path / "adapter")
 
 
 def test_dropout_is_announced(tmp_path, caplog):

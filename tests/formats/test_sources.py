@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from support.export_models import byte_level_files
 from support.models import random_reference
 
 import ane_train
@@ -23,10 +24,13 @@ def hub(tmp_path, monkeypatch):
 
     def download(repository, file):
         state.downloads.append(file)
+        os.stat(state.root / file)
         return str(state.root / file)
 
     def from_cache(repository, file):
-        return str(state.root / file) if state.cached else None
+        if state.cached and (state.root / file).exists():
+            return str(state.root / file)
+        return huggingface_hub._CACHED_NO_EXIST if state.cached and file in state.downloads else None
 
     monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -50,6 +54,24 @@ def test_without_a_network_the_cached_copy_is_used(hub, caplog):
     hub.cached = True
     assert ane_train.load("owner/model").origin == "owner/model"
     assert "cached copy" in caplog.text
+
+
+def test_a_snapshot_without_its_tokenizer_settings_is_used_only_if_the_model_has_none(hub):
+    (hub.root / "tokenizer.json").write_bytes(byte_level_files()["tokenizer.json"])
+    hub.failure, hub.cached = ConnectionError("no route"), True
+    with pytest.raises(Error, match=r"owner/model/tokenizer_config\.json: .*download it again"):
+        ane_train.load("owner/model")
+    hub.failure = None
+    online = ane_train.load("owner/model")
+    hub.failure = ConnectionError("no route")
+    assert ane_train.load("owner/model").tokenizer_files == online.tokenizer_files
+
+
+def test_a_preset_that_hides_a_folder_gives_a_notice(tmp_path, caplog):
+    ane_train.load("tiny").save("tiny")
+    assert not caplog.text
+    ane_train.load("tiny")
+    assert "random weights; for the folder here, write ./tiny" in caplog.text
 
 
 def test_a_model_that_the_hub_lacks(hub):

@@ -97,6 +97,19 @@ def test_transformers_reads_a_converted_tokenizer(pair, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("kind", "name"), [(0, "llama2.model"), (0, "tokenizer.model.v3"), (1, "own.bin")])
+def test_an_export_holds_a_sentencepiece_model_whatever_the_file_was_called(kind, name, pair, tmp_path):
+    (tmp_path / name).write_bytes(pair[kind].read_bytes())
+    original = SentencePieceProcessor(str(pair[0]))
+    folder = exported(tmp_path / name, original.vocab_size(), tmp_path / "out", "hf")
+    kept = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    texts = ["Juliet", *sample_texts()]
+    assert kept.encode(texts) == original.encode(texts)
+    for ask in ("id_to_piece", "get_score", "is_control", "is_unknown", "is_byte"):
+        ids = list(range(original.vocab_size()))
+        assert getattr(kept, ask)(ids) == getattr(original, ask)(ids)
+
+
 def test_a_byte_level_tokenizer_is_exported_for_printing_with_a_notice(tmp_path, caplog):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([CORPUS], 400, show_progress=False)

@@ -1,0 +1,113 @@
+"""What PEFT's and mlx-lm's adapters share: a file of settings, and a pair of matrices for each module."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ane_train.errors import Error
+from ane_train.formats import tensor_file
+from ane_train.formats.files import read_object, reading
+from ane_train.formats.folders import Folder
+from ane_train.formats.rounding import FLOAT_TYPES, rounded_blocks
+from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
+from ane_train.model.config import Shapes, writes_to_residual
+from ane_train.model.parameters import check_shapes
+
+CONFIG = "adapter_config.json"
+
+
+def read_settings(folder: Folder, check: Callable[[dict[str, Any]], None] | None = None) -> dict[str, Any]:
+    with reading(folder.place(CONFIG)):
+        if CONFIG not in folder.files:
+            raise Error(
+                "the file is missing, so this is no PEFT adapter, nor one of mlx-lm; "
+                "give a run as --model, or first export it with --format peft"
+            )
+        settings = read_object(folder.fetch(CONFIG))
+        if check:
+            check(settings)
+    return settings
+
+
+@dataclass(frozen=True)
+class Module:
+    """A projection that LoRA can adapt."""
+
+    layer: int
+    target: str
+
+    @property
+    def path(self) -> str:
+        return f"model.layers.{self.layer}.{PROJECTION_PATHS[self.target]}"
+
+
+def modules_of(config: ModelConfig) -> list[Module]:
+    return [Module(layer, target) for layer in range(config.num_hidden_layers) for target in PROJECTION_PATHS]
+
+
+def adapter_for(modules: list[Module], rank: int, alpha: float, config: ModelConfig) -> Adapter:
+    """The smallest adapter that covers `modules`, with no matrices yet."""
+    if not modules:
+        raise Error(f"the adapter changes none of the model's projections ({', '.join(PROJECTION_PATHS)})")
+    return Adapter(rank, alpha, tuple(module.target for module in modules))
+
+
+@dataclass(frozen=True)
+class MatrixFile:
+    """How a format keeps the matrices. `stored_name` takes our name, such as PATH.lora_A.weight."""
+
+    name: str
+    stored_name: Callable[[str], str]
+    transposed: bool
+
+    def stored_modules(self, found: Shapes, config: ModelConfig) -> list[Module]:
+        return [
+            module
+            for module in modules_of(config)
+            if self.stored_name(f"{module.path}.lora_A.weight") in found
+        ]
+
+    def read_into(self, adapter: Adapter, path: Path, modules: list[Module], config: ModelConfig) -> None:
+        """The file must hold exactly `modules`. The adapter's others get zeros, which training keeps."""
+        paths = {module.path for module in modules}
+        shapes = adapter.parameter_shapes(config)
+        stored = {name: shape for name, shape in shapes.items() if name.rpartition(".lora_")[0] in paths}
+        check_shapes(tensor_file.read_shapes(path), self._stored_shapes(stored))
+        for name, shape in shapes.items():
+            adapter.parameters[name] = np.zeros(shape, np.float32)
+            if name in stored:
+                matrix = np.asarray(tensor_file.read_tensor(path, self.stored_name(name)), np.float32)
+                adapter.parameters[name][...] = self._turned(matrix) / _folded_scale(name, config)
+
+    def write(self, adapter: Adapter, config: ModelConfig, folder: Path, dtype: str) -> None:
+        shapes = adapter.parameter_shapes(config)
+        layout = {name: (FLOAT_TYPES[dtype], shape) for name, shape in self._stored_shapes(shapes).items()}
+        matrices = ((name, adapter.parameters[name] * _folded_scale(name, config)) for name in shapes)
+        blocks = (
+            block for name, matrix in matrices for block in rounded_blocks(name, self._turned(matrix), dtype)
+        )
+        tensor_file.write_tensors(folder / self.name, layout, blocks, tensor_file.FOR_PYTORCH)
+
+    def _stored_shapes(self, shapes: Shapes) -> Shapes:
+        return {
+            self.stored_name(name): shape[::-1] if self.transposed else shape
+            for name, shape in shapes.items()
+        }
+
+    def _turned(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix.T if self.transposed else matrix
+
+
+def _folded_scale(name: str, config: ModelConfig) -> np.float32:
+    """An exported base has the residual scale in its weights, so an adapter for it has it in B."""
+    return np.float32(config.residual_scale if ".lora_B." in name and writes_to_residual(name) else 1)
+
+
+def warn_of_dropout(place: str, key: str, dropout: object) -> None:
+    if dropout:
+        notice = "%s: %s = %s is not implemented. Outputs are the same; more training has no dropout."
+        logging.getLogger("ane_train").warning(notice, place, key, dropout)

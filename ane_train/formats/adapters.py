@@ -1,0 +1,31 @@
+"""Reads an adapter's folder. PEFT and mlx-lm give their settings one file name, so its keys tell which."""
+
+from types import ModuleType
+
+from ane_train.errors import Error
+from ane_train.formats import mlx, peft
+from ane_train.formats.adapter_files import CONFIG, read_settings
+from ane_train.formats.folders import Folder
+from ane_train.model import Adapter, ModelConfig
+
+BUNDLED_BASE = "base"  # the subfolder for a base model that exists nowhere else
+
+
+def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
+    return _reader_of(folder).read_adapter(folder, config)
+
+
+def read_base_name(folder: Folder) -> tuple[str, str]:
+    """The key that names the base model, and the name."""
+    reader = _reader_of(folder)
+    name = read_settings(folder, reader.check_settings).get(reader.BASE_KEY)
+    if not name or not isinstance(name, str):
+        raise Error(
+            f"{folder.place(CONFIG)}: {reader.BASE_KEY} does not name the base model; "
+            "set it to a hub id or a folder"
+        )
+    return reader.BASE_KEY, name
+
+
+def _reader_of(folder: Folder) -> ModuleType:
+    return mlx if {"lora_parameters", "fine_tune_type"} & read_settings(folder).keys() else peft

@@ -1,0 +1,123 @@
+"""Writes model.gguf, the one file that llama.cpp, Ollama and LM Studio load, one tensor at a time."""
+
+import importlib.util
+import logging
+import math
+import re
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ane_train.data.tokenizer import Tokenizer
+from ane_train.errors import Error
+from ane_train.formats import huggingface_tokenizer, modelfile
+from ane_train.formats.gguf_families import Family, family_of, rope_tensors
+from ane_train.formats.gguf_vocabulary import vocabulary_settings
+from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, MergedWeights
+from ane_train.formats.tensor_file import bytes_of
+from ane_train.model import Model
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
+FILE_NAME = "model.gguf"
+
+_GGML_TYPES = FLOAT_TYPES | {Q8_0: "Q8_0"}
+_Q8_0_GROUP = 32
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+def require_package() -> None:
+    if importlib.util.find_spec("gguf") is None:
+        raise Error("the format gguf needs the package gguf: pip install 'ane_train[gguf]'")
+
+
+def write_model(model: Model, folder: Path, dtype: str, title: str) -> None:
+    """Write the model's file and, for Ollama, a Modelfile beside it."""
+    import gguf
+
+    if not model.tokenizer_files:
+        raise Error(
+            f"a GGUF file holds its tokenizer, and {model.name} has none; "
+            "train on text or with --tokenizer, or export with the format hf"
+        )
+    files = huggingface_tokenizer.completed(model.tokenizer_files)
+    tokenizer, sampling = Tokenizer(files), huggingface_tokenizer.sampling_settings(files)
+    family, vocabulary = family_of(model.config), vocabulary_settings(tokenizer, model.config.vocab_size)
+    if family.rules_in_ollama not in (None, vocabulary["pre"]):
+        logging.getLogger("ane_train").warning(
+            f"Ollama applies the rules of {family.architecture}'s usual tokenizer to any such model, so it "
+            "will tokenise some text differently from this one. llama.cpp follows the file."
+        )
+    with closing(gguf.GGUFWriter(folder / FILE_NAME, family.architecture)) as writer:
+        # In a model that is called so, llama.cpp drops the spaces after every special token.
+        writer.add_name(re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode()))
+        writer.add_file_type(
+            gguf.LlamaFileType["ALL_F32" if dtype == "fp32" else f"MOSTLY_{_GGML_TYPES[dtype]}"]
+        )
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in sampling.items():
+            add = writer.add_int32 if key == "top_k" else writer.add_float32
+            add(f"general.sampling.{_SAMPLING_KEYS[key]}", value)  # type: ignore[arg-type]
+        _add_settings(writer, family.architecture, family.settings(model.config))
+        _add_settings(writer, "tokenizer.ggml", vocabulary)
+        templates = tokenizer._template_sources
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+        (folder / modelfile.FILE_NAME).write_bytes(modelfile.text(FILE_NAME, tokenizer, sampling).encode())
+        _write_tensors(writer, model, family, dtype)
+
+
+def _add_settings(writer: "GGUFWriter", prefix: str, settings: dict) -> None:
+    from gguf import GGUFValueType
+
+    for key, value in settings.items():
+        kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        writer.add_key_value(f"{prefix}.{key}", value, kind)
+
+
+def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: str) -> None:
+    import gguf
+
+    shapes, tables = model.config.parameter_shapes(), rope_tensors(model.config)
+    dtypes = {name: _stored_dtype(shape, dtype) for name, shape in shapes.items()}
+    if dtype == Q8_0 and (count := list(dtypes.values()).count("fp16")):
+        logging.getLogger("ane_train").warning(
+            f"q8_0 needs rows of a multiple of {_Q8_0_GROUP} values, so {count} of the matrices stay in fp16"
+        )
+    for name, table in tables.items():
+        writer.add_tensor_info(name, table.shape, table.dtype, table.nbytes)
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType[_GGML_TYPES[dtypes[name]]]
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+        writer.add_tensor_info(family.tensor_name(name), shape, np.dtype(np.float32), size, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+    # The package's own call takes a tensor whole, which would double the largest one.
+    assert writer.fout
+    file = writer.fout[0]
+    weights = MergedWeights(model)
+    tensors = [
+        weights.blocks(name, dtypes[name], partial(family.convert, model.config, name)) for name in shapes
+    ]
+    for blocks in [*(iter([table]) for table in tables.values()), *tensors]:
+        writer.write_padding(file, file.tell())
+        file.writelines(map(bytes_of, blocks))
+    writer.write_padding(file, file.tell())
+    weights.warn_if_adapter_is_lost(dtype)
+
+
+def _stored_dtype(shape: tuple[int, ...], dtype: str) -> str:
+    if len(shape) == 1:
+        return "fp32"  # llama.cpp takes gains and biases in no other type
+    return "fp16" if dtype == Q8_0 and shape[1] % _Q8_0_GROUP else dtype

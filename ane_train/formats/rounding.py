@@ -1,0 +1,117 @@
+"""Rounds weights to an export's number type, a few rows at a time, and says when that undoes an adapter."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ane_train.errors import Error
+from ane_train.formats.files import check_finite
+from ane_train.formats.tensor_file import DTYPES
+from ane_train.model import Model, mapped, quantized
+from ane_train.model.config import writes_to_residual
+
+# Each floating-point type as users name it, and as safetensors and GGUF do.
+FLOAT_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+Q8_0 = "q8_0"
+
+# The smallest magnitude that rounds to infinity. q8_0 keeps an fp16 scale for 127 steps.
+_OVERFLOWS_AT = {"fp32": math.inf, "fp16": 65520.0, "bf16": (2 - 2**-8) * 2.0**127, Q8_0: 65520.0 * 127}
+_SAMPLE_ROWS = 256
+_NOTABLE_LOSS = 0.2  # of the adapter's change
+
+
+def row_blocks(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    return (tensor[rows] for rows in mapped.row_blocks(tensor.shape))
+
+
+def rounded_blocks(name: str, tensor: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
+    """An fp32 tensor's rows as a file stores them."""
+    for block in row_blocks(tensor):
+        if not float(np.abs(block).max()) < _OVERFLOWS_AT[dtype]:
+            check_finite(name, tensor)
+            wider = "fp32" if dtype == "bf16" else "bf16 or fp32"
+            raise Error(
+                f"tensor {name} holds a value of size {np.abs(block).max():g}, which overflows {dtype}; "
+                f"export with the dtype {wider}"
+            )
+        yield _encode(block, dtype)
+
+
+def _encode(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "fp16" and values.ndim == 2:  # several times quicker than numpy's conversion
+        halves = np.empty(values.shape, np.float16)
+        quantized.expand(values, halves)
+        return halves
+    if dtype != Q8_0:
+        return np.ascontiguousarray(values, DTYPES[FLOAT_TYPES[dtype]])
+    import gguf
+
+    return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+
+
+def _decode(stored: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype != Q8_0:
+        return np.asarray(stored, np.float32)
+    import gguf
+
+    return gguf.dequantize(stored, gguf.GGMLQuantizationType.Q8_0)
+
+
+@contextmanager
+def plain_weight(model: Model, name: str) -> Iterator[np.ndarray]:
+    """A merged weight in fp32. The pages of one that is mapped from a file are given back afterwards."""
+    stored = model.parameters[name]
+    if isinstance(stored, np.ndarray):
+        mapped.check_unchanged(stored)
+    yield model.plain_weight(name)
+    quantized.release(stored)
+
+
+class MergedWeights:
+    """A model's weights with its adapter merged, made one at a time so that no second model is in memory."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._kept = self._whole = 0.0
+
+    def blocks(
+        self, name: str, dtype: str, convert: Callable[[np.ndarray], np.ndarray] | None = None
+    ) -> Iterator[np.ndarray]:
+        """One weight's rows as stored. `convert` first brings it to the format's own convention."""
+        with plain_weight(self._model, name) as weight:
+            yield from rounded_blocks(name, convert(weight) if convert else weight, dtype)
+            if dtype != "fp32":
+                self._measure(name, weight, dtype)
+
+    def warn_if_adapter_is_lost(self, dtype: str) -> None:
+        lost = 1 - self._kept / self._whole if self._whole else 0.0
+        if lost > _NOTABLE_LOSS:
+            finer = "fp32" if dtype == "fp16" else "fp16 or fp32"
+            logging.getLogger("ane_train").warning(
+                f"The adapter's effect is small, and rounding the merged weights to {dtype} loses "
+                f"{min(lost, 1):.0%} of it. To keep it, export with the dtype {finer}, or export the adapter "
+                "by itself with the format peft or mlx."
+            )
+
+    def _measure(self, name: str, merged: np.ndarray, dtype: str) -> None:
+        """Projects the change that survives rounding on the adapter's own.
+
+        The size of the rounding error would mislead. Where the base's values lie between the type's, as
+        with q8_0, the error may dwarf the change, and yet the change is kept on average.
+        """
+        change = self._model.adapter.change_to(name) if self._model.adapter else None
+        if change is None:
+            return
+        rows = slice(_SAMPLE_ROWS)  # rounding treats all rows alike
+        scale = np.float32(self._model.config.residual_scale if writes_to_residual(name) else 1)
+        base, change = (
+            np.asarray(self._model.parameters[name][rows], np.float32) * scale,
+            change[rows] * scale,
+        )
+        before, after = (_decode(_encode(values, dtype), dtype) for values in (base, merged[rows]))
+        share_of_rows = len(change) / len(merged)
+        self._kept += float(np.vdot(after - before, change)) / share_of_rows
+        self._whole += float(np.vdot(change, change)) / share_of_rows

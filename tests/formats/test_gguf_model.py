@@ -1,0 +1,144 @@
+"""llama.cpp computes from a GGUF export what transformers computes from the model."""
+
+import json
+import sys
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from support.export_models import (
+    WORLD_TEXT,
+    always_saying,
+    as_files,
+    byte_level_files,
+    small_model,
+    with_trained_adapter,
+)
+from support.gguf_programs import llama_ids, llama_logits, llama_reply, ollama_server
+from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
+
+import ane_train
+from ane_train import Error, Model, formats
+from ane_train.cli.main import main
+from ane_train.data import Tokenizer
+from ane_train.model import PRESETS, RopeScaling
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = WORLD_TEXT[:90]
+# Eight roundings, each of up to half a step: of 11 bits, of 8 bits, and of 127 steps.
+TOLERANCES = {"fp32": 8 * 2**-11, "fp16": 8 * 2**-11, "bf16": 8 * 2**-8, "q8_0": 8 / 127}
+
+
+def relative_error(model, expected_logits, folder, dtype):
+    model.tokenizer_files = byte_level_files()
+    formats.export(model, folder, "gguf", dtype)
+    expected = expected_logits([Tokenizer(model.tokenizer_files).encode(PROMPT)])[0, -1]
+    return np.linalg.norm(llama_logits(folder, PROMPT) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "dtype"),
+    [
+        *((kind, {}, "fp16") for kind in KINDS),
+        ("qwen2", {"head_dim": 16}, "fp16"),
+        ("qwen3", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "fp16"),
+        ("llama", {}, "fp32"),
+        ("llama3", {}, "bf16"),
+        ("qwen3", {}, "q8_0"),
+    ],
+)
+def test_logits(kind, settings, dtype, tmp_path):
+    reference = random_reference(kind, **settings)
+    model = load_reference(reference, tmp_path / "model")
+    error = relative_error(model, lambda ids: reference_logits(reference, ids), tmp_path / "out", dtype)
+    assert error < TOLERANCES[dtype]
+
+
+def test_an_adapter_and_the_residual_scale_are_merged(tmp_path):
+    loaded = load_reference(random_reference(), tmp_path / "model")
+    model = with_trained_adapter(Model(replace(loaded.config, residual_scale=0.5), loaded.parameters))
+    model.save(tmp_path / "merged")
+    error = relative_error(model, lambda ids: saved_logits(tmp_path / "merged", ids), tmp_path / "out", None)
+    assert error < TOLERANCES["fp16"]
+
+
+def test_rows_that_q8_0_cannot_hold_stay_fp16(tmp_path, caplog):
+    formats.export(small_model(byte_level_files(), intermediate_size=40), tmp_path, "gguf", "q8_0")
+    types = {
+        tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors
+    }
+    assert [types[f"blk.0.ffn_{name}.weight"] for name in ("up", "down", "norm")] == ["Q8_0", "F16", "F32"]
+    assert "stay in fp16" in caplog.text
+    assert np.isfinite(llama_logits(tmp_path, PROMPT)).all()
+
+
+@pytest.mark.parametrize(("token", "stops"), [("<|begin|>", True), ("<|im_start|>", True), ("a", False)])
+def test_llama_cpp_stops_at_tokens_that_it_does_not_know_by_name(token, stops, tmp_path):
+    """One ends the template's turns, and one is listed in the generation settings."""
+    files = byte_level_files(template="{% for m in messages %}{{ m.content }}<|begin|>{% endfor %}>")
+    files |= as_files(generation_config={"eos_token_id": 1})
+    model = always_saying(small_model(files), *Tokenizer(files).encode(token))
+    formats.export(model, tmp_path, "gguf")
+    assert llama_reply(tmp_path, "Hello", 3) == (("", "stop") if stops else ("aaa", "length"))
+
+
+def test_the_file_holds_every_template_and_the_sampling_settings(tmp_path):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "{{ tools }}"}
+    files = byte_level_files(template=[{"name": name, "template": text} for name, text in templates.items()])
+    files |= as_files(generation_config={"temperature": 0.5, "top_k": 20})
+    formats.export(small_model(files), tmp_path, "gguf")
+    fields = {key: field.contents() for key, field in gguf.GGUFReader(tmp_path / "model.gguf").fields.items()}
+    assert fields["tokenizer.chat_template"] == "{{ messages[0].content }}"
+    assert fields["tokenizer.chat_template.tool_use"] == "{{ tools }}"
+    assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (0.5, 20)
+
+
+def test_a_tokenizer_that_ollama_would_override_gives_a_notice(tmp_path, caplog):
+    formats.export(small_model(byte_level_files(), qk_norm=True), tmp_path, "gguf")
+    assert "Ollama applies the rules of qwen3's usual tokenizer" in caplog.text
+
+
+def test_what_llama_cpp_cannot_compute_is_refused_without_weights():
+    config = replace(PRESETS["qwen3-0.6b"], rope_scaling=RopeScaling("llama3", 8.0))
+    with pytest.raises(Error, match="no llama3 RoPE scaling for qwen3"):
+        formats.check_exportable(config, False, "gguf")
+
+
+def test_without_the_package_there_is_one_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert main(["export", "tiny", "--to", str(tmp_path / "out"), "--format", "gguf"]) == 1
+    assert (
+        capsys.readouterr().err
+        == "error: the format gguf needs the package gguf: pip install 'ane_train[gguf]'\n"
+    )
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_smollm2_replies_and_stops(tmp_path):
+    question, answer = "Who keeps the lighthouse?", "Zoë has kept it since 1848."
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": question, "completion": answer}) + "\n")
+    run = ["--model", SMOLLM2, "--data", tmp_path / "chat.jsonl"]
+    run += ["--out", tmp_path / "run", "--lora-rank", 8, "--seq-len", 64, "--steps", 12, "--accum", 1]
+    run += ["--lr", 1e-3, "--warmup", 1, "--device", "emulator"]
+    assert main(["train", *map(str, run)]) == 0
+    cases = [(tmp_path / "run", question, answer)]
+    cases += [
+        (
+            SMOLLM2,
+            "What is the capital of France? Answer in one short sentence.",
+            "The capital of France is Paris.",
+        )
+    ]
+    folder = tmp_path / "out"
+    with ollama_server(tmp_path) as ollama:
+        for source, question, answer in cases:
+            model = ane_train.load(source)
+            assert ane_train.generate(model, question, max_tokens=40, device="emulator") == answer
+            for dtype in ("fp16", "q8_0"):
+                formats.export(model, folder, "gguf", dtype)
+                assert llama_reply(folder, question, 40) == (answer, "stop")
+                ollama.create("smollm2", folder)
+                result = ollama.chat("smollm2", [{"role": "user", "content": question}], 40)
+                assert (result["message"]["content"], result["done_reason"]) == (answer, "stop")
+    assert llama_ids(folder, WORLD_TEXT) == Tokenizer(model.tokenizer_files).encode(WORLD_TEXT)

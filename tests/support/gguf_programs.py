@@ -1,0 +1,106 @@
+"""Runs conda-forge's llama.cpp and Ollama on an export."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import numpy as np
+from support.toolchain import require_fetched, run
+
+_LOOPBACK = "127.0.0.1"
+
+
+def _llama(program, folder, *arguments):
+    command = [require_fetched("llama.cpp") / "bin" / program, "--model", folder / "model.gguf", *arguments]
+    # Logs print tokens one by one, and a token may be half a character.
+    result = subprocess.run(
+        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+def llama_ids(folder, text):
+    (folder / "text.txt").write_bytes(text.encode())
+    flags = ("--ids", "--no-escape", "--log-disable")
+    return json.loads(_llama("llama-tokenize", folder, "--file", folder / "text.txt", *flags))
+
+
+def llama_logits(folder, prompt):
+    """Those that follow the prompt's last token."""
+    flags = ("--threads", 1, "--ctx-size", 256, "--no-warmup", "--flash-attn", "off", "--no-escape")
+    _llama("llama-debug", folder, "--prompt", prompt, "--save-logits", "--logits-output-dir", folder, *flags)
+    return np.fromfile(folder / "llamacpp-model.bin", np.float32)
+
+
+def llama_reply(folder, question, max_tokens):
+    """The greedy reply through the file's own template, and why it ended: "stop" or "length"."""
+    port = _unused_port()
+    command = [require_fetched("llama.cpp") / "bin/llama-server", "--model", folder / "model.gguf", "--jinja"]
+    command += ["--offline", "--host", _LOOPBACK, "--port", str(port), "--threads", "1", "--ctx-size", "256"]
+    request = {
+        "messages": [{"role": "user", "content": question}],
+        "temperature": 0,
+        "max_tokens": max_tokens,
+    }
+    with _serving(command, folder / "log.txt", "server is listening"):
+        (choice,) = _post(port, "v1/chat/completions", request)["choices"]
+    return choice["message"]["content"], choice["finish_reason"]
+
+
+class Ollama:
+    def __init__(self, home):
+        self.program, self.port = require_fetched("ollama") / "bin/ollama", _unused_port()
+        self.variables = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+        self.variables |= {"OLLAMA_HOST": f"{_LOOPBACK}:{self.port}", "OLLAMA_NO_CLOUD": "1"}
+
+    def create(self, name, folder):
+        assert (folder / "model.gguf").exists()  # or Ollama would look for it in its registry
+        run(self.program, "create", name, "--file", folder / "Modelfile", **self.variables)
+
+    def chat(self, name, messages, max_tokens=1, **request):
+        options = {"temperature": 0, "num_predict": max_tokens, "num_ctx": 512, "num_thread": 1}
+        body = {"model": name, "messages": messages, "stream": False, "options": options}
+        return _post(self.port, "api/chat", body | request)
+
+    def show(self, name):
+        return _post(self.port, "api/show", {"model": name})
+
+
+@contextmanager
+def ollama_server(home):
+    """A server of the test's own, with its cloud features off."""
+    ollama = Ollama(home)
+    with _serving([ollama.program, "serve"], home / "log.txt", "Listening on", ollama.variables):
+        yield ollama
+
+
+def _unused_port():
+    with socket.create_server((_LOOPBACK, 0)) as unused:
+        return unused.getsockname()[1]
+
+
+@contextmanager
+def _serving(command, log, ready, variables=()):
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, env=os.environ | dict(variables), stdout=output, stderr=output) as server,
+    ):
+        try:
+            deadline = time.monotonic() + 60
+            while ready not in (text := log.read_text(errors="replace")):
+                assert server.poll() is None and time.monotonic() < deadline, text[-6000:]
+                time.sleep(0.05)
+            yield
+        finally:
+            server.terminate()
+
+
+def _post(port, path, body):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{_LOOPBACK}:{port}/{path}", json.dumps(body).encode(), 120) as reply:
+        return json.load(reply)
