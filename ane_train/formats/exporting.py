@@ -24,6 +24,7 @@ from ane_train.formats.gguf_families import family_of
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0
 from ane_train.model import Model, ModelConfig
+from ane_train.model.quantized import QuantizedWeight
 
 
 class _Format(NamedTuple):
@@ -105,6 +106,8 @@ def export(
             base = model.origin or _bundle_base(model, staging, target)
             _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging, dtype or dtypes[0])
             huggingface_tokenizer.write_files(model.tokenizer_files, staging)
+            if format == "peft" and model.origin:
+                _warn_if_quantised(model)
         else:
             _write_llama2c(model, staging, quantised=format == "llama2c-q8")
 
@@ -116,6 +119,14 @@ def _bundle_base(model: Model, staging: Path, target: Path) -> str:
     base = target / adapters.BUNDLED_BASE
     logging.getLogger("ane_train").info("The adapter's base model is written to %s", base)
     return str(base)
+
+
+def _warn_if_quantised(model: Model) -> None:
+    if any(isinstance(weight, QuantizedWeight) for weight in model.parameters.values()):
+        logging.getLogger("ane_train").warning(
+            "The adapter belongs to weights that are quantised as in MLX, which PEFT cannot load. On the "
+            "unquantised model its outputs will differ a little; the formats hf and mlx keep them."
+        )
 
 
 def _write_llama2c(model: Model, staging: Path, quantised: bool) -> None:

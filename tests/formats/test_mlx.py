@@ -67,6 +67,18 @@ def test_an_adapter_from_mlx_lm_merges_to_its_logits(num_layers, lora, base):
     assert np.abs(saved_logits(base, TOKENS) - expected).max() > 0.1
 
 
+def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(tmp_path, caplog):
+    model = load_reference(random_reference(hidden_size=192, intermediate_size=128), tmp_path / "reference")
+    model.tokenizer_files = byte_level_files()
+    model.save(tmp_path / "floats")
+    mlx_lm.convert(str(tmp_path / "floats"), str(tmp_path / "base"), quantize=True, dtype="float32")
+    adapter = saved_by_mlx_lm(tmp_path / "base")
+    np.testing.assert_allclose(merged_logits(adapter), mlx_logits(tmp_path / "base", adapter), atol=1e-4)
+    for format in ("mlx", "gguf", "peft"):
+        formats.export(ane_train.load(adapter), tmp_path / format, format)
+        assert ("PEFT cannot load" in caplog.text) == (format == "peft")
+
+
 def test_an_exported_adapter_loads_in_mlx_lm_and_here(base, tmp_path):
     model = with_trained_adapter(ane_train.load(base))
     formats.export(model, tmp_path / "adapter", "mlx")
