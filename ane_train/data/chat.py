@@ -1,16 +1,13 @@
 """Chat templates: render a conversation as transformers does, and find the assistant's turns in it."""
 
-import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
+from ane_train.data.messages import with_reasoning
+from ane_train.data.sandbox import Template, plain_data
 from ane_train.errors import Error
 
 Message = dict[str, Any]
@@ -22,7 +19,7 @@ _REPLY: Message = {"role": "assistant", "content": _PLACEHOLDER}
 
 
 class ChatTemplate:
-    """A model's template. It is a stranger's code, so it runs in jinja2's sandbox."""
+    """A model's chat template, with the one for tools if it has that too."""
 
     def __init__(
         self,
@@ -33,25 +30,21 @@ class ChatTemplate:
     ) -> None:
         if "default" not in sources:
             raise Error(f"none of the tokenizer's chat templates is named default: {', '.join(sources)}")
-        self._default = _compile(sources["default"])
-        self._with_tools = _compile(sources["tool_use"]) if "tool_use" in sources else self._default
+        self._default = Template(sources["default"])
+        self._with_tools = Template(sources["tool_use"]) if "tool_use" in sources else self._default
         self._special_tokens = special_tokens
         self._added_tokens = added_tokens
         self._now = now
+        self._words = set(re.findall(r"\w+", " ".join(sources.values())))
 
     def render(self, messages: list[Message], tools: Tools = None, *, open_reply: bool = False) -> str:
-        template = self._default if tools is None else self._with_tools
-        try:
-            return template.render(
-                messages=messages,
-                tools=tools,
-                documents=None,
-                add_generation_prompt=open_reply,
-                strftime_now=lambda pattern: self._now().strftime(pattern),
-                **self._special_tokens,
-            )
-        except Exception as error:  # A template can raise anything.
-            raise Error(f"the chat template failed: {error}") from None
+        """The text of transformers' `apply_chat_template`. `open_reply` adds the generation prompt."""
+        given = [{key: item for key, item in message.items() if item is not None} for message in messages]
+        return self._render(list(map(with_reasoning, plain_data(given))), plain_data(tools), open_reply)
+
+    def mentions(self, key: str) -> bool:
+        """Whether the template may read this key of a message."""
+        return key in self._words
 
     def render_with_replies(
         self, messages: list[Message], tools: Tools = None
@@ -61,13 +54,13 @@ class ChatTemplate:
         Rendering ever longer prefixes would not do: some templates rewrite a turn once another follows
         it. So each turn is swapped for a placeholder in the whole conversation, and is what changed.
         """
-        text = self.render(messages, tools)
+        text = self._render(messages, tools)
         spans = {}
         end = 0
         for index, message in enumerate(messages):
             self._check_written(messages, tools, index, text)
             if message["role"] == "assistant":
-                swapped = self.render([*messages[:index], _REPLY, *messages[index + 1 :]], tools)
+                swapped = self._render([*messages[:index], _REPLY, *messages[index + 1 :]], tools)
                 span = self._changed_span(text, swapped, end)
                 if span is None:
                     raise Error(f"cannot tell where the chat template puts message {index + 1}")
@@ -78,7 +71,7 @@ class ChatTemplate:
     @cached_property
     def end_marker(self) -> str:
         """What closes a reply: the text after it, as far as the first special token."""
-        tail = self.render([_QUESTION, _REPLY]).partition(_PLACEHOLDER)[2]
+        tail = self._render([_QUESTION, _REPLY]).partition(_PLACEHOLDER)[2]
         found = [
             (tail.index(token), -len(token))
             for token in self._added_tokens
@@ -90,8 +83,42 @@ class ChatTemplate:
         return tail[: start - negated_length]
 
     @cached_property
+    def prompt_ending(self) -> str:
+        """What follows the user's words in the text that generation feeds."""
+        asked = self._render([_QUESTION | {"content": _PLACEHOLDER}], open_reply=True)
+        return asked.partition(_PLACEHOLDER)[2]
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        """Whether the template writes a tool call's arguments as they come, not through `tojson`."""
+
+        def is_json(arguments: object) -> bool:
+            call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            try:
+                return '{"a": "b"}' in self._render(
+                    [_QUESTION, _REPLY | {"content": "", "tool_calls": [call]}]
+                )
+            except Error:
+                return False
+
+        return is_json('{"a": "b"}') and not is_json({"a": "b"})
+
+    def _render(self, messages: list[Message], tools: Tools = None, open_reply: bool = False) -> str:
+        def strftime_now(pattern: str) -> str:
+            return self._now().strftime(pattern)
+
+        return (self._default if tools is None else self._with_tools).render(
+            messages=messages,
+            tools=tools,
+            documents=None,
+            add_generation_prompt=open_reply,
+            strftime_now=strftime_now,
+            **self._special_tokens,
+        )
+
+    @cached_property
     def _reply_header(self) -> str:
-        closed, opened = self.render([_QUESTION]), self.render([_QUESTION], open_reply=True)
+        closed, opened = self._render([_QUESTION]), self._render([_QUESTION], open_reply=True)
         return opened[_shared_length(closed, opened) :]
 
     def _check_written(self, messages: list[Message], tools: Tools, index: int, text: str) -> None:
@@ -105,7 +132,7 @@ class ChatTemplate:
         else:
             return
         try:
-            changed = self.render([*messages[:index], other, *messages[index + 1 :]], tools)
+            changed = self._render([*messages[:index], other, *messages[index + 1 :]], tools)
         except Error:
             return  # The template minds the change, so it does read that part.
         if changed == text:
@@ -135,36 +162,3 @@ def _shared_length(first: str, second: str) -> int:
     return next(
         (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second)
     )
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts the `{% generation %}` blocks with which some templates mark replies."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise Error(f"the chat template, line {error.lineno}: {error.message}") from None
-    except (RecursionError, SyntaxError, ValueError) as error:
-        raise Error(f"the chat template does not compile: {error}") from None
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike jinja2's filter, this keeps the order of keys and escapes no HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

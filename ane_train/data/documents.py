@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ane_train.data.notes import SPELLS_CONTROL_TOKEN, Notes
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 
@@ -20,6 +21,7 @@ _BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)\s", r"(?<=\w)\W", r"(?<
 class Document(NamedTuple):
     name: str
     blocks: Iterable[str]
+    input_number: int = 0
 
 
 class _Piece(NamedTuple):
@@ -27,19 +29,43 @@ class _Piece(NamedTuple):
     context_tokens: int
     first: bool
     last: bool
+    input_number: int
 
 
-def encode_documents(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The ids in runs; each document has the tokenizer's start token before it and its end token after."""
+def encode_documents(
+    documents: Iterable[Document], tokenizer: Tokenizer, notes: Notes | None = None
+) -> Iterator[list[int]]:
+    """The ids in runs; each document has the tokenizer's start token before it and its end token after.
+
+    `notes` gets each input's first position and the control tokens that the text spells out, and a start or
+    end token that is spelled out is then not added again.
+    """
     pieces = (piece for document in documents for piece in _split(document, tokenizer))
+    start, end = tokenizer.start_ids, [] if tokenizer.end_id is None else [tokenizer.end_id]
+    end_text = tokenizer.decode(end, keep_special=True)
+    position = 0
     while batch := _next_batch(pieces):
         run: list[int] = []
         for piece, ids in zip(batch, tokenizer.encode_many([piece.text for piece in batch]), strict=True):
-            if piece.first:
-                run += tokenizer.start_ids
+            started = ended = False
+            if notes:
+                notes.input_starts += [position + len(run)] * (
+                    piece.input_number + 1 - len(notes.input_starts)
+                )
+                started = piece.first and bool(start) and ids[: len(start)] == start
+                ended = piece.last and bool(end) and piece.text.rstrip().endswith(end_text)
+                spelled = tokenizer.find_control_tokens(
+                    piece.text[0 if piece.first else _CONTEXT_CHARACTERS :]
+                )
+                if spelled := spelled[started : len(spelled) - ended]:
+                    notes.move_to(piece.input_number, "")
+                    notes.remark(SPELLS_CONTROL_TOKEN, spelled[0], len(spelled))
+            if piece.first and not started:
+                run += start
             run += ids[piece.context_tokens :]
-            if piece.last and tokenizer.end_id is not None:
-                run.append(tokenizer.end_id)
+            if piece.last and not ended:
+                run += end
+        position += len(run)
         yield run
 
 
@@ -69,11 +95,11 @@ def _split(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
                     )
                 continue
             cut, next_context_tokens = found
-            yield _Piece(text[:cut], context_tokens, first, last=False)
+            yield _Piece(text[:cut], context_tokens, first, last=False, input_number=document.input_number)
             line += text.count("\n", 0, cut - _CONTEXT_CHARACTERS)
             text, context_tokens, first = text[cut - _CONTEXT_CHARACTERS :], next_context_tokens, False
             searched = PIECE_CHARACTERS
-    yield _Piece(text, context_tokens, first, last=True)
+    yield _Piece(text, context_tokens, first, last=True, input_number=document.input_number)
 
 
 def _find_cut(text: str, start: int, stop: int, tokenizer: Tokenizer) -> tuple[int, int] | None:

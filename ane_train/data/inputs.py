@@ -1,26 +1,37 @@
 """One input, and what its content shows it to be."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
+from ane_train.data import legacy, spreadsheets
+from ane_train.data.arrow import read_table
 from ane_train.data.documents import Document
-from ane_train.data.text import byte_order_mark, read_text, reading
+from ane_train.data.forms import find_form, read_record
+from ane_train.data.json_values import JsonValues
+from ane_train.data.notes import Notes, tally
+from ane_train.data.records import Record, check_value, to_record
+from ane_train.data.rules import Rules
+from ane_train.data.text import read_text, reading
 from ane_train.data.token_files import has_llmc_magic
 from ane_train.errors import Error
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
-_RECORD_KEY = re.compile(r'"(text|prompt|completion|messages)"\s*:')
+_JSON_KEY = re.compile(r'"([^"\\\n]{1,80})"\s*:')
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_PARQUET_MAGIC = b"PAR1\x15"
 _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it first",
     b"\xfd7zXZ\0": "compressed with xz; unpack it first",
-    b"PK\x03\x04": "a zip archive or an office document; unpack it, or save it as text",
-    b"PAR1\x15": "a Parquet file; convert it to JSON Lines",
+    b"PK\x03\x04": "a zip archive or an office document; unpack it, or save it as text or CSV",
+    _PARQUET_MAGIC: "a Parquet file; convert it to JSON Lines",  # Only under version 1 of the rules.
     b"%PDF-": "a PDF; save it as text",
     b"{\\rtf": "rich text; save it as plain text",
     b"\x93NUMPY": "a NumPy file; write its ids with array.astype('uint16').tofile('tokens.bin')",
@@ -34,8 +45,21 @@ class Kind(Enum):
     TOKENS = "token ids"
 
 
+class Layout(Enum):
+    """How a file holds its records."""
+
+    JSON = "JSON"
+    TABLE = "CSV or TSV"
+    PARQUET = "Parquet"
+    ARROW = "Arrow"
+
+
 class NotDataError(Error):
     """The file is empty or of a foreign kind: an error if it was named, passed over in a folder."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason  # In a few words, for a list of files.
 
 
 @dataclass(frozen=True)
@@ -43,51 +67,110 @@ class Input:
     path: Path
     kind: Kind
     separator: str | None = None  # Stands between the documents of a text that has several.
+    layout: Layout = Layout.JSON
+    name: str | None = None  # For messages, where the path would mean nothing to the user.
 
-    def documents(self) -> Iterator[Document]:
+    @property
+    def label(self) -> str:
+        return self.name or str(self.path)
+
+    def records(self, rules: Rules, notes: Notes, number: int = 0) -> Iterator[tuple[str, Record]]:
+        """Each record that is not left out, after its place. `number` is this input's, for `notes`."""
+        notes.move_to(number, "")
+        for place, value in self._values(rules, notes):
+            notes.move_to(number, place)
+            notes.records += 1
+            try:
+                check_value(value)
+                if self.layout is Layout.TABLE and spreadsheets.is_header(value):
+                    notes.leave_out("it repeats the header")
+                elif record := to_record(value) if rules.legacy else read_record(value, rules, notes):
+                    yield place, record
+            except Error as error:
+                raise Error(f"{self.label}, {place}: {error}") from None
+
+    def _values(self, rules: Rules, notes: Notes) -> Iterator[tuple[str, Any]]:
+        if self.layout is Layout.JSON:
+            values = JsonValues(self.path, lambda keys: bool(find_form(tuple(keys), rules.columns)))
+            yield from ((f"line {line}", value) for line, value in values)
+            tally(notes.ignored_keys, values.wrapper_keys)
+        elif self.layout is Layout.TABLE:
+            for line, row in spreadsheets.read_rows(self.path, rules.columns, notes):
+                yield f"line {line}", row
+                if any(cell.startswith(" ") and cell.endswith(" ") and cell.strip() for cell in row.values()):
+                    notes.remark("a cell has spaces before and after its text, which are learnt too")
+        else:
+            rows = read_table(self.path, parquet=self.layout is Layout.PARQUET)
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+    def documents(self, number: int = 0) -> Iterator[Document]:
         if self.separator is None:
-            yield Document(str(self.path), read_text(self.path))
+            yield Document(str(self.path), read_text(self.path), number)
             return
         rest = ""
         for block in read_text(self.path):
             *whole, rest = (rest + block).split(self.separator)
-            yield from (Document(str(self.path), [text.strip()]) for text in whole if text.strip())
+            yield from (Document(str(self.path), [text.strip()], number) for text in whole if text.strip())
         if rest.strip():
-            yield Document(str(self.path), [rest.strip()])
+            yield Document(str(self.path), [rest.strip()], number)
 
     def digest(self) -> str:
         """Of all that decides the tokens, apart from the tokenizer."""
-        digest = hashlib.sha256(repr((self.kind.name, self.separator)).encode())
+        digest = hashlib.sha256(repr((self.kind.name, self.separator, self.layout.name)).encode())
         with reading(self.path) as file:
             while block := file.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
 
 
-def recognise(path: Path) -> Input:
+def recognise(path: Path, rules: Rules) -> Input:
     with reading(path) as file:
         head = file.read(4096)
     suffix = path.suffix.lower()
     if not head:
-        raise NotDataError(f"{path} is empty")
+        raise NotDataError(f"{path} is empty", "empty")
     if head.startswith(_LFS_POINTER):
         raise Error(f"{path} is a Git LFS pointer, not the data; fetch the data with `git lfs pull`")
+    if not rules.legacy and head.startswith(_PARQUET_MAGIC):
+        return Input(path, Kind.RECORDS, layout=Layout.PARQUET)
+    if not rules.legacy and suffix == ".arrow":
+        return Input(path, Kind.RECORDS, layout=Layout.ARROW)
     for magic, what in _OTHER_FORMATS.items():
         # Two bytes are just one id, and a token file may begin with any.
         if head.startswith(magic) and (suffix != ".bin" or len(magic) > 2):
-            raise NotDataError(f"{path} is {what}")
+            raise NotDataError(f"{path} is {what}", what.partition(";")[0])
     if suffix == ".bin" or has_llmc_magic(head):
         return Input(path, Kind.TOKENS)
-    if b"\0" in head and not byte_order_mark(head):
-        problem = Error if suffix in (".txt", *_JSON_SUFFIXES) else NotDataError
+    if b"\0" in head and json.detect_encoding(head) not in ("utf-16", "utf-32"):
+        meant = (".txt", *_JSON_SUFFIXES, *(() if rules.legacy else _TABLE_SUFFIXES))
         line = head.count(b"\n", 0, head.index(b"\0")) + 1
-        raise problem(
+        message = (
             f"{path}, line {line}: a zero byte, so the file is binary, or UTF-16 with no byte-order mark; "
             "save text as UTF-8, and give a file of uint16 token ids a name that ends in .bin"
         )
+        raise Error(message) if suffix in meant else NotDataError(message, "binary")
     start = next((text for block in read_text(path) if (text := block.lstrip())), "")
     if not start:
-        raise NotDataError(f"{path} is empty, apart from white space")
-    if suffix in _JSON_SUFFIXES or (_JSON_START.match(start) and _RECORD_KEY.search(start)):
+        raise NotDataError(f"{path} is empty, apart from white space", "empty")
+    if suffix in _JSON_SUFFIXES or (_JSON_START.match(start) and _has_record_keys(start, rules)):
         return Input(path, Kind.RECORDS)
+    if not rules.legacy and _is_table(path, start, rules):
+        return Input(path, Kind.RECORDS, layout=Layout.TABLE)
     return Input(path, Kind.TEXT)
+
+
+def _has_record_keys(start: str, rules: Rules) -> bool:
+    if legacy.RECORD_KEY.search(start):
+        return True
+    return not rules.legacy and bool(find_form(tuple(dict.fromkeys(_JSON_KEY.findall(start))), rules.columns))
+
+
+def _is_table(path: Path, start: str, rules: Rules) -> bool:
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        if isinstance(problem := spreadsheets.header_of(path, rules.columns), str):
+            raise NotDataError(problem, "a table with no known columns; see --columns")
+        return True
+    # Excel's "Unicode Text" is a table in a .txt file. Prose, though, may well begin "Text, and more".
+    header = spreadsheets.find_header([start.partition("\n")[0]], rules.columns)
+    form = header and find_form(tuple(header.names), rules.columns)
+    return bool(header and form and (len(form.keys) > 1 or header.separator == "\t"))

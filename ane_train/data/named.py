@@ -56,9 +56,13 @@ def _fetch(filename: str) -> Path:
         logger.info("Downloading %s (%.0f MB)", filename, size / 1e6)
         return Path(hub.hf_hub_download(_REPOSITORY, filename, repo_type="dataset"))
     except Exception as error:  # Which classes these are depends on the HTTP library that the hub uses.
-        # The file's address would crowd out the cause.
-        cause = re.sub(r"https?://([^/\s]+)/\S*\w", r"\1", str(error).strip().partition("\n")[0])
-        raise FetchError(textwrap.shorten(cause, 160, placeholder="...") or type(error).__name__) from None
+        raise FetchError(short_cause(error)) from None
+
+
+def short_cause(error: Exception, lines: int = 1) -> str:
+    """A failed download's message on one line, without the address that would crowd out the cause."""
+    cause = re.sub(r"https?://([^/\s]+)/\S*\w", r"\1", " ".join(str(error).strip().splitlines()[:lines]))
+    return textwrap.shorten(cause, 160 * lines, placeholder="...") or type(error).__name__
 
 
 def _ask_size(url: str) -> int:

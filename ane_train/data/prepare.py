@@ -11,10 +11,12 @@ import tokenizers
 
 from ane_train.data.bpe import train_tokenizer
 from ane_train.data.documents import encode_documents
-from ane_train.data.examples import Example, encode_record
+from ane_train.data.examples import Encoder, Example
+from ane_train.data.holdout import keys_of
 from ane_train.data.inputs import Input, Kind
-from ane_train.data.records import Chat, Completion, Record, Text, read_records
-from ane_train.data.sources import summarise
+from ane_train.data.notes import Notes, summarise
+from ane_train.data.records import Chat, Completion, Pair, Text
+from ane_train.data.rules import Rules
 from ane_train.data.store import Stored, Writer, load_or_build
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
@@ -27,7 +29,7 @@ T = TypeVar("T")
 logger = logging.getLogger("ane_train")
 
 
-def tokenizer_for(inputs: list[Input], vocab_size: int) -> Tokenizer:
+def tokenizer_for(inputs: list[Input], vocab_size: int, rules: Rules) -> Tokenizer:
     """A tokenizer trained on the beginnings of the inputs, SAMPLE_CHARACTERS in all."""
     sample: list[str] = []
     chat = False
@@ -35,7 +37,7 @@ def tokenizer_for(inputs: list[Input], vocab_size: int) -> Tokenizer:
     left = SAMPLE_CHARACTERS
     for number, item in enumerate(chosen):
         share, size, texts = left // (len(chosen) - number), 0, []
-        for text, is_chat in _texts(item):
+        for text, is_chat in _texts(item, rules):
             chat |= is_chat
             texts.append(text)
             size += len(text)
@@ -49,22 +51,26 @@ def tokenizer_for(inputs: list[Input], vocab_size: int) -> Tokenizer:
     return tokenizer
 
 
-def tokenise(inputs: list[Input], tokenizer: Tokenizer, mask_prompt: bool) -> Stored:
+def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> Stored:
     """The tokens of inputs that are all text, or all records."""
     digests = [item.digest() for item in inputs]
     is_text = inputs[0].kind is Kind.TEXT
-    recipe = [digests, tokenizer.fingerprint, tokenizers.__version__, is_text or mask_prompt]
+    recipe = [
+        digests,
+        tokenizer.fingerprint,
+        tokenizers.__version__,
+        rules.version if is_text else repr(rules),
+    ]
 
     def build(writer: Writer) -> None:
-        logger.info("Tokenising %s", summarise([item.path for item in inputs]))
+        logger.info("Tokenising %s", summarise([item.label for item in inputs]))
         if is_text:
-            documents = (document for item in inputs for document in item.documents())
-            writer.add_stream(
-                _reporting(encode_documents(documents, tokenizer), writer), tokenizer.vocab_size
-            )
+            documents = (each for number, item in enumerate(inputs) for each in item.documents(number))
+            runs = encode_documents(documents, tokenizer, None if rules.legacy else writer.notes)
+            writer.add_stream(_reporting(runs, writer), tokenizer.vocab_size)
         else:
-            for example in _reporting(_examples(inputs, tokenizer, mask_prompt), writer):
-                writer.add_example(example)
+            for example, keys in _reporting(_examples(inputs, tokenizer, rules, writer), writer):
+                writer.add_example(example, keys)
         for item, digest in zip(inputs, digests, strict=True):
             if item.digest() != digest:
                 raise Error(f"{item.path} changed while it was being read; try again when it is complete")
@@ -72,13 +78,18 @@ def tokenise(inputs: list[Input], tokenizer: Tokenizer, mask_prompt: bool) -> St
     return load_or_build(hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:40], build)
 
 
-def _examples(inputs: list[Input], tokenizer: Tokenizer, mask_prompt: bool) -> Iterator[Example]:
-    for item in inputs:
-        for line, record in read_records(item.path):
+def _examples(
+    inputs: list[Input], tokenizer: Tokenizer, rules: Rules, writer: Writer
+) -> Iterator[tuple[Example, tuple[int, int]]]:
+    encoder = Encoder(tokenizer, rules, writer.notes)
+    for number, item in enumerate(inputs):
+        writer.notes.input_starts.append(writer.examples)
+        for place, record in item.records(rules, writer.notes, number):
             try:
-                yield encode_record(record, tokenizer, mask_prompt)
+                examples = encoder.encode(record)
             except Error as error:
-                raise Error(f"{item.path}, line {line}: {error}") from None
+                raise Error(f"{item.label}, {place}: {error}") from None
+            yield from ((example, keys_of(record)) for example in examples)
 
 
 def _reporting(items: Iterable[T], writer: Writer) -> Iterator[T]:
@@ -90,14 +101,17 @@ def _reporting(items: Iterable[T], writer: Writer) -> Iterator[T]:
             reported = time.monotonic()
 
 
-def _texts(item: Input) -> Iterator[tuple[str, bool]]:
+def _texts(item: Input, rules: Rules) -> Iterator[tuple[str, bool]]:
     """The input's text in pieces, and whether each is from a chat."""
     if item.kind is Kind.TEXT:
         return ((block, False) for document in item.documents() for block in document.blocks)
-    return ((_plain_text(record) + "\n", isinstance(record, Chat)) for _, record in read_records(item.path))
+    records = (
+        record.chosen if isinstance(record, Pair) else record for _, record in item.records(rules, Notes())
+    )
+    return ((_plain_text(record) + "\n", isinstance(record, Chat)) for record in records)
 
 
-def _plain_text(record: Record) -> str:
+def _plain_text(record: Text | Completion | Chat) -> str:
     if isinstance(record, Text):
         return record.text
     if isinstance(record, Completion):

@@ -1,13 +1,9 @@
-"""Reads examples from JSON Lines or a JSON array, one at a time."""
+"""The kinds of record, and the checks on their plain form: text, prompt and completion, or messages."""
 
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from ane_train.data.text import read_text
 from ane_train.errors import Error
 
 MAX_RECORD_CHARACTERS = 1 << 22
@@ -16,10 +12,9 @@ MAX_MESSAGES = 1000
 
 _TOOL_ROLES = ("tool", "ipython", "function")
 _ROLES = ("system", "developer", "user", "assistant", *_TOOL_ROLES)
-_SPACE = re.compile(r"[ \t\n\ufeff]*")  # Files joined with `cat` have byte-order marks inside.
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
-_TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
+TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
+TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters"
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class Text:
 class Completion:
     prompt: str
     completion: str
+    system: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,130 +35,33 @@ class Chat:
     tools: list[Any] | None = None
 
 
-Record = Text | Completion | Chat
+@dataclass(frozen=True)
+class Pair:
+    """A preferred reply and a worse one, each with the prompt that they share."""
+
+    chosen: Completion | Chat
+    rejected: Completion | Chat
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each record, after the number of the line on which it starts."""
-    for line, value in _JsonValues(path):
-        try:
-            _check_value(value, MAX_NESTING)
-            record = _to_record(value)
-        except Error as error:
-            raise Error(f"{path}, line {line}: {error}") from None
-        yield line, record
+Record = Text | Completion | Chat | Pair
 
 
-class _JsonValues:
-    """The top-level values of a file; those of a top-level array count as such."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._blocks = read_text(path)
-        self._decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-        self._buffer = ""
-        self._position = 0
-        self._line = 1
-
-    def __iter__(self) -> Iterator[tuple[int, object]]:
-        while self._peek():
-            if self._take("["):
-                yield from self._array()
-            else:
-                yield self._value()
-
-    def _array(self) -> Iterator[tuple[int, object]]:
-        while not self._take("]"):
-            if not self._peek():
-                self._fail("the file ends before the array's closing ]")
-            yield self._value()
-            if not self._take(",") and self._peek() not in ("]", ""):
-                self._fail("expected a comma or ] after a record")
-
-    def _value(self) -> tuple[int, object]:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._position)
-                break
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                held = len(self._buffer) - self._position
-                if cut_short and held > MAX_RECORD_CHARACTERS:
-                    self._fail(_TOO_LONG)
-                if not (cut_short and self._read(held)):
-                    self._fail(self._describe(error))
-            except RecursionError:
-                self._fail(_TOO_DEEP)
-            except (ValueError, Error) as error:
-                self._fail(str(error))
-        if end - self._position > MAX_RECORD_CHARACTERS:
-            self._fail(_TOO_LONG)
-        line = self._line
-        self._advance(end)
-        return line, value
-
-    def _describe(self, error: json.JSONDecodeError) -> str:
-        lines_on = self._buffer.count("\n", self._position, error.pos)
-        place = f" on line {self._line + lines_on}" if lines_on else ""
-        found = self._buffer[error.pos : error.pos + 20]
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        return f"not valid JSON: {cause} at {repr(found) if found else 'the end of the file'}{place}"
-
-    def _peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while True:
-            space = _SPACE.match(self._buffer, self._position)
-            assert space is not None
-            self._advance(space.end())
-            if self._position < len(self._buffer) or not self._read(1):
-                return self._buffer[self._position : self._position + 1]
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._position += found
-        return found
-
-    def _advance(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._position, position)
-        self._position = position
-
-    def _read(self, characters: int) -> bool:
-        blocks = []
-        while characters > 0 and (block := next(self._blocks, "")):
-            blocks.append(block)
-            characters -= len(block)
-        if blocks:
-            self._buffer, self._position = "".join([self._buffer[self._position :], *blocks]), 0
-        return bool(blocks)
-
-    def _fail(self, cause: str) -> NoReturn:
-        raise Error(f"{self._path}, line {self._line}: {cause}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = {}
-    for key, value in pairs:
-        if key in fields:
-            raise Error(f"the key {key[:40]!r} appears twice in one object")
-        fields[key] = value
-    return fields
-
-
-def _check_value(value: object, levels: int) -> None:
+def check_value(value: object, levels: int = MAX_NESTING) -> None:
+    """Refuses what no tokenizer or template could take."""
     if isinstance(value, str):
         if not value.isascii() and (half := _SURROGATE.search(value)):
             raise Error(f"\\u{ord(half[0]):04x} is half of a character (a lone surrogate)")
     elif isinstance(value, dict | list):
         if levels == 0:
-            raise Error(_TOO_DEEP)
+            raise Error(TOO_DEEP)
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_value(item, levels - 1)
+            check_value(item, levels - 1)
 
 
-def _to_record(value: object) -> Record:
+def to_record(value: object) -> Text | Completion | Chat:
     expected = 'expected an object with "text", "prompt" and "completion", or "messages"'
     if not isinstance(value, dict):
-        raise Error(f"{expected}, but found {_kind(value)}")
+        raise Error(f"{expected}, but found {json_kind(value)}")
     if value.get("messages") is not None:
         return _to_chat(value["messages"], value.get("tools"))
     if isinstance(value.get("prompt"), list) and isinstance(value.get("completion"), list):
@@ -180,11 +79,11 @@ def _to_record(value: object) -> Record:
 
 def _to_chat(messages: object, tools: object) -> Chat:
     if not isinstance(messages, list):
-        raise Error(f'"messages" must be a list, not {_kind(messages)}')
+        raise Error(f'"messages" must be a list, not {json_kind(messages)}')
     if len(messages) > MAX_MESSAGES:
         raise Error(f"{len(messages):,} messages are more than the limit of {MAX_MESSAGES:,}")
     if not isinstance(tools, list | None):
-        raise Error(f'"tools" must be a list, not {_kind(tools)}')
+        raise Error(f'"tools" must be a list, not {json_kind(tools)}')
     checked = []
     for number, message in enumerate(messages, 1):
         try:
@@ -221,10 +120,10 @@ def _string(fields: dict[str, Any], key: str) -> str:
     if key not in fields:
         raise Error(f'"{key}" is missing')
     if not isinstance(fields[key], str):
-        raise Error(f'"{key}" must be a string, not {_kind(fields[key])}')
+        raise Error(f'"{key}" must be a string, not {json_kind(fields[key])}')
     return fields[key]
 
 
-def _kind(value: object) -> str:
+def json_kind(value: object) -> str:
     names = {dict: "an object", list: "a list", str: "a string", bool: "a boolean", type(None): "null"}
     return names.get(type(value), "a number")

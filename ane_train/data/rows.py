@@ -1,24 +1,25 @@
-"""Cuts stored tokens into rows of at most seq_len + 1 ids, and holds some out for validation."""
+"""Cuts stored tokens into rows of at most seq_len + 1 ids."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ane_train.data import holdout, legacy
+from ane_train.data.examples import Shape
+from ane_train.data.holdout import Span
 from ane_train.data.shuffle import shuffled
 from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
 from ane_train.data.token_files import TokenFile
-
-_HELD_OUT_ONE_IN = 10
-_MAX_HELD_OUT_TOKENS = 1 << 20
-_MAX_HELD_OUT_EXAMPLES = 1000
 
 
 class Row(NamedTuple):
     ids: np.ndarray
     targets: np.ndarray | None  # For ids[1:]; None if all count.
+    examples: int = 1  # How many begin in this row.
+    segments: np.ndarray | None = None  # For a packed row, each id's example, counted from 1.
 
 
 class Rows(Protocol):
@@ -29,62 +30,83 @@ class Rows(Protocol):
     @property
     def epoch_length(self) -> int: ...
 
+    @property
+    def padding_share(self) -> float: ...
+
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Row:
         """The rows in range(len(self)) have each target once."""
 
     def training_row(self, index: int, epoch_key: int) -> Row:
-        """A row in range(epoch_length)."""
+        """A row in range(epoch_length), in the order that `epoch_key` chooses."""
 
-    def split(self) -> "tuple[Rows, Rows]":
-        """Training and validation parts that share no token. The seed has no say in it."""
-
-    def mark_used(self, used: np.ndarray) -> None:
+    def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
         """Sets used[id] for each id in the underlying files."""
 
 
 class StreamRows:
-    """Windows on the part from `start` to `stop` of files laid end to end."""
+    """Windows on some spans of files laid end to end. No window leaves its span."""
+
+    padding_share = 0.0
 
     def __init__(
-        self, files: Sequence[TokenFile], seq_len: int, start: int = 0, stop: int | None = None
+        self, files: Sequence[TokenFile], seq_len: int, is_legacy: bool, spans: list[Span] | None = None
     ) -> None:
         self._files = files
         self._file_starts = [0, *accumulate(file.count for file in files)]
         self._seq_len = seq_len
-        self._start = start
-        self.size = (self._file_starts[-1] if stop is None else stop) - start
-        self.epoch_length = max(0, self.size - 1) // seq_len
+        self._is_legacy = is_legacy
+        self._spans = [(0, self._file_starts[-1])] if spans is None else spans
+        self._first_rows = [0, *accumulate(len(range(a, b - 1, seq_len)) for a, b in self._spans)]
+        self.size = sum(stop - start for start, stop in self._spans)
+        # An epoch's windows overlap by at least half a row in each span, which leaves them room to move.
+        counts = (
+            len(range(a, b - 1 + seq_len // 2 * (b - a > seq_len + 1), seq_len)) for a, b in self._spans
+        )
+        self._first_training_rows = [0, *accumulate(counts)]
+        self.epoch_length = max(0, self.size - 1) // seq_len if is_legacy else self._first_training_rows[-1]
 
     def __len__(self) -> int:
-        return len(range(0, self.size - 1, self._seq_len))
+        return self._first_rows[-1]
 
     def row(self, index: int) -> Row:
-        return self._window(index * self._seq_len)
+        number = bisect_right(self._first_rows, index) - 1
+        start, stop = self._spans[number]
+        return self._window(start + (index - self._first_rows[number]) * self._seq_len, stop)
 
     def training_row(self, index: int, epoch_key: int) -> Row:
-        # Each epoch moves the windows, so that a token is not always seen with the same context.
-        return self._window((epoch_key % self._seq_len + index * self._seq_len) % (self.size - self._seq_len))
+        seq_len, index = self._seq_len, shuffled(index, self.epoch_length, epoch_key)
+        if self._is_legacy:
+            return self._window(legacy.window_start(index, epoch_key, self.size, seq_len), self.size)
+        number = bisect_right(self._first_training_rows, index) - 1
+        (start, stop), (first, last) = self._spans[number], self._first_training_rows[number : number + 2]
+        # Each epoch has every token, but moves the windows, so that a token's context varies.
+        room = (last - first) * seq_len - (stop - start - 1)
+        offset = (index - first) * seq_len - epoch_key % min(seq_len, room + 1)
+        return self._window(start + max(0, min(offset, stop - start - seq_len - 1)), stop)
 
-    def split(self) -> tuple[Rows, Rows]:
-        window = self._seq_len + 1
-        held = min(max(2, self.size // _HELD_OUT_ONE_IN), _MAX_HELD_OUT_TOKENS, self.size - window)
-        stop = self._start + self.size
-        cut = stop - held if held >= 2 else stop
-        return (
-            StreamRows(self._files, self._seq_len, self._start, cut),
-            StreamRows(self._files, self._seq_len, cut, stop),
-        )
+    def split(self, input_starts: Sequence[int]) -> "tuple[StreamRows, StreamRows]":
+        """Training and validation parts that share no token."""
+        if not self._is_legacy:
+            held = holdout.held_out_spans(self.size, self._seq_len, input_starts)
+        else:
+            count = holdout.token_quota(self.size, self._seq_len)
+            held = [(self.size - count, self.size)] if count else []
+        edges = [0, *(edge for span in held for edge in span), self.size]
+        rest = [(start, stop) for start, stop in list(pairwise(edges))[::2] if stop > start]
+        return self._on(rest), self._on(held)
 
-    def mark_used(self, used: np.ndarray) -> None:
+    def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
         for file in self._files:
             for _, ids in file.scan():
                 used[ids] = True
 
-    def _window(self, position: int) -> Row:
-        start = self._start + position
-        stop = self._start + min(position + self._seq_len + 1, self.size)
+    def _on(self, spans: list[Span]) -> "StreamRows":
+        return StreamRows(self._files, self._seq_len, self._is_legacy, spans)
+
+    def _window(self, start: int, limit: int) -> Row:
+        stop = min(start + self._seq_len + 1, limit)
         parts = []
         while start < stop:
             number = bisect_right(self._file_starts, start) - 1
@@ -95,49 +117,86 @@ class StreamRows:
 
 
 class ExampleRows:
-    """A row for each example that has a target within reach; long plain text takes several."""
+    """A row for each example that has a target within reach; long plain text takes several.
+
+    A preference pair is one example in two rows, the chosen first.
+    """
 
     def __init__(self, stored: Stored, seq_len: int, chosen: np.ndarray | None = None) -> None:
-        self._stored = stored
-        self._seq_len = seq_len
+        self.stored = stored
+        self.seq_len = seq_len
         table = stored.examples
-        has_target = table["first_target"] != NO_TARGET
-        if chosen is None:
-            chosen = np.flatnonzero(has_target & (table["first_target"] <= seq_len))
-        self._chosen = chosen
-        self._lengths = table["length"][chosen]
-        self._starts = np.cumsum(table["length"])[chosen] - self._lengths
-        divisible = table["divisible"][chosen] != 0
-        row_counts = np.where(divisible, (self._lengths + seq_len - 2) // seq_len, 1)
-        self._first_rows = np.concatenate([[0], np.cumsum(row_counts)])
-        self.size = len(chosen)
-        self.epoch_length = int(self._first_rows[-1])
-        self.empty = int(np.count_nonzero(~has_target))
-        self.out_of_reach = int(np.count_nonzero(table["first_target"] > seq_len))
-        self.truncated = int(np.count_nonzero(~divisible & (self._lengths > seq_len + 1)))
+        self.paired = bool(len(table)) and bool(table["shape"][0] == Shape.CHOSEN)
+        self._sides = 2 if self.paired else 1
+        first_targets = table["first_target"].reshape(-1, self._sides)
+        empty, far = (first_targets == NO_TARGET).any(axis=1), (first_targets > seq_len).any(axis=1)
+        self.chosen = np.flatnonzero(~empty & ~far) if chosen is None else chosen
+        self._entries = (self.chosen[:, None] * self._sides + np.arange(self._sides)).ravel()
+        self._lengths = table["length"][self._entries]
+        self._starts = np.cumsum(table["length"])[self._entries] - self._lengths
+        divisible = table["shape"][self._entries] == Shape.DIVISIBLE
+        self.row_lengths, self._entry_of_row = cut_into_rows(self._lengths, divisible, seq_len)
+        self.size = len(self.chosen)
+        self.epoch_length = len(self.row_lengths)
+        self.padding_share = padding_share(self.row_lengths, seq_len)
+        self.empty = int(np.count_nonzero(empty))
+        self.out_of_reach = int(np.count_nonzero(far & ~empty))
+        too_long = ~divisible & (self._lengths > seq_len + 1)
+        self.truncated = int(np.count_nonzero(too_long.reshape(-1, self._sides).any(axis=1)))
 
     def __len__(self) -> int:
         return self.epoch_length
 
+    @property
+    def details(self) -> np.ndarray:
+        """A row of DETAIL_TABLE for each example."""
+        return self.stored.details[self.chosen * self._sides]
+
     def row(self, index: int) -> Row:
-        example = int(np.searchsorted(self._first_rows, index, side="right")) - 1
-        start = int(self._starts[example] + (index - self._first_rows[example]) * self._seq_len)
-        stop = min(start + self._seq_len + 1, int(self._starts[example] + self._lengths[example]))
-        marked = self._stored.tokens.read(start, stop)
-        return Row(marked & (TARGET_BIT - 1), marked[1:] >= TARGET_BIT)
+        entry = self._entry_of_row[index]
+        part = index - int(np.searchsorted(self._entry_of_row, entry))
+        start = int(self._starts[entry]) + part * self.seq_len
+        marked = self.stored.tokens.read(start, start + int(self.row_lengths[index]))
+        begins = part == 0 and entry % self._sides == 0
+        return Row(marked & (TARGET_BIT - 1), marked[1:] >= TARGET_BIT, int(begins))
 
     def training_row(self, index: int, epoch_key: int) -> Row:
-        return self.row(index)
+        example, side = divmod(index, self._sides)
+        return self.row(shuffled(example, self.epoch_length // self._sides, epoch_key) * self._sides + side)
 
-    def split(self) -> tuple[Rows, Rows]:
-        count = min(max(1, self.size // _HELD_OUT_ONE_IN), _MAX_HELD_OUT_EXAMPLES, self.size - 1)
-        held = np.zeros(self.size, bool)
-        held[[shuffled(index, self.size, key=0) for index in range(count)]] = True
-        return (
-            ExampleRows(self._stored, self._seq_len, self._chosen[~held]),
-            ExampleRows(self._stored, self._seq_len, self._chosen[held]),
-        )
+    def last_reply(self, index: int) -> tuple[list[int], list[int]]:
+        """The ids before an example's last reply, and the reply's, however long. Plain text has neither."""
+        entry = index * self._sides
+        start, stop = self.stored.details["reply"][self._entries[entry]]
+        marked = self.stored.tokens.read(int(self._starts[entry]), int(self._starts[entry] + stop))
+        ids = (marked & (TARGET_BIT - 1)).tolist()
+        return ids[:start], ids[start:]
 
-    def mark_used(self, used: np.ndarray) -> None:
-        for _, marked in self._stored.tokens.scan():
-            used[marked & (TARGET_BIT - 1)] = True
+    def only(self, kept: np.ndarray) -> "ExampleRows":
+        return ExampleRows(self.stored, self.seq_len, self.chosen[kept])
+
+    def split(self, is_legacy: bool) -> "tuple[ExampleRows, ExampleRows]":
+        if is_legacy:
+            held = legacy.held_out_examples(self.size, holdout.example_quota(self.size))
+        else:
+            files = np.searchsorted(self.stored.notes.input_starts, self.chosen * self._sides, side="right")
+            details = self.details
+            held = holdout.held_out_examples(details["content_key"], details["prompt_key"], files)
+        return self.only(~held), self.only(held)
+
+    def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
+        for _, marked in self.stored.tokens.scan():
+            used[(marked[marked >= TARGET_BIT] if only_targets else marked) & (TARGET_BIT - 1)] = True
+
+
+def cut_into_rows(lengths: np.ndarray, divisible: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens in each row, and the example that it is from. A text's next row repeats one token."""
+    counts = np.where(divisible, (lengths + seq_len - 2) // seq_len, 1)
+    owners = np.repeat(np.arange(len(lengths)), counts)
+    parts = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    return np.minimum(lengths[owners] - parts * seq_len, seq_len + 1), owners
+
+
+def padding_share(filled: np.ndarray, seq_len: int) -> float:
+    """The share of the positions that the model computes for nothing. `filled` has each row's tokens."""
+    return 1 - float(np.minimum(filled, seq_len).mean()) / seq_len if len(filled) else 0.0

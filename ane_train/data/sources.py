@@ -3,17 +3,29 @@
 import logging
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from ane_train.data import named
+from ane_train.data import hub, legacy, named
 from ane_train.data.inputs import Input, Kind, NotDataError, recognise
+from ane_train.data.notes import counted, summarise
+from ane_train.data.rules import Rules
+from ane_train.data.split_names import Split, splits_of
+from ane_train.data.text import reading
 from ane_train.errors import Error
 
-_VALIDATION_WORDS = {"val", "valid", "validation"}
-_OTHER_SPLIT_WORDS = {"test", "dev", "eval"}
-_ABOUT_THE_DATA = {"readme", "license", "licence"}
+_HIDDEN = "hidden"
+# What a folder holds beside its data, by name. Each of these is text, so its content would not tell.
+_NOT_DATA = {
+    "about the data": r"readme([._-][a-z]{2}([_-][a-z]{2})?)?(\.(md|txt|rst|html))?"
+    r"|(licen[cs]e([._-](mit|apache|bsd|gpl)[\d.-]*)?|copying)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json",
+    "a backup or a temporary file": r".*(~|\.(bak|old|orig|swp|tmp|part|crdownload|lock))|~\$.*|#.*#",
+    "the system's own": r"desktop\.ini|thumbs\.db|icon\r|.*\.(url|webloc|lnk)",
+    "a picture": r".*\.(svg|eps|ps|pbm|pgm|ppm|xpm)",
+}
 
 logger = logging.getLogger("ane_train")
 
@@ -23,6 +35,7 @@ class Selection:
     sources: list[str] = field(default_factory=list)  # Absolute paths, and names.
     train: list[Input] = field(default_factory=list)
     valid: list[Input] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # A file or a split, and the reason.
 
     @property
     def label(self) -> str:
@@ -33,43 +46,47 @@ class Selection:
         """The first file of each kind."""
         return {item.kind: item.path for item in reversed(self.train + self.valid)}
 
+    def short(self, name: str) -> str:
+        """A file's path within the folder that was named, or else its own name."""
+        if not os.path.isabs(name):
+            return name
+        folder = next((parent for parent in Path(name).parents if str(parent) in self._named), None)
+        return str(Path(name).relative_to(folder)) if folder else os.path.basename(name)
 
-def select(sources: Sequence[str | os.PathLike[str]]) -> Selection:
+    @cached_property
+    def _named(self) -> set[str]:
+        return set(self.sources)
+
+
+def select(sources: Sequence[str], rules: Rules, training: bool) -> Selection:
     if not sources:
         return _select_default()
     selection = Selection()
-    files = []
-    for source in [os.fspath(source) for source in sources]:
+    whole = []  # The files and folders that hold no splits of their own, with their inputs.
+    for source in sources:
         if source in named.NAMES and not os.path.exists(source):
             train, valid = named.open_named(source)
+        elif not rules.legacy and hub.is_hub_id(source):
+            train, valid = _select_on_hub(source, selection.left_out)
         else:
             path = _existing_path(source)
             source = str(path)
             if path.is_dir():
-                train, valid = _select_in_folder(path)
+                train, valid = _select_in_folder(path, rules, selection.left_out)
             else:
-                train, valid = [recognise(path)], []
-                files += train
+                train, valid = [recognise(path, rules)], []
+            if not valid and not (rules.legacy and path.is_dir()):
+                whole.append((path, train))
         selection.sources.append(source)
         selection.train += train
         selection.valid += valid
-
-    if any(_is_training(item.path.name) for item in files):
-        held = [item for item in files if _is_validation(item.path.name)]
-        selection.train = [item for item in selection.train if item not in held]
-        selection.valid += held
-        for path in (item.path for item in files if item not in held):
-            if _words(path.name) & _OTHER_SPLIT_WORDS and not _is_training(path.name):
-                logger.warning(
-                    '%s counts as training data; to validate on it, put "valid" in its name.', path
-                )
+    if whole and (training or rules.legacy):
+        _apply_names(whole, selection, rules)
     _check(selection)
+    if training and not rules.legacy and Kind.RECORDS not in selection.kinds:
+        _leave_out_copies(selection)
+    _announce(selection)
     return selection
-
-
-def summarise(names: Sequence[object]) -> str:
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return ", ".join(map(str, names[:3])) + more
 
 
 def _select_default() -> Selection:
@@ -93,24 +110,81 @@ def _existing_path(source: str) -> Path:
     return Path(path)
 
 
-def _select_in_folder(folder: Path) -> tuple[list[Input], list[Input]]:
-    names = sorted(_walk(folder))
-    train = [name for name in names if _is_training(name)]
-    valid = [name for name in names if _is_validation(name)]
-    # One story called "night train.txt" does not make a folder a split one.
-    named_by_role = valid or all(_words(name) & {"train", *_OTHER_SPLIT_WORDS} for name in names)
-    if (train and named_by_role) or any(re.match(r"train[./]", name.lower()) for name in train):
-        if others := sorted(set(names) - {*train, *valid}):
-            logger.warning("%s has training files, so these are not used: %s", folder, summarise(others))
+def _divide(splits: Sequence[Split | None], named_one_by_one: bool = False) -> list[Split | str]:
+    """For each file TRAIN, VALID, or the reason to leave it out."""
+    present = set(splits)
+    if not present & {Split.TRAIN, None}:
+        return [Split.TRAIN] * len(splits)
+    order = [Split.VALID, Split.DEV, *([Split.TEST] if named_one_by_one else [])]
+    uses: dict[Split | None, Split | str] = {
+        Split.TRAIN: Split.TRAIN,
+        Split.DEV: "a second validation split",
+        Split.TEST: "a test split",
+        None: "not named as a split" if Split.TRAIN in present and not named_one_by_one else Split.TRAIN,
+    }
+    uses[next((split for split in order if split in present), Split.VALID)] = Split.VALID
+    return [uses[split] for split in splits]
+
+
+def _apply_names(whole: list[tuple[Path, list[Input]]], selection: Selection, rules: Rules) -> None:
+    """Sources that were named one by one keep the roles that their names give them."""
+    if rules.legacy:
+        splits = legacy.splits_of_files([path.name for path, _ in whole])
     else:
-        train, valid = names, []
-    inputs = _recognise_all(folder, train), _recognise_all(folder, valid)
-    if not inputs[0]:
-        raise Error(f"{folder} has no text, JSON or token files to train on")
-    return inputs
+        common = os.path.commonpath([path.parent for path, _ in whole])
+        splits = splits_of(
+            [os.path.relpath(path, common) + ("/-" if path.is_dir() else "") for path, _ in whole]
+        )
+    moved = set()
+    for (path, inputs), use in zip(whole, _divide(splits, named_one_by_one=True), strict=True):
+        if use is not Split.TRAIN:
+            moved.update(inputs)
+            if isinstance(use, str):
+                selection.left_out[str(path)] = use
+            else:
+                selection.valid += inputs
+    selection.train = [item for item in selection.train if item not in moved]
 
 
-def _walk(folder: Path) -> Iterator[str]:
+def _select_on_hub(source: str, left_out: dict[str, str]) -> tuple[list[Input], list[Input]]:
+    splits = hub.fetch_splits(source)
+    train, valid = [], []
+    for name, use in zip(splits, _divide(splits_of([f"{name}.arrow" for name in splits])), strict=True):
+        if isinstance(use, str):
+            left_out[f"{source} ({name})"] = use
+        elif use is Split.TRAIN:
+            train += splits[name]
+        else:
+            valid += splits[name]
+    return train, valid
+
+
+def _select_in_folder(
+    folder: Path, rules: Rules, left_out: dict[str, str]
+) -> tuple[list[Input], list[Input]]:
+    names = sorted(_walk(folder, rules, left_out))
+    splits = legacy.splits_in_folder(names) if rules.legacy else splits_of(names)
+    inputs: dict[Split, list[Input]] = {Split.TRAIN: [], Split.VALID: []}
+    causes = []
+    for name, use in zip(names, _divide(splits), strict=True):
+        path = folder / name
+        if isinstance(use, str):
+            left_out[str(path)] = use
+        elif not path.is_file():
+            left_out[str(path)] = "not a regular file"
+        else:
+            try:
+                inputs[use].append(recognise(path, rules))
+            except NotDataError as error:
+                causes.append(error)
+                left_out[str(path)] = error.reason
+    if not inputs[Split.TRAIN]:
+        cause = f": {causes[0]}" if causes else ""
+        raise Error(f"{folder} has no text, examples or token files to train on{cause}")
+    return inputs[Split.TRAIN], inputs[Split.VALID]
+
+
+def _walk(folder: Path, rules: Rules, left_out: dict[str, str]) -> Iterator[str]:
     def refuse(error: OSError) -> None:
         raise Error(f"cannot read {error.filename}: {error.strerror}")
 
@@ -120,36 +194,60 @@ def _walk(folder: Path) -> Iterator[str]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        for name in files:
-            if not name.startswith(".") and name.lower().partition(".")[0] not in _ABOUT_THE_DATA:
+        hidden = {name for name in folders if name.startswith((".", "__"))}
+        left_out |= {os.path.join(parent, name): _HIDDEN for name in sorted(hidden)}
+        folders[:] = sorted(set(folders) - hidden)
+        saved_by_datasets = "state.json" in files and "dataset_info.json" in files
+        for name in sorted(files):
+            if reason := _why_not_data(name, rules, saved_by_datasets):
+                left_out[os.path.join(parent, name)] = reason
+            else:
                 yield Path(parent, name).relative_to(folder).as_posix()
 
 
-def _recognise_all(folder: Path, names: list[str]) -> list[Input]:
-    inputs, reasons = [], []
-    for name in names:
-        try:
-            if not (folder / name).is_file():
-                raise NotDataError(f"{folder / name} is not a regular file")
-            inputs.append(recognise(folder / name))
-        except NotDataError as error:
-            reasons.append(error)
-    if reasons:
-        logger.warning("Passed over %d of %d files. The first: %s", len(reasons), len(names), reasons[0])
-    return inputs
+def _why_not_data(name: str, rules: Rules, saved_by_datasets: bool) -> str | None:
+    if name.startswith("."):
+        return _HIDDEN
+    if rules.legacy:
+        return "about the data" if legacy.is_about_the_data(name) else None
+    if saved_by_datasets and (name == "state.json" or name.startswith("cache-")):
+        return "about the data"
+    return next((reason for reason, names in _NOT_DATA.items() if re.fullmatch(names, name, re.I)), None)
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+", name.lower()))
+def _leave_out_copies(selection: Selection) -> None:
+    """What is held out of one copy of a text would be trained on in the other."""
+    alike = defaultdict(list)  # Only files that begin alike are read whole.
+    for item in dict.fromkeys(selection.train + selection.valid):
+        with reading(item.path) as file:
+            alike[os.fstat(file.fileno()).st_size, hash(file.read(1 << 16))].append(item)
+    copies = set()
+    for items in (items for items in alike.values() if len(items) > 1):
+        originals: dict[str, Input] = {}
+        for item in items:
+            if (original := originals.setdefault(item.digest(), item)) is not item:
+                copies.add(item)
+                selection.left_out[item.label] = f"a copy of {original.path.name}"
+    if len(once := dict.fromkeys(selection.train)) < len(selection.train):
+        logger.warning("A file that is named more than once is read once.")
+    selection.train = [item for item in once if item not in copies]
+    selection.valid = [item for item in selection.valid if item not in copies]
 
 
-def _is_validation(name: str) -> bool:
-    return bool(_words(name) & _VALIDATION_WORDS)
-
-
-def _is_training(name: str) -> bool:
-    return "train" in _words(name) and not _is_validation(name)
+def _announce(selection: Selection) -> None:
+    if visible := [
+        f"{selection.short(name)} ({reason})"
+        for name, reason in selection.left_out.items()
+        if reason not in (_HIDDEN, "about the data")
+    ]:
+        taken = [selection.short(item.label) for item in selection.train + selection.valid]
+        logger.warning(
+            "%s: reading %s (%s); not used: %s.",
+            selection.label,
+            counted(len(taken), "file"),
+            summarise(taken, 6),
+            summarise(visible, 6),
+        )
 
 
 def _check(selection: Selection) -> None:

@@ -1,7 +1,7 @@
 """The cache of tokenised data: one checksummed file for each corpus, written once.
 
-A file holds the ids, then a table with a row for each example (none for plain text), then the counts,
-then the SHA-256 of all that.
+A file holds the ids, then two tables with a row for each example (none for plain text), then the notes as
+JSON, then the counts, then the SHA-256 of all that.
 """
 
 import hashlib
@@ -20,16 +20,19 @@ import numpy as np
 
 from ane_train.cache import cache_folder
 from ane_train.data.examples import Example
+from ane_train.data.notes import Notes
 from ane_train.data.token_files import TokenFile
 from ane_train.errors import Error
 
-FORMAT_VERSION = 1  # Raise it whenever the same input would give other tokens or another layout.
+FORMAT_VERSION = 2  # Raise it whenever the same input would give other tokens or another layout.
 TARGET_BIT = 1 << 31  # Set on the ids of an example that the loss counts.
-EXAMPLE_TABLE = np.dtype([("length", "<i8"), ("first_target", "<i8"), ("divisible", "<i8")])
+EXAMPLE_TABLE = np.dtype([("length", "<i8"), ("first_target", "<i8"), ("shape", "<i8")])
+# The keys are equal for copies of a record, and for records with one prompt. `reply` is as in an Example.
+DETAIL_TABLE = np.dtype([("content_key", "<i8"), ("prompt_key", "<i8"), ("reply", "<i8", 2)])
 NO_TARGET = -1
 
 _MAGIC = b"ANETOKEN"
-_COUNTS = struct.Struct("<8s4Q")  # magic, version, bytes in an id, ids, examples
+_COUNTS = struct.Struct("<8s5Q")  # magic, version, bytes in an id, ids, examples, bytes of notes
 _DIGEST_BYTES = 32
 
 logger = logging.getLogger("ane_train")
@@ -39,7 +42,9 @@ logger = logging.getLogger("ane_train")
 class Stored:
     tokens: TokenFile
     examples: np.ndarray  # EXAMPLE_TABLE
-    digest: str  # Of the ids and the table. Runs store it, so it must outlive a change of FORMAT_VERSION.
+    details: np.ndarray  # DETAIL_TABLE
+    notes: Notes
+    digest: str  # Of the ids and `examples`. Runs store it, so it must outlive a change of FORMAT_VERSION.
 
 
 class Writer:
@@ -47,8 +52,11 @@ class Writer:
         self._file = file
         self._digest = hashlib.sha256()
         self._table = array("q")
+        self._details = array("q")
         self._id_bytes = 4
         self.count = 0
+        self.examples = 0
+        self.notes = Notes()
 
     def add_stream(self, runs: Iterable[list[int]], vocab_size: int) -> None:
         self._id_bytes = 2 if vocab_size <= 1 << 16 else 4
@@ -56,18 +64,24 @@ class Writer:
             self._write(np.array(run, f"<u{self._id_bytes}").tobytes())
             self.count += len(run)
 
-    def add_example(self, example: Example) -> None:
+    def add_example(self, example: Example, keys: tuple[int, int]) -> None:
         ids = np.array(example.ids, "<u4")
         ids[example.targets] |= TARGET_BIT
         self._write(ids.tobytes())
         self.count += len(ids)
-        predictable = np.flatnonzero(example.targets[1:]) + 1  # Nothing comes before the first token.
-        self._table.extend([len(ids), predictable[0] if len(predictable) else NO_TARGET, example.divisible])
+        self.examples += 1
+        first_target = example.targets.tobytes().find(1, 1)  # Nothing comes before the first token.
+        self._table.extend([len(ids), first_target if first_target > 0 else NO_TARGET, example.shape])
+        self._details.extend([*keys, *example.reply])
 
     def finish(self) -> None:
-        self._write(np.array(self._table, "<i8").tobytes())
-        examples = len(self._table) * self._table.itemsize // EXAMPLE_TABLE.itemsize
-        self._write(_COUNTS.pack(_MAGIC, FORMAT_VERSION, self._id_bytes, self.count, examples))
+        notes = self.notes.to_bytes()
+        for table in (self._table, self._details):
+            self._write(np.array(table, "<i8").tobytes())
+        self._write(notes)
+        self._write(
+            _COUNTS.pack(_MAGIC, FORMAT_VERSION, self._id_bytes, self.count, self.examples, len(notes))
+        )
         self._file.write(self._digest.digest())
 
     def _write(self, content: bytes) -> None:
@@ -121,23 +135,24 @@ def _load(path: Path) -> Stored | None:
         body = os.fstat(file.fileno()).st_size - _COUNTS.size - _DIGEST_BYTES
         if body < 0:
             return None
+        file.seek(body)
+        counts, checksum = file.read(_COUNTS.size), file.read()
+        magic, version, id_bytes, count, examples, notes_bytes = _COUNTS.unpack(counts)
+        sizes = [count * id_bytes, examples * EXAMPLE_TABLE.itemsize, examples * DETAIL_TABLE.itemsize]
+        if (magic, version, body) != (_MAGIC, FORMAT_VERSION, sum(sizes) + notes_bytes):
+            return None
+        file.seek(0)
         digest = hashlib.sha256()
-        for start in range(0, body, 1 << 20):
-            digest.update(file.read(min(1 << 20, body - start)))
+        for start in range(0, sizes[0], 1 << 20):
+            digest.update(file.read(min(1 << 20, sizes[0] - start)))
+        table, details, notes = file.read(sizes[1]), file.read(sizes[2]), file.read(notes_bytes)
+        digest.update(table)
         content = digest.hexdigest()
-        counts = file.read(_COUNTS.size)
-        digest.update(counts)
-        if digest.digest() != file.read():
+        for part in (details, notes, counts):
+            digest.update(part)
+        if digest.digest() != checksum:
             return None
-        magic, version, id_bytes, count, examples = _COUNTS.unpack(counts)
-        if (magic, version, body) != (
-            _MAGIC,
-            FORMAT_VERSION,
-            count * id_bytes + examples * EXAMPLE_TABLE.itemsize,
-        ):
-            return None
-        file.seek(count * id_bytes)
-        table = np.frombuffer(file.read(examples * EXAMPLE_TABLE.itemsize), EXAMPLE_TABLE)
         tokens = TokenFile(path, np.dtype(f"<u{id_bytes}"), count, handle=file)
         weakref.finalize(tokens, cleanup.pop_all().close)
-        return Stored(tokens, table, content)
+        tables = np.frombuffer(table, EXAMPLE_TABLE), np.frombuffer(details, DETAIL_TABLE)
+        return Stored(tokens, *tables, Notes.from_bytes(notes), content)

@@ -1,7 +1,8 @@
 """Reads text files as people save them, a block at a time."""
 
-import codecs
 import io
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,16 +10,9 @@ from typing import BinaryIO
 
 from ane_train.errors import Error
 
-BLOCK_BYTES = 1 << 16
+BLOCK_CHARACTERS = 1 << 16
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The decoder gives a bad byte as one of these surrogates.
 
 
 @contextmanager
@@ -30,34 +24,26 @@ def reading(path: Path) -> Iterator[BinaryIO]:
         raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
-def byte_order_mark(head: bytes) -> bytes:
-    return next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
-
-
 def read_text(path: Path) -> Iterator[str]:
     """The file's text in blocks, without its byte-order mark, and with each line ending in "\\n"."""
+    line = 1
     with reading(path) as file:
-        mark = byte_order_mark(file.read(4))
-        file.seek(len(mark))
-        encoding = _BYTE_ORDER_MARKS.get(mark, "UTF-8")
-        decoder = codecs.getincrementaldecoder(encoding)()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        line = 1
-        at_end = False
-        while not at_end:
-            block = file.read(BLOCK_BYTES)
-            at_end = not block
-            try:
-                text = newlines.decode(decoder.decode(block, at_end), at_end)
-            except UnicodeDecodeError as error:
-                line += newlines.decode(error.object[: error.start].decode(encoding), True).count("\n")
-                raise Error(
-                    f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding}; "
-                    "save the file as UTF-8"
-                ) from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise Error(f"{path}, line {line}: a zero byte, which text does not hold; save it as UTF-8")
-            line += text.count("\n")
-            if text:
-                yield text
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        name = encoding.removesuffix("-sig").upper()
+        try:
+            with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
+                while block := text.read(BLOCK_CHARACTERS):
+                    if bad := _NOT_TEXT.search(block):
+                        line += block.count("\n", 0, bad.start())
+                        byte = ord(bad[0]) & 0xFF
+                        cause = (
+                            f"byte 0x{byte:02x} is not valid {name}" if byte else "a zero byte is not text"
+                        )
+                        raise Error(f"{path}, line {line}: {cause}; save the file as UTF-8")
+                    line += block.count("\n")
+                    yield block
+        except UnicodeDecodeError as error:
+            raise Error(
+                f"{path}, line {line} or later: not valid {name} ({error.reason}); save the file as UTF-8"
+            ) from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
 _DATA_DATE = "data_date.json"
+_GENERATION = "generation_config.json"
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/(.+)\.jinja")
 
 
 class Tokenizer:
@@ -28,23 +31,26 @@ class Tokenizer:
             raise Error(f"the tokenizer has no tokenizer.json (its files: {', '.join(files) or 'none'})")
         self.files = dict(files)
         self._config = self._read_json("special_tokens_map.json") | self._read_json("tokenizer_config.json")
-        self._special_tokens = {
+        self.special_tokens = {
             name: text for name in _SPECIAL_NAMES if (text := _token_text(self._config.get(name)))
         }
         with _failing_as("cannot read tokenizer.json"):
-            self._backend = tokenizers.Tokenizer.from_str(self._read_text("tokenizer.json"))
-        self._backend.no_truncation()
-        self._backend.no_padding()
+            self.backend = tokenizers.Tokenizer.from_str(self._read_text("tokenizer.json"))
+        self.backend.no_truncation()
+        self.backend.no_padding()
         with _failing_as("cannot apply tokenizer_config.json"):
             self._apply_config()
             self.start_ids: list[int] = self._leading_special_ids()
-        self.vocab_size: int = max([*self._backend.get_vocab().values(), *self.start_ids], default=-1) + 1
-        listed = self._read_json("generation_config.json").get("eos_token_id")
+        self.vocab_size: int = max([*self.backend.get_vocab().values(), *self.start_ids], default=-1) + 1
+        listed = self._read_json(_GENERATION).get("eos_token_id")
+        self._listed_end_ids = [
+            token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int
+        ]
         self._end_ids = [
             token
             for token in [
-                self._backend.token_to_id(self._special_tokens.get("eos_token", "")),
-                *(listed if isinstance(listed, list) else [listed]),
+                self.backend.token_to_id(self.special_tokens.get("eos_token", "")),
+                *self._listed_end_ids,
             ]
             if type(token) is int and 0 <= token < self.vocab_size
         ]
@@ -52,17 +58,19 @@ class Tokenizer:
 
     def encode(self, text: str, *, start: bool = True) -> list[int]:
         """The ids of `text`; with `start`, after the BOS token if this tokenizer uses one."""
-        return (self.start_ids if start else []) + self.encode_many([text])[0]
+        with _failing_as("cannot tokenise the text"):  # Handing one text to other threads would cost more.
+            ids = self.backend.encode(text, add_special_tokens=False).ids
+        return self.start_ids + ids if start else ids
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with nothing added, on all cores."""
         with _failing_as("cannot tokenise the text"):
-            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with nothing added, and the characters that each one covers."""
         with _failing_as("cannot tokenise the text"):
-            encoding = self._backend.encode(text, add_special_tokens=False)
+            encoding = self.backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
@@ -86,7 +94,7 @@ class Tokenizer:
         """The text of `ids`. Ids that only a model's larger vocabulary has give no text."""
         known = [int(token) for token in ids if 0 <= token < self.vocab_size]
         with _failing_as("cannot decode the tokens"):
-            return self._backend.decode(known, skip_special_tokens=not keep_special)
+            return self.backend.decode(known, skip_special_tokens=not keep_special)
 
     def stream_decoder(self, prompt: Sequence[int] = ()) -> "StreamDecoder":
         """Give `prompt` where the text continues it, so that the first word keeps its space."""
@@ -101,12 +109,40 @@ class Tokenizer:
                 marker = self.encode(self.chat_template.end_marker, start=False)
             except Error:  # A template that cannot render must not stop plain generation.
                 marker = []
-            stops.update(set(marker) & self._backend.get_added_tokens_decoder().keys())
+            stops.update(token for token in marker if self.added_tokens.get(token, "").strip())
         return frozenset(stops)
+
+    def stopping_at(self, ids: Iterable[int]) -> "Tokenizer":
+        """A tokenizer whose generation settings, which runs and exports keep, also stop at `ids`."""
+        listed = self._listed_end_ids or self._end_ids
+        missing = sorted(set(ids) - set(listed))
+        if not missing:
+            return self
+        settings = self._read_json(_GENERATION) | {"eos_token_id": listed + missing}
+        return Tokenizer(self.files | {_GENERATION: json.dumps(settings, indent=2).encode()})
+
+    @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token that is matched whole, such as <|im_end|> or <think>."""
+        return {key: token.content for key, token in self.backend.get_added_tokens_decoder().items()}
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """The added tokens that are marked as special, which decoding leaves out."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: key for key, token in added.items() if token.special}
+
+    def find_control_tokens(self, text: str) -> list[str]:
+        """Those that `text` spells out."""
+        return self._control_pattern.findall(text)
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._template_sources)
+        return bool(self.template_sources)
 
     @cached_property
     def chat_template(self) -> "ChatTemplate":
@@ -123,15 +159,14 @@ class Tokenizer:
 
     def dated(self) -> "Tokenizer":
         """If the template reads the clock, a tokenizer whose files, which a run keeps, also hold a date."""
-        reads_clock = any("strftime_now" in source for source in self._template_sources.values())
+        reads_clock = any("strftime_now" in source for source in self.template_sources.values())
         if _DATA_DATE in self.files or not reads_clock:
             return self
         stamp = {"format_version": 1, "date": date.today().isoformat()}
         return Tokenizer(self.files | {_DATA_DATE: json.dumps(stamp).encode()})
 
     def has_only_added_tokens_from(self, first_id: int) -> bool:
-        added = self._backend.get_added_tokens_decoder()
-        return all(token in added for token in range(first_id, self.vocab_size))
+        return all(token in self.added_tokens for token in range(first_id, self.vocab_size))
 
     def _template(self, now: Callable[[], datetime]) -> "ChatTemplate":
         from ane_train.data.chat import ChatTemplate
@@ -141,20 +176,26 @@ class Tokenizer:
                 "the tokenizer has no chat template; use an instruction-tuned model, "
                 "or name its tokenizer with --tokenizer"
             )
-        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
-        return ChatTemplate(self._template_sources, self._special_tokens, added, now)
+        added = list(self.added_tokens.values())
+        return ChatTemplate(self.template_sources, self.special_tokens, added, now)
 
     def keeps_ids_of(self, other: "Tokenizer") -> bool:
         """Whether each token of `other` has the same id here."""
-        return other._backend.get_vocab().items() <= self._backend.get_vocab().items()
+        return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 
     @cached_property
     def fingerprint(self) -> str:
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        """Of all that decides how data is tokenised. Of the generation settings, only the stop tokens do."""
+        files = self.files | {_GENERATION: repr((self.end_id, sorted(self.stop_ids))).encode()}
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     @cached_property
-    def _template_sources(self) -> dict[str, str]:
+    def template_sources(self) -> dict[str, str]:
+        matches = filter(None, map(_NAMED_TEMPLATE.fullmatch, self.files))
+        return self._main_templates() | {match[1]: self._read_text(match[0]) for match in matches}
+
+    def _main_templates(self) -> dict[str, str]:
         if "chat_template.jinja" in self.files:
             return {"default": self._read_text("chat_template.jinja")}
         match self._config.get("chat_template"):
@@ -168,7 +209,7 @@ class Tokenizer:
 
     def _apply_config(self) -> None:
         """Makes the changes that transformers makes to tokenizer.json as it loads."""
-        backend = self._backend
+        backend = self.backend
         listed = self._config.get("added_tokens_decoder") or {}
         missing = [
             key for key in sorted(listed, key=int) if backend.token_to_id(listed[key]["content"]) is None
@@ -178,7 +219,7 @@ class Tokenizer:
         backend.add_special_tokens(
             [
                 text
-                for text in self._special_tokens.values()
+                for text in self.special_tokens.values()
                 if text not in present and backend.token_to_id(text) is not None
             ]
         )
@@ -191,7 +232,7 @@ class Tokenizer:
             backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
     def _leading_special_ids(self) -> list[int]:
-        encoding = self._backend.encode("a")
+        encoding = self.backend.encode("a")
         owners = encoding.sequence_ids
         return encoding.ids[: owners.index(0)] if 0 in owners else encoding.ids[:1]
 

@@ -70,7 +70,7 @@ def write_model(model: Model, folder: Path, dtype: str, title: str) -> None:
             add(f"general.sampling.{_SAMPLING_KEYS[key]}", value)  # type: ignore[arg-type]
         _add_settings(writer, family.architecture, family.settings(model.config))
         _add_settings(writer, "tokenizer.ggml", vocabulary)
-        templates = tokenizer._template_sources
+        templates = tokenizer.template_sources
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
         (folder / modelfile.FILE_NAME).write_bytes(modelfile.text(FILE_NAME, tokenizer, sampling).encode())
         _write_tensors(writer, model, family, dtype)

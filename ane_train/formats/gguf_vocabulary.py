@@ -48,7 +48,7 @@ _BYTE_LEVEL_RULES = {
 
 def vocabulary_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     """The keys that follow `tokenizer.ggml`, for a model with `vocab_size` rows."""
-    backend = tokenizer._backend
+    backend = tokenizer.backend
     description = json.loads(backend.to_str())
     model = description["model"]
     if model["type"] != "BPE":
@@ -171,7 +171,7 @@ def _sentencepiece_settings(
     if not marks_spaces:
         raise _refusal(f"it is not byte-level, and does not spell a space as {WORD_START}")
     if cuts_words:
-        split = tokenizer._backend.pre_tokenizer.pre_tokenize_str
+        split = tokenizer.backend.pre_tokenizer.pre_tokenize_str
         for token in model["vocab"]:
             if WORD_START in token[1:] and len(split(token)) > 1:
                 raise _refusal(f"it cuts text into words, and its token {token!r:.40} spans two")
@@ -190,7 +190,7 @@ def _check_added_tokens(tokenizer: Tokenizer, description: dict[str, Any]) -> No
     """llama.cpp finds an added token by its text alone."""
     stripping = []
     for added in description["added_tokens"]:
-        text, normalizer = added["content"], tokenizer._backend.normalizer
+        text, normalizer = added["content"], tokenizer.backend.normalizer
         if added["single_word"]:
             raise _refusal(f"its token {text!r:.40} counts only as a single word")
         if added["normalized"] and normalizer and normalizer.normalize_str(text) != text:
@@ -218,7 +218,7 @@ def _special_ids(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.end_id, -token))
     if not stops:
         raise Error("llama.cpp needs a token to stop at; name it as eos_token in tokenizer_config.json")
-    named_start = tokenizer._backend.token_to_id(tokenizer._special_tokens.get("bos_token", ""))
+    named_start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", ""))
     start = next(token for token in [*tokenizer.start_ids, named_start, stops[0]] if token is not None)
     if (largest := max(start, *stops)) >= vocab_size:
         raise Error(f"the tokenizer's start or stop token {largest:,} is beyond the model's {vocab_size:,}")

@@ -1,25 +1,34 @@
 import datetime
 import itertools
-from pathlib import Path
 
 import pytest
-from support.text_data import STYLES, in_transformers, make_tokenizer, open_data, targets_of, write_jsonl
+from support.text_data import (
+    STYLES,
+    conversation,
+    in_transformers,
+    make_tokenizer,
+    open_data,
+    smollm2,
+    targets_of,
+    write_jsonl,
+)
 
 from ane_train import Error
 from ane_train.data import Tokenizer
-from ane_train.data.examples import encode_record
+from ane_train.data.examples import Encoder
+from ane_train.data.notes import Notes
 from ane_train.data.records import Chat
+from ane_train.data.rules import Rules
 
 
-def conversation(*contents, system=None):
-    roles = itertools.cycle(["user", "assistant"])
-    turns = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
-    return [{"role": "system", "content": system}, *turns] if system else turns
+def encoded(messages, tokenizer, tools=None):
+    (example,) = Encoder(tokenizer, Rules(), Notes()).encode(Chat(messages, tools))
+    return example.ids, example.targets
 
 
 def learned(tokenizer, reference, messages, tools=None):
     """Each unbroken run of targets as text, once the ids are shown to be those of transformers."""
-    ids, targets, _ = encode_record(Chat(messages, tools), tokenizer, mask_prompt=True)
+    ids, targets = encoded(messages, tokenizer, tools)
     assert ids == reference.apply_chat_template(messages, tools=tools)["input_ids"]
     runs = itertools.groupby(zip(ids, targets, strict=True), key=lambda pair: pair[1])
     return [reference.decode([token for token, _ in run]) for is_target, run in runs if is_target]
@@ -51,7 +60,7 @@ def test_the_targets_begin_exactly_where_generation_does(style, tmp_path):
     assert (
         prompt == reference.apply_chat_template(conversation("2+2="), add_generation_prompt=True)["input_ids"]
     )
-    ids, targets, _ = encode_record(Chat(conversation("2+2=", "日本")), tokenizer, mask_prompt=True)
+    ids, targets = encoded(conversation("2+2=", "日本"), tokenizer)
     assert ids[: targets.argmax()] == prompt
 
 
@@ -75,7 +84,7 @@ def test_tool_calls_are_learned_and_their_results_are_not(style, expected, tmp_p
     tokenizer = make_tokenizer(style)
     messages = [
         {"role": "user", "content": "go"},
-        {"role": "assistant", "tool_calls": [{"function": {"name": "é<"}}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "é<"}}]},
         {"role": "tool", "content": "result"},
         {"role": "assistant", "content": "done"},
         {"role": "user", "content": "thanks"},
@@ -103,19 +112,12 @@ def test_a_template_that_marks_its_spans_gives_the_mask_of_transformers(tmp_path
     expected = in_transformers(tokenizer, tmp_path).apply_chat_template(
         messages, return_assistant_tokens_mask=True
     )
-    ids, targets, _ = encode_record(Chat(messages), tokenizer, mask_prompt=True)
+    ids, targets = encoded(messages, tokenizer)
     assert (ids, targets.tolist()) == (expected["input_ids"], expected["assistant_masks"])
 
 
 def test_smollm2(tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    names = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-    try:
-        paths = [Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)) for name in names]
-    except OSError as error:
-        pytest.skip(f"the hub is out of reach: {error}")
-    tokenizer = Tokenizer({path.name: path.read_bytes() for path in paths})
+    tokenizer = smollm2()
     messages = conversation("What is 12+30?", "It is 42.", "And in 日本語?", "四十二 🙂\n")
     assert learned(tokenizer, in_transformers(tokenizer, tmp_path), messages) == [
         "It is 42.<|im_end|>",

@@ -46,8 +46,9 @@ def test_an_epoch_covers_the_stream_and_the_next_one_moves_the_windows(tmp_path)
     rows = dataset.rows_per_epoch
     epochs = [dataset.train_batch(epoch * rows, rows) for epoch in range(4)]
     for epoch in epochs:
-        assert len(set(targets_of([epoch]))) >= 9000 - 2 * 32
-    assert len({int(np.median(epoch.tokens[:, 0] % 32)) for epoch in epochs}) > 1
+        assert len(np.unique(epoch.tokens)) == 9000
+    assert len({frozenset(epoch.tokens[:, 0]) for epoch in epochs}) == 4
+    assert rows * 32 < 1.1 * 9000
 
 
 @pytest.mark.parametrize("size", [35, 36, 65, 66, 100, 321, 5000])
@@ -55,9 +56,10 @@ def test_training_and_validation_windows_never_overlap(size, tmp_path):
     dataset = counting(tmp_path, size)
     trained = dataset.train_batch(0, 20 * dataset.rows_per_epoch).tokens
     held = list(dataset.validation_batches(2, 1000))
-    first_held = min(batch.tokens.min() for batch in held)
-    assert trained.max() < first_held
-    assert sorted(targets_of(held)) == list(range(first_held + 1, size))
+    seen, unseen = set(trained.ravel()), {token for batch in held for token in batch.tokens.ravel()}
+    assert sorted([*seen, *unseen]) == list(range(size))
+    assert len(unseen) == min(size // 10, size - 33)
+    assert (np.diff(trained) == 1).all()
 
 
 def test_the_held_out_data_depends_on_neither_batch_size_nor_seed(tmp_path):

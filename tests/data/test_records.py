@@ -4,8 +4,11 @@ import pytest
 from support.text_data import make_tokenizer, open_data, prose
 
 from ane_train import Error
-from ane_train.data import records, text
-from ane_train.data.records import Chat, Completion, Text, read_records
+from ane_train.data import json_values, records, text
+from ane_train.data.inputs import Input, Kind
+from ane_train.data.notes import Notes
+from ane_train.data.records import Chat, Completion, Text
+from ane_train.data.rules import Rules
 
 MESSAGES = [{"role": "user", "content": "a\u2028b"}, {"role": "assistant", "content": "日本語 🙂"}]
 RECORDS = [
@@ -31,13 +34,18 @@ LAYOUTS = {
     "array": json.dumps(RECORDS),
     "indented array": json.dumps(RECORDS, indent=2),
     "indented records": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped": json.dumps({"version": 1.25, "data": RECORDS, "about": {"data": []}}, indent=1),
 }
 
 
-@pytest.mark.parametrize("block_bytes", [1, 7, 65536])
+def read_records(path):
+    return Input(path, Kind.RECORDS).records(Rules(), Notes())
+
+
+@pytest.mark.parametrize("block_size", [1, 7, 65536])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_and_encoding_gives_the_same_records(layout, block_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
+def test_every_layout_and_encoding_gives_the_same_records(layout, block_size, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block_size)
     for save in (str.encode, *SAVED_AS.values()):
         (path := tmp_path / "a.json").write_bytes(save(LAYOUTS[layout]))
         found = [record for _, record in read_records(path)]
@@ -79,8 +87,8 @@ def chat(*messages):
         (b'{"prompt": "a"}', "its keys are: 'prompt'"),
         (b'{"prompt": "a", "completion": null}', "null"),
         (b'{"messages": "a"}', "must be a list"),
-        (chat({"from": "human"}), 'message 1: expected an object with "role"'),
-        (chat(MESSAGES[0], {"role": "Assistant", "content": "a"}), "message 2: the role 'Assistant'"),
+        (chat({"speaker": "human"}), 'message 1: expected an object with "role"'),
+        (chat(MESSAGES[0], {"role": "Critic", "content": "a"}), "message 2: the role 'critic'"),
         (chat(MESSAGES[0], {"role": "assistant"}), 'message 2: "content" is missing'),
         (chat({"role": "user", "content": [{"type": "image"}]}), 'the type "text"'),
         (chat(MESSAGES[0]), "nothing to learn"),
@@ -110,7 +118,7 @@ def test_a_broken_array_is_refused(content, cause, tmp_path):
 def test_content_in_parts_is_joined(tmp_path):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     (path := tmp_path / "a.json").write_bytes(chat({"role": "assistant", "content": parts, "name": None}))
-    assert list(read_records(path)) == [(1, Chat([{"role": "assistant", "content": "ab"}]))]
+    assert list(read_records(path)) == [("line 1", Chat([{"role": "assistant", "content": "ab"}]))]
 
 
 def test_the_limit_on_length_is_exact(tmp_path):
@@ -128,7 +136,7 @@ def test_an_endless_record_is_refused_without_reading_it_all(monkeypatch):
         while True:
             yield "a" * 65536
 
-    monkeypatch.setattr(records, "read_text", endless)
+    monkeypatch.setattr(json_values, "read_text", endless)
     with pytest.raises(Error, match="longer than the limit"):
         list(read_records("a.jsonl"))
 
@@ -149,4 +157,4 @@ def test_tool_messages_as_apis_log_them(tmp_path):
     ]
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": logged}))
     expected = [logged[0] | {"content": ""}, logged[1], {"role": "assistant", "content": "4"}]
-    assert list(read_records(path)) == [(1, Chat(expected))]
+    assert list(read_records(path)) == [("line 1", Chat(expected))]

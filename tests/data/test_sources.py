@@ -24,7 +24,9 @@ def test_a_folders_texts_join_in_order_without_its_other_files(tmp_path, caplog)
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
     dataset = open_data(tmp_path, tokenizer=make_tokenizer("llama2"), training=False)
     assert text_of(dataset, dataset.all_batches(1)) == "one</s><s> two</s><s> three</s>"
-    assert "Passed over 2 of 5 files" in caplog.text
+    assert (
+        "reading 3 files (a.txt, b/night train.md, c); not used: d.png (binary), e.txt (empty)" in caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def test_train_and_valid_files_keep_their_roles(train, valid, tmp_path, caplog):
     dataset = open_data(tmp_path)
     assert set(dataset.train_batch(0, 300).tokens.ravel()) == set(range(100))
     assert sorted(targets_of(dataset.validation_batches(1, 9))) == list(range(501, 550))
-    assert "not used: prepare.py, test.bin" in caplog.text
+    assert "not used: prepare.py (not named as a split), test.bin (a test split)" in caplog.text
 
 
 def test_named_files_keep_their_roles_too(tmp_path):
@@ -174,7 +176,12 @@ def test_a_test_split_is_never_trained_on_unannounced(tmp_path, caplog):
     )
     assert open_data(tmp_path).used_token_ids().tolist() == [1]
     assert "not used: web_test.bin" in caplog.text
-    assert open_data(train, test).used_token_ids().tolist() == [1, 2]
+    named = open_data(train, test)
+    assert (set(named.train_batch(0, 9).tokens.ravel()), named.summary.validation_files) == (
+        {1},
+        (test.name,),
+    )
+    open_data(train, test, rules=1)
     assert "web_test.bin counts as training data" in caplog.text
 
 

@@ -1,14 +1,17 @@
 """Seeded text, and small tokenizers and chat templates in the styles of the public models."""
 
 import functools
+import itertools
 import json
 import random
+from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from ane_train.data import Tokenizer, open_dataset
+from ane_train.data import RULES_VERSION, Tokenizer, open_dataset
 
 _WORDS = (
     "the a of and cat dog river stone light runs sleeps sings quickly never Hello world user assistant "
@@ -142,23 +145,58 @@ def make_tokenizer(style="qwen3", **settings):
     )
 
 
+@functools.cache
+def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    from huggingface_hub import hf_hub_download
+
+    files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    try:
+        return Tokenizer({file: Path(hf_hub_download(name, file)).read_bytes() for file in files})
+    except OSError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+
+
 def in_transformers(tokenizer, folder):
     from transformers import AutoTokenizer
 
     for name, content in tokenizer.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     return AutoTokenizer.from_pretrained(folder)
 
 
-def open_data(*sources, tokenizer=None, vocab_size=1000, seq_len=32, seed=1, **options):
+def open_data(*sources, tokenizer=None, vocab_size=1000, seq_len=32, seed=1, rules=RULES_VERSION, **options):
     return open_dataset(
-        [str(source) for source in sources],
+        sources[0] if len(sources) == 1 else sources,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         seq_len=seq_len,
         seed=seed,
+        rules=rules,
         **options,
     )
+
+
+def conversation(*contents, system=None):
+    roles = itertools.cycle(["user", "assistant"])
+    turns = [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def open_all(source, tokenizer=None, **options):
+    """With nothing held out, and rows that are long enough."""
+    tokenizer = tokenizer or make_tokenizer("llama3")
+    options = {"seq_len": 400, "vocab_size": tokenizer.vocab_size, "training": False} | options
+    return open_data(source, tokenizer=tokenizer, **options)
+
+
+def rows_of(dataset):
+    return [(batch.tokens[0].tolist(), batch.mask[0].tolist()) for batch in dataset.all_batches(1)]
+
+
+def learnt_texts(dataset):
+    """The targets of each row."""
+    return [dataset.tokenizer.decode(targets_of([row]), keep_special=True) for row in dataset.all_batches(1)]
 
 
 def write_jsonl(path, records):

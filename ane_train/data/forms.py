@@ -1,0 +1,263 @@
+"""Recognises a record's form by its keys, and rewrites it into the plain form."""
+
+import os
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ane_train.data.messages import as_text, from_cell, is_messages, plain_messages
+from ane_train.data.notes import Notes, tally
+from ane_train.data.records import Chat, Completion, Pair, Record, Text, json_kind, to_record
+from ane_train.data.rules import Rules
+from ane_train.errors import Error
+
+Columns = tuple[tuple[str, str], ...]
+
+# A form's name, and the key of each role that it needs. The first that fits is taken.
+_FORMS: list[tuple[str, dict[str, str]]] = [
+    ("preference pair", {"chosen": "chosen", "rejected": "rejected"}),
+    (
+        "preference pair",
+        {"chosen": "preferred_output", "rejected": "non_preferred_output", "prompt": "input"},
+    ),
+    ("chat and completion", {"messages": "messages", "completion": "completion"}),
+    ("chat", {"messages": "messages"}),
+    ("ShareGPT", {"messages": "conversations"}),
+    ("chat", {"messages": "conversation"}),
+    ("prompt and completion", {"prompt": "prompt", "completion": "completion"}),
+    *(
+        ("Alpaca", {"prompt": "instruction", "completion": key})
+        for key in ("output", "response", "completion")
+    ),
+    *(("prompt and completion", {"prompt": "prompt", "completion": key}) for key in ("response", "output")),
+    ("prompt and completion", {"prompt": "text", "completion": "completion"}),
+    ("text", {"text": "text"}),
+]
+# The keys of the roles that may come with a reply, with a pair, and with an instruction.
+_WITH_REPLY = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_WITH_PAIR = {"prompt": ("prompt", "instruction", "question"), "messages": ("messages", "conversations")}
+_WITH_INSTRUCTION = {"input": ("input", "context"), "history": ("history",)}
+_CONTENT_KEYS = {key for _, keys in _FORMS for key in keys.values()} | {
+    "system",
+    "tools",
+    "context",
+    "history",
+}
+_VERDICTS = {"true": True, "false": False}
+
+
+class Form(NamedTuple):
+    name: str
+    keys: dict[str, str]  # For each role, the record's own spelling of its key.
+
+
+@lru_cache(maxsize=256)
+def find_form(keys: tuple[str, ...], columns: Columns) -> Form | None:
+    """Neither case nor surrounding spaces matter in a key, as spreadsheets' headers vary in both."""
+    spelled = {_folded(key): key for key in reversed(keys)} | {key: key for key in keys}
+    named = {role: spelled.get(name) or spelled.get(_folded(name), "") for role, name in columns}
+    if not all(named.values()):
+        return None
+    free = {name: key for name, key in spelled.items() if key not in named.values()}
+    for name, needed in _FORMS:
+        found = {role: named.get(role) or free.get(key, "") for role, key in needed.items()}
+        optional = {} if "text" in needed else _WITH_REPLY | (_WITH_PAIR if "chosen" in needed else {})
+        for role, usual in optional.items():
+            if key := named.get(role) or next((free[key] for key in usual if key in free), ""):
+                found.setdefault(role, key)
+        if "input" in named or _folded(found.get("prompt", "")) == "instruction":
+            for role, usual in _WITH_INSTRUCTION.items() if "prompt" in found else ():
+                if key := named.get(role) or next((free[key] for key in usual if key in free), ""):
+                    found[role] = key
+        if all(found.values()) and named.keys() <= found.keys():
+            return Form(name, found)
+    return None
+
+
+def no_form(keys: Iterable[str], columns: Columns, noun: str = "keys") -> str:
+    """Why `find_form` found none."""
+    listed = ", ".join(repr(key[:40]) for key in list(keys)[:12]) or "none"
+    if columns:
+        given = " ".join(f"{role}={name}" for role, name in columns)
+        return (
+            f"--columns {given} does not give a text, messages, a prompt with its completion, or chosen "
+            f"with rejected; its {noun} are: {listed}"
+        )
+    return (
+        'expected "messages", "prompt" and "completion", "instruction" and "output", or "text", but its '
+        f"{noun} are: {listed}; say which is which, as in --columns prompt=question completion=answer"
+    )
+
+
+def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
+    """None if the record is left out, which `notes` then counts."""
+    if not isinstance(value, dict):
+        raise Error(f"expected an object, but found {json_kind(value)}")
+    present = tuple(key for key, item in value.items() if item is not None)
+    form = find_form(present, rules.columns)
+    if form is None:
+        if intended := find_form(tuple(value), rules.columns):
+            key = next(key for key in intended.keys.values() if value[key] is None)
+            raise Error(f'"{key}" is null')
+        raise Error(no_form(value, rules.columns))
+    fields = _Fields(value, form, notes)
+    record = fields.record(rules.pairs)
+    label = next((key for key in present if _folded(key) == "label" and key not in fields.used), "")
+    verdict = _VERDICTS.get(str(value[label]).strip().lower()) if label and form.name != "text" else None
+    if verdict is not None:
+        fields.used.append(label)
+
+    ignored = [key for key in present if key not in fields.used]
+    tally(notes.forms, [form.name])
+    tally(notes.used_keys, fields.used)
+    tally(notes.ignored_keys, ignored)
+    for key in ignored:
+        if _folded(key) in _CONTENT_KEYS and value[key]:
+            notes.remark(f'read as {form.name}, so "{key}" is not used; --columns chooses other keys')
+    if verdict is False:
+        notes.leave_out('"label" is false')
+    elif isinstance(record, Pair) and record.chosen == record.rejected:
+        notes.leave_out("the chosen and the rejected reply are the same")
+    elif _says_nothing(record.chosen if isinstance(record, Pair) else record):
+        notes.leave_out("there is no reply to learn")
+    else:
+        return record
+    return None
+
+
+class _Fields:
+    """One record's values by role. It keeps track of the keys that were read."""
+
+    def __init__(self, value: dict[str, Any], form: Form, notes: Notes) -> None:
+        self._value = value
+        self._keys = form.keys
+        self._notes = notes
+        self.used: list[str] = []
+
+    def record(self, pairs: bool) -> Record:
+        if "text" in self._keys:
+            return to_record({"text": self._take("text")})
+        if "chosen" not in self._keys:
+            return self._exchange(*self._prompt_and_reply())
+        prompt, chosen, rejected = self._preference()
+        if pairs:
+            return Pair(self._exchange(prompt, chosen), self._exchange(prompt, rejected))
+        self.used.remove(self._keys["rejected"])
+        return self._exchange(prompt, chosen)
+
+    def _prompt_and_reply(self) -> tuple[Any, Any]:
+        if "messages" not in self._keys:
+            return self._prompt(), self._text_or_messages("completion")
+        messages = self._messages("messages")
+        if "completion" not in self._keys:
+            return [], messages
+        reply = self._text_or_messages("completion")
+        if not (is_messages(messages[-1:]) and messages[-1].get("role") == "assistant"):
+            return messages, reply
+        if reply and reply != messages[-1].get("content"):
+            raise Error("the messages end with a reply, and the completion is another; remove one of them")
+        return [], messages
+
+    def _preference(self) -> tuple[Any, Any, Any]:
+        chosen, rejected = self._text_or_messages("chosen"), self._text_or_messages("rejected")
+        whole = is_messages(chosen) and is_messages(rejected) and chosen[0].get("role") != "assistant"
+        if not whole and "prompt" in self._keys:
+            return self._prompt(), chosen, rejected
+        if not whole and "messages" in self._keys:
+            return self._messages("messages"), chosen, rejected
+        # Each holds the prompt too, which is what they have in common.
+        if whole:
+            same = [a == b for a, b in zip(chosen[:-1], rejected[:-1], strict=False)]
+            shared = [*same, False].index(False)
+        elif isinstance(chosen, str) and isinstance(rejected, str):
+            start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+            shared = max(0, start.rfind(" "), start.rfind("\n"))
+        else:
+            shared = 0
+        if not shared:
+            raise Error(
+                'there is no "prompt", and the chosen and the rejected do not begin with the same one'
+            )
+        return chosen[:shared], chosen[shared:], rejected[shared:]
+
+    def _prompt(self) -> Any:
+        request = self._value[self._keys["prompt"]]
+        if isinstance(request, dict) and "messages" in request:  # OpenAI's preference files nest these.
+            self._value = self._value | {
+                self._keys["prompt"]: request["messages"],
+                "tools": request.get("tools"),
+            }
+            self._keys = self._keys | ({"tools": "tools"} if request.get("tools") else {})
+        prompt = self._text_or_messages("prompt")
+        if isinstance(prompt, list):
+            return prompt
+        if str(addition := as_text(self._take("input"), self._notes) or "").strip():
+            prompt = f"{prompt}\n\n{addition}" if prompt else addition
+        if not (history := from_cell(self._take("history"), "history")):
+            return prompt
+        if not (
+            isinstance(history, list) and all(isinstance(old, list) and len(old) == 2 for old in history)
+        ):
+            raise Error('"history" must be a list of [prompt, reply] pairs')
+        earlier = [
+            turn for asked, told in history for turn in _turns("user", asked) + _turns("assistant", told)
+        ]
+        return earlier + _turns("user", prompt)
+
+    def _exchange(self, prompt: Any, reply: Any) -> Completion | Chat:
+        """Each of `prompt` and `reply` is text or messages. Only the reply's turns count."""
+        system, tools = self._take("system"), self._tools()
+        if isinstance(prompt, str) and isinstance(reply, str) and not tools:
+            if not isinstance(system, str | None):
+                raise Error(f'"{self._keys["system"]}" must be a string, not {json_kind(system)}')
+            return Completion(prompt, reply, system or "")
+        prompt, reply = _turns("user", prompt), _turns("assistant", reply)
+        first = (prompt + reply)[:1]
+        if system and not (is_messages(first) and first[0].get("role") == "system"):
+            prompt = _turns("system", system) + prompt
+        elif system and system != first[0].get("content"):
+            self._notes.remark("the messages have a system turn, so the record's own is not used")
+        chat = to_record({"prompt": prompt, "completion": reply, "tools": tools})
+        assert isinstance(chat, Chat)
+        return chat
+
+    def _tools(self) -> object:
+        tools = from_cell(self._take("tools"), "tools") or None
+        if isinstance(tools, list) and _folded(self._keys["tools"]) == "functions":
+            return [{"type": "function", "function": function} for function in tools]
+        return tools
+
+    def _text_or_messages(self, role: str) -> Any:
+        if is_messages(self._value[self._keys[role]]):
+            return self._messages(role)
+        return as_text(self._take(role), self._notes)
+
+    def _messages(self, role: str) -> list[Any]:
+        return plain_messages(self._take(role), self._keys[role], self._notes)
+
+    def _take(self, role: str) -> Any:
+        if role not in self._keys:
+            return None
+        if self._keys[role] not in self.used:
+            self.used.append(self._keys[role])
+        return self._value[self._keys[role]]
+
+
+def _turns(role: str, content: object) -> list[Any]:
+    return content if isinstance(content, list) else [{"role": role, "content": content}]
+
+
+def _says_nothing(record: Text | Completion | Chat) -> bool:
+    if isinstance(record, Text):
+        return False
+    if isinstance(record, Completion):
+        return not record.completion.strip()
+    return not any(
+        message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content")
+        for message in record.messages
+        if message["role"] == "assistant" and message.get("weight", 1)
+    )
+
+
+def _folded(key: str) -> str:
+    return key.strip().casefold()

@@ -1,0 +1,71 @@
+"""What reading found out about the data. It is cached with the tokens, so each start can say it again."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+SPELLS_CONTROL_TOKEN = "the text spells out a control token, and the model gets that token, not the letters"
+
+_MAX_KEYS = 64  # Some data uses its ids as keys.
+
+
+@dataclass
+class Notes:
+    records: int = 0
+    left_out: int = 0
+    forms: dict[str, int] = field(default_factory=dict)
+    used_keys: dict[str, int] = field(default_factory=dict)
+    ignored_keys: dict[str, int] = field(default_factory=dict)
+    stop_ids: list[int] = field(default_factory=list)
+    input_starts: list[int] = field(default_factory=list)  # Each input's first example, or first token.
+    counts: dict[str, int] = field(default_factory=dict)  # Of each remark.
+    firsts: dict[str, tuple[int, str, str]] = field(default_factory=dict)  # Its input, place and detail.
+
+    def __post_init__(self) -> None:
+        self.move_to(0, "")
+
+    def move_to(self, input_number: int, place: str) -> None:
+        """Remarks are about this record from now on."""
+        self._input_number, self._place = input_number, place
+        self._made: set[str] = set()
+
+    def remark(self, text: str, detail: str = "", count: int = 1) -> None:
+        """Counts once for a record, however often it is made."""
+        if text not in self._made:
+            self._made.add(text)
+            self.counts[text] = self.counts.get(text, 0) + count
+            self.firsts.setdefault(text, (self._input_number, self._place, detail))
+
+    def leave_out(self, reason: str) -> None:
+        self.left_out += 1
+        self.remark(f"left out, as {reason}")
+
+    def notices(self, labels: Sequence[str]) -> Iterator[str]:
+        """A sentence for each remark. `labels` name the inputs."""
+        for text, count in self.counts.items():
+            number, place, detail = self.firsts[text]
+            where = ", ".join(filter(None, [labels[number], place])) + (f": {detail}" if detail else "")
+            amount = f"{count:,} of {counted(self.records, 'record')}" if place else counted(count, "place")
+            yield f"{amount}: {text} ({'the first is ' if count > 1 else ''}in {where})."
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Notes":
+        return cls(**json.loads(content))
+
+
+def tally(counts: dict[str, int], names: Iterable[str]) -> None:
+    for name in names:
+        if name in counts or len(counts) < _MAX_KEYS:
+            counts[name] = counts.get(name, 0) + 1
+
+
+def counted(number: int, unit: str) -> str:
+    return f"{number:,} {unit}{'' if number == 1 else 's'}"
+
+
+def summarise(names: Sequence[object], shown: int = 3) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + more

@@ -1,0 +1,50 @@
+"""All that decides how data is read, apart from the tokenizer and the length of a row."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ane_train.errors import Error
+
+RULES_VERSION = 2
+"""Raise it whenever data that was accepted would give other tokens, another split or another order."""
+COLUMN_ROLES = ("prompt", "completion", "text", "messages", "system", "chosen", "rejected", "input", "tools")
+
+
+@dataclass(frozen=True)
+class Rules:
+    version: int = RULES_VERSION
+    columns: tuple[tuple[str, str], ...] = ()  # A role, and the key that holds it.
+    mask_prompt: bool = True
+    pairs: bool = True
+
+    def __post_init__(self) -> None:
+        if self.version not in range(1, RULES_VERSION + 1):
+            raise Error(
+                f"this ane_train knows the data rules up to version {RULES_VERSION}, not version "
+                f"{self.version!r}; upgrade it"
+            )
+        if self.legacy and self.columns:
+            raise Error("--columns needs the data rules of version 2 or later")
+
+    @property
+    def legacy(self) -> bool:
+        """Whether these are the first release's rules, with which its runs resume."""
+        return self.version == 1
+
+
+def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> tuple[tuple[str, str], ...]:
+    """From a mapping of roles to names, or from entries such as "prompt=question"."""
+    if isinstance(columns, Mapping):
+        columns = [f"{role}={name}" for role, name in columns.items()]
+    names: dict[str, str] = {}
+    for entry in [columns] if isinstance(columns, str) else columns or ():
+        role, _, name = str(entry).partition("=")
+        if role not in COLUMN_ROLES or not name:
+            raise Error(
+                f"--columns takes ROLE=NAME, such as prompt=question, not {entry!r}; "
+                f"the roles are {', '.join(COLUMN_ROLES)}"
+            )
+        if role in names or name in names.values():
+            raise Error(f"--columns names {role if role in names else name} twice")
+        names[role] = name
+    return tuple(sorted(names.items()))
