@@ -86,7 +86,7 @@ class QuantizedWeight:
     def reshape(self, *shape: Any) -> np.ndarray:
         return np.asarray(self).reshape(*shape)
 
-    def astype(self, dtype: DTypeLike) -> np.ndarray:
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> np.ndarray:
         return np.asarray(self, dtype)
 
     def __len__(self) -> int:

@@ -68,6 +68,7 @@ def test_rows_stay_quantised(rows):
     weight, expected = quantized_by_mlx("bfloat16", 3, 32)
     assert isinstance(weight[rows], QuantizedWeight)
     assert_array_equal(weight[rows].T, expected[rows].T)
+    assert_array_equal(weight[rows].astype(np.float32, copy=False), expected[rows], strict=True)
 
 
 def test_expand_takes_any_array_that_a_program_put_among_the_weights():
