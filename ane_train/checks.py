@@ -28,6 +28,8 @@ class Kind:
     from_text: Callable[[str], Any] = str
     choices: tuple[str, ...] = ()
     many: bool = False
+    repeats: bool = False
+    """Its flag takes one value, and may be given again."""
 
     def check(self, name: str, value: Any) -> Any:
         """The stored form of `value`, or an Error that names `name`."""

@@ -5,8 +5,6 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-
 from ane_train import _native
 from ane_train._native import (
     INSTRUCTION_SET,
@@ -53,18 +51,11 @@ __all__ = [
     "quantize",
     "rmsnorm_backward",
     "rmsnorm_forward",
-    "silu_backward",
     "stage",
     "sum_squares",
     "thread_count",
     "unstage",
 ]
-
-
-def silu_backward(
-    dh: np.ndarray, gate: np.ndarray, up: np.ndarray, dgate: np.ndarray, dup: np.ndarray
-) -> float:
-    return glu_backward(dh, gate, up, dgate, dup)
 
 
 def _find_openblas() -> str:

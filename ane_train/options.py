@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,13 @@ from ane_train.checks import (
     Kind,
     choice,
     integer,
+    real,
     several,
     suggestion,
     text,
 )
 from ane_train.errors import Error
-from ane_train.model import PROJECTION_PATHS, Adapter
+from ane_train.model import PROJECTION_PATHS, Adapter, Model
 
 LORA_TARGETS = tuple(PROJECTION_PATHS)
 
@@ -67,6 +68,9 @@ class Options:
     lora_targets: tuple[str, ...] = option(
         LORA_TARGETS, several(choice(*LORA_TARGETS), allow_none=False), LORA, "the projections to adapt"
     )
+    lora_layers: int | None = option(
+        None, integer(1), LORA, "adapt only this many of the last layers, and stop the backward pass there"
+    )
     adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT adapter to start from")
     quantize: str = option("none", choice("none", "int8"), LORA, "how frozen weights are held on the device")
 
@@ -88,9 +92,9 @@ class Options:
         "auto", choice("auto", "ane", "emulator"), DEVICE, "auto takes the Neural Engine where there is one"
     )
     chip: str | None = option(
-        None, text("CHIP"), DEVICE, "whose rules and arithmetic to follow, m1 to m5; the host's, or else m4"
+        None, text("CHIP"), DEVICE, "whose rules and arithmetic to follow, m1 to m6; the host's, or else m4"
     )
-    plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how stages form programs")
+    plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how a layer is cut into programs")
     weights: str = option(
         "auto", choice("auto", "packed", "separate", "baked"), DEVICE, "how weights reach a program"
     )
@@ -128,6 +132,43 @@ class Options:
 
 
 FIELDS: Mapping[str, dataclasses.Field[Any]] = {field.name: field for field in dataclasses.fields(Options)}
+
+
+PROBABILITY = real("a number above 0, and at most 1", lambda x: 0 < x <= 1)
+DEFAULT_TOKENS = 256
+ANY_TEXT = Kind("text", "TEXT", lambda value: value)
+"""The tokenizer has the last word on these."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What may be asked of generation for one prompt: the flags of `generate`, and Generator's keywords."""
+
+    system: str | None = option(None, ANY_TEXT, "text", "a system turn before the prompt")
+    chat: bool | None = option(
+        None, SWITCH, "text", "put the prompt in the model's chat template; if not set, where it has one"
+    )
+    max_tokens: int | None = option(
+        None, integer(1), "text", f"most tokens to write; {DEFAULT_TOKENS} if not set"
+    )
+    stop: str | Sequence[str] = option(
+        (), dataclasses.replace(ANY_TEXT, repeats=True), "text", "end before this text; may be repeated"
+    )
+    temperature: float = option(0.0, NOT_NEGATIVE, "sampling", "0 takes the likeliest token")
+    top_p: float = option(1.0, PROBABILITY, "sampling", "draw from the likeliest tokens that add up to this")
+    seed: int | None = option(None, integer(0, 2**32 - 1), "sampling", "makes the draws repeatable")
+
+    def __post_init__(self) -> None:
+        for name, field in REQUEST_FIELDS.items():
+            if (value := getattr(self, name)) is not None or field.default is not None:
+                object.__setattr__(self, name, checked_as(name, value, field.metadata["kind"]))
+
+
+REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
+    each.name: each for each in dataclasses.fields(Request)
+}
+GENERATOR_OPTIONS = ("device", "chip", "plan", "weights", "activation", "quantize")
+"""Those of `Options` that generation takes."""
 
 CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share", "lanes")
 """The options that `auto` settles."""
@@ -198,7 +239,7 @@ def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
 
 def check_lora_options(options: Options) -> None:
     if not options.lora_rank and not options.adapter:
-        for name in ("lora_alpha", "lora_targets"):
+        for name in ("lora_alpha", "lora_targets", "lora_layers"):
             if getattr(options, name) != getattr(Options(), name):
                 raise Error(f"{flag(name)} has no effect without --lora-rank")
 
@@ -216,13 +257,25 @@ def with_adapter(options: Options, adapter: Adapter | None, given: Collection[st
     """The options for going on with a model's own adapter. One that is `given`, or changed, must agree."""
     if adapter is None:
         return options
-    own = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha, "lora_targets": adapter.targets}
+    own = {
+        "lora_rank": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_targets": adapter.targets,
+        "lora_layers": adapter.last_layers,
+    }
     for name, value in own.items():
         asked = getattr(options, name)
         if asked not in (value, None) and (name in given or asked != FIELDS[name].default):
             source = options.adapter or options.model or "the model"
             raise Error(f"{flag(name)} is {shown(asked)}, but the adapter in {source} has {shown(value)}")
     return options.replace(**own)
+
+
+def add_adapter(model: Model, options: Options) -> None:
+    """Gives a model that has none the adapter that the options ask for, if any."""
+    if options.lora_rank and model.adapter is None:
+        shape = options.lora_rank, options.lora_alpha, options.lora_targets
+        model.add_adapter(*shape, options.seed, options.lora_layers)
 
 
 def shown(value: object) -> str:

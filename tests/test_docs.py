@@ -24,7 +24,7 @@ def anchors(page):
 def test_the_table_of_options_lists_exactly_the_options_as_the_help_does():
     section = prose(ROOT / "docs" / "training.md").partition("\n## Options\n")[2].partition("\n## ")[0]
     rows = re.findall(r"(?m)^\| `(--[\w-]+)` \| (.*?) \| (.*) \|$", section)
-    assert [row[:2] for row in rows] == [(flag(name), default_text(name)) for name in FIELDS]
+    assert [row[:2] for row in rows] == [(flag(name), default_text(FIELDS[name].default)) for name in FIELDS]
     for (_, _, meaning), field in zip(rows, FIELDS.values(), strict=True):
         assert meaning.replace("`", "").startswith(field.metadata["help"])
 

@@ -12,7 +12,7 @@ ROOT = Path(ane_train.__file__).parent
 PLUMBING = {"errors", "checks", "cache", "files", "native", "_native", "_ane", "version"}
 MAY_IMPORT = {"mil": set(), "model": set(), "data": set(), "parallel": set()}
 MAY_IMPORT |= {"formats": {"model", "data"}, "options": {"model"}, "device": {"mil"}}
-MAY_IMPORT["kernels"] = {"mil", "model", "device"}
+MAY_IMPORT["kernels"] = {"mil", "model", "device", "options"}
 for upper in ("runtime", "tuning", "inference", "runs", "training", "cli"):
     MAY_IMPORT[upper] = set(MAY_IMPORT)
 

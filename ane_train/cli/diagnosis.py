@@ -12,14 +12,14 @@ import numpy as np
 from ane_train.device import Device
 from ane_train.device.selftest import WrongNumbersError, relative_error
 from ane_train.errors import Error
-from ane_train.kernels import Kernel, Plan
-from ane_train.kernels.decode import DecodePlan
-from ane_train.mil.ir import ALIGNMENT
+from ane_train.formats.huggingface_config import parse_config
+from ane_train.kernels import Kernel, Plan, Spec
 from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
+from ane_train.model.architectures import ARCHITECTURES, Architecture
+from ane_train.model.architectures.base import SIZES
 from ane_train.options import Options
-from ane_train.runtime.verification import Verifier, structure_key
+from ane_train.runtime.self_test import Verifier, structure_key
 from ane_train.training.trainer import Trainer
-from ane_train.tuning.choices import make_recipe
 
 SMALL = replace(PRESETS["tiny"], num_hidden_layers=2, num_key_value_heads=2, vocab_size=256)
 
@@ -105,12 +105,17 @@ def check_gradients(device: Device, kernels: list[Check]) -> list[Check]:
 
 def _groups(config: ModelConfig, options: Options) -> Iterator[tuple[str, list[Kernel]]]:
     for name, choices in (TRAINING | EXTRAS).items():
-        yield name, Plan(make_recipe(config, options.replace(**choices))).all_kernels()
-    if config is SMALL:
-        qwen = replace(config, model_type="qwen3", qk_norm=True)
-        yield "Qwen3's head norms", Plan(make_recipe(qwen, options)).all_kernels()
-    chunk = make_recipe(config, options.replace(batch_size=1, seq_len=ALIGNMENT), backward=False)
-    yield "generation", list(DecodePlan(chunk, capacity=128).kernels.values())
+        yield name, Plan(Spec.of(config, options.replace(**choices))).all_kernels()
+    for architecture in ARCHITECTURES.values() if config is SMALL else ():
+        if architecture is not config.architecture:
+            yield architecture.title, Plan(Spec.of(small_config(architecture), options)).all_kernels()
+    yield "generation", Plan(Spec.of(config, options, backward=False, cache=128)).all_kernels()
+
+
+def small_config(architecture: Architecture) -> ModelConfig:
+    """Of that family, as large as SMALL."""
+    sizes = {name: getattr(SMALL, name) for name in (*SIZES, "num_key_value_heads", "head_dim")}
+    return parse_config({"model_type": architecture.model_type, **sizes, **architecture.example})
 
 
 def _small_model() -> Model:

@@ -19,7 +19,7 @@ from ane_train.cli.survey import check_size
 from ane_train.cli.terminal import say
 from ane_train.device import open_device
 from ane_train.device.ane import framework_report
-from ane_train.device.ane_system import Mac
+from ane_train.device.ane.system import Mac
 from ane_train.device.selftest import TOLERANCE
 from ane_train.options import Options
 from ane_train.version import version

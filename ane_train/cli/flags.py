@@ -6,7 +6,8 @@ import argparse
 import codecs
 import functools
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,25 +38,33 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(argv)
 
 
-def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
+def add_option_flags(
+    parser: argparse.ArgumentParser,
+    names: Iterable[str] = FIELDS,
+    fields: Mapping[str, Field[Any]] = FIELDS,
+    prefix: str = "",
+) -> None:
     """Adds the flags of these options. One that the user does not give stays out of the parsed arguments."""
     groups = functools.cache(parser.add_argument_group)
     for name in names:
-        field = FIELDS[name]
+        field = fields[name]
         kind: Kind = field.metadata["kind"]
-        settings: dict[str, Any] = {"metavar": kind.metavar, "type": functools.partial(_from_text, name)}
+        settings: dict[str, Any] = {"metavar": kind.metavar, "type": functools.partial(_from_text, kind)}
         if kind is SWITCH:
             settings = {"action": argparse.BooleanOptionalAction}
         elif kind.many:
             settings = {"metavar": kind.metavar, "nargs": "+", "action": "extend"}
-        default = default_text(name)
+        elif kind.repeats:
+            settings["action"] = "append"
+        default = default_text(field.default)
         summary = field.metadata["help"] + (f" (default: {default})" if default else "")
         group = groups(field.metadata["group"])
-        group.add_argument(flag(name), default=argparse.SUPPRESS, help=summary, **settings)
+        group.add_argument(
+            flag(name), dest=prefix + name, default=argparse.SUPPRESS, help=summary, **settings
+        )
 
 
-def default_text(name: str) -> str:
-    default = FIELDS[name].default
+def default_text(default: object) -> str:
     if isinstance(default, bool):
         return "on" if default else ""
     if isinstance(default, tuple):
@@ -97,9 +106,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return options
 
 
-def _from_text(name: str, text: str) -> Any:
+def _from_text(kind: Kind, text: str) -> Any:
     """Text that is no value of its kind stays text, for `checked` to refuse in its own words."""
     try:
-        return FIELDS[name].metadata["kind"].from_text(text)
+        return kind.from_text(text)
     except ValueError:
         return text

@@ -13,18 +13,17 @@ from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.survey import check_size, compare_choices, describe_program, describe_step
 from ane_train.cli.terminal import one_line, say
 from ane_train.device import DEFAULT_CHIP
-from ane_train.device.ane_staging import program_files, write_files
-from ane_train.device.ane_system import this_mac
+from ane_train.device.ane.system import this_mac
+from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
-from ane_train.kernels import Plan
+from ane_train.kernels import Plan, Spec
 from ane_train.options import CHOICES, Options, as_flags, with_defaults
-from ane_train.runtime.trials import made_up_source
-from ane_train.tuning.choices import make_recipe
+from ane_train.runtime.self_test import made_up_source
 from ane_train.tuning.cost import CostModel
 
 FORMAT_VERSION = 1
 OPTIONS = (
-    "model batch_size seq_len accum lora_rank lora_alpha lora_targets quantize "
+    "model batch_size seq_len accum lora_rank lora_alpha lora_targets lora_layers quantize "
     "chip plan weights activation dw_share classifier_share lanes"
 )
 
@@ -47,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     chip, options = mil.chip(asked.chip or _own_chip()), with_defaults(asked)
     check_size(options, chip)
     config = formats.peek_config(asked.model)
-    recipe, costs = make_recipe(config, options), CostModel(chip)
-    kernels = Plan(recipe).all_kernels()
+    spec, costs = Spec.of(config, options), CostModel(chip)
+    kernels = Plan(spec).all_kernels()
     sources = {kernel.name: made_up_source(kernel) for kernel in kernels}
     programs = [describe_program(kernel, sources[kernel.name], chip) for kernel in kernels]
     for program in programs if arguments.mil else ():
@@ -64,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         },
         "passes_rules": not any(program["violations"] for program in programs),
         "programs": programs,
-        "modelled_step": describe_step(costs.step(recipe, options.accum)),
+        "modelled_step": describe_step(costs.step(spec, options.accum)),
     }
     if arguments.compare:
         report["modelled_choices"] = list(compare_choices(config, asked, costs))

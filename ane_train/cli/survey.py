@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -10,14 +9,13 @@ from typing import Any
 from ane_train import mil
 from ane_train.device import surface_bytes
 from ane_train.errors import Error
-from ane_train.kernels import Kernel
+from ane_train.kernels import Kernel, Spec
 from ane_train.kernels.ports import Ports
-from ane_train.kernels.recipe import aligned
+from ane_train.kernels.spec import aligned
 from ane_train.model import ModelConfig
-from ane_train.options import CHOICES, Options, is_auto, lane_counts, with_defaults
-from ane_train.tuning.autotuner import SHARES
-from ane_train.tuning.choices import make_recipe
-from ane_train.tuning.cost import CostModel, Projection
+from ane_train.options import CHOICES, Options, with_defaults
+from ane_train.tuning.autotuner import layouts, sharings
+from ane_train.tuning.cost import CostModel, StepEstimate
 from ane_train.tuning.memory import available_memory
 
 MASK_BYTES = 16
@@ -56,32 +54,21 @@ def describe_program(kernel: Kernel, source: mil.Source, chip: mil.Chip) -> dict
     }
 
 
-def describe_step(projection: Projection) -> dict[str, Any]:
-    return {"seconds": projection.seconds, "tokens_per_s": projection.tokens_per_s, **asdict(projection)}
+def describe_step(estimate: StepEstimate) -> dict[str, Any]:
+    return {"seconds": estimate.seconds, "tokens_per_s": estimate.tokens_per_s, **asdict(estimate)}
 
 
 def compare_choices(config: ModelConfig, asked: Options, model: CostModel) -> Iterator[dict[str, Any]]:
     """Each plan and place of the weights that `asked` leaves open: as it is, then with its best shares."""
     usual = with_defaults(asked)
 
-    def values(name: str, free: tuple[Any, ...], applies: bool = True) -> tuple[Any, ...]:
-        return free if applies and is_auto(asked, name) else (getattr(usual, name),)
+    def estimate(options: Options) -> StepEstimate:
+        return model.step(Spec.of(config, options), options.accum)
 
-    def project(options: Options) -> Projection:
-        return model.step(make_recipe(config, options), options.accum)
-
-    weights = values("weights", ("packed", "separate", "baked"), asked.quantize == "none")
-    shares = values("dw_share", SHARES, not asked.lora_rank), values("classifier_share", SHARES)
-    for plan, place in itertools.product(values("plan", ("classic", "fused")), weights):
-        if not (lanes := lane_counts(asked, place)):
-            continue
-        plain = usual.replace(plan=plan, weights=place)
-        shared = [
-            plain.replace(dw_share=d, classifier_share=c, lanes=n)
-            for d, c, n in itertools.product(*shares, lanes)
-        ]
-        for options in dict.fromkeys([plain, min(shared, key=lambda options: project(options).seconds)]):
-            yield {name: getattr(options, name) for name in CHOICES} | describe_step(project(options))
+    for plain in sorted(layouts(asked, usual, ("packed", "separate", "baked")), key=lambda each: each.plan):
+        shared = sharings(asked, plain, Spec.of(config, plain))
+        for options in dict.fromkeys([plain, min(shared, key=lambda options: estimate(options).seconds)]):
+            yield {name: getattr(options, name) for name in CHOICES} | describe_step(estimate(options))
 
 
 def _ports(ports: Ports) -> list[dict[str, Any]]:

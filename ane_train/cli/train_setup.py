@@ -12,7 +12,7 @@ from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.model import Model
-from ane_train.options import Options, with_adapter, with_defaults
+from ane_train.options import Options, add_adapter, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import inputs
 from ane_train.runs.callbacks import Callback, Report
@@ -76,8 +76,7 @@ def _open_model(run: Run, announce: Callable[[str], None]) -> tuple[Model, Optio
     adapter = inputs.peek_adapter(options.adapter, config) if options.adapter else None
     announce(f"memory: {check_memory(config, with_adapter(options, adapter, given))}")
     model, options = inputs.open_model(options.model, options, given)
-    if options.lora_rank and not model.adapter:
-        model.add_adapter(options.lora_rank, options.lora_alpha, options.lora_targets, options.seed)
+    add_adapter(model, options)
     return model, options
 
 

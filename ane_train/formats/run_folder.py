@@ -168,7 +168,9 @@ class RunFolder:
         base = self._base(stored["base"], config, load, base_source)
         with reading(checkpoint.path / WEIGHTS):
             shape = stored["adapter"]
-            adapter = Adapter(shape["rank"], shape["alpha"], shape["targets"], tensors)
+            adapter = Adapter(
+                shape["rank"], shape["alpha"], shape["targets"], tensors, shape.get("last_layers")
+            )
             return Model(config, base.parameters, stored["name"], True, files, adapter, base.origin)
 
     def _base(self, stored: dict[str, Any], config: ModelConfig, load: Loader, moved_to: str | None) -> Model:

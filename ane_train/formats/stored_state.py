@@ -25,6 +25,8 @@ class StoredNames:
 
 ACCUMULATION = StoredNames(steps="steps", targets="targets", trusted="trusted")
 
+LEVELS = StoredNames(gains="output", loss_scales="loss", dw_scales="dw")
+
 PROGRESS = StoredNames(
     step="step",
     elapsed_s="elapsed_s",

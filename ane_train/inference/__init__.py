@@ -1,4 +1,4 @@
-"""Generates text with a KV cache, through the same stages and devices as training."""
+"""Generates text with a KV cache, through the same ops and devices as training."""
 
 from ane_train.inference.generator import Generator, generate
 

@@ -14,22 +14,28 @@ from ane_train.data import Tokenizer
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats.sources import Source
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
+from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
 from ane_train.model import Model
-from ane_train.options import Options, check_combination, checked_as, with_adapter
-from ane_train.runtime import Counters
+from ane_train.options import (
+    DEFAULT_TOKENS,
+    GENERATOR_OPTIONS,
+    REQUEST_FIELDS,
+    Options,
+    Request,
+    check_combination,
+    checked_as,
+    with_adapter,
+)
+from ane_train.runtime.schedule import Counters
 
 if TYPE_CHECKING:
     from ane_train.inference.prefill import MlxPrefill
 
 logger = logging.getLogger("ane_train")
 
-DEFAULT_TOKENS = 256
-DEVICE_OPTIONS = ("device", "chip", "plan", "weights", "activation", "quantize")
-SETUP = ("tokenizer", "adapter", "prefill", "context", *DEVICE_OPTIONS)
-REQUEST = ("max_tokens", "temperature", "top_p", "seed", "chat", "system", "stop")
+SETUP = ("tokenizer", "adapter", "prefill", "context", *GENERATOR_OPTIONS)
 PREFILL = choice("device", "gpu")
 
 
@@ -72,7 +78,7 @@ class Generator:
 
     def generate(self, prompt: str, **request: Any) -> str:
         """The whole text that follows the prompt. It takes the keywords of `stream`."""
-        _check_names(request, REQUEST)
+        _check_names(request, REQUEST_FIELDS)
         return "".join(self.stream(prompt, **request))
 
     def stream(
@@ -107,8 +113,9 @@ class Generator:
             raise Error(
                 "the model's adapter was added or merged after this generator was made; make a new one"
             )
-        ids, sampler = check_prompt(self.model, prompt), Sampler(temperature, top_p, seed)
-        count = self._token_limit(len(ids), max_tokens)
+        ids = check_prompt(self.model, prompt)
+        request = Request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+        sampler, count = Sampler(request), self._token_limit(len(ids), request.max_tokens)
         self._requests += 1
         decoder = self._decoder_for(len(ids) + count)
         decoder.reset()
@@ -141,17 +148,17 @@ class Generator:
             count = min(
                 DEFAULT_TOKENS, room, positions - prompt_length if positions > prompt_length else room
             )
-        elif (count := checked_as("max_tokens", max_tokens, integer(1))) > room:
+        elif (count := max_tokens) > room:
             raise Error(f"{limit}, so --max-tokens can be at most {room:,}, not {count:,}")
         if prompt_length + count > positions:
             logger.warning("the text may pass the %d positions that this model is made for", positions)
         return count
 
     def _decoder_for(self, length: int) -> Decoder:
-        if self._decoder is None or self._decoder.plan.capacity < length:
+        if self._decoder is None or self._decoder.capacity < length:
             self._drop_decoder()
-            plan = choose_plan(self.model, self.options, self.device, max(length, self._context))
-            self._decoder = Decoder(self.model, plan, self.device, self.counters)
+            length = max(length, self._context)
+            self._decoder = Decoder(self.model, self.options, self.device, length, self.counters)
         return self._decoder
 
     def _drop_decoder(self) -> None:
@@ -169,8 +176,8 @@ class Generator:
 
 def generate(model: Model | Source, prompt: str, **keywords: Any) -> str:
     """The text that follows the prompt. It takes the keywords of `Generator` and of its `stream`."""
-    _check_names(keywords, (*SETUP, *REQUEST))
-    request = {name: keywords.pop(name) for name in REQUEST if name in keywords}
+    _check_names(keywords, (*SETUP, *REQUEST_FIELDS))
+    request = {name: keywords.pop(name) for name in REQUEST_FIELDS if name in keywords}
     with Generator(model, **keywords) as generator:
         return generator.generate(prompt, **request)
 
@@ -209,7 +216,7 @@ def check_prompt(model: Model, prompt: Sequence[int] | np.ndarray) -> list[int]:
     return [int(token) for token in ids]
 
 
-def _check_names(keywords: Collection[str], known: Sequence[str]) -> None:
+def _check_names(keywords: Collection[str], known: Collection[str]) -> None:
     for name in keywords:
         if name not in known:
             raise Error(f"generation has no option {name}{suggestion(name, known)}")
@@ -220,7 +227,6 @@ def _mlx_prefill() -> type[MlxPrefill]:
         from ane_train.inference.prefill import MlxPrefill
     except ImportError as error:
         raise Error(
-            f"--prefill gpu needs MLX, which did not load ({error}); "
-            'install it with pip install "ane_train[mlx]"'
+            f"--prefill gpu needs MLX, which did not load ({error}); install it with pip install mlx"
         ) from None
     return MlxPrefill

@@ -1,4 +1,4 @@
-"""Runs a prompt on MLX, which uses a Mac's GPU. It evaluates the kernels' own stages, in fp32."""
+"""Runs a prompt on MLX, which uses a Mac's GPU. It evaluates the kernels' own fragments, in fp32."""
 
 from __future__ import annotations
 
@@ -6,25 +6,23 @@ import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
 from ane_train.inference.decoder import Decoder
-from ane_train.kernels import ATTENTION, BLOCKS, FFN, Recipe, Role, attention, decode, ffn, parameter_name
-from ane_train.kernels.norms import residual_norm
-from ane_train.kernels.ports import Operand
-from ane_train.kernels.recipe import aligned
-from ane_train.kernels.scope import Scope, quantize_rows
+from ane_train.kernels import Kernel, Operand, Plan, Role, Site, Spec
+from ane_train.kernels.builder import Scope, quantize_rows
 from ane_train.mil import Graph, Value
 from ane_train.model import Model
 from ane_train.model.config import EMBEDDING
-from ane_train.runtime.weights import as_matrix, parameter
+from ane_train.model.layers import Norm, parameter_name
+from ane_train.runtime.surfaces import as_matrix, parameter, to_float32
 
 
 class MlxGraph:
-    """The ops of `mil.Graph` that the forward stages use, on MLX's lazy arrays."""
+    """The ops of `mil.Graph` that the forward fragments use, on MLX's lazy arrays."""
 
     add, mul, real_div, pow = operator.add, operator.mul, operator.truediv, operator.pow
     maximum, exp, sigmoid = staticmethod(mx.maximum), staticmethod(mx.exp), staticmethod(mx.sigmoid)
@@ -47,9 +45,12 @@ class MlxGraph:
 
 
 class MlxScope(Scope):
-    def __init__(self, recipe: Recipe, provide: Callable[[Operand], mx.array]) -> None:
-        super().__init__(recipe, cast(Graph, MlxGraph()))
+    def __init__(self, spec: Spec, provide: Callable[[Operand], mx.array]) -> None:
+        super().__init__(spec, cast(Graph, MlxGraph()))
         self._provide = provide
+
+    def constant(self, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> Value:
+        return self.graph.constant(make().reshape(shape))
 
     def _cut(self, operand: Operand) -> tuple[Value, bool]:
         return cast(Value, self._provide(operand).reshape(operand.shape)), False
@@ -67,56 +68,60 @@ class MlxPrefill:
         """Puts the keys and values of `tokens`, which begin a sequence, into the decoder's cache."""
         if self._revision != self._model.revision:
             self._weights, self._revision = {}, self._model.revision
-        config, width = self._model.config, aligned(len(tokens))
-        recipe = dataclasses.replace(decoder.plan.recipe, seq_len=width)
-        columns = np.minimum(np.arange(width), len(tokens) - 1)
-        inputs = decode.position_inputs(config, columns, width)
-        given = {name: mx.array(values) for name, values in inputs.items()}
-        for block in BLOCKS:
-            given[f"{block.name}_gain"] = mx.ones(width)
-            given[f"{block.name}_floor"] = mx.full(width, config.hidden_size * config.rms_norm_eps)
-        embedded = self._model.parameters[EMBEDDING][np.asarray(tokens)[columns]].T.astype(np.float32)
-        residual = _padded(embedded, aligned(config.hidden_size), width)[None, :, None]
+        config, count = self._model.config, len(tokens)
+        # The prompt is a whole sequence, so it takes the forward pass of evaluation.
+        spec = dataclasses.replace(
+            decoder.plan.spec, seq_len=count, cache=0, plan="fused", weights="separate"
+        )
+        embedded = to_float32(self._model.parameters[EMBEDDING][np.asarray(tokens)]).T
+        residual = _padded(embedded, config.hidden_size, spec.tokens) * config.network.embedding_scale
 
         largest_outputs: list[float] = []
-        for layer in range(config.num_hidden_layers):
-            scope = MlxScope(recipe, partial(self._operand, recipe, layer, given))
-            residual = _run_layer(scope, residual)
-            made = [mx.contiguous(cast(mx.array, scope[name]))[0, :, 0] for name in decode.CACHED]
-            peaks = [cast(mx.array, scope[f"{block.name}_out"]).abs().max() for block in BLOCKS]
-            mx.eval(made, peaks, residual)
-            largest_outputs += map(float, peaks)
+        for site, decoding in zip(Plan(spec).sites, decoder.plan.sites, strict=True):
+            layer, branch = site.layer, site.plan.branch
+            scope = self._run_branch(site, self._normalised(branch.norm, layer, residual))
+            output = _array(scope, site.plan.output)
+            normalised = self._normalised(branch.post_norm, layer, output) if branch.post_norm else output
+            residual = residual + config.residual_scale * normalised
+            made = {state: mx.contiguous(_array(scope, each)) for state, each in decoding.plan.cached.items()}
+            peak = output[:, :count].abs().max()
+            mx.eval(list(made.values()), peak, residual)
+            largest_outputs.append(float(peak))
             # MLX cannot compute into memory that it does not own. Its own is read in place, as it turns fp16.
-            for name, values in zip(decode.CACHED, made, strict=True):
-                decoder.cache.write(layer, name, np.asarray(values)[:, : len(tokens)])
-        decoder.skip(len(tokens), largest_outputs)
+            for state, values in made.items():
+                decoder.store(state, layer, np.asarray(values)[:, :count])
+        decoder.skip(count, largest_outputs)
 
-    def _operand(self, recipe: Recipe, layer: int, given: dict[str, mx.array], operand: Operand) -> mx.array:
-        if operand.role is not Role.PARAMETER:
-            return given[operand.name]
-        name = parameter_name(layer, operand.name)
+    def _run_branch(self, site: Site, x: mx.array) -> Scope:
+        scope, given = MlxScope(site.plan.spec, partial(self._operand, site)), site.plan.input
+        scope[given] = cast(Value, mx.pad(x, [(0, given.padding), (0, 0)]).reshape(given.shape))
+        for kernel in site.plan.forward:
+            assert isinstance(kernel, Kernel)
+            for fragment in kernel.fragments:
+                fragment(scope)
+        return scope
+
+    def _normalised(self, norm: Norm, layer: int, x: mx.array) -> mx.array:
+        gain = to_float32(parameter(self._model, parameter_name(layer, norm.path))) + norm.offset
+        return mx.fast.rms_norm(x.T, mx.array(gain), norm.epsilon).T
+
+    def _operand(self, site: Site, operand: Operand) -> mx.array:
+        if operand.role is Role.LEVEL:
+            return mx.ones(operand.shape)
+        name = parameter_name(site.layer, operand.name)
         if name not in self._weights:
-            values = as_matrix(parameter(self._model, name))
-            if recipe.quantize == "int8" and name.endswith("_proj.weight"):
+            values = np.asarray(as_matrix(parameter(self._model, name)))
+            if site.plan.spec.quantize == "int8" and operand.can_bake and operand.columns > 1:
                 codes, scales = quantize_rows(values.astype(np.float32))
                 values = codes * scales[:, None]
             self._weights[name] = _padded(values, operand.rows, operand.columns)
-        return self._weights[name]
+        # fp32, so that an offset is added without rounding.
+        return self._weights[name].astype(mx.float32) if operand.columns == 1 else self._weights[name]
 
 
-def _run_layer(scope: Scope, residual: Any) -> Any:
-    scale = scope.recipe.config.residual_scale
-    scope["attn_residual"] = residual
-    for stage in (residual_norm(ATTENTION), attention.project_qkv, decode.position_qk):
-        stage(scope)
-    for name, cached in decode.CACHED.items():
-        scope[cached] = scope[name]
-    for stage in (decode.attend_to_cache(scope.recipe.tokens), attention.project_context):
-        stage(scope)
-    scope["ffn_residual"] = scope.graph.add(residual, scope.graph.mul(scope["attn_out"], scale))
-    for stage in (residual_norm(FFN), ffn.swiglu, ffn.project_hidden):
-        stage(scope)
-    return scope.graph.add(scope["ffn_residual"], scope.graph.mul(scope["ffn_out"], scale))
+def _array(scope: Scope, operand: Operand) -> mx.array:
+    """[channels, tokens], without padding."""
+    return cast(mx.array, scope[operand])[0, : operand.size, 0]
 
 
 def _padded(matrix: np.ndarray, rows: int, columns: int) -> mx.array:

@@ -6,13 +6,14 @@ import logging
 
 from ane_train.checks import integer
 from ane_train.data import Tokenizer
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder, choose_plan
+from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
 from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.text import decode_stream, encode_prompt
 from ane_train.model import Model
-from ane_train.options import Options, checked_as
-from ane_train.runtime import Counters, Pipeline
+from ane_train.options import Options, Request, checked_as
+from ane_train.runtime.pipeline import Pipeline
+from ane_train.runtime.schedule import Counters
 
 logger = logging.getLogger("ane_train")
 
@@ -44,7 +45,9 @@ class Samples:
             decoder.reset()
         finally:
             training.counters.compiles += training.device.compiles - compiles
-        return "".join(decode_stream(tokenizer, ids, continuation(decoder, ids, count, Sampler(), tokenizer)))
+        return "".join(
+            decode_stream(tokenizer, ids, continuation(decoder, ids, count, Sampler(Request()), tokenizer))
+        )
 
     def _tokenizer_of(self, model: Model) -> Tokenizer:
         files = model.tokenizer_files
@@ -53,7 +56,7 @@ class Samples:
         return self._tokenizer
 
     def _decoder_for(self, training: Pipeline, length: int) -> Decoder:
-        if self._decoder and self._decoder.plan.capacity < length:
+        if self._decoder and self._decoder.capacity < length:
             self._decoder.close()
             self._decoder = None
         if self._decoder is None:
@@ -62,7 +65,5 @@ class Samples:
             if options.weights == "baked":
                 # Baked programs would spend the compile budget again after every update.
                 options = options.replace(weights="auto", quantize="none")
-            plan = choose_plan(model, options, device, length)
-            budget = options.compile_budget
-            self._decoder = Decoder(model, plan, device, Counters(), budget=budget, lender=lender)
+            self._decoder = Decoder(model, options, device, length, Counters(), lender)
         return self._decoder

@@ -6,23 +6,17 @@ import logging
 
 import numpy as np
 
-from ane_train.checks import NOT_NEGATIVE, integer, real
-from ane_train.options import checked_as
+from ane_train.options import Request
 
 logger = logging.getLogger("ane_train")
-
-PROBABILITY = real("a number above 0, and at most 1", lambda x: 0 < x <= 1)
 
 
 class Sampler:
     """A temperature of 0 takes the likeliest token. With no seed, each sampler draws differently."""
 
-    def __init__(self, temperature: float = 0.0, top_p: float = 1.0, seed: int | None = None) -> None:
-        self.temperature: float = checked_as("temperature", temperature, NOT_NEGATIVE)
-        self.top_p: float = checked_as("top_p", top_p, PROBABILITY)
-        self._random = np.random.default_rng(
-            None if seed is None else checked_as("seed", seed, integer(0, 2**32 - 1))
-        )
+    def __init__(self, request: Request) -> None:
+        self.temperature, self.top_p = request.temperature, request.top_p
+        self._random = np.random.default_rng(request.seed)
         if self.top_p < 1 and not self.temperature:
             logger.warning("--top-p has no effect until --temperature is above 0")
 

@@ -1,23 +1,21 @@
-"""The transformer's stages as MIL graphs, and the plans that group them into programs."""
+"""Turns a model's layers into MIL programs: an op for each kind of node, and the plans that group them."""
 
-from ane_train.kernels.kernel import Kernel, make_kernels
-from ane_train.kernels.plans import GradientTerm, Plan, classifier_kernels
-from ane_train.kernels.ports import Role, Slot
-from ane_train.kernels.recipe import ATTENTION, BLOCKS, FFN, PROJECTIONS, Block, Recipe, parameter_name
+from ane_train.kernels.builder import HostFragment, Kernel
+from ane_train.kernels.operands import Operand, Positions, Role, Scale
+from ane_train.kernels.plans import BranchPlan, Plan, Site
+from ane_train.kernels.ports import Slot
+from ane_train.kernels.spec import Spec
 
 __all__ = [
-    "ATTENTION",
-    "BLOCKS",
-    "FFN",
-    "PROJECTIONS",
-    "Block",
-    "GradientTerm",
+    "BranchPlan",
+    "HostFragment",
     "Kernel",
+    "Operand",
     "Plan",
-    "Recipe",
+    "Positions",
     "Role",
+    "Scale",
+    "Site",
     "Slot",
-    "classifier_kernels",
-    "make_kernels",
-    "parameter_name",
+    "Spec",
 ]

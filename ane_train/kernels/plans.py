@@ -1,130 +1,172 @@
-"""The plans: which stages share a dispatch."""
+"""Walks a model's layers, and groups the fragments of their ops into kernels."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from ane_train import mil
 from ane_train.errors import Error
-from ane_train.kernels import attention, ffn, offload
-from ane_train.kernels.kernel import Kernel, Stage, make_kernels
-from ane_train.kernels.norms import residual_norm
-from ane_train.kernels.recipe import ATTENTION, BLOCKS, FFN, Block, Recipe, aligned
-
-Groups = dict[str, list[Stage]]
-
-_QKV_ATTENTION: list[Stage] = [attention.project_qkv, attention.position_qk, attention.attend]
-_FFN: Groups = {"ffn": [ffn.swiglu, ffn.project_hidden]}
-
-FORWARD: dict[str, dict[Block, Groups]] = {
-    "classic": {ATTENTION: {"attention": _QKV_ATTENTION, "wo": [attention.project_context]}, FFN: _FFN},
-    "fused": {ATTENTION: {"attention": [*_QKV_ATTENTION, attention.project_context]}, FFN: _FFN},
-}
-
-# Attention's backward stays in two kernels: as one, the hardware's compiler reports a cycle in the graph.
-BACKWARD: dict[str, dict[Block, Groups]] = {
-    "classic": {
-        FFN: {
-            "ffn_w2_backward": [ffn.project_hidden_backward],
-            "ffn_w13_backward": [ffn.project_gate_up_backward],
-        },
-        ATTENTION: {
-            "wo_backward": [attention.project_context_backward],
-            "attention_backward_1": [attention.mix_values_backward],
-            "attention_backward_2": [attention.probabilities_backward],
-            "q_backward": [attention.project_q_backward],
-            "kv_backward": [attention.project_kv_backward],
-        },
-    },
-    "fused": {
-        FFN: {"ffn_backward": [ffn.project_hidden_backward, ffn.silu_backward, ffn.project_gate_up_backward]},
-        ATTENTION: {
-            "attention_backward_1": [attention.project_context_backward, attention.mix_values_backward],
-            "attention_backward_2": [attention.probabilities_backward],
-            "qkv_backward": [
-                attention.project_q_backward,
-                attention.project_kv_backward,
-                attention.sum_qkv_backward,
-            ],
-        },
-    },
-}
+from ane_train.kernels.builder import Fragment, HostFragment, Kernel, Scope, make_kernels
+from ane_train.kernels.classifier import ClassifierPlan
+from ane_train.kernels.operands import Operand, Role, Scale
+from ane_train.kernels.ops import OPS
+from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring
+from ane_train.kernels.ops.linear import Linear
+from ane_train.kernels.ops.norm import ResidualNorm
+from ane_train.kernels.spec import Spec
+from ane_train.model.layers import Branch, Value
 
 
-@dataclass(frozen=True)
-class GradientTerm:
-    """The gradient of a parameter is `left @ right.T`; with no `right`, `left` summed over tokens."""
+class BranchPlan:
+    """The kernels of one branch, which all `layers` that have this branch share.
 
-    parameter: str
-    left: str
-    right: str | None
+    `forward` and `backward` list them in their order, with the host's work between them.
+    """
+
+    def __init__(self, spec: Spec, branch: Branch, layers: Sequence[int], suffix: str = "") -> None:
+        self.spec, self.branch = spec, branch
+        self._wiring = wiring = Wiring(spec, branch)
+        self._ops = _wire(wiring)
+        self.input, self.output = wiring.operands[branch.input], wiring.operands[branch.output]
+        self.output_scale = wiring.output_scale
+        self.device_norm = ResidualNorm(wiring) if spec.norm_on_device else None
+        self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
+        self.cached = {state: made for op in self._ops.values() for state, made in op.cached().items()}
+        self.input_gradients: list[Operand] = []
+        """Their sum is the gradient of the branch's normalised input."""
+        learning = self._ops.values() if spec.backward else ()
+        terms = [term for op in learning for term in op.gradient_terms()]
+        self.gradient_terms = sorted(terms, key=lambda term: term.right is None)
+        self.saved = {operand.name for op in learning for operand in op.saves()}
+        if branch.post_norm and spec.backward:
+            self.saved.add(self.output.name)
+
+        forward: Steps = [self.device_norm] if self.device_norm else []
+        forward += [step for op in self._ops.values() for step in op.forward()]
+        backward = self._backward_steps() if spec.backward else []
+        dw: Steps = [linear.weight_gradient for linear in self.linears] if spec.dw_share else []
+        groups: dict[str, list[Fragment]] = {}
+        prefix = "decode_" if spec.cache else ""
+        passes = [
+            _group(steps, f"{branch.name}{ending}", f"{prefix}{{}}{suffix}", groups)
+            for steps, ending in ((forward, ""), (backward, "_backward"), (dw, "_dw"))
+        ]
+        on_host = [each for each in (*forward, *backward) if isinstance(each, HostFragment)]
+        never_packed = [name for name in passes[2] if isinstance(name, str)]
+        self.kernels = make_kernels(spec, groups, self._host_reads(on_host), layers, self.saved, never_packed)
+        self.forward, self.backward, self.dw = (
+            [self.kernels[each] if isinstance(each, str) else each for each in order] for order in passes
+        )
+        self._check_saved()
+
+    def _backward_steps(self) -> Steps:
+        """Goes back from the output. A value's maker runs when all of its readers have."""
+        wiring, branch = self._wiring, self.branch
+        waiting = {value: len(branch.readers(value)) for value in wiring.operands}
+        steps: Steps = []
+        parts: list[Operand] = []
+
+        def sum_parts() -> None:
+            """Each program adds up its own parts of the input's gradient; the host adds the rest."""
+            if len(parts) > 1:
+                total = self.input.gradient(f"_{len(self.input_gradients) + 1}" * bool(self.input_gradients))
+                steps.append(partial(_add_up, total, list(parts)))
+                parts[:] = [total]
+            self.input_gradients += parts
+            parts.clear()
+
+        def visit(op: Op[Any]) -> None:
+            for step in op.backward():
+                if isinstance(step, Cut | HostFragment):
+                    sum_parts()
+                if not isinstance(step, Value):
+                    steps.append(step)
+                elif step == branch.input:
+                    parts.append(wiring.gradient(step, through=op.node))
+                else:
+                    waiting[step] -= 1
+                    if not waiting[step]:
+                        if len(shares := [wiring.gradient(step, node) for node in branch.readers(step)]) > 1:
+                            steps.append(partial(_add_up, wiring.gradient(step), shares))
+                        visit(self._ops[step])
+
+        visit(self._ops[branch.output])
+        sum_parts()
+        return steps
+
+    def _host_reads(self, on_host: list[HostFragment]) -> set[str]:
+        reads = [self.output, *self.input_gradients, *(each for work in on_host for each in work.reads)]
+        reads += [linear.dw for linear in self.linears]
+        for term in self.gradient_terms:
+            # The host works a branch's normalised input out again in fp32.
+            reads += [each for each in (term.left, term.right) if each and each != self.input]
+        if self.spec.cache:  # An overflow in one of these can reach M3's output as zeros.
+            reads += [each for each in self._wiring.operands.values() if each.scale is Scale.OUTPUT]
+        return {operand.name for operand in reads}
+
+    def _check_saved(self) -> None:
+        """All layers share the surface of a value that is not saved, so backward would read another's."""
+        made = {name for work in self.forward for name in _operands(work, written=True)}
+        read = {name for work in (*self.backward, *self.dw) for name in _operands(work, written=False)}
+        read |= {term.right.name for term in self.gradient_terms if term.right and term.right != self.input}
+        if lost := sorted(read & made - self.saved):
+            raise ValueError(f"the backward pass of {self.branch.name} reads {lost}, which no op saves")
+
+
+class Site(NamedTuple):
+    """One branch of one layer. Its number is that of its output scale and its loss scale."""
+
+    number: int
+    layer: int
+    plan: BranchPlan
 
 
 class Plan:
-    """The kernels that one recipe needs, in the order in which a layer runs them."""
+    """The kernels that one spec needs. `vocabulary` is the size of a compact one."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        forward = {block: dict(groups) for block, groups in FORWARD[recipe.plan].items()}
-        if recipe.norm_on_device:
-            for block, groups in forward.items():
-                first = next(iter(groups))
-                groups[first] = [residual_norm(block), *groups[first]]
-        backward = BACKWARD[recipe.plan] if recipe.backward else {}
-        offloads = recipe.any_dw_on_device
-        dw = {f"{block.name}_dw": [offload.weight_gradients(block)] for block in BLOCKS if offloads}
+    def __init__(self, spec: Spec, vocabulary: int | None = None) -> None:
+        self.spec = spec
+        network, specs = spec.config.network, (spec.of_layer(0), spec.of_layer(spec.first_adapted))
+        places = [
+            (index, (specs[index >= spec.first_adapted], branch))
+            for index, layer in enumerate(network.layers)
+            for branch in layer
+        ]
+        layers_of: dict[tuple[Spec, Branch], list[int]] = defaultdict(list)
+        for index, kind in places:
+            layers_of[kind].append(index)
+        seen: Counter[str] = Counter()
+        plans = {}
+        for kind, layers in layers_of.items():
+            seen[name := kind[1].name] += 1
+            plans[kind] = _shared_plan(*kind, tuple(layers), f".{seen[name]}" if seen[name] > 1 else "")
+        self.sites = [Site(number, index, plans[kind]) for number, (index, kind) in enumerate(places)]
+        in_order = (
+            work for part in ("forward", "backward", "dw")
+            for plan in (reversed(plans.values()) if part == "backward" else plans.values())
+            for work in getattr(plan, part)
+        )  # fmt: skip
+        self.kernels = {work.name: work for work in in_order if isinstance(work, Kernel)}
+        """Of the layers."""
+        self.classifier = ClassifierPlan(spec, vocabulary or spec.config.vocab_size)
 
-        merged = {
-            name: group
-            for each in (*forward.values(), *backward.values(), dw)
-            for name, group in each.items()
-        }
-        self.kernels = make_kernels(recipe, merged, self._host_reads(), never_packed=dw)
-        self.forward = {block: [self.kernels[name] for name in groups] for block, groups in forward.items()}
-        self.backward = {block: [self.kernels[name] for name in groups] for block, groups in backward.items()}
-        self.dw = {block: self.kernels[f"{block.name}_dw"] for block in BLOCKS if offloads}
-
-    @property
-    def silu_on_host(self) -> bool:
-        return self.recipe.plan == "classic"
-
-    @property
-    def taps(self) -> set[str]:
-        """The values of the forward pass that each layer keeps for its backward pass."""
-        if not self.recipe.backward:
-            return set()
-        made = {
-            name for kernels in self.forward.values() for kernel in kernels for name in kernel.outputs.slots
-        }
-        inputs = {f"{block.name}_in" for block in self.dw}
-        return (made | inputs) - {f"{block.name}_out" for block in BLOCKS}
-
-    def input_gradients(self, block: Block) -> list[str]:
-        """The values whose sum is the gradient of a block's normalised input."""
-        if block is ATTENTION and self.recipe.plan == "classic":
-            return ["d_attn_in_q", "d_attn_in_kv"]
-        return [f"d_{block.name}_in"]
-
-    def gradient_terms(self, block: Block) -> list[GradientTerm]:
-        """For a projection with an adapter, the term is that of its frozen weight."""
-        recipe, config = self.recipe, self.recipe.config
-        trained = [p for p in block.projections if recipe.trains_base or p.name in recipe.lora_targets]
-        terms = [GradientTerm(f"{p.path}.weight", f"d_{p.result}", p.source) for p in trained]
-        if block is ATTENTION and recipe.trains_base:
-            if config.qkv_bias:
-                terms += [GradientTerm(f"{p.path}.bias", f"d_{p.result}", None) for p in trained[:3]]
-            if config.qk_norm:
-                terms += [GradientTerm(f"self_attn.{n}_norm.weight", f"d_{n}_norm", None) for n in "qk"]
-        return terms
-
-    def all_kernels(self, vocabulary: int | None = None) -> list[Kernel]:
+    def all_kernels(self) -> list[Kernel]:
         """The layers' kernels, then the classifier's."""
-        rows = vocabulary or self.recipe.config.vocab_size
-        return [*self.kernels.values(), *classifier_kernels(self.recipe, rows).values()]
+        return [*self.kernels.values(), *self.classifier.kernels.values()]
+
+    def operands(self, role: Role) -> Iterator[tuple[Operand, int]]:
+        """Each input of that role, with each layer that reads it."""
+        for kernel in self.kernels.values():
+            for slot in kernel.inputs.slots.values():
+                yield from ((slot.operand, layer) for layer in kernel.layers if slot.operand.role is role)
 
     def check(self, chip: mil.Chip) -> None:
         """Refuses, before anything compiles, a model or batch too large for one program on this chip."""
-        recipe = self.recipe
+        spec = self.spec
         for kernel in self.all_kernels():
             source = kernel.source()
             try:
@@ -132,34 +174,57 @@ class Plan:
             except Error as refusal:
                 ways = "--weights separate, " if kernel.packed else ""
                 raise Error(
-                    f"this model does not fit {chip.name} with --plan {recipe.plan} "
-                    f"--weights {recipe.weights} at {recipe.rows} x {recipe.seq_len} tokens; "
+                    f"this model does not fit {chip.name} with --plan {spec.plan} "
+                    f"--weights {spec.weights} at {spec.step_rows} x {spec.seq_len} tokens; "
                     f"try {ways}a smaller --batch-size or a shorter --seq-len. {refusal}"
                 ) from None
 
-    def _host_reads(self) -> set[str]:
-        reads = {f"{block.name}_out" for block in BLOCKS}
-        if not self.recipe.backward:
-            return reads
-        if self.silu_on_host:
-            reads |= {"d_hidden", "gate", "up"}
-        for block in BLOCKS:
-            reads.update(self.input_gradients(block), (f"dw_{p.name}" for p in block.projections))
-            for term in self.gradient_terms(block):
-                reads.add(term.left)
-                # The host recomputes a block's normalised input in fp32.
-                if term.right not in (None, f"{block.name}_in"):
-                    reads.add(str(term.right))
-        return reads
+
+# Settling `auto`, the estimates and the trainer all ask for the same plans, and tracing is the slow part.
+_shared_plan = lru_cache(maxsize=128)(BranchPlan)
 
 
-def classifier_kernels(recipe: Recipe, vocabulary: int) -> dict[str, Kernel]:
-    """One pair of programs serves every chunk of the vocabulary; there are none if the host does it all."""
-    chunks = offload.classifier_chunks(recipe, vocabulary)
-    if not chunks:
-        return {}
-    rows = aligned(chunks[0].stop)
-    groups = {"classifier": [offload.classify(rows, backward=False)]}
-    if recipe.backward:
-        groups["classifier_backward"] = [offload.classify(rows, backward=True)]
-    return make_kernels(recipe, groups, {"logits", "d_features"}, never_packed=groups)
+def _wire(wiring: Wiring) -> dict[Value, Op[Any]]:
+    """The op that makes each value. A value's limit is the lowest that its maker or any reader states."""
+    ops = {node.result: OPS[type(node)](node, wiring) for node in wiring.branch.nodes}
+    for value, op in ops.items():
+        operand = op.result()
+        limits = [ops[reader.result].largest_input(value) for reader in wiring.branch.readers(value)]
+        wiring.operands[value] = dataclasses.replace(operand, limit=min([operand.limit, *limits]))
+    return ops
+
+
+def _group(
+    steps: Steps, usual_name: str, pattern: str, groups: dict[str, list[Fragment]]
+) -> list[str | HostFragment]:
+    """Adds the programs of one pass to `groups`, and gives their names in order, with the host's work."""
+    order: list[str | HostFragment] = []
+    name, fragments = usual_name, list[Fragment]()
+    for step in (*steps, CUT):
+        if isinstance(step, Program):
+            name = step.name
+        elif isinstance(step, Cut | HostFragment):
+            if fragments:
+                if pattern.format(name) in groups:
+                    raise ValueError(f"two programs are named {name}; tell them apart with Program")
+                groups[pattern.format(name)] = fragments
+                order.append(pattern.format(name))
+            order += [step] if isinstance(step, HostFragment) else []
+            name, fragments = usual_name, []
+        else:
+            assert not isinstance(step, Value)
+            fragments.append(step)
+    return order
+
+
+def _add_up(total: Operand, parts: list[Operand], scope: Scope) -> None:
+    value = scope[parts[-1]]
+    for part in reversed(parts[:-1]):
+        value = scope.graph.add(scope[part], value)
+    scope[total] = value
+
+
+def _operands(work: Kernel | HostFragment, written: bool) -> list[str]:
+    if isinstance(work, Kernel):
+        return list((work.outputs if written else work.inputs).slots)
+    return [operand.name for operand in (work.writes if written else work.reads)]

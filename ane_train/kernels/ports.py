@@ -2,40 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 
-from ane_train.kernels.recipe import aligned
+from ane_train.kernels.operands import Operand, Role
+from ane_train.kernels.spec import aligned
 from ane_train.mil import Graph, TensorType, Value
 
-
-class Role(Enum):
-    ACTIVATION = "changes with every batch"
-    PARAMETER = "belongs to the model, and is staged again after an update"
-    STATE = "belongs to a layer, and stays from one pass to the next"
-    LEVEL = "one number that the host sets to keep values inside fp16's range"
-
-
 _STACKED = (Role.ACTIVATION, Role.LEVEL)
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A named tensor that crosses a kernel's boundary. Matrices are [1, rows, 1, columns]."""
-
-    name: str
-    role: Role
-    shape: tuple[int, ...]
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    @property
-    def columns(self) -> int:
-        return self.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -98,6 +72,22 @@ def packed_port(operands: Sequence[Operand], prefix: str, tokens: int) -> Ports:
         ports.slots[weight.name] = Slot(weight, port, rows, columns, strip.used, strip.column, transposed)
         strip.used += rows
     ports.types[port] = TensorType("fp16", (1, height, 1, width))
+    return ports
+
+
+def packed_around_state(operands: Sequence[Operand], prefix: str) -> Ports:
+    """One port: the cache and all that is as wide at offset 0, where no chip clips them; the rest beside."""
+    port, ports = f"{prefix}00", Ports()
+    width = next(operand.columns for operand in operands if operand.role is Role.STATE)
+    heights = {0: 0, width: 0}
+    for operand in operands:
+        column = 0 if operand.columns == width else width
+        ports.slots[operand.name] = Slot(
+            operand, port, operand.rows, operand.columns, heights[column], column
+        )
+        heights[column] += operand.rows
+    whole = max(slot.column + slot.columns for slot in ports.slots.values())
+    ports.types[port] = TensorType("fp16", (1, max(heights.values()), 1, whole))
     return ports
 
 

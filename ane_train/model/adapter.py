@@ -9,6 +9,7 @@ import numpy as np
 from ane_train.checks import POSITIVE, integer
 from ane_train.errors import Error
 from ane_train.model.config import PROJECTION_PATHS, ModelConfig, Shapes
+from ane_train.model.layers import parameter_name
 from ane_train.model.parameters import generator, uniform
 
 _LARGEST_RANK = 4096
@@ -20,11 +21,15 @@ class Adapter:
     alpha: float
     targets: tuple[str, ...]
     parameters: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    last_layers: int | None = None
+    """Only that many layers, counted from the last, are adapted."""
 
     def __post_init__(self) -> None:
         self.rank = integer(1, _LARGEST_RANK).check("the LoRA rank", self.rank)
         self.alpha = POSITIVE.check("the LoRA alpha", self.alpha)
         self.targets = _in_block_order(self.targets)
+        if self.last_layers is not None:
+            self.last_layers = integer(1).check("the number of layers to adapt", self.last_layers)
 
     @property
     def scale(self) -> float:
@@ -32,10 +37,10 @@ class Adapter:
 
     def parameter_shapes(self, config: ModelConfig) -> Shapes:
         shapes: Shapes = {}
-        for layer in range(config.num_hidden_layers):
-            for target in self.targets:
-                outputs, inputs = config.projection_shape(target)
-                module = f"model.layers.{layer}.{PROJECTION_PATHS[target]}"
+        layers = range(config.num_hidden_layers)
+        for layer in layers[-(self.last_layers or 0) :]:
+            for linear in (each for each in config.network.linears(layer) if each.name in self.targets):
+                module, (outputs, inputs) = parameter_name(layer, linear.module), linear.shape
                 shapes[f"{module}.lora_A.weight"] = (self.rank, inputs)
                 shapes[f"{module}.lora_B.weight"] = (outputs, self.rank)
         return shapes

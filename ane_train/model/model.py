@@ -48,12 +48,13 @@ class Model:
         alpha: float | None = None,
         targets: Iterable[str] = tuple(PROJECTION_PATHS),
         seed: int = 42,
+        last_layers: int | None = None,
     ) -> Adapter:
         """Freeze the weights and add LoRA matrices. `alpha` defaults to twice the rank."""
         if self.adapter:
             raise Error(f"{self.name} already has an adapter; call merge_adapter() before adding another")
         chosen = (targets,) if isinstance(targets, str) else tuple(targets)
-        adapter = Adapter(rank, 2 * rank if alpha is None else alpha, chosen)
+        adapter = Adapter(rank, 2 * rank if alpha is None else alpha, chosen, last_layers=last_layers)
         adapter.initialise(self.config, seed)
         self.adapter = adapter
         self.revision += 1

@@ -79,9 +79,9 @@ def initial_parameters(config: ModelConfig, seed: int) -> dict[str, np.ndarray]:
     # Each branch starts at 1/sqrt(2L), through the residual scale or else through its last matrix.
     branch = deepnet_scale(config.num_hidden_layers) / config.residual_scale
     parameters = {}
-    for name, shape in config.parameter_shapes().items():
-        if len(shape) == 1:
-            parameters[name] = np.full(shape, 0 if name.endswith(".bias") else 1, np.float32)
+    for name, parameter in config.parameters().items():
+        if len(shape := parameter.shape) == 1:
+            parameters[name] = np.full(shape, parameter.start, np.float32)
         else:
             deviation = _INITIAL_DEVIATION * (branch if writes_to_residual(name) else 1)
             parameters[name] = uniform(random, shape, math.sqrt(3) * deviation)

@@ -111,7 +111,7 @@ class Loop:
         seconds += self._lap("data")
         before = dict(trainer.phase_seconds)
         self._state_is_whole = False
-        trainer.step(batch.tokens, batch.mask)
+        trainer.step(batch)
         inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
         seconds += self._lap("other", inside)
         last = trainer.last

@@ -216,5 +216,6 @@ def _described(model: Model, base: dict[str, Any] | None) -> dict[str, Any]:
     }
     if adapter := model.adapter:
         shape = {"rank": adapter.rank, "alpha": adapter.alpha, "targets": list(adapter.targets)}
+        shape |= {"last_layers": adapter.last_layers} if adapter.last_layers else {}
         described |= {"adapter": shape, "base": base}
     return described

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from ane_train.data import Batch
 from ane_train.device import Device
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runtime import Counters
+from ane_train.runtime.schedule import Counters
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class Trainer(Protocol):
     @property
     def phase_seconds(self) -> dict[str, float]: ...
 
-    def step(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> float: ...
+    def step(self, tokens: Batch) -> float: ...
 
-    def evaluate(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> tuple[float, int]: ...
+    def evaluate(self, tokens: Batch) -> tuple[float, int]: ...
 
     def sample(self, prompt: str, max_tokens: int = ...) -> str: ...
 

@@ -12,14 +12,12 @@ if TYPE_CHECKING:
     from ane_train.data import Batch, Dataset
     from ane_train.runs.trainer import Trainer
 
-Evaluate = Callable[[np.ndarray, np.ndarray | None], tuple[float, int]]
 
-
-def total_loss(evaluate: Evaluate, batches: Iterable[Batch]) -> tuple[float, int]:
+def total_loss(evaluate: Callable[[Batch], tuple[float, int]], batches: Iterable[Batch]) -> tuple[float, int]:
     """The sum of the losses, and the number of targets."""
     loss, targets = 0.0, 0
     for batch in batches:
-        batch_loss, batch_targets = evaluate(batch.tokens, batch.mask)
+        batch_loss, batch_targets = evaluate(batch)
         loss, targets = loss + batch_loss, targets + batch_targets
     return loss, targets
 

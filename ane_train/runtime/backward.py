@@ -2,74 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from ane_train import native
-from ane_train.kernels import ATTENTION, BLOCKS, FFN, Block, Plan, parameter_name
-from ane_train.model.config import EMBEDDING, FINAL_NORM
-from ane_train.runtime import (
-    Dispatcher,
-    ForwardPass,
-    Levels,
-    Pipeline,
-    Region,
-    Schedule,
-    Turns,
-    block_site,
-)
-from ane_train.runtime.parameter_gradients import Operands, ParameterGradients
-
-UNREAD_GRADIENTS = {"d_probs", "d_q", "d_k", "d_v", "d_gate", "d_up"}
-"""They can pass from kernel to kernel unseen, so an audit looks at them now and then."""
-
-
-def loss_scales(layers: int) -> Levels:
-    """The scale at which gradients reach the device: one for each block, and last the classifier's."""
-    return Levels(2 * layers + 1, start=2.0**8, target=2.0**10, least=2.0**-10, most=2.0**40)
+from ane_train.kernels import Operand, Site
+from ane_train.model.config import EMBEDDING
+from ane_train.model.layers import Norm
+from ane_train.runtime.forward import ForwardPass, gain_name
+from ane_train.runtime.pipeline import Dispatcher
+from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.surfaces import Region
+from ane_train.runtime.weight_gradients import GradientWork, WeightGradients
 
 
 class BackwardPass:
-    """Adds to `gradients`, starting from `d_features`."""
+    """Adds to the gradients of `work`, starting from `d_features`."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        plan: Plan,
-        forward: ForwardPass,
-        queue: native.GemmQueue,
-        gradients: Mapping[str, np.ndarray],
-        scales: Levels,
-        device_scales: Levels,
-    ) -> None:
-        self._pipeline = pipeline
-        self._plan = plan
+    def __init__(self, forward: ForwardPass, work: GradientWork) -> None:
+        self._pipeline = pipeline = forward.pipeline
         self._forward = forward
-        self._gradients = gradients
-        self._scales = scales
-        self._device_scales = device_scales
-        self.d_features = np.zeros_like(forward.features)
-        self._d_residual = np.zeros_like(forward.features)
-        self._d_normalised = np.zeros_like(forward.features)
+        self._work = work
+        self._config = pipeline.plan.spec.config
+        self.d_features, self._d_residual, self._d_normalised = (pipeline.stream() for _ in range(3))
+        self._norm_cost = Cost(normalised=self.d_features.size)
         self._layer_done: Callable[[int], None] | None = None
 
         self.schedule = Schedule(pipeline.counters)
-        self.schedule.add("norms", self._final_norm)
-        depth = plan.recipe.queued_layers
-        operands = {(block, slot): Operands(plan, block, queue) for block in BLOCKS for slot in range(depth)}
-        uncollected = None
-        for layer in reversed(range(plan.recipe.config.num_hidden_layers)):
-            for block in reversed(BLOCKS):
-                uncollected = self._add_block(layer, block, operands[block, layer % depth], uncollected)
-        if uncollected:
-            uncollected.collect()
-        self.schedule.add("dw_wait", queue.wait_all)
-        if EMBEDDING in gradients:
-            scatter = partial(native.embed_backward, self._d_residual, forward.tokens, gradients[EMBEDDING])
-            self.schedule.add("embedding", scatter)
+        self.schedule.add("norms", self._final_norm, self._norm_cost)
+        self._weights = WeightGradients(pipeline, self.schedule, work)
+        for site in reversed(pipeline.plan.sites):
+            if site.plan.spec.backward:
+                self._add_branch(site)
+        self._weights.finish()
+        if EMBEDDING in work.gradients:
+            self.schedule.add("embedding", self._embedding, Cost(moved=3 * self.d_features.nbytes))
 
     def turns(self, audit: bool, layer_done: Callable[[int], None] | None) -> Turns:
         """`layer_done` hears of layers whose gradients are complete, while earlier layers still run."""
@@ -77,97 +46,79 @@ class BackwardPass:
         return self.schedule.turns(audit)
 
     def _final_norm(self) -> None:
-        forward = self._forward
         self._d_residual.fill(0)
-        self._norm_backward(FINAL_NORM, self.d_features, forward.residuals[-1])
+        x = self._forward.residuals[-1]
+        self._norm_backward(self._config.network.final_norm, None, self.d_features, x, self._d_residual)
 
-    def _norm_backward(self, gain: str, dy: np.ndarray, x: np.ndarray) -> None:
-        values, inverse_rms = self._pipeline.weights.on_host(gain), self._forward.inverse_rms
-        native.rmsnorm_backward(dy, x, values, inverse_rms, self._d_residual, self._gradients.get(gain))
+    def _embedding(self) -> None:
+        if (scale := self._config.network.embedding_scale) != 1:
+            self._d_residual *= np.float32(scale)
+        native.embed_backward(self._d_residual, self._forward.tokens, self._work.gradients[EMBEDDING])
 
-    def _add_block(
-        self, layer: int, block: Block, operands: Operands, uncollected: ParameterGradients | None
-    ) -> ParameterGradients:
-        pipeline, schedule, scales = self._pipeline, self.schedule, self._scales
-        config, site = self._plan.recipe.config, block_site(layer, block)
-        x, gain = self._forward.residuals[site], parameter_name(layer, block.norm)
-        incoming = self._home(f"d_{block.name}_out", layer)
-        work = ParameterGradients(
-            pipeline,
-            self._plan,
-            schedule,
-            layer,
-            block,
-            operands,
-            self._gradients,
-            self._forward.gains,
-            scales,
-            self._device_scales,
+    def _norm_backward(
+        self, norm: Norm, layer: int | None, dy: np.ndarray, x: np.ndarray, dx: np.ndarray
+    ) -> None:
+        """Adds to dx. The last norm to run forward must have been this one."""
+        forward, d_gain = self._forward, self._work.gradients.get(gain_name(norm, layer))
+        native.rmsnorm_backward(dy, x, forward.gain(norm, layer), forward.inverse_rms, dx, d_gain)
+
+    def _add_branch(self, site: Site) -> None:
+        (number, layer, plan), schedule, scales = site, self.schedule, self._work.scales.loss
+        x, norm, factor = self._forward.residuals[number], plan.branch.norm, self._config.residual_scale
+        incoming = self._pipeline.workspace.home(plan.output.gradient(), layer)
+        d_output = (
+            self._add_post_norm(site, plan.branch.post_norm) if plan.branch.post_norm else self._d_residual
         )
 
         def feed() -> None:
-            scales.see(site, incoming.write(self._d_residual, scales.values[site] * config.residual_scale))
+            scales.see(number, incoming.write(d_output, scales.values[number] * factor))
 
-        def renormalise() -> None:
-            normalised, inverse_rms = operands.arrays[f"{block.name}_in"], self._forward.inverse_rms
-            native.rmsnorm_forward(
-                x, pipeline.weights.on_host(gain), config.rms_norm_eps, inverse_rms, normalised
-            )
+        def read(operand: Operand, region: Region, base: np.ndarray | None) -> None:
+            scales.watch(number, operand, region.read(self._d_normalised, 1 / scales.values[number], base))
 
-        def read(result: Region, base: np.ndarray | None) -> None:
-            scales.see(site, result.read(self._d_normalised, 1 / scales.values[site], base))
+        schedule.add("staging", feed, conversion(incoming.nbytes))
+        dispatcher = Dispatcher(self._pipeline, schedule, layer)
+        dispatcher.start(plan.backward)
 
-        schedule.add("staging", feed, incoming.nbytes)
-        dispatcher = Dispatcher(pipeline, schedule, layer)
-        for kernel in self._plan.backward[block]:
-            if block is FFN and self._plan.silu_on_host and "d_gate" in kernel.inputs.slots:
-                dispatcher.finish()
-                self._add_host_silu(layer)
-            dispatcher.start(kernel)
-
-        if uncollected:
-            uncollected.collect()
-        schedule.add("dw_wait", operands.wait)
-        # That layer had these operands last, so all of its products are now done.
-        above = layer + self._plan.recipe.queued_layers
-        if block is ATTENTION and above < config.num_hidden_layers:
+        normalised = self._weights.begin(site, d_output, factor)
+        # The layer that had the queue's operands before this one now has all of its products done.
+        above = layer + self._pipeline.plan.spec.queued_layers
+        if plan.branch == self._config.network.layers[layer][0] and above < self._config.num_hidden_layers:
             schedule.add("reduce", partial(self._announce, above))
-        work.keep_output_gradient(self._d_residual)
-        schedule.add("norms", renormalise)
+        schedule.add("norms", partial(self._forward.normalise, norm, layer, x, normalised), self._norm_cost)
         dispatcher.finish()
 
-        results = {name for kernel in self._plan.backward[block] for name in kernel.outputs.slots}
-        for name in sorted(results & UNREAD_GRADIENTS):
-            unread = pipeline.workspace.home(name, layer)
-            schedule.add_audit(partial(self._audit, site, unread), unread.nbytes)
-        for index, name in enumerate(self._plan.input_gradients(block)):
-            result = self._home(name, layer)
-            schedule.add(
-                "staging", partial(read, result, self._d_normalised if index else None), result.nbytes
+        dispatcher.audit(scales, number, but_for=plan.input_gradients)
+        for index, operand in enumerate(plan.input_gradients):
+            region, base = (
+                self._pipeline.workspace.home(operand, layer),
+                self._d_normalised if index else None,
             )
-        work.start_on_device()
-        schedule.add("norms", partial(self._norm_backward, gain, self._d_normalised, x))
-        return work
+            schedule.add(
+                "staging", partial(read, operand, region, base), conversion(region.nbytes, index > 0)
+            )
+        self._weights.start_on_device()
+        through_norm = partial(self._norm_backward, norm, layer, self._d_normalised, x, self._d_residual)
+        schedule.add("norms", through_norm, self._norm_cost)
 
-    def _add_host_silu(self, layer: int) -> None:
-        regions = [self._home(name, layer) for name in ("d_hidden", "gate", "up", "d_gate", "d_up")]
-        writes = {region.surface: index >= 3 for index, region in enumerate(regions)}
+    def _add_post_norm(self, site: Site, norm: Norm) -> np.ndarray:
+        """Gives the array that will hold the gradient of the branch's output, before that norm."""
+        number, layer, plan = site
+        saved, scales = self._pipeline.workspace.home(plan.output, layer), self._work.scales.output
+        # Both are free here: the final norm has used the first, and the branch has yet to fill the second.
+        d_output, output = self.d_features, self._d_normalised
 
-        def differentiate() -> None:
-            with ExitStack() as locks:
-                for surface, write in writes.items():
-                    locks.enter_context(surface.locked(write))
-                peak = native.silu_backward(*(region.values for region in regions))
-            self._scales.see(block_site(layer, FFN), peak)
+        def run() -> None:
+            saved.read(output, 1 / scales.values[number])
+            self._forward.normalise(norm, layer, output, d_output)
+            d_output.fill(0)
+            self._norm_backward(norm, layer, self._d_residual, output, d_output)
 
-        self.schedule.add("silu", differentiate, sum(region.nbytes for region in regions))
-
-    def _audit(self, site: int, region: Region) -> None:
-        self._scales.see(site, region.peak())
+        self.schedule.add(
+            "norms", run, Cost(saved.nbytes, moved=5 * saved.nbytes, normalised=2 * output.size)
+        )
+        return d_output
 
     def _announce(self, layer: int) -> None:
         if self._layer_done:
             self._layer_done(layer)
-
-    def _home(self, value: str, layer: int) -> Region:
-        return self._pipeline.workspace.home(value, layer).crop(self._plan.recipe.size(value))

@@ -1,142 +1,263 @@
-"""The classifier and the loss, a chunk of tokens at a time. The softmax is always on the host."""
+"""The classifier, for the targets that count, a chunk of them at a time. The softmax is on the host."""
 
 from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
 from ane_train import native
 from ane_train.errors import Error
-from ane_train.kernels import Recipe
-from ane_train.kernels.offload import classifier_tokens, logit_buffers
-from ane_train.model.config import CLASSIFIER, EMBEDDING
-from ane_train.runtime import Levels, Pipeline, Turns
-from ane_train.runtime.classifier_share import DeviceShare, ShareLane
-
-
-def classifier_name(recipe: Recipe) -> str:
-    return EMBEDDING if recipe.config.tie_word_embeddings else CLASSIFIER
+from ane_train.kernels import Operand
+from ane_train.runtime.pipeline import Pipeline
+from ane_train.runtime.programs import Call, Programs
+from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.surfaces import Region, Workspace, to_float32
+from ane_train.runtime.weight_gradients import GradientWork, Product, QueueSlot
 
 
 class Classifier:
-    """The weights. `vocabulary`, if given, lists the only ids that enter the softmax."""
+    """Its weights and programs. `vocabulary`, if given, lists the only ids that enter the softmax."""
 
     table: np.ndarray
 
-    def __init__(self, pipeline: Pipeline, recipe: Recipe, vocabulary: np.ndarray | None) -> None:
-        config = recipe.config
-        self.recipe = recipe
-        self.rows = config.vocab_size if vocabulary is None else len(vocabulary)
-        self.share = DeviceShare(pipeline, recipe, self.rows)
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, vocabulary: np.ndarray | None) -> None:
+        config, self.plan = pipeline.plan.spec.config, pipeline.plan.classifier
+        kernels = self.plan.kernels.values()
+        self.pipeline = pipeline
+        self.name = config.classifier_name
+        self.programs = Programs(pipeline.device, kernels, pipeline.model, pipeline.counters, None)
+        self.workspace = Workspace(pipeline.device, kernels)
+        self.staged = [
+            self.workspace.home(self.plan.table, index).crop(chunk.stop - chunk.start, config.hidden_size)
+            for index, chunk in enumerate(self.plan.chunks)
+        ]
         self._vocabulary = vocabulary
         self._revision: int | None = None
         if vocabulary is not None:
             self._row_of = np.full(config.vocab_size, -1, np.int32)
-            self._row_of[vocabulary] = np.arange(self.rows)
-            self.table = np.zeros((self.rows, config.hidden_size), np.float32)
-            self._d_compact = np.zeros_like(self.table)
+            self._row_of[vocabulary] = np.arange(len(vocabulary))
+            self.table, self._d_compact = (
+                pipeline.memory.full((len(vocabulary), config.hidden_size)) for _ in range(2)
+            )
 
     def prepare(self) -> None:
-        pipeline, name = self._pipeline, classifier_name(self.recipe)
-        self.share.programs.load()
+        pipeline = self.pipeline
+        self.programs.load()
         if self._revision == pipeline.model.revision:
             return
         with pipeline.counters.timed("staging"):
             if self._vocabulary is None:
-                self.table = pipeline.weights.on_host(name)
+                self.table = pipeline.weights.on_host(self.name)
             else:
-                self.table[...] = pipeline.model.parameters[name][self._vocabulary]
-            self.share.stage(self.table)
+                to_float32(pipeline.model.parameters[self.name][self._vocabulary], self.table)
+            for region, chunk in zip(self.staged, self.plan.chunks, strict=True):
+                region.write(self.table[chunk])
+                pipeline.counters.weight_bytes += region.nbytes
         self._revision = pipeline.model.revision
 
-    def compact(self, targets: np.ndarray, weights: np.ndarray) -> None:
-        """Turns the ids in `targets` into rows of the compact vocabulary."""
+    def rows_of(self, targets: np.ndarray) -> np.ndarray:
+        """In the table."""
         if self._vocabulary is None:
-            return
-        rows = np.where(weights > 0, self._row_of[targets], 0)
-        if rows.min() < 0:
+            return targets
+        rows = self._row_of[targets]
+        if rows.size and rows.min() < 0:
             raise Error(f"token {targets[rows.argmin()]} is a target, but is not in the compact vocabulary")
-        targets[:] = rows
+        return rows
 
-    def accumulator(self, d_table: np.ndarray) -> np.ndarray:
-        """Where a pass adds the gradient of `table`."""
-        return d_table if self._vocabulary is None else self._d_compact
+    def accumulator(self, work: GradientWork) -> np.ndarray | None:
+        """Where a pass adds the gradient of `table`, if that is trained."""
+        if self.name not in work.gradients:
+            return None
+        return work.gradients[self.name] if self._vocabulary is None else self._d_compact
 
-    def complete(self, d_table: np.ndarray) -> None:
+    def complete(self, work: GradientWork) -> None:
         """Once the queue is empty, moves a compact vocabulary's gradient to the rows that it belongs to."""
-        if self._vocabulary is not None:
-            d_table[self._vocabulary] += self._d_compact
+        if self._vocabulary is not None and self.name in work.gradients:
+            work.gradients[self.name][self._vocabulary] += self._d_compact
             self._d_compact.fill(0)
 
     def discard(self) -> None:
         """After a pass that failed."""
-        self.share.programs.drain()
+        self.programs.drain()
         if self._vocabulary is not None:
             self._d_compact.fill(0)
 
-    def close(self) -> None:
-        self.share.programs.close()
 
+class ClassifierPass:
+    """Takes one lane's features to its targets' log-probabilities, and with `work` back to `d_features`.
 
-class Head:
-    """Takes one lane's features to `loss`, the sum of weight times loss over its tokens."""
+    The columns that count are gathered side by side first, so masked ones cost nothing.
+    """
 
-    def __init__(self, classifier: Classifier, features: np.ndarray, queue: native.GemmQueue) -> None:
-        recipe = classifier.recipe
-        self.targets = np.zeros(recipe.tokens, np.int32)
-        self.weights = np.zeros(recipe.tokens, np.float32)
-        self.loss = 0.0
-        self.worst_miss = 0.0
-        """After `backward`: the most probability that any target lacked, from 0 to 1."""
-        self._classifier = classifier
-        self._features = features
-        self._queue = queue
-        self._chunk = classifier_tokens(recipe)
-        self._columns = np.arange(self._chunk)
-        self._on_device = ShareLane(classifier.share)
-        self._host_rows = slice(classifier.share.rows, classifier.rows)
-        self._logits = [
-            np.zeros((classifier.rows, self._chunk), np.float32) for _ in range(logit_buffers(recipe))
-        ]
+    def __init__(
+        self,
+        classifier: Classifier,
+        features: np.ndarray,
+        work: GradientWork | None = None,
+        d_features: np.ndarray | None = None,
+    ) -> None:
+        plan, pipeline, tokens = classifier.plan, classifier.pipeline, features.shape[1]
+        self._classifier, self._plan, self._work = classifier, plan, work
+        self._all_features, self._all_d_features = features, d_features
+        self._gathered, self._d_gathered = pipeline.stream(), pipeline.stream() if work else None
+        self._features, self._d_features = features, d_features
+        self._targets = pipeline.memory.full((tokens,), dtype=np.int32)
+        self._weights, self._logprobs = (pipeline.memory.full((tokens,)) for _ in range(2))
+        self._count = tokens
+        self._workspace = classifier.workspace.another_lane()
+        self._calls = {
+            name: [
+                classifier.programs.call(kernel, i, *self._workspace.ports(kernel, i)) for i in kernel.layers
+            ]
+            for name, kernel in plan.kernels.items()
+        }
+        spans = [slice(start, min(start + plan.tokens, tokens)) for start in range(0, tokens, plan.tokens)]
+        self._d_table = classifier.accumulator(work) if work else None
+        # With two, the queue reads one chunk's gradient while the next chunk's logits are made.
+        buffers = 2 if self._d_table is not None and len(spans) > 1 else 1
+        rows = plan.vocabulary - plan.device_rows * (self._d_table is None)
+        self._logits = [pipeline.memory.full((rows, plan.tokens)) for _ in range(buffers)]
+        self._slots = [QueueSlot(work.queue) for _ in range(buffers)] if work else []
+        self._spans = spans
+        self._schedules: dict[tuple[int, bool], Schedule] = {}
 
-    def forward(self) -> Turns:
-        self.loss = 0.0
-        for span in self._spans():
-            yield from self._add_loss(span, self._logits[0][:, : span.stop - span.start], gradient=False)
+    def turns(self, targets: np.ndarray, weights: np.ndarray, logprobs: np.ndarray, gradient: bool) -> Turns:
+        """Fills `logprobs` where a weight is not 0. The `gradient` is that of -(weights * logprobs).sum()."""
+        columns = np.flatnonzero(weights)
+        self._count = count = len(columns)
+        gathers = count < len(weights)
+        self._targets[:count], self._weights[:count] = (
+            self._classifier.rows_of(targets[columns]),
+            weights[columns],
+        )
+        self._features, self._d_features = self._all_features, self._all_d_features
+        if gathers:
+            self._features, self._d_features = self._gathered, self._d_gathered
+            self._gathered[:, :count] = self._all_features[:, columns]
+        for index in range(-(-count // self._plan.tokens)):
+            yield from self.schedule(index, gradient).turns()
+        logprobs.fill(0)
+        logprobs[columns] = self._logprobs[:count]
+        if gradient and gathers:
+            assert self._all_d_features is not None and self._d_gathered is not None
+            self._all_d_features.fill(0)
+            self._all_d_features[:, columns] = self._d_gathered[:, :count]
 
-    def backward(self, d_features: np.ndarray, d_table: np.ndarray | None, scales: Levels) -> Turns:
-        """Also writes `d_features`, and queues the addition to `d_table`."""
-        self.loss = self.worst_miss = 0.0
-        tickets: list[int | None] = [None] * len(self._logits)
-        d_features.fill(0)
-        for index, span in enumerate(self._spans()):
-            slot = index % len(tickets)
-            if (ticket := tickets[slot]) is not None:
-                self._queue.wait(ticket)
-            d_logits = self._logits[slot][:, : span.stop - span.start]
-            yield from self._add_loss(span, d_logits, gradient=True)
-            at_targets = d_logits[self.targets[span], self._columns[: d_logits.shape[1]]]
-            self.worst_miss = max(self.worst_miss, -float(at_targets.min() / self.weights[span].max()))
-            self._on_device.start_backward(d_logits, scales)
-            if len(table := self._classifier.table[self._host_rows]):
-                native.gemm(table, d_logits[self._host_rows], d_features[:, span], True)
-            yield
-            self._on_device.add_gradient(d_features[:, span], scales)
-            if d_table is not None:
-                target = self._classifier.accumulator(d_table)
-                tickets[slot] = self._queue.submit(
-                    d_logits, self._features[:, span], target, False, True, 1.0, 1.0
-                )
+    def schedules(self, gradient: bool) -> list[Schedule]:
+        """Of a batch whose targets all count."""
+        return [self.schedule(index, gradient) for index in range(len(self._spans))]
 
-    def _spans(self) -> list[slice]:
-        tokens = len(self.targets)
-        spans = (slice(start, min(start + self._chunk, tokens)) for start in range(0, tokens, self._chunk))
-        return [span for span in spans if self.weights[span].any()]
+    def schedule(self, index: int, gradient: bool) -> Schedule:
+        if (index, gradient) not in self._schedules:
+            self._schedules[index, gradient] = self._build(index, gradient)
+        return self._schedules[index, gradient]
 
-    def _add_loss(self, span: slice, logits: np.ndarray, gradient: bool) -> Turns:
-        self._on_device.start_forward(self._features[:, span])
-        if len(table := self._classifier.table[self._host_rows]):
-            native.gemm(table, self._features[:, span], logits[self._host_rows])
-        yield
-        self._on_device.read_logits(logits)
-        self.loss += native.cross_entropy(logits, self.targets[span], self.weights[span], gradient)
+    def _build(self, index: int, gradient: bool) -> Schedule:
+        plan, span, schedule = self._plan, self._spans[index], Schedule(self._classifier.pipeline.counters)
+        add, buffer = partial(schedule.add, "classifier"), index % len(self._logits)
+        width, tokens, logits = len(self._all_features), span.stop - span.start, self._logits[buffer]
+        on_host = Cost(flops=2 * (plan.vocabulary - plan.device_rows) * width * tokens)
+
+        def dispatch(calls: list[Call]) -> None:
+            for call in calls:
+                add(call.start, starts=call, on_device=True)
+
+        def finish(calls: list[Call]) -> None:
+            if calls:
+                add(partial(self._classifier.programs.finish, calls), awaits=calls, on_device=True)
+
+        if self._slots:
+            add(self._slots[buffer].wait, awaits=[self._slots[buffer]])
+        if plan.chunks:
+            add(partial(self._write_features, span), conversion(2 * width * tokens))
+        dispatch(forward := self._calls.get("classifier", []))
+        add(partial(self._multiply, span, logits), on_host)
+        finish(forward)
+        staged = 2 * plan.device_rows * tokens * (2 if gradient else 1)
+        cost = Cost(staged, moved=staged, exponentials=plan.vocabulary * tokens)
+        add(partial(self._softmax, span, logits, gradient), cost)
+        if not gradient:
+            return schedule
+        dispatch(backward := self._calls.get("classifier_backward", []))
+        add(partial(self._multiply_back, span, logits), on_host)
+        finish(backward)
+        add(
+            partial(self._add_device_gradients, span),
+            conversion(2 * width * tokens * len(backward), adding=True),
+        )
+        if self._d_table is not None:
+            queued = Cost(flops=2 * plan.vocabulary * width * tokens)
+            add(partial(self._queue_table_gradient, span, buffer), queued, starts=self._slots[buffer])
+        return schedule
+
+    def _used(self, span: slice) -> tuple[slice, int]:
+        """The part of a chunk that holds targets, and its width."""
+        stop = min(span.stop, self._count)
+        return slice(span.start, stop), stop - span.start
+
+    def _regions(self, operand: Operand, columns: int) -> list[Region]:
+        """One for each of the device's chunks of the vocabulary."""
+        homes = (self._workspace.home(operand, index) for index in range(len(self._plan.chunks)))
+        return [home.crop(len(home.values), columns) for home in homes]
+
+    def _host_part(self, logits: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of the table that the host multiplies, and their logits."""
+        table = self._classifier.table[self._plan.device_rows :]
+        return table, logits[len(logits) - len(table) :, :columns]
+
+    def _write_features(self, span: slice) -> None:
+        used, columns = self._used(span)
+        self._regions(self._plan.features, columns)[0].write(self._features[:, used])
+
+    def _multiply(self, span: slice, logits: np.ndarray) -> None:
+        used, columns = self._used(span)
+        table, own = self._host_part(logits, columns)
+        if len(table):
+            native.gemm(table, self._features[:, used], own)
+
+    def _softmax(self, span: slice, logits: np.ndarray, gradient: bool) -> None:
+        """One pass takes the device's fp16 logits and the host's fp32 ones to their gradients."""
+        (used, columns), plan = self._used(span), self._plan
+        blocks: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]] = []
+        results = self._regions(plan.logits, columns)
+        gradients = self._regions(plan.logits.gradient(), columns) if gradient else []
+        with ExitStack() as locks:
+            for index, chunk in enumerate(plan.chunks):
+                rows, halves = chunk.stop - chunk.start, None
+                locks.enter_context(results[index].surface.locked(write=False))
+                if gradient:
+                    locks.enter_context(gradients[index].surface.locked(write=True))
+                    halves = gradients[index].values[:rows]
+                floats = logits[chunk, :columns] if gradient and self._d_table is not None else None
+                blocks.append((results[index].values[:rows], halves, floats))
+            if len(own := self._host_part(logits, columns)[1]):
+                blocks.append((own, None, own if gradient else None))
+            scale = self._work.scales.loss.values[-1] if self._work else 1.0
+            targets, weights, logprobs = self._targets[used], self._weights[used], self._logprobs[used]
+            _, peak = native.cross_entropy_blocks(blocks, targets, weights, scale, logprobs)
+        if gradient and self._work:
+            self._work.scales.loss.see(-1, peak)
+
+    def _multiply_back(self, span: slice, logits: np.ndarray) -> None:
+        assert self._d_features is not None
+        used, columns = self._used(span)
+        table, d_logits = self._host_part(logits, columns)
+        if len(table):
+            native.gemm(table, d_logits, self._d_features[:, used], True)
+        else:
+            self._d_features[:, used] = 0
+
+    def _add_device_gradients(self, span: slice) -> None:
+        assert self._work and self._d_features is not None
+        (used, columns), scales = self._used(span), self._work.scales.loss
+        total = self._d_features[:, used]
+        for region in self._regions(self._plan.features.gradient(), columns):
+            scales.see(-1, region.read(total, 1 / scales.values[-1], total))
+
+    def _queue_table_gradient(self, span: slice, buffer: int) -> None:
+        assert self._d_table is not None
+        used, columns = self._used(span)
+        d_logits, features = self._logits[buffer][:, :columns], self._features[:, used]
+        self._slots[buffer].submit([Product(d_logits, features, self._d_table, False, True, 1.0, 1.0)])

@@ -3,141 +3,128 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 
-from ane_train import mil, native
-from ane_train.kernels import BLOCKS, Block, Kernel, Recipe, parameter_name
-from ane_train.kernels.attention import VALUE_BOOST
-from ane_train.model.config import EMBEDDING, FINAL_NORM
+from ane_train import native
+from ane_train.kernels import Positions, Role, Site
+from ane_train.kernels.ops.norm import LARGEST_SQUARE_SUM, ResidualNorm
+from ane_train.model.config import EMBEDDING
+from ane_train.model.layers import Norm, parameter_name
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
-from ane_train.runtime.region import LevelInput, Region
-from ane_train.runtime.schedule import Schedule, Turns, take_turns
-
-LARGEST_SQUARE_SUM = 2.0**14
-MATMUL_LIMIT = min(chip.matmul_limit for chip in mil.CHIPS.values())
-TAP_LIMITS = dict.fromkeys(("q", "k", "gate", "up"), MATMUL_LIMIT) | {
-    "v": MATMUL_LIMIT / VALUE_BOOST,
-    "hidden": math.inf,
-}
-
-AfterKernel = Callable[[Kernel, int, Dispatcher, Schedule], None]
-"""Lets a caller schedule host work between the kernels of a layer."""
+from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.surfaces import LevelInput, to_float32
 
 
 class ForwardPass:
     """Turns `tokens` into `features`, the classifier's input, [width, tokens]."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        recipe: Recipe,
-        kernels: Mapping[Block, Sequence[Kernel]],
-        gains: Levels,
-        after_kernel: AfterKernel | None = None,
-    ) -> None:
-        config = recipe.config
-        blocks, shape = 2 * config.num_hidden_layers, (config.hidden_size, recipe.tokens)
-        self._pipeline = pipeline
-        self._recipe = recipe
-        self.gains = gains
-        self.tokens = np.zeros(recipe.tokens, np.int32)
-        self.features = np.zeros(shape, np.float32)
-        self.inverse_rms = np.zeros(recipe.tokens, np.float32)
-        self.residuals = [np.zeros(shape, np.float32) for _ in range(blocks + 1 if recipe.backward else 1)]
-        """The input of each block and of the final norm; with no backward pass they are all one array."""
-        self.residuals *= 1 if recipe.backward else blocks + 1
+    def __init__(self, pipeline: Pipeline, output_scales: Levels) -> None:
+        plan, memory = pipeline.plan, pipeline.memory
+        self.pipeline = pipeline
+        self._scales = output_scales
+        self._config = plan.spec.config
+        self.tokens = memory.full((plan.spec.tokens,), dtype=np.int32)
+        self.inverse_rms = memory.full((plan.spec.tokens,))
+        self.features = pipeline.stream()
+        self.residuals = [pipeline.stream()]
+        """The input of each branch and of the final norm. Only those that backward needs are kept apart."""
+        for site in plan.sites:
+            self.residuals.append(pipeline.stream() if site.plan.spec.backward else self.residuals[-1])
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
+        homes = (
+            (operand.from_positions, pipeline.workspace.home(operand, layer))
+            for operand, layer in plan.operands(Role.ACTIVATION)
+            if operand.from_positions
+        )
+        self._position_inputs = {region.values.ctypes.data: (make, region) for make, region in homes}
 
         self.schedule = Schedule(pipeline.counters)
-        self.schedule.add("embedding", self._embed)
-        for layer in range(config.num_hidden_layers):
-            for block in BLOCKS:
-                self._add_block(layer, block, kernels[block], after_kernel)
-        self.schedule.add("norms", self._final_norm)
+        self.schedule.add("embedding", self._embed, Cost(moved=2 * self.features.nbytes))
+        for site in plan.sites:
+            self._add_branch(site)
+        self.schedule.add("norms", self._final_norm, Cost(normalised=self.features.size))
 
-    def run(self) -> None:
-        take_turns([self.turns()])
+    def place(self, positions: Positions) -> None:
+        """Says where the next passes' columns lie in their sequence."""
+        self.pipeline.positions = positions
+        for make, region in self._position_inputs.values():
+            region.write(np.asarray(make(positions), np.float32))
 
     def turns(self, audit: bool = False) -> Turns:
-        """An audit also looks at the taps: an overflow inside a block can leave its result finite."""
-        self.gains.clear()
+        self._scales.clear()
         self.square_spread = 0.0
         return self.schedule.turns(audit)
 
+    def gain(self, norm: Norm, layer: int | None) -> np.ndarray:
+        return self.pipeline.weights.on_host(gain_name(norm, layer), norm.offset)
+
+    def normalise(self, norm: Norm, layer: int | None, x: np.ndarray, out: np.ndarray) -> None:
+        """It leaves in `inverse_rms` what the norm's backward needs."""
+        native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms, out)
+
     def _embed(self) -> None:
-        table = self._pipeline.model.parameters[EMBEDDING]
+        table, x = self.pipeline.model.parameters[EMBEDDING], self.residuals[0]
         if table.dtype == np.float32:
-            native.embed(table, self.tokens, self.residuals[0])
+            native.embed(table, self.tokens, x)
         else:
-            self.residuals[0][...] = table[self.tokens].T
+            x[...] = to_float32(table[self.tokens]).T
+        if (scale := self._config.network.embedding_scale) != 1:
+            x *= np.float32(scale)
 
     def _final_norm(self) -> None:
-        gain, epsilon = self._pipeline.weights.on_host(FINAL_NORM), self._recipe.config.rms_norm_eps
-        native.rmsnorm_forward(self.residuals[-1], gain, epsilon, self.inverse_rms, self.features)
+        self.normalise(self._config.network.final_norm, None, self.residuals[-1], self.features)
 
-    def _add_block(
-        self, layer: int, block: Block, kernels: Sequence[Kernel], after_kernel: AfterKernel | None
-    ) -> None:
-        config, home, gains = self._recipe.config, self._pipeline.workspace.home, self.gains
-        site = block_site(layer, block)
-        x, y = self.residuals[site : site + 2]
-        gain_input = LevelInput(home(f"{block.name}_gain", layer))
-        branch = home(f"{block.name}_out", layer).crop(config.hidden_size)
-        feed = self._scaled_feed if self._recipe.norm_on_device else self._normalised_feed
-        write_input = feed(layer, block, x)
+    def _add_branch(self, site: Site) -> None:
+        (number, layer, plan), scales, home = site, self._scales, self.pipeline.workspace.home
+        x, y = self.residuals[number : number + 2]
+        scale_input, output = LevelInput(home(plan.output_scale, layer)), home(plan.output, layer)
+        feed = self._scaled_feed(site, plan.device_norm, x) if plan.device_norm else self._feed(site, x)
+        factor, post_norm = self._config.residual_scale, plan.branch.post_norm
 
         def begin() -> None:
-            gain_input.set(gains.values[site])
-            write_input()
+            scale_input.set(scales.values[number])
+            feed()
 
-        def add_branch() -> None:
-            gains.see(site, branch.read(y, config.residual_scale / gains.values[site], x))
+        def add() -> None:
+            scales.see(number, output.read(y, factor / scales.values[number], x))
 
-        self.schedule.add("norms", begin, branch.nbytes)
-        dispatcher = Dispatcher(self._pipeline, self.schedule, layer)
-        for kernel in kernels:
-            dispatcher.start(kernel)
-            if after_kernel:
-                after_kernel(kernel, layer, dispatcher, self.schedule)
+        def normalise_and_add() -> None:
+            assert post_norm
+            branch = self.features  # It is free until the final norm.
+            scales.see(number, output.read(branch, 1 / scales.values[number]))
+            self.normalise(post_norm, layer, branch, branch)
+            np.add(x, branch, out=y)
+
+        self.schedule.add("norms", begin, Cost(output.nbytes, normalised=x.size))
+        dispatcher = Dispatcher(self.pipeline, self.schedule, layer)
+        dispatcher.start(plan.forward)
         dispatcher.finish()
-        self.schedule.add("staging", add_branch, branch.nbytes)
-        if self._recipe.backward:
-            for name in sorted(
-                {name for kernel in kernels for name in kernel.outputs.slots} & TAP_LIMITS.keys()
-            ):
-                tap = home(name, layer)
-                self.schedule.add_audit(partial(self._audit, site, name, tap), tap.nbytes)
+        if post_norm:
+            cost = Cost(output.nbytes, moved=9 * output.nbytes, normalised=x.size)
+            self.schedule.add("norms", normalise_and_add, cost)
+        else:
+            self.schedule.add("staging", add, conversion(output.nbytes, adding=True))
+        dispatcher.audit(scales, number, but_for=[plan.output])
 
-    def _audit(self, site: int, name: str, tap: Region) -> None:
-        peak = tap.peak()
-        if peak >= TAP_LIMITS[name]:
-            self.gains.see(site, math.inf)
-        elif name == "hidden":
-            self.gains.see(site, peak / 4)
-
-    def _normalised_feed(self, layer: int, block: Block, x: np.ndarray) -> Callable[[], object]:
-        region = self._pipeline.workspace.home(f"{block.name}_in", layer).crop(len(x))
-        on_host, gain = self._pipeline.weights.on_host, parameter_name(layer, block.norm)
-        epsilon = self._recipe.config.rms_norm_eps
+    def _feed(self, site: Site, x: np.ndarray) -> Callable[[], None]:
+        number, layer, plan = site
+        region, norm = self.pipeline.workspace.home(plan.input, layer), plan.branch.norm
 
         def write() -> None:
-            # The device would add infinities of both signs up to zero.
-            if region.write_normalised(x, on_host(gain), epsilon, self.inverse_rms) == math.inf:
-                self.gains.see(block_site(layer, block), math.inf)
+            peak = region.write_normalised(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms)
+            self._scales.watch(number, plan.input, peak)
 
         return write
 
-    def _scaled_feed(self, layer: int, block: Block, x: np.ndarray) -> Callable[[], object]:
+    def _scaled_feed(self, site: Site, norm: ResidualNorm, x: np.ndarray) -> Callable[[], None]:
         """For a norm on the device: scales the residual so that no token's sum of squares can overflow."""
-        region = self._pipeline.workspace.home(f"{block.name}_residual", layer).crop(len(x))
-        floor_input = LevelInput(self._pipeline.workspace.home(f"{block.name}_floor", layer))
-        floor = len(x) * self._recipe.config.rms_norm_eps
-        squares = np.zeros(x.shape[1], np.float32)
+        region = self.pipeline.workspace.home(norm.residual, site.layer)
+        floor_input = LevelInput(self.pipeline.workspace.home(norm.floor, site.layer))
+        floor, squares = len(x) * site.plan.branch.norm.epsilon, self.inverse_rms
 
         def write() -> None:
             np.einsum("ct,ct->t", x, x, out=squares)
@@ -152,5 +139,6 @@ class ForwardPass:
         return write
 
 
-def block_site(layer: int, block: Block) -> int:
-    return 2 * layer + BLOCKS.index(block)
+def gain_name(norm: Norm, layer: int | None) -> str:
+    """The final norm belongs to no layer."""
+    return norm.path if layer is None else parameter_name(layer, norm.path)

@@ -7,10 +7,17 @@ number, so the levels follow the magnitudes that the host sees and never wait fo
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-ALARM = 2.0**14
-"""A peak this close to matmul's limit may hide a partial sum that passed it."""
+from ane_train.errors import Error
+from ane_train.kernels import Operand, Plan, Scale
+from ane_train.kernels.operands import ALARM
+
+MOST_TRIES = 12
+FIRST_SLACK = 2.0
+LATER_SLACK = 32.0
+"""How far under its target a level may be before a pass is repeated, on the first and later batches."""
 
 WINDOW = 50
 """Passes that must all stay low before a level rises."""
@@ -19,7 +26,10 @@ WINDOW = 50
 class Levels:
     """A factor for each site, steered so that the largest value there lies just under `target`."""
 
-    def __init__(self, sites: int, *, start: float, target: float, least: float, most: float) -> None:
+    def __init__(
+        self, scale: Scale, sites: int, *, start: float, target: float, least: float, most: float
+    ) -> None:
+        self._scale = scale
         self.values = [start] * sites
         self.peaks = [0.0] * sites
         self.least = least
@@ -31,6 +41,13 @@ class Levels:
     def see(self, site: int, peak: float) -> None:
         if peak > self.peaks[site]:
             self.peaks[site] = peak
+
+    def watch(self, site: int, operand: Operand, peak: float) -> None:
+        """An operand that carries this level steers it. Any other is only held to its limit."""
+        if operand.scale is self._scale:
+            self.see(site, peak * ALARM / operand.limit)
+        elif peak >= operand.limit:
+            self.see(site, math.inf)
 
     def clear(self) -> None:
         self.peaks[:] = [0.0] * len(self.peaks)
@@ -88,6 +105,41 @@ class Levels:
         return min(max(value * factor, self.least), self._most)
 
 
-def output_gains(layers: int) -> Levels:
-    """One for each block: its last projection runs times this, and the host's residual add undoes it."""
-    return Levels(2 * layers, start=2.0**-3, target=2.0**12, least=2.0**-12, most=2.0**6)
+class Scales:
+    """All the levels of a model on a device."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._sites = plan.sites
+        branches = len(plan.sites)
+        weights = sum(len(site.plan.linears) for site in plan.sites) if plan.spec.dw_share else 0
+        self.output = Levels(
+            Scale.OUTPUT, branches, start=2.0**-3, target=2.0**12, least=2.0**-12, most=2.0**6
+        )
+        """One for each branch: its last projection runs times this, and the host undoes it."""
+        self.loss = Levels(
+            Scale.LOSS, branches + 1, start=2.0**8, target=2.0**10, least=2.0**-10, most=2.0**40
+        )
+        """At which gradients reach the device: one for each branch, and last the classifier's."""
+        self.dw = Levels(Scale.DW, weights, start=2.0**6, target=2.0**10, least=2.0**-20, most=2.0**40)
+        """One for each weight: at which the device gives its gradient."""
+
+    def of(self, operand: Operand) -> Levels | None:
+        """The levels that a value of a branch has been multiplied by, if any."""
+        return {Scale.NONE: None, Scale.OUTPUT: self.output, Scale.LOSS: self.loss}[operand.scale]
+
+    def fit_outputs(self, forward: Callable[[], None], slack: float) -> None:
+        """A forward pass changes nothing, so it is repeated until the output scales suit it."""
+        for tries_left in reversed(range(MOST_TRIES)):
+            forward()
+            if not (tries_left and self.output.centre(slack)):
+                break
+        for site, peak in zip(self._sites, self.output.peaks, strict=True):
+            if peak >= ALARM:
+                raise overflow(site.layer)
+
+
+def overflow(layer: int) -> Error:
+    return Error(
+        f"the activations of layer {layer} overflow fp16, which the device computes in. "
+        "If training led here it has diverged: go back to a checkpoint, with a lower --lr"
+    )

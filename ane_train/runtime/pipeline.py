@@ -3,44 +3,65 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
+
 from ane_train.device import Device
-from ane_train.kernels import Kernel
+from ane_train.kernels import HostFragment, Kernel, Operand, Plan, Positions, Role
 from ane_train.model import Model
+from ane_train.runtime.levels import Levels
 from ane_train.runtime.programs import Call, Programs
-from ane_train.runtime.schedule import Counters, Schedule
-from ane_train.runtime.weights import StagedWeights
-from ane_train.runtime.workspace import Workspace
+from ane_train.runtime.schedule import Cost, Counters, Schedule
+from ane_train.runtime.surfaces import Region, StagedWeights, Workspace
+
+
+class HostMemory:
+    """Where the passes get their arrays, so that a dry run can count them instead."""
+
+    def full(self, shape: tuple[int, ...], value: float = 0, dtype: type = np.float32) -> np.ndarray:
+        return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
 
 
 class Pipeline:
-    """With a `lender`, whose weights are `separate` like its own, it reads that one's staged weights."""
+    """The layers' programs, surfaces and staged weights.
+
+    With a `lender`, whose weights are `separate` like its own, it reads that one's staged weights.
+    """
 
     def __init__(
         self,
         model: Model,
         device: Device,
-        kernels: Iterable[Kernel],
+        plan: Plan,
         counters: Counters,
         *,
-        kept: Collection[str] = (),
         budget: int | None = None,
         lender: Pipeline | None = None,
+        memory: HostMemory | None = None,
     ) -> None:
-        kernels = list(kernels)
         self.model = model
         self.device = device
+        self.plan = plan
         self.counters = counters
+        self.memory = memory or HostMemory()
+        self.positions = Positions(np.zeros(0, np.int64), 0)
+        """Of the pass that is running, for the work that the host does between kernels."""
+        kernels = list(plan.kernels.values())
         self.programs = Programs(device, kernels, model, counters, budget)
-        self.workspace: Workspace = Workspace(device, kernels, kept, lender.workspace if lender else None)
+        self.workspace: Workspace = Workspace(device, kernels, lender.workspace if lender else None)
         self.weights: StagedWeights = (
             lender.weights if lender else StagedWeights(model, self.workspace, counters)
         )
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
+
+    def stream(self) -> np.ndarray:
+        """A new fp32 array with the shape of the residual stream, [width, tokens]."""
+        return self.memory.full((self.plan.spec.config.hidden_size, self.plan.spec.tokens))
 
     def another_lane(self) -> Pipeline:
         """The same programs and weights, with activations of its own. Preparing this pipeline serves both."""
@@ -69,24 +90,65 @@ class Pipeline:
 
 
 class Dispatcher:
-    """Adds kernels to a schedule. Host actions added before `finish` run while the device works."""
+    """Adds one layer's kernels to a schedule. Host actions added before `finish` run beside them."""
 
     def __init__(self, pipeline: Pipeline, schedule: Schedule, layer: int) -> None:
         self._pipeline = pipeline
         self._schedule = schedule
         self._layer = layer
         self._running: list[Call] = []
+        self._written: list[Operand] = []
 
-    def start(self, kernel: Kernel) -> None:
+    def start(self, order: Iterable[Kernel | HostFragment]) -> None:
+        for work in order:
+            if isinstance(work, Kernel):
+                self._start_kernel(work)
+            else:
+                self.finish()
+                self._add_host_work(work)
+
+    def finish(self) -> None:
+        if running := self._running:
+            finish = partial(self._pipeline.programs.finish, running)
+            self._schedule.add("device", finish, awaits=running, on_device=True)
+            self._running = []
+
+    def audit(self, levels: Levels, site: int, but_for: Iterable[Operand]) -> None:
+        """Has an audit look at all that the kernels wrote: an overflow inside can leave a result finite."""
+
+        def look(operand: Operand, region: Region) -> None:
+            levels.watch(site, operand, region.peak())
+
+        always_read = set(but_for)
+        for operand in (each for each in self._written if each not in always_read):
+            region = self._pipeline.workspace.home(operand, self._layer)
+            self._schedule.add_audit(partial(look, operand, region), region.nbytes)
+
+    def _start_kernel(self, kernel: Kernel) -> None:
         workspace = self._pipeline.workspace
         for source, target in workspace.copies(kernel, self._layer):
             self.finish()
-            self._schedule.add("staging", partial(target.copy_from, source), target.nbytes)
+            cost = Cost(target.nbytes, moved=2 * target.nbytes)
+            self._schedule.add("staging", partial(target.copy_from, source), cost)
         call = self._pipeline.programs.call(kernel, self._layer, *workspace.ports(kernel, self._layer))
-        self._schedule.add("device", call.start, dispatches=1)
+        self._schedule.add("device", call.start, starts=call, on_device=True)
         self._running.append(call)
+        self._written += [slot.operand for slot in kernel.outputs.slots.values()]
 
-    def finish(self) -> None:
-        if self._running:
-            self._schedule.add("device", partial(self._pipeline.programs.finish, self._running), waits=True)
-            self._running = []
+    def _add_host_work(self, work: HostFragment) -> None:
+        pipeline = self._pipeline
+        regions = {each: pipeline.workspace.home(each, self._layer) for each in (*work.reads, *work.writes)}
+        writes = {region.surface: operand in work.writes for operand, region in regions.items()}
+        arrays = [region.values for region in regions.values()]
+
+        def run() -> None:
+            with ExitStack() as locks:
+                for surface, write in writes.items():
+                    locks.enter_context(surface.locked(write))
+                work.run(pipeline.positions, arrays)
+
+        # A state is as long as the sequence, and a pass touches only its own columns of it.
+        moving = [each for each in regions if each.role is not Role.STATE]
+        staged = sum(regions[each].nbytes for each in moving)
+        self._schedule.add(work.phase, run, Cost(staged, exponentials=work.exponentials))
+        self._written += [each for each in moving if each in work.writes]

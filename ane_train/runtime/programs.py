@@ -11,11 +11,11 @@ import numpy as np
 from ane_train import mil
 from ane_train.device import Device, Program, Request, Surface
 from ane_train.errors import CompileBudgetError, DeviceError, Error
-from ane_train.kernels import Kernel, parameter_name
+from ane_train.kernels import Kernel
 from ane_train.model import Model
+from ane_train.model.layers import parameter_name
 from ane_train.runtime.schedule import Counters
-from ane_train.runtime.trials import function_name
-from ane_train.runtime.verification import Structure, Verifier
+from ane_train.runtime.self_test import Structure, Verifier, function_name
 
 logger = logging.getLogger("ane_train")
 
@@ -68,12 +68,11 @@ class Programs:
         self._model = model
         self._counters = counters
         self._budget = budget or (ANE_COMPILE_BUDGET if device.name == "ane" else None)
-        layers = model.config.num_hidden_layers
-        self._layer_groups = group_layers(self._kernels, layers, self._budget)
-        self._untested = program_structures(self._kernels, layers, self._budget)
+        self._layer_groups = group_layers(self._kernels, self._budget)
+        self._untested = program_structures(self._kernels, self._budget)
         self._calls: list[Call] = []
         self._loaded: dict[str, list[Program]] = {}
-        self._weights_change = any(kernel.recipe.trains_base for kernel in self._kernels)
+        self._weights_change = any(kernel.spec.trains_base for kernel in self._kernels)
 
     def call(
         self, kernel: Kernel, layer: int, inputs: dict[str, Surface], outputs: dict[str, Surface]
@@ -85,7 +84,7 @@ class Programs:
     def load(self) -> None:
         """Tests and compiles what is not loaded, or raises CompileBudgetError before it begins."""
         missing = [kernel for kernel in self._kernels if kernel.name not in self._loaded]
-        self._check_budget(sum(len(self._layer_groups) if kernel.baked else 1 for kernel in missing))
+        self._check_budget(sum(len(self._layer_groups[kernel]) for kernel in missing))
         for kernel in missing:
             before = self._device.compiles
             try:
@@ -130,7 +129,8 @@ class Programs:
                 programs.append(self._device.compile(source, label))
             for call in self._calls:
                 if call.kernel is kernel:
-                    group, index = divmod(call.layer, len(self._layer_groups[0])) if kernel.baked else (0, 0)
+                    place = kernel.layers.index(call.layer) if kernel.baked else 0
+                    group, index = divmod(place, len(self._layer_groups[kernel][0]))
                     call.program = programs[group]
                     call.request = call.program.bind(call.inputs, call.outputs, function_name(index))
         except BaseException:
@@ -148,7 +148,7 @@ class Programs:
         if not kernel.baked:
             yield kernel.source(), f"kernel {kernel.name}"
             return
-        for layers in self._layer_groups:
+        for layers in self._layer_groups[kernel]:
             graphs = [
                 kernel.graph(function_name(index), partial(self._weight, layer))
                 for index, layer in enumerate(layers)
@@ -170,16 +170,27 @@ class Programs:
         )
 
 
-def group_layers(kernels: Sequence[Kernel], layers: int, budget: int | None) -> list[range]:
-    """Half the budget at most, so that a fresh process can always rebuild once."""
-    baked = sum(bool(kernel.baked) for kernel in kernels)
-    room = min(MOST_PROGRAMS, budget // 2) if budget else MOST_PROGRAMS
-    groups = max(1, (room - (len(kernels) - baked)) // max(baked, 1))
-    size = -(-layers // groups)
-    return [range(first, min(first + size, layers)) for first in range(0, layers, size)]
+def group_layers(kernels: Sequence[Kernel], budget: int | None) -> dict[Kernel, list[Sequence[int]]]:
+    """The layers of each of a kernel's programs. They take half the budget at most, to leave a rebuild."""
+    baked = [kernel for kernel in kernels if kernel.baked]
+    room = (min(MOST_PROGRAMS, budget // 2) if budget else MOST_PROGRAMS) - (len(kernels) - len(baked))
+    most = max((len(kernel.layers) for kernel in baked), default=1)
+    fitting = (n for n in range(1, most) if sum(-(-len(kernel.layers) // n) for kernel in baked) <= room)
+    size = next(fitting, most)
+    groups: dict[Kernel, list[Sequence[int]]] = {kernel: [kernel.layers] for kernel in kernels}
+    for kernel in baked:
+        ports = max(len(kernel.inputs.types), len(kernel.outputs.types))
+        count = min(size, mil.MOST_FUNCTIONS, mil.MOST_PORTS // ports)
+        groups[kernel] = [
+            kernel.layers[first : first + count] for first in range(0, len(kernel.layers), count)
+        ]
+    return groups
 
 
-def program_structures(kernels: Sequence[Kernel], layers: int, budget: int | None) -> list[Structure]:
+def program_structures(kernels: Sequence[Kernel], budget: int | None) -> list[Structure]:
     """What the self-test has to cover for these kernels."""
-    sizes = sorted({len(group) for group in group_layers(kernels, layers, budget)})
-    return [(kernel, size) for kernel in kernels for size in (sizes if kernel.baked else [1])]
+    return [
+        (kernel, size)
+        for kernel, groups in group_layers(kernels, budget).items()
+        for size in (sorted(set(map(len, groups))) if kernel.baked else [1])
+    ]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from time import perf_counter
+from typing import NamedTuple
 
 Turns = Iterator[None]
 """Work that pauses whenever it would next wait for the device."""
@@ -40,11 +41,35 @@ class Counters:
             self.phase_seconds[phase] += perf_counter() - start
 
 
-@dataclass
-class _Actions:
-    steps: list[tuple[str, Callable[[], object], bool]] = field(default_factory=list)
-    dispatches: int = 0
-    staged_bytes: int = 0
+class Cost(NamedTuple):
+    """What an action asks of the host. The counters and the cost model both read it."""
+
+    staged: int = 0
+    """fp16 bytes that go into or come out of surfaces."""
+    moved: int = 0
+    """Bytes read and written in all, by a pass that memory holds back."""
+    normalised: int = 0
+    """Values that go through a norm, one way."""
+    exponentials: int = 0
+    flops: int = 0
+    """Of sgemm. An action that `starts` them goes on at once; any other waits for them."""
+
+
+def conversion(staged: int, adding: bool = False) -> Cost:
+    """Between fp16 and fp32; `adding` reads the fp32 side as well as writing it."""
+    return Cost(staged, moved=staged * (5 if adding else 3))
+
+
+class Action(NamedTuple):
+    phase: str
+    run: Callable[[], object]
+    cost: Cost
+    starts: object | None
+    """The dispatch, or the queued products, that it leaves running."""
+    awaits: Sequence[object]
+    """Those that it waits for."""
+    pauses: bool
+    """Whether it waits for the device, so that another lane should have its turn first."""
 
 
 class Schedule:
@@ -52,41 +77,46 @@ class Schedule:
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._plain = _Actions()
-        self._audited = _Actions()
+        self.actions: list[Action] = []
+        self._audited: list[Action] = []
+        self._dispatches = 0
+        self._staged_bytes = {False: 0, True: 0}
 
     def add(
         self,
         phase: str,
-        action: Callable[[], object],
-        staged_bytes: int = 0,
-        dispatches: int = 0,
-        waits: bool = False,
+        run: Callable[[], object],
+        cost: Cost = Cost(),  # noqa: B008  (it cannot change)
+        *,
+        starts: object | None = None,
+        awaits: Sequence[object] = (),
+        on_device: bool = False,
     ) -> None:
-        """`waits` marks an action that blocks until the device is done."""
-        for actions in (self._plain, self._audited):
-            actions.steps.append((phase, action, waits))
-            actions.staged_bytes += staged_bytes
-            actions.dispatches += dispatches
+        """`on_device` says that what it starts or awaits are dispatches."""
+        self.actions.append(action := Action(phase, run, cost, starts, awaits, on_device and bool(awaits)))
+        self._audited.append(action)
+        self._dispatches += on_device and starts is not None
+        for audit in self._staged_bytes:
+            self._staged_bytes[audit] += cost.staged
 
-    def add_audit(self, action: Callable[[], object], staged_bytes: int) -> None:
-        self._audited.steps.append(("staging", action, False))
-        self._audited.staged_bytes += staged_bytes
+    def add_audit(self, run: Callable[[], object], staged_bytes: int) -> None:
+        self._audited.append(Action("staging", run, Cost(staged_bytes), None, (), False))
+        self._staged_bytes[True] += staged_bytes
 
     def run(self) -> None:
         take_turns([self.turns()])
 
     def turns(self, audit: bool = False) -> Turns:
-        counters, actions = self._counters, self._audited if audit else self._plain
+        counters = self._counters
         seconds = counters.phase_seconds
         start = perf_counter()
-        for phase, action, waits in actions.steps:
-            if waits:
+        for phase, run, _, _, _, pauses in self._audited if audit else self.actions:
+            if pauses:
                 yield
                 start = perf_counter()
-            action()
+            run()
             end = perf_counter()
             seconds[phase] += end - start
             start = end
-        counters.dispatches += actions.dispatches
-        counters.staged_bytes += actions.staged_bytes
+        counters.dispatches += self._dispatches
+        counters.staged_bytes += self._staged_bytes[audit]

@@ -1,35 +1,114 @@
-"""Measures a model's loss, with no gradients, optimizer state or backward programs."""
+"""Puts a model on a device, and measures it there."""
 
 from __future__ import annotations
 
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from ane_train.data import Batch
 from ane_train.device import open_device
-from ane_train.model import Model
+from ane_train.errors import Error
+from ane_train.kernels import Spec
+from ane_train.model import FlatParameters, Model
 from ane_train.options import Options, with_adapter
-from ane_train.runtime.batch import check_batch
-from ane_train.runtime.executor import Engine
-from ane_train.tuning.autotuner import choose
-from ane_train.tuning.choices import make_recipe
+from ane_train.parallel.ranks import Ranks
+from ane_train.runtime.batch import check_batch, check_vocabulary
+from ane_train.runtime.executor import Executor
+from ane_train.runtime.schedule import Counters
+from ane_train.training.losses import CrossEntropy
+from ane_train.tuning.autotuner import Job, choose
 
 
 class Evaluator:
+    """Gives losses and log-probabilities, with no gradients, optimizer state or backward programs."""
+
     def __init__(self, model: Model, options: Options | None = None, **keywords: Any) -> None:
         options = (options or Options()).replace(**keywords).replace(lora_rank=0, lora_alpha=None)
-        self.options = with_adapter(options, model.adapter)
-        self.device = open_device(options.device, options.chip)
-        self.resolved_options = choose(model, self.options, self.device, backward=False)
-        recipe = make_recipe(model.config, self.resolved_options, backward=False)
-        self._engine = Engine(model, recipe, self.device, budget=options.compile_budget)
-        self.counters = self._engine.counters
+        self._open(model, with_adapter(options, model.adapter), Ranks(), None, backward=False)
 
-    def evaluate(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> tuple[float, int]:
-        """The sum of the losses, and the number of targets."""
-        batch = check_batch(self._engine.recipe, tokens, mask, may_be_smaller=True)
-        return self._engine.loss(batch), batch.count
+    @property
+    def counters(self) -> Counters:
+        return self._executor.counters
+
+    def evaluate(self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None) -> tuple[float, int]:
+        """The sum of the losses, and the number of targets. Training goes on as if it had not been called."""
+        with self._in_use():
+            loss = CrossEntropy(self._batch(tokens, mask, may_be_smaller=True))
+            return loss.total(self._logprobs(loss.batch)), loss.count
+
+    def logprobs(self, tokens: ArrayLike | Batch, *, adapter: bool = True) -> np.ndarray:
+        """Each target's log-probability, [rows, seq_len]. With no `adapter`, that of the frozen base."""
+        with self._in_use():
+            batch = self._batch(tokens, None, may_be_smaller=True)
+            if not adapter and not self.model.adapter:
+                raise Error("adapter=False gives the base under a LoRA adapter, and this model has none")
+            self._executor.prepare()
+            with nullcontext() if adapter else self._executor.pipeline.weights.without_adapter():
+                return self._logprobs(batch)
 
     def close(self) -> None:
-        self._engine.close()
-        self.device.close()
+        """Unloads the programs. The model stays usable."""
+        with self._lock:
+            self._closed = True
+            self._executor.close()
+            self.device.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(
+        self, model: Model, options: Options, ranks: Ranks, vocabulary: np.ndarray | None, backward: bool
+    ) -> None:
+        self.model, self.options, self.ranks = model, options, ranks
+        self.device = open_device(options.device, options.chip)
+        vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
+        job = Job(model, self.device, backward, ranks, None if vocabulary is None else len(vocabulary))
+        self.resolved_options = choose(job, options)
+        gradients = self._make_gradients()
+        self._adapter = model.adapter
+        self._lock = threading.RLock()
+        self._closed = False
+        self._executor = Executor(
+            model,
+            Spec.of(model.config, self.resolved_options, backward),
+            self.device,
+            gradients.arrays if gradients else None,
+            ranks=ranks,
+            vocabulary=vocabulary,
+            budget=options.compile_budget,
+        )
+
+    def _make_gradients(self) -> FlatParameters | None:
+        return None
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """All calls share the same surfaces, so those of several threads take turns."""
+        with self._lock:
+            if self._closed:
+                raise Error("this trainer is closed; make a new one")
+            yield
+
+    def _batch(self, tokens: Any, mask: Any, may_be_smaller: bool = False) -> Batch:
+        if self.model.adapter is not self._adapter:
+            raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
+        if isinstance(tokens, Batch) and mask is not None:
+            raise Error("a Batch holds its own mask; give either the Batch, or tokens and a mask")
+        batch = tokens if isinstance(tokens, Batch) else Batch(tokens, mask)
+        return check_batch(self._executor.spec, batch, may_be_smaller)
+
+    def _logprobs(self, batch: Batch) -> np.ndarray:
+        scales = self._executor.scales.output
+        before = scales.to_json()
+        try:
+            return self._executor.logprobs(batch)
+        finally:
+            scales.restore(before)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ane_train.kernels import parameter_name
 from ane_train.model import FlatParameters
+from ane_train.model.layers import parameter_name
 from ane_train.parallel.ranks import Ranks
 
 

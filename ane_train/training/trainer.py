@@ -5,31 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ane_train import formats
-from ane_train.device import open_device
+from ane_train.data import Batch
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.formats.stored_state import ACCUMULATION
 from ane_train.inference.samples import Samples
-from ane_train.model import Model
-from ane_train.options import Options, check_lora_options, with_adapter
+from ane_train.model import FlatParameters, Model
+from ane_train.options import Options, add_adapter, check_lora_options, with_adapter
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import health, setup
 from ane_train.runs.callbacks import Callback, History
 from ane_train.runs.trainer import StepReport, TrainerState
-from ane_train.runtime import Counters, Pipeline
-from ane_train.runtime.batch import CheckedBatch, check_batch, check_vocabulary, token_weight
-from ane_train.runtime.executor import Engine
-from ane_train.runtime.weights import WeightRangeError
-from ane_train.training.optimizer import AdamW, learning_rate
+from ane_train.runtime.batch import token_weight
+from ane_train.runtime.pipeline import Pipeline
+from ane_train.runtime.surfaces import WeightRangeError
+from ane_train.training.evaluator import Evaluator
+from ane_train.training.losses import CrossEntropy, Loss, Weighted
+from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
 from ane_train.training.reduction import GradientReduction
-from ane_train.tuning.autotuner import choose
-from ane_train.tuning.choices import make_recipe
 from ane_train.tuning.memory import check_memory
+
+NO_TARGET = "the mask leaves no target to learn from"
 
 
 @dataclass
@@ -40,7 +41,7 @@ class _Accumulation:
     first_levels: dict[str, Any] | None = None
 
 
-class Trainer:
+class Trainer(Evaluator):
     """Trains a model in place. Keywords are the options of `ane-train train`, such as `seq_len=256`."""
 
     def __init__(
@@ -56,129 +57,65 @@ class Trainer:
             raise Error(f"Trainer takes the result of ane_train.load(...), not a {type(model).__name__}")
         if not isinstance(options, Options | None):
             raise Error(f"Trainer takes its options as keywords, such as seq_len=256, not as {options!r}")
-        self.model = model
-        self.options = _apply_to_model(model, (options or Options()).replace(**keywords), keywords.keys())
-        if self.options.compact_vocab != (vocabulary is not None):
+        options = _apply_to_model(model, (options or Options()).replace(**keywords), keywords.keys())
+        if options.compact_vocab != (vocabulary is not None):
             raise Error("compact_vocab=True and vocabulary=, the ids that enter the softmax, go together")
-        check_memory(model.config, self.options)
-        self.ranks = ranks or Ranks()
+        check_memory(model.config, options)
         self.steps_done = 0
         self.skipped_updates = 0
         self.last: StepReport | None = None
-        self.device = open_device(self.options.device, self.options.chip)
-        vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
-        rows = None if vocabulary is None else len(vocabulary)
-        options = choose(model, self.options, self.device, ranks=self.ranks, vocabulary=rows)
-        self.resolved_options = options
-        if options.lora_rank and model.adapter is None:
-            model.add_adapter(options.lora_rank, options.lora_alpha, options.lora_targets, options.seed)
-        self._adapter = model.adapter
-        self._parameters = model.trainable()
-        self._optimizer = AdamW(self._parameters, options)
-        self._gradients = self._optimizer.gradients
-        self._reduction = GradientReduction(self.ranks, self._gradients)
         self._group = _Accumulation()
-        self._samples = Samples(options)
-        self._closed = False
-        self._engine = Engine(
-            model,
-            make_recipe(model.config, options),
-            self.device,
-            self._gradients,
-            ranks=self.ranks,
-            vocabulary=vocabulary,
-            budget=options.compile_budget,
-        )
-
-    @property
-    def counters(self) -> Counters:
-        return self._engine.counters
+        self._open(model, options, ranks or Ranks(), vocabulary, backward=True)
+        self._reduction = GradientReduction(self.ranks, self._gradients)
+        self._samples = Samples(self.resolved_options)
 
     @property
     def pipeline(self) -> Pipeline:
         """The model as it is staged on the device."""
-        self._require_open()
-        return self._engine.pipeline
+        with self._in_use():
+            return self._executor.pipeline
 
     @property
     def phase_seconds(self) -> dict[str, float]:
         return dict(self.counters.phase_seconds)
 
-    def step(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> float:
+    def step(
+        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, *, weights: ArrayLike | None = None
+    ) -> float:
         """One batch, forward and backward; every `accum` steps it updates the model. Gives the mean loss.
 
+        With `weights`, one for each target, the loss is -(weights * logprobs).sum().
         If the batch fails, the trainer goes back to its last update.
         """
-        batch = self._check(tokens, mask)
-        self._engine.prepare()
-        step, group = self.steps_done + 1, self._group
-        closes = group.steps + 1 >= self.options.accum or step == self.options.steps
-        if not group.steps or group.first_levels is None:
-            group.first_levels = self._engine.levels_to_json()
-        try:
-            loss, count, trusted = self._accumulate(batch, closes)
-        except CompileBudgetError:
-            raise
-        except BaseException:
-            self.steps_done -= group.steps
-            self._reset_group(clear=True)
-            self._engine.restore_levels(group.first_levels)
-            raise
-        self.steps_done = step
-        group.steps, group.targets, group.trusted = (
-            group.steps + 1,
-            group.targets + count,
-            group.trusted and trusted,
-        )
-        lr = learning_rate(self.options, step)
-        norm = self._update(lr) if closes else None
-        engine = self._engine
-        self.last = StepReport(
-            step=step,
-            loss=loss,
-            lr=lr,
-            tokens=self.options.batch_size * self.options.seq_len * self.ranks.size,
-            updated=norm is not None,
-            skipped=closes and norm is None,
-            grad_norm=norm,
-            loss_scale=engine.loss_scale,
-            scale_at_floor=not trusted and engine.loss_scale <= engine.scales.least,
-        )
-        return loss
+        with self._in_use():
+            return self._step(self._loss(tokens, mask, weights))
 
     def loss_and_grads(
-        self, tokens: ArrayLike, mask: ArrayLike | None = None
+        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, *, weights: ArrayLike | None = None
     ) -> tuple[float, dict[str, np.ndarray]]:
-        """The mean loss, and its fp32 gradients by parameter name. It updates nothing."""
-        batch, buffer = self._check(tokens, mask), self._gradients.buffer
-        if not batch.count:
-            raise Error("the mask leaves no target to learn from")
-        accumulated = buffer.copy() if self._group.steps else 0
-        levels = self._engine.levels_to_json()
-        try:
-            buffer.fill(0)
-            loss = self._engine.calibrate(batch)
-            factor = np.float32(1 / (batch.count * token_weight(self._engine.recipe)))
-            return loss / batch.count, {
-                name: array * factor for name, array in self._gradients.arrays.items()
-            }
-        finally:
-            buffer[:] = accumulated
-            if self.steps_done:
-                self._engine.restore_levels(levels)
-
-    def evaluate(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> tuple[float, int]:
-        """The sum of the losses, and the number of targets. Training goes on as if it had not been called."""
-        batch = self._check(tokens, mask, may_be_smaller=True)
-        gains = self._engine.gains.to_json()
-        try:
-            return self._engine.loss(batch), batch.count
-        finally:
-            self._engine.gains.restore(gains)
+        """The loss of `step`, and its fp32 gradients by parameter name. It updates nothing."""
+        with self._in_use():
+            loss, buffer = self._loss(tokens, mask, weights), self._gradients.buffer
+            if not loss.count:
+                raise Error(NO_TARGET)
+            accumulated = buffer.copy() if self._group.steps else 0
+            levels = self._executor.levels_to_json()
+            try:
+                buffer.fill(0)
+                total = loss.total(self._executor.calibrate(loss.batch, loss.weights))
+                factor = np.float32(1 / (loss.count * token_weight(self._executor.spec)))
+                return total / loss.count, {
+                    name: each * factor for name, each in self._gradients.arrays.items()
+                }
+            finally:
+                buffer[:] = accumulated
+                if self.steps_done:
+                    self._executor.restore_levels(levels)
 
     def sample(self, prompt: str, max_tokens: int = 48) -> str:
         """Greedy text from the current weights. Training goes on as if it had not been called."""
-        return self._samples.write(self.pipeline, prompt, max_tokens)
+        with self._in_use():
+            return self._samples.write(self.pipeline, prompt, max_tokens)
 
     def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
         """Trains up to `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
@@ -187,10 +124,7 @@ class Trainer:
     def state(self) -> TrainerState:
         """With several ranks, all of them must call it."""
         optimizer, group = self._optimizer, self._group
-        arrays = {
-            "first_moment": optimizer.first_moment.buffer,
-            "second_moment": optimizer.second_moment.buffer,
-        }
+        arrays = {name: flat.buffer for name, flat in optimizer.state.items()}
         if group.steps:
             arrays["gradient"] = self.ranks.total(self._gradients.buffer)
         values = {
@@ -198,7 +132,7 @@ class Trainer:
             "updates": optimizer.updates,
             "skipped_updates": self.skipped_updates,
             "accumulation": ACCUMULATION.store(group),
-            "levels": self._engine.levels_to_json(),
+            "levels": self._executor.levels_to_json(),
         }
         return TrainerState(arrays, values)
 
@@ -206,13 +140,13 @@ class Trainer:
         optimizer, values = self._optimizer, state.values
         try:
             group = _Accumulation(**ACCUMULATION.load(values["accumulation"]))
-            targets = {"first_moment": optimizer.first_moment, "second_moment": optimizer.second_moment}
+            targets = dict(optimizer.state)
             targets |= {"gradient": self._gradients} if group.steps and self.ranks.rank == 0 else {}
             for name, flat in targets.items():
                 if state.arrays[name].shape != flat.buffer.shape:
                     raise ValueError(f"{name} has {state.arrays[name].size} values, not {flat.buffer.size}")
             counts = [int(values[name]) for name in ("steps_done", "updates", "skipped_updates")]
-            self._engine.restore_levels(values["levels"])
+            self._executor.restore_levels(values["levels"])
         except (KeyError, TypeError, ValueError) as problem:
             raise Error(f"the stored state does not fit this trainer: {problem}") from None
         self.steps_done, optimizer.updates, self.skipped_updates = counts
@@ -222,31 +156,63 @@ class Trainer:
         for name, flat in targets.items():
             flat.buffer[:] = state.arrays[name]
 
-    def close(self) -> None:
-        """Unloads the programs. The model stays usable."""
-        self._closed = True
-        self._engine.close()
-        self.device.close()
+    def _make_gradients(self) -> FlatParameters:
+        add_adapter(self.model, self.resolved_options)
+        self._parameters = self.model.trainable()
+        self._optimizer: Optimizer = AdamW(self._parameters, self.resolved_options)
+        self._gradients = self._optimizer.gradients
+        return self._gradients
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise Error("this trainer is closed; make a new one")
-
-    def _check(self, tokens: ArrayLike, mask: ArrayLike | None, may_be_smaller: bool = False) -> CheckedBatch:
-        self._require_open()
-        if self.model.adapter is not self._adapter:
-            raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
+    def _batch(self, tokens: Any, mask: Any, may_be_smaller: bool = False) -> Batch:
+        batch = super()._batch(tokens, mask, may_be_smaller)
         self._adopt_replaced_arrays()
-        batch = check_batch(self._engine.recipe, tokens, mask, may_be_smaller)
-        if not batch.count and not may_be_smaller and self.ranks.size == 1:
-            raise Error("the mask leaves no target to learn from")
         return batch
+
+    def _loss(self, tokens: ArrayLike | Batch, mask: ArrayLike | None, weights: ArrayLike | None) -> Loss:
+        if mask is not None and weights is not None:
+            raise Error("weights take the place of mask; give a target that does not count the weight 0")
+        batch = self._batch(tokens, mask)
+        loss = CrossEntropy(batch) if weights is None else Weighted(batch, weights)
+        if not loss.count and self.ranks.size == 1:
+            raise Error(NO_TARGET)
+        return loss
+
+    def _step(self, objective: Loss) -> float:
+        self._executor.prepare()
+        step, group = self.steps_done + 1, self._group
+        closes = group.steps + 1 >= self.options.accum or step == self.options.steps
+        if not group.steps or group.first_levels is None:
+            group.first_levels = self._executor.levels_to_json()
+        try:
+            loss, count, trusted = self._accumulate(objective, closes)
+        except CompileBudgetError:
+            raise
+        except BaseException:
+            self.steps_done -= group.steps
+            self._reset_group(clear=True)
+            self._executor.restore_levels(group.first_levels)
+            raise
+        self.steps_done = step
+        group.steps, group.targets, group.trusted = (
+            group.steps + 1,
+            group.targets + count,
+            group.trusted and trusted,
+        )
+        lr = learning_rate(self.options, step)
+        norm = self._update(lr) if closes else None
+        executor = self._executor
+        self.last = StepReport(
+            step=step,
+            loss=loss,
+            lr=lr,
+            tokens=self.options.batch_size * self.options.seq_len * self.ranks.size,
+            updated=norm is not None,
+            skipped=closes and norm is None,
+            grad_norm=norm,
+            loss_scale=executor.loss_scale,
+            scale_at_floor=not trusted and executor.loss_scale <= executor.scales.loss.least,
+        )
+        return loss
 
     def _adopt_replaced_arrays(self) -> None:
         """After `model.parameters[name] = array`, the optimizer would go on updating the old one."""
@@ -255,25 +221,26 @@ class Trainer:
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
-    def _accumulate(self, batch: CheckedBatch, closes: bool) -> tuple[float, int, bool]:
-        """The mean loss and the number of targets over all ranks, and whether the gradient can be trusted."""
+    def _accumulate(self, loss: Loss, closes: bool) -> tuple[float, int, bool]:
+        """The mean loss and its count over all ranks, and whether the gradient can be trusted."""
         if self.steps_done:
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
-            loss, trusted = self._engine.backward(batch, overlap)
+            logprobs, trusted = self._executor.backward(loss.batch, loss.weights, overlap)
         else:
-            loss, trusted = self._engine.calibrate(batch), True
+            logprobs, trusted = self._executor.calibrate(loss.batch, loss.weights), True
+        total, count = loss.total(logprobs), loss.count
         if self.ranks.size == 1:
-            return loss / batch.count, batch.count, trusted
+            return total / count, count, trusted
         with self.counters.timed("reduce"):
             if closes:
                 self._reduction.complete()
-            loss, count = self.ranks.total(np.array([loss, batch.count], np.float64)).tolist()
-        return loss / max(count, 1), int(count), trusted
+            total, count = self.ranks.total(np.array([total, count], np.float64)).tolist()
+        return total / max(count, 1), int(count), trusted
 
     def _update(self, lr: float) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""
-        engine, group = self._engine, self._group
-        scale = 1 / (max(group.targets, 1) * token_weight(engine.recipe))
+        executor, group = self._executor, self._group
+        scale = 1 / (max(group.targets, 1) * token_weight(executor.spec))
         with self.counters.timed("update"):
             norm = self._optimizer.gradient_norm(scale) if group.trusted else math.inf
             good = math.isfinite(norm)
@@ -282,7 +249,7 @@ class Trainer:
                 self.skipped_updates += 1
                 return None
             try:
-                self._optimizer.update(lr, scale, norm, engine.pipeline.weights, self.counters)
+                self._optimizer.update(lr, scale, norm, executor.pipeline.weights, self.counters)
             except BaseException as error:
                 # Some tensors have moved: none may keep its gradient, or its old copy on the device.
                 self._reset_group(clear=True)
@@ -290,7 +257,7 @@ class Trainer:
                 if isinstance(error, WeightRangeError):
                     raise health.diverged(self.steps_done, str(error), self.options.lr) from None
                 raise
-            engine.pipeline.mark_updated(baked_too=engine.recipe.trains_base)
+            executor.pipeline.mark_updated(baked_too=executor.spec.trains_base)
         return norm
 
     def _reset_group(self, clear: bool) -> None:

@@ -1,4 +1,6 @@
-"""`auto` on a Mac: the cost model names a few candidates, the Mac times them, and the winner is kept."""
+"""Settles each `auto`. On a Mac, a choice must pass the self-test; the cost model then names a few other
+candidates, the Mac times them on a scale model, and the winner is remembered.
+"""
 
 from __future__ import annotations
 
@@ -6,35 +8,38 @@ import itertools
 import logging
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
 
 from ane_train import mil
-from ane_train.device import Device
+from ane_train.data import Batch
+from ane_train.device import Device, TransientCompileError
 from ane_train.device.findings import Findings
-from ane_train.errors import Error
-from ane_train.kernels import Kernel, Plan, Recipe
+from ane_train.device.selftest import SelfTestError
+from ane_train.errors import DeviceError, Error
+from ane_train.kernels import Plan, Positions, Spec
 from ane_train.model import Model
-from ane_train.options import (
-    CHOICES,
-    Options,
-    as_flags,
-    check_combination,
-    is_auto,
-    lane_counts,
-    with_defaults,
-)
+from ane_train.options import CHOICES, Options, add_adapter, as_flags, is_auto, lane_counts, with_defaults
 from ane_train.parallel.ranks import Ranks
-from ane_train.runtime.programs import ANE_COMPILE_BUDGET
-from ane_train.runtime.verification import Verifier
-from ane_train.tuning import stopwatch
-from ane_train.tuning.choices import make_recipe
-from ane_train.tuning.cost import CostModel, Projection, baked_bytes
+from ane_train.runtime.batch import counted
+from ane_train.runtime.executor import Executor
+from ane_train.runtime.forward import ForwardPass
+from ane_train.runtime.levels import Scales
+from ane_train.runtime.pipeline import Pipeline
+from ane_train.runtime.programs import ANE_COMPILE_BUDGET, program_structures
+from ane_train.runtime.schedule import Counters
+from ane_train.runtime.self_test import Structure, Verifier
+from ane_train.tuning.cost import CostModel, StepEstimate
 from ane_train.tuning.memory import estimate_memory
-from ane_train.tuning.selection import Work, failure, first_that_passes
 
 logger = logging.getLogger("ane_train")
 
-VERSION = 1
+VERSION = 2
 """Of the candidates and of the way they are timed. Winners of another version do not count."""
 
 SECONDS_ALLOWED = 5.0
@@ -49,130 +54,232 @@ MOST_BAKED_BYTES = 3 << 30
 """Loaded programs share an address window of 3.5 to 4 GiB."""
 
 
-def choose(
-    model: Model,
-    options: Options,
-    device: Device,
-    backward: bool = True,
-    *,
-    ranks: Ranks | None = None,
-    vocabulary: int | None = None,
-    kernels: Callable[[Recipe], Sequence[Kernel]] | None = None,
-) -> Options:
+TRAINED_DEPTH = 4
+"""Enough for the sgemm queue to fill, and for a quarter of the layers to send their dW to the device."""
+
+REPEATS = 3
+
+SAFER: dict[str, tuple[Any, ...]] = {
+    "activation": ("exp", "sigmoid"),
+    "weights": ("separate", "packed"),
+    "plan": ("fused", "classic"),
+}
+"""Best first. The activation changes last, because it alone costs accuracy."""
+
+SIGMOID_COST = (
+    "The hardware's sigmoid is a coarse table: in a simulation of SmolLM2-135M it put an error of 3% into "
+    "the median gradient and 33% into the worst, against 0.4% and 5% with exp"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the choices are for."""
+
+    model: Model
+    device: Device
+    backward: bool = True
+    ranks: Ranks = field(default_factory=Ranks)
+    vocabulary: int | None = None
+    """The size of a compact vocabulary."""
+    cache: int = 0
+    """For generation: the positions in the KV cache."""
+    _structures: dict[Options, list[Structure]] = field(default_factory=dict, init=False)
+
+    def spec(self, options: Options) -> Spec:
+        return Spec.of(self.model.config, options, self.backward, self.cache)
+
+    def structures(self, options: Options) -> list[Structure]:
+        if options not in self._structures:
+            plan = Plan(self.spec(options), self.vocabulary)
+            in_layers = program_structures(list(plan.kernels.values()), options.compile_budget)
+            self._structures[options] = [
+                *in_layers,
+                *((each, 1) for each in plan.classifier.kernels.values()),
+            ]
+        return self._structures[options]
+
+    def largest(self, *values: float) -> list[float]:
+        """Over the ranks. Every decision goes through here, so that all of them decide alike."""
+        array = np.array(values, np.float64)
+        return list((self.ranks.maximum(array) if self.ranks.size > 1 else array).tolist())
+
+
+def choose(job: Job, options: Options) -> Options:
     """The options with every choice fixed, for programs that pass the chip's rules and the self-test.
 
-    All `ranks` must call it, and get the same choices. `vocabulary` is the size of a compact one.
-    `kernels` gives the layers' kernels for a recipe, if they are not those of training.
+    All of the job's ranks must call it, and get the same choices.
     """
-    if kernels is None:
-        Plan(make_recipe(model.config, options, backward)).check(device.chip)
-    if options.seq_len > (positions := model.config.max_position_embeddings):
+    device, spec = job.device, job.spec(options)
+    if not job.cache:
+        Plan(spec).check(device.chip)
+    if options.seq_len > (positions := job.model.config.max_position_embeddings):
         logger.warning(
             "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
         )
-    work = Work(model, device, backward, ranks or Ranks(), vocabulary, kernels)
-    check_combination(options, backward)
-    chosen = settle(work, options) if work.largest(device.name == "ane")[0] else with_defaults(options)
+    chosen = settle(job, options) if job.largest(device.name == "ane")[0] else with_defaults(options)
     return chosen.replace(device=device.name, chip=device.chip.name)
 
 
-def settle(work: Work, asked: Options) -> Options:
+def open_values(asked: Options, usual: Options, name: str, free: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`free` if `asked` leaves that choice open, or else the one value that it has."""
+    return free if free and is_auto(asked, name) else (getattr(usual, name),)
+
+
+def sharings(asked: Options, usual: Options, spec: Spec) -> list[Options]:
+    """`usual`, with each way of sharing the work out between host and device that `asked` leaves open."""
+    dw = open_values(asked, usual, "dw_share", SHARES if spec.trains_base else ())
+    classifier = open_values(asked, usual, "classifier_share", () if spec.cache else SHARES)
+    ways = itertools.product(dw, classifier, lane_counts(asked, usual.weights))
+    return [usual.replace(dw_share=d, classifier_share=c, lanes=n) for d, c, n in ways]
+
+
+def layouts(asked: Options, usual: Options, weights: tuple[str, ...]) -> Iterator[Options]:
+    """`usual`, with each plan and each of these forms of the weights that `asked` leaves open."""
+    forms = open_values(asked, usual, "weights", weights if usual.quantize == "none" else ())
+    for plan, form in itertools.product(open_values(asked, usual, "plan", ("fused", "classic")), forms):
+        if lane_counts(asked, form):
+            yield usual.replace(plan=plan, weights=form)
+
+
+def settle(job: Job, asked: Options) -> Options:
     """Fixes every `auto`, and leaves the programs that this takes loaded for the caller."""
-    with Verifier(work.device) as verifier:
+    with Verifier(job.device) as verifier:
         # Naming a plan asks for no experiments. A resumed run names all of its choices.
-        if work.largest(asked.plan != "auto" or work.device.name != "ane")[0]:
-            chosen, notices = first_that_passes(work, verifier, asked)
+        if job.largest(asked.plan != "auto" or job.device.name != "ane")[0]:
+            chosen, notices = first_that_passes(job, verifier, asked)
         else:
-            chosen, notices = _remembered_or_timed(work, verifier, asked)
+            chosen, notices = _remembered_or_timed(job, verifier, asked)
         for notice in notices:
             logger.warning("%s", notice)
-        verifier.hand_over(work.structures(chosen))
+        verifier.hand_over(job.structures(chosen))
     return chosen
 
 
-def _remembered_or_timed(work: Work, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
-    findings, subject = Findings(work.device, "tuning", VERSION), _subject(work, asked)
+def _remembered_or_timed(job: Job, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
+    findings, subject = Findings(job.device, "tuning", VERSION), _subject(job, asked)
     known = findings.recall(subject)
     winner = asked.replace(**known["choices"]) if known else None
-    if _all_ranks_have(work, winner) and winner and failure(work, verifier, winner) is None:
+    if _all_ranks_have(job, winner) and winner and failure(job, verifier, winner) is None:
         return winner, known["notices"]
-    usual, notices = first_that_passes(work, verifier, asked)
-    race = Race(work, asked, usual)
-    winner = race.winner(verifier)
+    usual, notices = first_that_passes(job, verifier, asked)
+    tuner = Autotuner(job, asked, usual)
+    winner = tuner.winner(verifier)
     choices = {name: getattr(winner, name) for name in CHOICES}
     findings.record(subject, {"choices": choices, "notices": notices})
-    return winner, notices + race.notices
+    return winner, notices + tuner.notices
 
 
-class Race:
-    """Between the usual choice, which has passed the self-test, and the rivals that `asked` leaves open."""
+def failure(job: Job, verifier: Verifier, options: Options) -> Error | None:
+    """Why these choices cannot be used on one of the ranks."""
+    found: Error | None = None
+    try:
+        verifier.require(job.structures(options))
+    except Error as error:
+        found = error
+    failed, is_passing = job.largest(found is not None, isinstance(found, TransientCompileError))
+    if is_passing:  # It says nothing against these choices, so no other is taken and remembered for it.
+        raise found or DeviceError("the compiler failed in another process of this run")
+    if failed:
+        return found or DeviceError("the self-test failed in another process of this run")
+    return None
 
-    def __init__(self, work: Work, asked: Options, usual: Options) -> None:
-        self._work = work
+
+def first_that_passes(job: Job, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
+    """The best choices that are right on this machine, and a notice if they are not the usual ones."""
+    usual = with_defaults(asked)
+    if (problem := failure(job, verifier, usual)) is None:
+        return usual, []
+    free = [
+        name for name in SAFER if is_auto(asked, name) and (name != "weights" or asked.quantize == "none")
+    ]
+    allowed = list(_variations(usual, free))
+    for options in allowed:
+        if options != usual and failure(job, verifier, options) is None:
+            cost = f". {SIGMOID_COST}" if options.activation != usual.activation else ""
+            return options, [f"{problem}\nUsing {as_flags(options, usual)} instead, which passed{cost}"]
+    raise SelfTestError(f"{problem}\n{_advice(job, verifier, usual, allowed)}")
+
+
+def _advice(job: Job, verifier: Verifier, usual: Options, failed: list[Options]) -> str:
+    on_host = usual.replace(dw_share=0.0, classifier_share=0.0, lanes=1)
+    bases = [on_host, on_host.replace(quantize="none")]
+    for options in dict.fromkeys(options for base in bases for options in _variations(base, list(SAFER))):
+        valid = options.quantize == "none" or options.weights == "baked"
+        if valid and options not in failed and failure(job, verifier, options) is None:
+            return f"It passes with {as_flags(options, usual)}"
+    return (
+        "No other choice passes either. --device emulator runs on the CPU, and `ane-train doctor` writes a "
+        "report for a bug"
+    )
+
+
+def _variations(options: Options, names: list[str]) -> Iterator[Options]:
+    """The options themselves, then ever safer ones."""
+    values = [dict.fromkeys((getattr(options, name), *SAFER[name])) for name in names]
+    for combination in itertools.product(*values):
+        yield options.replace(**dict(zip(names, combination, strict=True)))
+
+
+class Autotuner:
+    """Times the usual choice, which has passed the self-test, against those that `asked` leaves open."""
+
+    def __init__(self, job: Job, asked: Options, usual: Options) -> None:
+        self._job = job
         self._asked = asked
         self._usual = usual
-        # Ranks on different chips must still list the same rivals.
+        # Ranks on different chips must still list the same candidates.
         chips = list(mil.CHIPS.values())
-        self._costs = CostModel(chips[int(work.largest(chips.index(work.device.chip))[0])])
-        self._projections: dict[Options, Projection] = {}
+        self._costs = CostModel(chips[int(job.largest(chips.index(job.device.chip))[0])])
+        self._estimates: dict[Options, StepEstimate] = {}
         self.notices: list[str] = []
 
-    def rivals(self) -> list[Options]:
+    def candidates(self) -> list[Options]:
         """Most promising first."""
-        usual, modelled, trained = self._usual, self._modelled, self._work.recipe(self._usual).trains_base
+        usual, modelled, trained = self._usual, self._modelled, self._job.spec(self._usual).trains_base
         if trained and usual.weights == "baked":
             return []  # Compiling takes most of such a step, whatever else is chosen.
 
-        def values(name: str, free: tuple[object, ...], applies: bool) -> tuple[object, ...]:
-            return free if applies and is_auto(self._asked, name) else (getattr(usual, name),)
-
-        shares = (
-            values("dw_share", SHARES, trained),
-            values("classifier_share", SHARES, not self._work.kernels),
-        )
-        shared = [
-            usual.replace(dw_share=d, classifier_share=c, lanes=n)
-            for d, c, n in itertools.product(*shares, lane_counts(self._asked, usual.weights))
-        ]
+        shared = sharings(self._asked, usual, self._job.spec(usual))
         best = min(shared, key=modelled)
         # The model is least sure of Accelerate's speed, so the Mac also tries other shares of dW.
         others = [each for each in shared if each != best == each.replace(dw_share=best.dw_share)]
-        layouts = ("separate", "packed") if trained else ("baked", "separate", "packed")
-        weights = values("weights", layouts, usual.quantize == "none")
+        weights = ("separate", "packed") if trained else ("baked", "separate", "packed")
         laid_out = [
-            best.replace(plan=p, weights=w, lanes=n)
-            for p, w in itertools.product(("fused", "classic"), weights)
-            for n in lane_counts(self._asked, str(w))[-1:]
+            each.replace(lanes=lane_counts(self._asked, each.weights)[-1])
+            for each in layouts(self._asked, best, weights)
         ]
-        rivals = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *laid_out])
+        candidates = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *laid_out])
         limit = HOPELESS * modelled(usual)
-        return sorted((each for each in rivals if each != usual and modelled(each) <= limit), key=modelled)
+        return sorted(
+            (each for each in candidates if each != usual and modelled(each) <= limit), key=modelled
+        )
 
     def winner(self, verifier: Verifier) -> Options:
         # The scale model's classifier is smaller, so the real programs of a leader still have to pass.
         for options in reversed(self._leaders(verifier)[1:]):
-            if (problem := failure(self._work, verifier, options)) is None:
+            if (problem := failure(self._job, verifier, options)) is None:
                 logger.info("the quickest here is %s", as_flags(options))
                 return options
             self._pass_over(options, problem)
         return self._usual
 
     def _leaders(self, verifier: Verifier) -> list[Options]:
-        """The usual choice, then each rival that beat all before it."""
-        work, usual = self._work, self._usual
-        if not (rivals := self.rivals()):
+        """The usual choice, then each candidate that beat all before it."""
+        job, usual = self._job, self._usual
+        if not (candidates := self.candidates()):
             return []
         logger.info("timing the plans on this Mac, which is done once for each shape")
-        small, began = stopwatch.scale_model(work, usual), stopwatch.now()
+        small, began = scale_model(job, usual), perf_counter()
         allowance = (usual.compile_budget or ANE_COMPILE_BUDGET) // 2
         leaders: dict[Options, float] = {}
-        for index, options in enumerate([usual, *rivals]):
+        for index, options in enumerate([usual, *candidates]):
             skip = (
-                (index > 1 and stopwatch.now() - began > SECONDS_ALLOWED)
-                or work.device.compiles + verifier.compiles_needed(small.structures(options)) > allowance
-                or (index > 0 and not _fits(work, usual, options))
+                (index > 1 and perf_counter() - began > SECONDS_ALLOWED)
+                or job.device.compiles + verifier.compiles_needed(small.structures(options)) > allowance
+                or (index > 0 and not _fits(job, usual, options))
             )
-            if not work.largest(skip)[0]:
+            if not job.largest(skip)[0]:
                 seconds = self._timed(small, verifier, options)
                 if not leaders or seconds * MARGIN < min(leaders.values()):
                     leaders[options] = seconds
@@ -180,62 +287,102 @@ class Race:
                 break
         return list(leaders)
 
-    def _timed(self, small: Work, verifier: Verifier, options: Options) -> float:
+    def _timed(self, small: Job, verifier: Verifier, options: Options) -> float:
         """The seconds of a step of the whole model on the slowest rank; infinite if it fails on any."""
-        work, seconds, problem = self._work, math.inf, failure(small, verifier, options)
+        job, seconds, problem = self._job, math.inf, failure(small, verifier, options)
         if problem is None:
-            depth = work.model.config.num_hidden_layers / small.model.config.num_hidden_layers
+            depth = job.model.config.num_hidden_layers / small.model.config.num_hidden_layers
             # Timing an update would change the weights, so that small part is modelled.
-            update = self._project(options).phases["update"] if work.backward else 0.0
+            update = self._estimate(options).phases["update"] if job.backward else 0.0
             try:
                 verifier.require(small.structures(options), hold=True)
-                seconds = depth * stopwatch.time_pass(small, options) + update
+                seconds = depth * time_pass(small, options) + update
             except Error as error:
                 problem = error
         if problem is not None:
             self._pass_over(options, problem)
-        return work.largest(seconds)[0]
+        return job.largest(seconds)[0]
 
     def _modelled(self, options: Options) -> float:
-        if self._work.kernels:
-            kernels = {kernel.name: kernel for kernel, _ in self._work.structures(options)}
-            return sum(self._costs.kernel(kernel).seconds for kernel in kernels.values())
-        return self._project(options).seconds
+        if self._job.cache:
+            kernels = {kernel for kernel, _ in self._job.structures(options)}
+            return sum(self._costs.kernel(kernel).seconds * len(kernel.layers) for kernel in kernels)
+        return self._estimate(options).seconds
 
-    def _project(self, options: Options) -> Projection:
-        if options not in self._projections:
-            recipe = self._work.recipe(options)
-            self._projections[options] = self._costs.step(recipe, options.accum, self._work.vocabulary)
-        return self._projections[options]
+    def _estimate(self, options: Options) -> StepEstimate:
+        if options not in self._estimates:
+            spec = self._job.spec(options)
+            self._estimates[options] = self._costs.step(spec, options.accum, self._job.vocabulary)
+        return self._estimates[options]
 
     def _pass_over(self, options: Options, problem: Error) -> None:
         if not any(str(problem) in notice for notice in self.notices):
             self.notices.append(f"{problem}\nSo auto does not take {as_flags(options)}")
 
 
-def _fits(work: Work, usual: Options, options: Options) -> bool:
+def _fits(job: Job, usual: Options, options: Options) -> bool:
     """The caller has made sure that the usual choice fits in memory."""
-    config = work.model.config
+    config = job.model.config
     if options.weights == "baked" != usual.weights:
-        kernels = Plan(work.recipe(options)).kernels.values()
-        if config.num_hidden_layers * baked_bytes(kernels) > MOST_BAKED_BYTES:
+        kernels = Plan(job.spec(options)).kernels.values()
+        if sum(len(kernel.layers) * kernel.baked_bytes for kernel in kernels) > MOST_BAKED_BYTES:
             return False
-    # For work with no backward pass, the memory of a small adapter's training is a close upper bound.
-    frozen = {} if work.backward else {"lora_rank": options.lora_rank or 1, "dw_share": 0.0}
-    estimate = estimate_memory(config, options.replace(**frozen))
+    estimate = estimate_memory(config, options, job.backward)
     return estimate.total <= estimate.available
 
 
-def _subject(work: Work, asked: Options) -> str:
+def _subject(job: Job, asked: Options) -> str:
     """Everything that the speed of the candidates depends on, but the machine."""
-    recipe = work.recipe(asked)
-    kernels = [kernel.name for kernel in work.kernels(recipe)] if work.kernels else None
+    spec = job.spec(asked)
     fixed = [name for name in CHOICES if not is_auto(asked, name)]
-    accum = asked.accum if work.backward else None
-    return repr((recipe, fixed, kernels, accum, work.vocabulary, work.ranks.size, asked.compile_budget))
+    accum = asked.accum if job.backward else None
+    return repr((spec, fixed, accum, job.vocabulary, job.ranks.size, asked.compile_budget))
 
 
-def _all_ranks_have(work: Work, winner: Options | None) -> bool:
+def _all_ranks_have(job: Job, winner: Options | None) -> bool:
     code = float(zlib.crc32(as_flags(winner).encode())) if winner else -1.0
-    most, negated_least = work.largest(code, -code)
+    most, negated_least = job.largest(code, -code)
     return most == -negated_least >= 0
+
+
+def scale_model(job: Job, options: Options) -> Job:
+    """It only reads the model's arrays. Frozen layers overlap with nothing, so one of them is enough."""
+    model, config = job.model, job.model.config
+    depth = min(config.num_hidden_layers, TRAINED_DEPTH if job.spec(options).trains_base else 1)
+    words = max(2, (job.vocabulary or config.vocab_size) * depth // config.num_hidden_layers)
+    shallow = replace(config, num_hidden_layers=depth, vocab_size=min(words, config.vocab_size))
+    copy = Model(
+        shallow,
+        {name: model.parameters[name][: shape[0]] for name, shape in shallow.parameter_shapes().items()},
+    )
+    add_adapter(copy, options)
+    return replace(job, model=copy, vocabulary=None)
+
+
+def time_pass(job: Job, options: Options) -> float:
+    """The seconds of the quickest of a few passes, forward and backward where the job has both."""
+    model, spec, budget = job.model, job.spec(options), options.compile_budget
+    if spec.cache:
+        pipeline = Pipeline(model, job.device, Plan(spec), Counters(), budget=budget)
+        forward = ForwardPass(pipeline, Scales(pipeline.plan).output)
+        forward.place(Positions(np.arange(spec.tokens), spec.tokens))
+        with closing(pipeline.programs):
+            pipeline.prepare()
+            return _quickest(forward.schedule.run)
+    gradients = model.trainable().zeros_like().arrays if spec.backward else None
+    shape = (spec.step_rows, spec.seq_len + 1)
+    batch = Batch(np.random.default_rng(0).integers(model.config.vocab_size, size=shape), None)
+    with closing(Executor(model, spec, job.device, gradients, budget=budget)) as executor:
+        if spec.backward:
+            return _quickest(lambda: executor.backward(batch, lambda _: counted(batch)))
+        return _quickest(lambda: executor.logprobs(batch))
+
+
+def _quickest(run: Callable[[], object]) -> float:
+    run()  # It stages, finds its levels and wakes the device.
+    times = []
+    for _ in range(REPEATS):
+        start = perf_counter()
+        run()
+        times.append(perf_counter() - start)
+    return min(times)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ane_train.errors import Error
-from ane_train.kernels import BLOCKS, Plan, Recipe
-from ane_train.kernels.offload import classifier_tokens, logit_buffers
+from ane_train.kernels import Spec
 from ane_train.model import ModelConfig
 from ane_train.options import Options, with_defaults
-from ane_train.runtime.workspace import workspace_bytes
-from ane_train.tuning.choices import make_recipe
-from ane_train.tuning.cost import baked_bytes
+from ane_train.tuning.dry_run import DryRun
 
 INTERPRETER = 200_000_000
+LIVE_RESULTS = 4
+"""How many intermediates as large as a kernel's largest the device is taken to hold at once."""
+
 LIMIT_VARIABLE = "ANE_TRAIN_MEMORY_GB"
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -59,33 +59,24 @@ def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
     raise Error(f"this run needs {estimate}. {advice}; or set {LIMIT_VARIABLE} to allow swapping")
 
 
-def estimate_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
-    """Frozen weights are counted in fp32; a model stored in 16 bits takes less."""
-    recipe = make_recipe(config, options)
-    scratch, available = _scratch(recipe), available_memory()
-    if scratch > available:  # Even planning would not fit: it builds the causal mask.
-        return MemoryEstimate({"device": scratch}, available)
-    plan = Plan(recipe)
-    layers, tokens = config.num_hidden_layers, recipe.tokens
-    weights, adapter = config.parameter_count(), recipe.adapter_size
-    baked = 2 * layers * baked_bytes(plan.kernels.values())  # our blob, and the device's copy
-    taps = {
-        name for block in BLOCKS for term in plan.gradient_terms(block) for name in (term.left, term.right)
-    }
-    host_rows = (2 * layers + 5) * config.hidden_size + recipe.queued_layers * sum(
-        recipe.size(name) for name in taps if name
-    )
+def estimate_memory(config: ModelConfig, options: Options, backward: bool = True) -> MemoryEstimate:
+    """From what a dry run allocates. Frozen weights are counted in fp32; 16-bit ones take less."""
+    dry = DryRun(Spec.of(config, options, backward))
+    kernels, adapter = dry.executor.pipeline.plan.all_kernels(), dry.model.adapter
+    baked = 2 * sum(
+        len(kernel.layers) * kernel.baked_bytes for kernel in kernels
+    )  # our blob, and the device's
+    scratch = LIVE_RESULTS * max(kernel.largest_result for kernel in kernels)
+    weights = [*dry.model.parameters.values(), *(adapter.parameters.values() if adapter else ())]
     return MemoryEstimate(
         {
-            "weights": 4 * (weights + adapter),
-            "optimizer": 12 * (adapter or weights),
-            "device": workspace_bytes(plan.kernels.values(), plan.taps, layers, recipe.lanes)
-            + baked
-            + scratch,
-            "activations": 4 * recipe.lanes * (host_rows * tokens + _logits(recipe)),
+            "weights": sum(tensor.nbytes for tensor in weights),
+            "optimizer": 3 * sum(tensor.nbytes for tensor in dry.trained.values()),
+            "device": dry.device.nbytes + baked + scratch,
+            "activations": dry.memory.nbytes,
             "Python": INTERPRETER,
         },
-        available,
+        available_memory(),
     )
 
 
@@ -100,15 +91,3 @@ def available_memory() -> int:
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
     return min(limits)
-
-
-def _scratch(recipe: Recipe) -> int:
-    """The intermediates of the largest kernel, and the classifier's share of the device."""
-    config = recipe.config
-    scores = config.num_attention_heads * recipe.row_length
-    table = recipe.classifier_share * config.vocab_size * (config.hidden_size + 2 * classifier_tokens(recipe))
-    return 8 * recipe.tokens * max(scores, config.intermediate_size) + int(2 * table)
-
-
-def _logits(recipe: Recipe) -> int:
-    return recipe.config.vocab_size * classifier_tokens(recipe) * logit_buffers(recipe)

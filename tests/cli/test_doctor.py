@@ -18,7 +18,7 @@ def report(capsys, *flags):
 
 
 def test_without_a_neural_engine_it_says_so_and_checks_the_emulator(capsys, monkeypatch):
-    monkeypatch.setattr("ane_train.device.ane_system.this_mac", lambda: None)
+    monkeypatch.setattr("ane_train.device.ane.system.this_mac", lambda: None)
     assert main(QUICK) == 0
     text = capsys.readouterr().out
     assert "no Neural Engine to use" in text and "No Neural Engine was tested" in text

@@ -11,7 +11,7 @@ from ane_train.cli import train
 from ane_train.cli.main import main
 from ane_train.errors import DeviceError
 from ane_train.runs.callbacks import Callback
-from ane_train.runtime.executor import Engine
+from ane_train.runtime.executor import Executor
 
 LORA = {"scratch": None, "lora_rank": 4}
 
@@ -147,7 +147,7 @@ def test_a_run_can_start_from_an_exported_adapter(shop, refusal):
 
 
 def test_a_device_fault_saves_the_last_update_and_stops(shop, refusal, monkeypatch):
-    unbroken, backward = shop.train("unbroken"), Engine.backward
+    unbroken, backward = shop.train("unbroken"), Executor.backward
 
     def failing(*arguments):
         if runs.lines_written(shop.root / "run") == 7:
@@ -155,7 +155,7 @@ def test_a_device_fault_saves_the_last_update_and_stops(shop, refusal, monkeypat
         return backward(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "backward", failing)
+        patch.setattr(Executor, "backward", failing)
         message = refusal(shop.flags("run"))
     assert "went away" in message and "saved at step 6" in message
     assert runs.saved_steps(shop.root / "run") == [6]

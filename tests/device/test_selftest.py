@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from ane_train import Error, Model, Trainer, mil
+from ane_train.data import Batch
 from ane_train.device import open_device, selftest
-from ane_train.kernels import Recipe
+from ane_train.kernels import Spec
 from ane_train.model import PRESETS
-from ane_train.runtime.batch import check_batch
-from ane_train.runtime.executor import Engine
+from ane_train.runtime.executor import Executor
 from ane_train.training.evaluator import Evaluator
 
 CONFIG = dataclasses.replace(
@@ -26,7 +26,7 @@ FUSED_FFN_BACKWARD = r"(?s)= exp\(.*= sub\("
 @pytest.fixture(autouse=True)
 def no_rivals(monkeypatch):
     """Timing other plans takes longer than all the rest, and has tests of its own."""
-    monkeypatch.setattr("ane_train.tuning.autotuner.Race.rivals", lambda _: [])
+    monkeypatch.setattr("ane_train.tuning.autotuner.Autotuner.candidates", lambda _: [])
 
 
 def trainer(**options):
@@ -164,6 +164,6 @@ def test_evaluation_is_tested_too(ane_double):
 
 def test_no_program_gets_past_it_by_skipping_the_choice(ane_double):
     ane_double.fail("evaluate", "wrong numbers", matching=r"= exp\(")
-    recipe = Recipe(CONFIG, 1, 32, backward=False)
+    recipe = Spec(CONFIG, 1, 32, backward=False)
     with open_device("ane") as device, pytest.raises(Error, match="self-test failed for kernel ffn"):
-        Engine(Model.random(CONFIG), recipe, device).loss(check_batch(recipe, TOKENS, None, False))
+        Executor(Model.random(CONFIG), recipe, device).logprobs(Batch(TOKENS, None))

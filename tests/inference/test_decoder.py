@@ -6,9 +6,9 @@ from support.models import KINDS, reference_logits
 
 from ane_train import Error
 from ane_train.device import open_device
-from ane_train.inference.decoder import Decoder, choose_plan
+from ane_train.inference.decoder import Decoder
 from ane_train.options import Options, with_adapter
-from ane_train.runtime import Counters
+from ane_train.runtime.schedule import Counters
 
 # A whole chunk and a part, single tokens, and a piece that starts and ends inside chunks.
 PIECES = (45, 1, 1, 40, 1)
@@ -16,8 +16,7 @@ PIECES = (45, 1, 1, 40, 1)
 
 def open_decoder(model, length=128, chip="m4", **options):
     device = open_device("emulator", chip)
-    plan = choose_plan(model, with_adapter(model, Options(**options)), device, length)
-    decoder = Decoder(model, plan, device, Counters())
+    decoder = Decoder(model, with_adapter(Options(**options), model.adapter), device, length, Counters())
     decoder.reset()
     return decoder
 
@@ -82,7 +81,7 @@ def test_padding_leaves_the_gains_to_the_real_tokens():
     for outlier in (0, 319, 9):
         decoder = open_decoder(with_outlier(outlier)[1])
         decoder.feed(prompt)
-        gains[outlier] = decoder.gains.values[1]
+        gains[outlier] = decoder.scales.output.values[1]
     assert gains[0] == gains[319] > 100 * gains[9]
 
 

@@ -3,7 +3,7 @@ from support.generation import add_random_adapter, assert_greedy, model_pair, ra
 
 from ane_train import Generator, Trainer
 from ane_train.errors import DeviceError
-from ane_train.tuning import stopwatch
+from ane_train.tuning import autotuner
 
 PROMPT = random_ids(35)
 
@@ -77,8 +77,8 @@ def test_samples_during_training_compile_once(ane_double):
 
 @pytest.mark.parametrize("quickest", ["baked", "separate"])
 def test_auto_takes_the_weights_that_this_mac_times_quickest(ane_double, monkeypatch, quickest):
-    monkeypatch.setattr(stopwatch, "now", lambda: 0.0)
-    monkeypatch.setattr(stopwatch, "time_pass", lambda _, options: 1.0 + (options.weights != quickest))
+    monkeypatch.setattr(autotuner, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(autotuner, "time_pass", lambda _, options: 1.0 + (options.weights != quickest))
     with Generator(model_pair()[1], device="ane") as generator:
         next(generator.tokens(PROMPT, max_tokens=1))
-        assert generator._decoder.plan.recipe.weights == quickest
+        assert generator._decoder.plan.spec.weights == quickest

@@ -17,8 +17,9 @@ def cache_after_prompt(model, **options):
     """[layers, keys and values, channels, positions], and the dispatches that it took."""
     with Generator(model, device="emulator", **options) as generator:
         next(generator.tokens(PROMPT, max_tokens=1))
-        layers = generator._decoder.cache.regions
-        cache = np.array([[region.values for region in layer.values()] for layer in layers], np.float32)
+        regions = sorted(generator._decoder.cache.items(), key=lambda item: item[0][1])
+        cache = np.array([region.values for _, region in regions], np.float32)
+        cache = cache.reshape(-1, 2, *cache.shape[1:])
         return cache, generator.counters.dispatches
 
 
@@ -68,7 +69,7 @@ def test_the_gains_know_the_outputs_that_only_mlx_has_seen():
     for prefill in ("device", "gpu"):
         with Generator(model, device="emulator", prefill=prefill) as generator:
             next(generator.tokens([300, 5, 6], max_tokens=1))
-            gains.append(generator._decoder.gains.values)
+            gains.append(generator._decoder.scales.output.values)
     assert gains[0] == gains[1]
 
 

@@ -9,11 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from ane_train.kernels import Plan
-from ane_train.kernels.decode import DecodePlan
+from ane_train.kernels import Plan, Spec
 from ane_train.model import PRESETS
 from ane_train.options import Options
-from ane_train.tuning.choices import make_recipe
 
 RECORD = Path(__file__).with_name("digests.json")
 UNEVEN = replace(
@@ -45,11 +43,10 @@ def digests(model):
         forms["int8"] = Options(quantize="int8", **keywords)
     found = {}
     for form, options in forms.items():
-        chunk = make_recipe(config, options.replace(batch_size=1, seq_len=32), backward=False)
         jobs = {
-            "training": Plan(make_recipe(config, options)).all_kernels(),
-            "evaluation": Plan(make_recipe(config, options, backward=False)).all_kernels(),
-            "generation": DecodePlan(replace(chunk, norm_on_device=False), 128).kernels.values(),
+            "training": Plan(Spec.of(config, options)).all_kernels(),
+            "evaluation": Plan(Spec.of(config, options, backward=False)).all_kernels(),
+            "generation": Plan(Spec.of(config, options, backward=False, cache=128)).all_kernels(),
         }
         for job, kernels in jobs.items():
             found[f"{form}: {job}"] = " ".join(f"{kernel.name}={kernel.digest[:8]}" for kernel in kernels)

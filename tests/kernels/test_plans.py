@@ -3,7 +3,7 @@
 import pytest
 
 from ane_train import Error, mil
-from ane_train.kernels import Plan, Recipe
+from ane_train.kernels import Plan, Spec
 from ane_train.model import PRESETS
 
 
@@ -20,7 +20,7 @@ def modules(plan):
 @pytest.mark.parametrize("preset", sorted(PRESETS))
 def test_every_preset_passes_the_rules_of_every_chip(preset, plan, weights, seq_len):
     extras = {"norm_on_device": weights == "baked", "dw_share": 1.0, "classifier_share": 1.0}
-    recipe = Recipe(PRESETS[preset], 1, seq_len, plan, weights, **extras)
+    recipe = Spec(PRESETS[preset], 1, seq_len, plan, weights, **extras)
     for module, blobs in modules(Plan(recipe)):
         for name in ("m1", "m2", "m3", "m4", "m5"):
             assert mil.violations(module, blobs, mil.chip(name)) == []
@@ -29,7 +29,7 @@ def test_every_preset_passes_the_rules_of_every_chip(preset, plan, weights, seq_
 def test_the_classic_plan_is_ten_kernels_with_one_packed_input():
     functions = [
         m.functions["main"]
-        for m, _ in modules(Plan(Recipe(PRESETS["stories110m"], 1, 256, "classic", "packed")))
+        for m, _ in modules(Plan(Spec(PRESETS["stories110m"], 1, 256, "classic", "packed")))
     ]
     assert len(functions) == 10
     for function in functions:
@@ -39,7 +39,7 @@ def test_the_classic_plan_is_ten_kernels_with_one_packed_input():
 
 
 def test_baked_kernels_use_convolutions_and_hold_the_norm():
-    plan = Plan(Recipe(PRESETS["tiny"], 1, 64, weights="baked", norm_on_device=True))
+    plan = Plan(Spec(PRESETS["tiny"], 1, 64, weights="baked", norm_on_device=True))
     assert len(plan.kernels) == 6
     text = plan.kernels["ffn"].source().text
     assert text.count("= conv(") == 3
@@ -50,11 +50,11 @@ def test_baked_kernels_use_convolutions_and_hold_the_norm():
 def test_scores_too_large_to_pack_are_refused_with_a_way_out_that_works():
     config = PRESETS["qwen3-0.6b"]
     with pytest.raises(Error, match="--weights separate"):
-        Plan(Recipe(config, 1, 2048, "classic", "packed")).check(mil.chip("m1"))
-    Plan(Recipe(config, 1, 2048, "classic", "separate")).check(mil.chip("m1"))
+        Plan(Spec(config, 1, 2048, "classic", "packed")).check(mil.chip("m1"))
+    Plan(Spec(config, 1, 2048, "classic", "separate")).check(mil.chip("m1"))
 
 
 def test_the_cost_model_reproduces_the_published_time_of_the_classic_plan():
-    plan = Plan(Recipe(PRESETS["stories110m"], 1, 256, "classic", "packed"))
+    plan = Plan(Spec(PRESETS["stories110m"], 1, 256, "classic", "packed"))
     layer = sum(mil.estimate(module.functions["main"], mil.chip("m4")).seconds for module, _ in modules(plan))
     assert 12 * layer == pytest.approx(0.044, rel=0.3)

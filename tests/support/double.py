@@ -32,7 +32,7 @@ from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
 from ane_train.device.ane import device, framework, loader, system
-from ane_train.tuning import stopwatch
+from ane_train.tuning import autotuner
 
 CALLBACK = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t)
@@ -146,7 +146,7 @@ class Double(Daemon):
             (loader, "_process", loader._Process()),
             (loader, "sleep", self.sleeps.append),
             (device, "sleep", self.sleeps.append),
-            (stopwatch, "perf_counter", itertools.count().__next__),  # all plans tie, so `auto` is steady
+            (autotuner, "perf_counter", itertools.count().__next__),  # all plans tie, so `auto` is steady
         ]:
             self._undo.enter_context(patch.object(target, name, value))
         sys.modules["ane_train._ane"] = self.native

@@ -16,7 +16,7 @@ from ane_train import formats, native
 from ane_train.errors import CompileBudgetError, DeviceError
 from ane_train.options import Options
 from ane_train.runs.trainer import TrainerState
-from ane_train.training.optimizer import learning_rate
+from ane_train.training.optimizers import learning_rate
 
 BATCHES = [random_tokens(40, 1, 32, seed) for seed in range(60)]
 
@@ -253,7 +253,9 @@ class Failing:
 
 
 def break_kernel(trainer, name, times):
-    call = next(c for c in trainer._engine.pipeline.programs._calls if (c.kernel.name, c.layer) == (name, 0))
+    call = next(
+        c for c in trainer._executor.pipeline.programs._calls if (c.kernel.name, c.layer) == (name, 0)
+    )
     call.request = Failing(call.request, times)
 
 

@@ -17,10 +17,8 @@ from ane_train.model import PRESETS
 from ane_train.options import CHOICES, Options, with_defaults
 from ane_train.parallel.ranks import Ranks
 from ane_train.training.evaluator import Evaluator
-from ane_train.tuning import autotuner as tuning
-from ane_train.tuning import stopwatch
-from ane_train.tuning.autotuner import choose
-from ane_train.tuning.selection import Work
+from ane_train.tuning import autotuner
+from ane_train.tuning.autotuner import Job, choose
 
 CONFIG = dataclasses.replace(
     PRESETS["tiny"], hidden_size=64, intermediate_size=96, num_hidden_layers=6, head_dim=16, vocab_size=192
@@ -50,9 +48,9 @@ class Clock:
 def clock(ane_double, monkeypatch):
     clock = Clock(ane_double)
     ane_double.hooks["evaluate"] = clock.run
-    monkeypatch.setattr(stopwatch, "perf_counter", clock)
-    monkeypatch.setattr(stopwatch, "TRAINED_DEPTH", 1)  # the double is slow
-    monkeypatch.setattr(stopwatch, "REPEATS", 1)
+    monkeypatch.setattr(autotuner, "perf_counter", clock)
+    monkeypatch.setattr(autotuner, "TRAINED_DEPTH", 1)  # the double is slow
+    monkeypatch.setattr(autotuner, "REPEATS", 1)
     return clock
 
 
@@ -112,9 +110,9 @@ def test_a_quick_candidate_with_wrong_numbers_loses_with_a_notice(ane_double, cl
 
 @pytest.mark.parametrize("dw_works", [True, False])
 def test_dw_moves_to_the_device_only_if_it_is_quicker_and_right(ane_double, monkeypatch, caplog, dw_works):
-    monkeypatch.setattr(tuning, "HOPELESS", 100.0)
-    monkeypatch.setattr(stopwatch, "now", lambda: 0.0)
-    monkeypatch.setattr(stopwatch, "time_pass", lambda _, options: 1.0 if options.dw_share else 2.0)
+    monkeypatch.setattr(autotuner, "HOPELESS", 100.0)
+    monkeypatch.setattr(autotuner, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(autotuner, "time_pass", lambda _, options: 1.0 if options.dw_share else 2.0)
     if not dw_works:
         ane_double.fail("evaluate", "wrong numbers", matching=r"tensor<fp16, \[1, 96, 1, 64\]> o00")
     assert (chosen(weights="separate").dw_share > 0) == dw_works
@@ -131,8 +129,8 @@ def test_a_remembered_fallback_is_announced_again_without_another_failed_compile
 
 
 def test_timing_keeps_to_its_seconds_and_its_compiles(clock, monkeypatch):
-    timed, time_pass = [], stopwatch.time_pass
-    monkeypatch.setattr(stopwatch, "time_pass", lambda *both: timed.append(both) or time_pass(*both))
+    timed, time_pass = [], autotuner.time_pass
+    monkeypatch.setattr(autotuner, "time_pass", lambda *both: timed.append(both) or time_pass(*both))
     clock.tick = 1.0
     chosen()
     assert len(timed) == 2
@@ -161,7 +159,7 @@ def test_generation_is_tested_and_timed_on_its_own_kernels(ane_double, clock, ca
 
 def test_weights_too_large_to_load_baked_are_not_baked(clock, monkeypatch):
     clock.slow = MATMUL_WEIGHTS
-    monkeypatch.setattr(tuning, "MOST_BAKED_BYTES", 100_000)
+    monkeypatch.setattr(autotuner, "MOST_BAKED_BYTES", 100_000)
     assert chosen(lora_rank=2).weights != "baked"
 
 
@@ -170,10 +168,10 @@ def test_the_shortlist_for_stories110m_shares_work_with_the_device_and_keeps_wha
         config = PRESETS["stories110m"]
 
     work, asked = (
-        Work(Shape, open_device("emulator"), True, Ranks()),
+        Job(Shape, open_device("emulator"), True, Ranks()),
         Options(weights="separate", dw_share=0.5),
     )
-    rivals = tuning.Race(work, asked, with_defaults(asked)).rivals()
+    rivals = autotuner.Autotuner(work, asked, with_defaults(asked)).candidates()
     assert rivals[0].classifier_share > 0
     assert {(rival.weights, rival.dw_share) for rival in rivals} == {("separate", 0.5)}
 
@@ -199,7 +197,7 @@ def choices_of_two_ranks(devices, names):
         threading.current_thread().name = names[rank]
         with open_device(devices[rank]) as device:
             ranks = Threads(rank, arrays, barrier)
-            options = choose(Model.random(CONFIG), Options(seq_len=32), device, ranks=ranks)
+            options = choose(Job(Model.random(CONFIG), device, ranks=ranks), Options(seq_len=32))
         return {name: getattr(options, name) for name in CHOICES}
 
     with ThreadPoolExecutor(2) as pool:
@@ -211,9 +209,9 @@ def test_ranks_take_what_is_quickest_for_the_slowest_of_them(ane_double, monkeyp
         "left": {("fused", "separate"): 1.0, ("fused", "packed"): 2.0},
         "right": {("fused", "separate"): 5.0, ("fused", "packed"): 3.0, ("classic", "packed"): 1.0},
     }
-    monkeypatch.setattr(stopwatch, "now", lambda: 0.0)
+    monkeypatch.setattr(autotuner, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(
-        stopwatch,
+        autotuner,
         "time_pass",
         lambda _, o: seconds[threading.current_thread().name].get((o.plan, o.weights), 9.0),
     )

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from ane_train import Model, Trainer, mil
+from ane_train.kernels import Spec
 from ane_train.model import PRESETS
 from ane_train.options import Options
-from ane_train.tuning.choices import make_recipe
-from ane_train.tuning.cost import CostModel
-from ane_train.tuning.timeline import Timeline
+from ane_train.runtime.schedule import Cost, Counters, Schedule
+from ane_train.tuning.cost import HOST_BANDWIDTH, CostModel, Timeline
 
 M4 = CostModel(mil.chip("m4"))
 STORIES = PRESETS["stories110m"]
@@ -26,7 +26,7 @@ SMALL = dataclasses.replace(
 
 def project(config=STORIES, vocabulary=None, **keywords):
     options = Options(**keywords)
-    return M4.step(make_recipe(config, options), options.accum, vocabulary)
+    return M4.step(Spec.of(config, options), options.accum, vocabulary)
 
 
 def test_it_reproduces_the_published_classic_step_on_m4_pro():
@@ -55,7 +55,7 @@ def test_it_counts_the_dispatches_and_bytes_of_a_real_step(keywords):
         trainer.step(tokens)
     step = project(SMALL, seq_len=40, **keywords)
     assert step.dispatches == trainer.counters.dispatches - before.dispatches
-    assert step.staged_bytes == pytest.approx(trainer.counters.staged_bytes - before.staged_bytes, rel=0.02)
+    assert step.staged_bytes == trainer.counters.staged_bytes - before.staged_bytes
     assert set(step.phases) <= set(trainer.phase_seconds)
 
 
@@ -81,9 +81,12 @@ def test_updates_and_baking_are_spread_over_the_accumulation():
 
 
 def test_the_timeline_waits_only_for_what_is_unfinished():
-    time = Timeline("m1")
-    first, second, product = time.dispatch(2.0), time.dispatch(3.0), time.multiply(7e12)
-    time.work("staging", 4.0)
-    for phase, moment in (("device", first), ("device", second), ("dw_wait", product)):
-        time.wait(phase, moment)
-    assert time.phases == {"staging": 4.0, "device": 1.0, "dw_wait": 2.0}
+    schedule, first, second = Schedule(Counters()), object(), object()
+    schedule.add("staging", print, Cost(flops=2e12), starts=first)
+    schedule.add("staging", print, Cost(flops=5e12), starts=second)
+    schedule.add("norms", print, Cost(moved=4 * HOST_BANDWIDTH))
+    schedule.add("early", print, awaits=[first])
+    schedule.add("late", print, awaits=[second])
+    time = Timeline(CostModel(mil.chip("m1")))
+    list(time.replay([schedule]))
+    assert time.phases == {"staging": 0.0, "norms": 4.0, "early": 0.0, "late": 3.0}

@@ -10,10 +10,9 @@ import pytest
 from ane_train import mil
 from ane_train.device import Emulator
 from ane_train.device.selftest import TOLERANCE, differences, relative_error
-from ane_train.kernels import PROJECTIONS, Plan, Recipe
-from ane_train.kernels.decode import DecodePlan
-from ane_train.model import PRESETS
-from ane_train.runtime.trials import make_trial
+from ane_train.kernels import Plan, Spec
+from ane_train.model import PRESETS, PROJECTION_PATHS
+from ane_train.runtime.self_test import make_trial
 
 SMALL = dataclasses.replace(
     PRESETS["tiny"], hidden_size=96, intermediate_size=172, num_attention_heads=6, num_key_value_heads=2,
@@ -21,13 +20,13 @@ SMALL = dataclasses.replace(
 )  # fmt: skip
 QWEN2 = dataclasses.replace(SMALL, model_type="qwen2", qkv_bias=True)
 QWEN3 = dataclasses.replace(SMALL, model_type="qwen3", qk_norm=True)
-LORA = {"lora_rank": 4, "lora_scale": 2.0, "lora_targets": tuple(PROJECTIONS)}
-RECIPES = {
-    "classic": Recipe(SMALL, 1, 64, "classic", "packed", "sigmoid"),
-    "fused": Recipe(QWEN3, 2, 40, dw_share=1.0, classifier_share=1.0),
-    "lora": Recipe(QWEN2, 1, 64, "fused", "packed", **LORA),
-    "baked": Recipe(QWEN3, 1, 64, weights="baked", norm_on_device=True),
-    "int8": Recipe(QWEN2, 1, 64, weights="baked", quantize="int8", norm_on_device=True, **LORA),
+LORA = {"lora_rank": 4, "lora_scale": 2.0, "lora_targets": tuple(PROJECTION_PATHS)}
+SPECS = {
+    "classic": Spec(SMALL, 1, 64, "classic", "packed", "sigmoid"),
+    "fused": Spec(QWEN3, 2, 40, dw_share=1.0, classifier_share=1.0),
+    "lora": Spec(QWEN2, 1, 64, "fused", "packed", **LORA),
+    "baked": Spec(QWEN3, 1, 64, weights="baked", norm_on_device=True),
+    "int8": Spec(QWEN2, 1, 64, weights="baked", quantize="int8", norm_on_device=True, **LORA),
 }
 
 
@@ -52,22 +51,22 @@ def assert_profiles_agree(kernels):
             assert 0 < np.abs(values).max() < 2**14, (kernel.name, name)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_every_chip_passes_against_every_other_with_room_to_spare(recipe):
-    assert_profiles_agree(Plan(RECIPES[recipe]).all_kernels())
+@pytest.mark.parametrize("spec", SPECS)
+def test_every_chip_passes_against_every_other_with_room_to_spare(spec):
+    assert_profiles_agree(Plan(SPECS[spec]).all_kernels())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_so_do_the_kernels_of_generation_with_the_longest_cache(recipe):
+@pytest.mark.parametrize("spec", SPECS)
+def test_so_do_the_kernels_of_generation_with_the_longest_cache(spec):
     chunk = dataclasses.replace(
-        RECIPES[recipe], batch_size=1, seq_len=32, backward=False, norm_on_device=False
+        SPECS[spec], rows=1, seq_len=32, backward=False, cache=2048, dw_share=0.0, norm_on_device=False
     )
-    assert_profiles_agree(DecodePlan(chunk, 2048).kernels.values())
+    assert_profiles_agree(Plan(chunk).kernels.values())
 
 
 @pytest.mark.slow
 def test_so_do_long_rows_whose_probabilities_are_small():
-    assert_profiles_agree(Plan(Recipe(QWEN3, 1, 2048, dw_share=1.0)).all_kernels())
+    assert_profiles_agree(Plan(Spec(QWEN3, 1, 2048, dw_share=1.0)).all_kernels())
 
 
 @pytest.mark.slow
@@ -78,13 +77,13 @@ def test_so_do_long_rows_whose_probabilities_are_small():
 def test_so_do_the_kernels_of_the_presets(preset, plan, weights):
     share = float(weights == "separate")
     settings = {"norm_on_device": weights == "baked", "dw_share": share, "classifier_share": share}
-    assert_profiles_agree(Plan(Recipe(PRESETS[preset], 1, 256, plan, weights, **settings)).all_kernels())
+    assert_profiles_agree(Plan(Spec(PRESETS[preset], 1, 256, plan, weights, **settings)).all_kernels())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_one_rounding_in_every_input_raises_no_alarm(recipe):
+@pytest.mark.parametrize("spec", SPECS)
+def test_one_rounding_in_every_input_raises_no_alarm(spec):
     random = np.random.default_rng(0)
-    for kernel in Plan(RECIPES[recipe]).all_kernels():
+    for kernel in Plan(SPECS[spec]).all_kernels():
         trial = make_trial(kernel)
         nudged = {
             port: np.nextafter(x, random.choice(np.float16([-np.inf, np.inf]), x.shape))
@@ -93,9 +92,9 @@ def test_one_rounding_in_every_input_raises_no_alarm(recipe):
         assert worst(trial, run(trial, inputs=nudged), run(trial)) < TOLERANCE / 4, kernel.name
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_any_operand_that_does_not_arrive_shows(recipe):
-    for kernel in Plan(RECIPES[recipe]).all_kernels():
+@pytest.mark.parametrize("spec", SPECS)
+def test_any_operand_that_does_not_arrive_shows(spec):
+    for kernel in Plan(SPECS[spec]).all_kernels():
         trial = make_trial(kernel)
         expected = run(trial)
         for name, slot in kernel.inputs.slots.items():
@@ -108,7 +107,7 @@ def test_any_operand_that_does_not_arrive_shows(recipe):
 
 def test_any_two_ports_swapped_show():
     swaps = 0
-    for kernel in Plan(RECIPES["fused"]).all_kernels():
+    for kernel in Plan(SPECS["fused"]).all_kernels():
         trial = make_trial(kernel)
         expected = run(trial)
         for a, b in itertools.combinations(trial.inputs, 2):
@@ -122,9 +121,9 @@ def test_any_two_ports_swapped_show():
     assert swaps > 20
 
 
-@pytest.mark.parametrize("recipe", ["classic", "fused"])
-def test_a_wrong_row_stride_shows(recipe):
-    for kernel in Plan(RECIPES[recipe]).all_kernels():
+@pytest.mark.parametrize("spec", ["classic", "fused"])
+def test_a_wrong_row_stride_shows(spec):
+    for kernel in Plan(SPECS[spec]).all_kernels():
         trial = make_trial(kernel)
         port, x = max(trial.inputs.items(), key=lambda item: item[1].size)
         padded = np.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, 32)))
@@ -133,7 +132,7 @@ def test_a_wrong_row_stride_shows(recipe):
 
 
 def test_a_small_value_that_is_zeroed_shows_beside_large_ones_in_its_packed_port():
-    kernel = Plan(RECIPES["classic"]).kernels["attention_backward_1"]
+    kernel = Plan(SPECS["classic"]).kernels["attention_backward_1"]
     trial = make_trial(kernel)
     expected, actual = run(trial), run(trial)
     trial.values(actual)["probs"][...] = 0
@@ -141,17 +140,17 @@ def test_a_small_value_that_is_zeroed_shows_beside_large_ones_in_its_packed_port
     assert worst(trial, actual, expected) == 1
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("kernel", ["attention", "attention_backward_1"])
-def test_an_ignored_mask_shows(recipe, kernel, monkeypatch):
-    kernel = Plan(RECIPES[recipe]).kernels[kernel]
+def test_an_ignored_mask_shows(spec, kernel, monkeypatch):
+    kernel = Plan(SPECS[spec]).kernels[kernel]
     trial = make_trial(kernel)
-    monkeypatch.setattr("ane_train.kernels.attention.MASKED", 0.0)
+    monkeypatch.setattr("ane_train.kernels.ops.attention.MASKED", 0.0)
     assert worst(trial, run(trial, source=make_trial(kernel).source), run(trial)) > 10 * TOLERANCE
 
 
 def test_a_grouped_program_that_runs_the_wrong_function_shows():
-    trial = make_trial(Plan(RECIPES["baked"]).kernels["ffn"], functions=3)
+    trial = make_trial(Plan(SPECS["baked"]).kernels["ffn"], functions=3)
     swapped = re.sub(r"func main_00([12])", lambda m: f"func main_00{3 - int(m[1])}", trial.source.text)
     with Emulator(mil.chip("m4")) as device, Emulator(mil.chip("m4")) as reference:
         found = differences(device.compile(mil.Source(swapped, trial.source.blobs)), trial, reference)

@@ -1,18 +1,64 @@
-"""No kernel runs on a Neural Engine before it has passed the self-test there."""
+"""No kernel runs on a Neural Engine before it has matched the emulator there, on a healthy run's values.
+
+The weights are made up too. A real model's can be so sharp that one rounding changes its attention, and
+the test would then blame the chip.
+"""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Self
 
-from ane_train.device import Device, Program
-from ane_train.device.selftest import SelfTestError, compare, passes_of
+import numpy as np
+
+from ane_train import mil
+from ane_train.device import Device, Program, TransientCompileError
+from ane_train.device.selftest import Arrays, SelfTestError, Trial, compare, passes_of
 from ane_train.errors import DeviceError
-from ane_train.kernels import Kernel
-from ane_train.runtime.trials import make_trial
+from ane_train.kernels import Kernel, Operand, Slot
 
 Structure = tuple[Kernel, int]
 """A kernel and the number of functions in its program: all that decides the program but baked weights."""
+
+
+def function_name(index: int) -> str:
+    """They sort in the order of the text, whichever of the two a procedure index follows."""
+    return f"main_{index:03d}" if index else "main"
+
+
+def made_up_source(kernel: Kernel, functions: int = 1) -> mil.Source:
+    """Each function of a baked kernel has other weights, so that running the wrong one shows."""
+    graphs = [kernel.graph(function_name(i), partial(_baked_weight, kernel, i)) for i in range(functions)]
+    return mil.build(*graphs)
+
+
+def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
+    inputs = {port: np.zeros(kind.shape, np.float16) for port, kind in kernel.inputs.types.items()}
+    for slot in kernel.inputs.slots.values():
+        values = realistic(slot.operand)
+        _window(inputs, slot)[...] = values.T if slot.transposed else values.reshape(slot.rows, slot.columns)
+
+    def cut(outputs: Arrays) -> Arrays:
+        return {name: _window(outputs, slot) for name, slot in kernel.outputs.slots.items()}
+
+    return Trial(f"kernel {kernel.name}", made_up_source(kernel, functions), inputs, cut)
+
+
+def realistic(operand: Operand, seed: int = 0) -> np.ndarray:
+    """[rows, columns]. No two operands are alike, so that swapped ones show."""
+    random = np.random.default_rng([seed, zlib.crc32(operand.name.encode())])
+    return operand.typical(random.standard_normal((operand.rows, operand.columns), np.float32))
+
+
+def _baked_weight(kernel: Kernel, function: int, name: str) -> np.ndarray:
+    return realistic(kernel.baked[name], seed=function)
+
+
+def _window(ports: Arrays, slot: Slot) -> np.ndarray:
+    rows = ports[slot.port].reshape(-1, ports[slot.port].shape[-1])
+    return rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns]
 
 
 def structure_key(kernel: Kernel, functions: int) -> str:
@@ -53,6 +99,8 @@ class Verifier:
             if key not in self._held:
                 self._held[key] = self.device.compile(trial.source, trial.label)
             difference = compare(self._held[key], trial)
+        except TransientCompileError:
+            raise
         except DeviceError as fault:
             kind = type(fault) if isinstance(fault, SelfTestError) else SelfTestError
             self._failures[key] = kind(f"the self-test failed for {fault}")

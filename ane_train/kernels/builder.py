@@ -1,0 +1,220 @@
+"""Builds kernels from fragments. A fragment adds ops to a graph; a kernel runs as one dispatch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ane_train import mil
+from ane_train.device.base import fingerprint
+from ane_train.kernels.operands import Operand, Positions, Role
+from ane_train.kernels.ports import Ports, packed_around_state, packed_port, separate_ports
+from ane_train.kernels.spec import Spec
+from ane_train.mil import Graph, Value
+
+LayerWeights = Callable[[str], np.ndarray]
+"""Gives a parameter of one layer by its name below the layer, such as `mlp.up_proj.weight`."""
+
+
+class Scope:
+    """What a fragment sees: operands, and weights wherever they live.
+
+    Without `ports` it only traces: `needed` then lists the operands that the fragments asked for.
+    """
+
+    def __init__(
+        self, spec: Spec, graph: Graph, ports: Ports | None = None, baked: LayerWeights | None = None
+    ) -> None:
+        self.spec = spec
+        self.graph = graph
+        self.needed: dict[str, Operand] = {}
+        self.produced: dict[str, tuple[Operand, Value]] = {}
+        self._ports = ports
+        self._inputs = ports.declare(graph) if ports else {}
+        self._baked = baked
+        self._fetched: dict[str, tuple[Value, bool]] = {}
+        self._shaped: dict[str, Value] = {}
+
+    def __getitem__(self, operand: Operand) -> Value:
+        """From an earlier fragment of this kernel, or else from an input."""
+        if operand.name in self.produced:
+            return self.produced[operand.name][1]
+        if operand.name not in self._shaped:
+            self._shaped[operand.name] = self.graph.reshape(self._fetch(operand)[0], operand.shape)
+        return self._shaped[operand.name]
+
+    def __setitem__(self, operand: Operand, value: Value) -> None:
+        assert value.shape == operand.shape, (operand, value.shape)
+        self.produced[operand.name] = operand, value
+
+    def constant(self, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> Value:
+        """Tracing never calls `make`, so a plan takes no memory, however long its rows."""
+        return self._stand_in(shape) if self._ports is None else self.graph.constant(make().reshape(shape))
+
+    def vector(self, operand: Operand, offset: float = 0.0) -> Value:
+        """A bias or a norm's gain, plus `offset`, as [1, size, 1, 1]."""
+        if self._baked and operand.can_bake:
+            stored = np.asarray(self._baked(operand.name), np.float32).reshape(-1, 1)
+            return self.graph.constant(_padded(stored + offset, operand.rows, 1)[None, :, None])
+        return self.graph.add(self[operand], offset) if offset else self[operand]
+
+    def linear(self, weight: Operand, x: Value, transpose: bool = False) -> Value:
+        """A weight, or its transpose, times channel-first activations."""
+        graph, tokens = self.graph, x.shape[3]
+        if self._baked and weight.can_bake:
+            return self._convolve(
+                _padded(self._baked(weight.name), weight.rows, weight.columns), x, transpose
+            )
+        matrix, stored_transposed = self._fetch(weight)
+        matrix = graph.reshape(matrix, (1, 1, matrix.shape[1], matrix.shape[3]))
+        columns = graph.reshape(x, (1, 1, x.shape[1], tokens))
+        product = graph.matmul(matrix, columns, transpose_x=transpose != stored_transposed)
+        return graph.reshape(product, (1, product.shape[2], 1, tokens))
+
+    def _convolve(self, weight: np.ndarray, x: Value, transpose: bool) -> Value:
+        graph = self.graph
+        if self.spec.quantize != "int8":
+            return graph.conv(x, graph.constant((weight.T if transpose else weight)[:, :, None, None]))
+        codes, scales = quantize_rows(weight)
+        if not transpose:
+            return graph.conv(x, graph.quantized_constant(codes[:, :, None, None], scales))
+        # A scale can only follow axis 0, so the transpose keeps the same codes and scales its input instead.
+        x = graph.mul(x, graph.constant((scales * 128).reshape(1, -1, 1, 1)))
+        even = np.full(codes.shape[1], 1 / 128, np.float16)
+        return graph.conv(x, graph.quantized_constant(np.ascontiguousarray(codes.T)[:, :, None, None], even))
+
+    def _fetch(self, operand: Operand) -> tuple[Value, bool]:
+        """The operand as it is stored, and whether that is its transpose."""
+        if operand.name not in self._fetched:
+            self.needed[operand.name] = operand
+            self._fetched[operand.name] = self._cut(operand)
+        return self._fetched[operand.name]
+
+    def _cut(self, operand: Operand) -> tuple[Value, bool]:
+        if self._ports is None:
+            return self._stand_in(operand.shape), False
+        slot = self._ports.slots[operand.name]
+        port = self._inputs[slot.port]
+        size = (1, slot.rows // port.shape[2], port.shape[2], slot.columns)
+        return self.graph.slice_by_size(port, (0, slot.row, 0, slot.column), size), slot.transposed
+
+    def _stand_in(self, shape: tuple[int, ...]) -> Value:
+        return self.graph.input(f"i{len(self.graph.function.inputs)}", shape)
+
+
+Fragment = Callable[[Scope], None]
+
+
+@dataclass(frozen=True)
+class HostFragment:
+    """Work that the host does between two kernels, on their surfaces."""
+
+    phase: str
+    reads: tuple[Operand, ...]
+    writes: tuple[Operand, ...]
+    run: Callable[[Positions, Sequence[np.ndarray]], object]
+    """Takes the fp16 arrays of `reads`, then of `writes`."""
+    exponentials: int = 0
+    """How many it takes, for the cost model."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Fragments that run as one dispatch, and where their operands lie."""
+
+    name: str
+    spec: Spec
+    fragments: Sequence[Fragment]
+    inputs: Ports
+    outputs: Ports
+    packed: bool
+    baked: Mapping[str, Operand]
+    """The parameters that are constants of its program. With none, all its layers share one program."""
+    layers: Sequence[int]
+    """Those that run it."""
+    saved: Collection[str]
+    """The operands that each layer keeps until its backward pass."""
+    largest_result: int
+    """In bytes, of any op inside it."""
+
+    def graph(self, function: str = "main", weights: LayerWeights | None = None) -> Graph:
+        """Without `weights`, baked parameters are zeros: enough to read the text or check the rules."""
+        graph = Graph(function)
+        scope = Scope(self.spec, graph, self.inputs, (weights or self._zeros) if self.baked else None)
+        for fragment in self.fragments:
+            fragment(scope)
+        for port, kind in self.outputs.types.items():
+            values = [
+                graph.reshape(scope[slot.operand], (1, slot.rows // kind.shape[2], *kind.shape[2:]))
+                for slot in self.outputs.slots.values()
+                if slot.port == port
+            ]
+            graph.output(port, graph.concat(values, axis=1))
+        return graph
+
+    def source(self, weights: LayerWeights | None = None) -> mil.Source:
+        return mil.build(self.graph(weights=weights))
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells its program from any other, but for the values of baked weights."""
+        return fingerprint(self.source())
+
+    @property
+    def baked_bytes(self) -> int:
+        """Of one layer."""
+        values = sum(operand.rows * operand.columns for operand in self.baked.values())
+        return values * (1 if self.spec.quantize == "int8" else 2)
+
+    def _zeros(self, name: str) -> np.ndarray:
+        return np.zeros((self.baked[name].rows, self.baked[name].columns), np.float32)
+
+
+def make_kernels(
+    spec: Spec,
+    groups: Mapping[str, Sequence[Fragment]],
+    host_reads: Collection[str],
+    layers: Sequence[int],
+    saved: Collection[str] = (),
+    never_packed: Collection[str] = (),
+) -> dict[str, Kernel]:
+    """A kernel for each group. It returns those of its values that another kernel, or the host, reads."""
+    traces = {name: Scope(spec, Graph()) for name in groups}
+    for name, fragments in groups.items():
+        for fragment in fragments:
+            fragment(traces[name])
+    wanted = set(host_reads).union(*(trace.needed for trace in traces.values()))
+    kernels = {}
+    for name, trace in traces.items():
+        baked = {key: each for key, each in trace.needed.items() if each.can_bake and spec.weights == "baked"}
+        inputs = [operand for key, operand in trace.needed.items() if key not in baked]
+        outputs = [operand for key, (operand, _) in trace.produced.items() if key in wanted]
+        packed = spec.weights == "packed" and name not in never_packed
+        if not packed:
+            ports = separate_ports(inputs, "i"), separate_ports(outputs, "o")
+        elif any(operand.role is Role.STATE for operand in inputs):
+            ports = packed_around_state(inputs, "i"), packed_port(outputs, "o", spec.tokens)
+        else:
+            ports = packed_port(inputs, "i", spec.tokens), packed_port(outputs, "o", spec.tokens)
+        function = trace.graph.function
+        largest = max(function.types[op.output].nbytes for op in function.ops if op.kind != "reshape")
+        kernels[name] = Kernel(name, spec, groups[name], *ports, packed, baked, layers, saved, largest)
+    return kernels
+
+
+def quantize_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Symmetric int8 codes, and an fp16 scale for each row."""
+    smallest = np.finfo(np.float16).smallest_subnormal
+    scales = np.maximum((np.abs(weight).max(axis=1) / 127).astype(np.float16), smallest)
+    codes = np.rint(weight / scales[:, None].astype(np.float32))
+    return codes.clip(-127, 127).astype(np.int8), scales
+
+
+def _padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    matrix = np.asarray(matrix, np.float32)
+    if matrix.shape == (rows, columns):
+        return matrix
+    return np.pad(matrix, ((0, rows - matrix.shape[0]), (0, columns - matrix.shape[1])))

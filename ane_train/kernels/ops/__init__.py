@@ -1,0 +1,19 @@
+"""An op for each kind of node, with its forward, its backward and what it saves between them."""
+
+from typing import Any
+
+from ane_train.kernels.ops.attention import Attention
+from ane_train.kernels.ops.base import Op
+from ane_train.kernels.ops.glu import Glu
+from ane_train.kernels.ops.linear import Linear
+from ane_train.kernels.ops.norm import HeadNorm
+from ane_train.kernels.ops.rope import Rope
+from ane_train.model import layers
+
+OPS: dict[type[layers.Node], type[Op[Any]]] = {
+    layers.Attention: Attention,
+    layers.Glu: Glu,
+    layers.HeadNorm: HeadNorm,
+    layers.Linear: Linear,
+    layers.Rope: Rope,
+}

@@ -1,0 +1,194 @@
+"""Causal attention with grouped heads, over a whole row or over the KV cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from ane_train import native
+from ane_train.kernels.builder import HostFragment, Scope
+from ane_train.kernels.operands import LARGEST_HALF, MATMUL_LIMIT, Operand, Positions, Role, activation
+from ane_train.kernels.ops.base import CUT, Op, Program, Steps
+from ane_train.mil import Graph, Value
+from ane_train.model import layers
+
+MASKED = -32768.0
+"""Low enough to give a probability of zero, and high enough that adding a score stays finite."""
+
+VALUE_BOOST = 8.0
+"""Probabilities are near 1 / length, and M1 and M3 would drop their products with unraised values."""
+
+
+class Attention(Op[layers.Attention]):
+    def result(self) -> Operand:
+        return activation(self.spec, self.node.result, MATMUL_LIMIT)
+
+    def largest_input(self, value: layers.Value) -> float:
+        return MATMUL_LIMIT / VALUE_BOOST if value == self.node.inputs[2] else MATMUL_LIMIT
+
+    def saves(self) -> list[Operand]:
+        """The probabilities are too large to keep for every layer, so backward works them out again."""
+        return self.inputs
+
+    def cached(self) -> dict[Operand, Operand]:
+        return {
+            dataclasses.replace(
+                made, name=f"{made.name}_cache", role=Role.STATE, shape=(*made.shape[:3], self.spec.cache)
+            ): made
+            for made in self.inputs[1:]
+        }
+
+    def forward(self) -> Steps:
+        classic = self.spec.plan == "classic"
+        if not self.spec.cache:
+            whole: Steps = [Program("attention"), self._attend]
+            return [*whole, CUT, Program("wo")] if classic else whole
+        append = HostFragment("staging", tuple(self.inputs[1:]), tuple(self.cached()), _append_to_cache)
+        steps: Steps = [Program("qkv"), append, Program("attention"), self._attend_to_cache]
+        # A packed input has room for the cache or for a weight, not for both.
+        return [*steps, CUT, Program("wo")] if classic or self.spec.weights == "packed" else steps
+
+    def backward(self) -> Steps:
+        """It is two programs: as one, the hardware's compiler reports a cycle in the graph."""
+        q, k, v = self.node.inputs
+        own: Steps = [Program("attention_backward_1"), self._mix_backward, CUT]
+        own += [Program("attention_backward_2"), self._probabilities_backward, CUT]
+        if self.spec.plan != "classic":
+            return [*own, Program("qkv_backward"), q, k, v]
+        return [
+            Program("wo_backward"),
+            CUT,
+            *own,
+            Program("q_backward"),
+            q,
+            CUT,
+            Program("kv_backward"),
+            k,
+            v,
+        ]
+
+    def _attend(self, scope: Scope) -> None:
+        _, k, v = self.inputs
+        probs = self._probabilities(scope, scope[k], self._causal_mask(scope))
+        scope[self.output] = self._mix(scope, probs, scope[v])
+
+    def _attend_to_cache(self, scope: Scope) -> None:
+        keys, values = (scope[state] for state in self.cached())
+        probs = self._probabilities(scope, keys, scope[self._mask_input()])
+        scope[self.output] = self._mix(scope, probs, values)
+
+    def _probabilities(self, scope: Scope, keys: Value, mask: Value) -> Value:
+        """[1, rows * heads, queries, keys]."""
+        graph, heads = scope.graph, self._heads(scope)
+        scores = heads.ungroup(graph.matmul(heads.split_queries(scope[self.inputs[0]]), heads.split(keys)))
+        return graph.softmax(graph.add(scores, mask), axis=-1)
+
+    def _mix(self, scope: Scope, probs: Value, values: Value) -> Value:
+        graph, heads = scope.graph, self._heads(scope)
+        mixed = graph.matmul(
+            heads.group(probs), heads.split(graph.mul(values, VALUE_BOOST)), transpose_y=True
+        )
+        return graph.mul(heads.merge_queries(mixed), 1 / VALUE_BOOST)
+
+    def _mix_backward(self, scope: Scope) -> None:
+        graph, heads, (_, k, v), kept = scope.graph, self._heads(scope), self.inputs, self._probs_operand()
+        probs = self._probabilities(scope, scope[k], self._causal_mask(scope))
+        d_mixed = heads.split_queries(scope[self.d_output])
+        scope[self.d_inputs[2]] = heads.merge(graph.matmul(d_mixed, heads.group(probs), transpose_x=True))
+        scope[kept] = probs
+        scope[kept.gradient()] = heads.ungroup(graph.matmul(d_mixed, heads.split(scope[v])))
+
+    def _probabilities_backward(self, scope: Scope) -> None:
+        graph, heads, kept = scope.graph, self._heads(scope), self._probs_operand()
+        (q, k, _), (d_q, d_k, _) = self.inputs, self.d_inputs
+        probs, d_probs = scope[kept], scope[kept.gradient()]
+        expected = graph.reduce_sum(graph.mul(probs, d_probs), axes=(-1,))
+        d_scores = heads.group(graph.mul(probs, graph.sub(d_probs, expected)))
+        scope[d_q] = heads.merge_queries(graph.matmul(d_scores, heads.split(scope[k]), transpose_y=True))
+        scope[d_k] = heads.merge(graph.matmul(heads.split_queries(scope[q]), d_scores, transpose_x=True))
+
+    def _probs_operand(self) -> Operand:
+        length = self.spec.row_length
+        shape = (1, self.spec.rows * self.node.result.heads, length, length)
+        return Operand(name="probs", role=Role.ACTIVATION, shape=shape, limit=2.0, typical=_causal_softmax)
+
+    def _causal_mask(self, scope: Scope) -> Value:
+        length = self.spec.row_length
+        return scope.constant((1, 1, length, length), lambda: self._mask(np.arange(length), length))
+
+    def _mask_input(self) -> Operand:
+        return Operand(
+            name=f"mask_of_{self.node.window}" if self.node.window else "mask",
+            role=Role.ACTIVATION,
+            shape=(1, 1, self.spec.tokens, self.spec.cache),
+            limit=LARGEST_HALF,
+            typical=lambda noise: np.where((noise > 0) & (np.arange(noise.shape[1]) > 0), MASKED, 0.0),
+            from_positions=lambda positions: self._mask(positions.of_columns, self.spec.cache),
+        )
+
+    def _mask(self, queries: np.ndarray, keys: int) -> np.ndarray:
+        """[queries, keys], for queries at those positions."""
+        hidden = np.arange(keys) > queries[:, None]
+        if self.node.window:
+            hidden |= np.arange(keys) <= queries[:, None] - self.node.window
+        return np.where(hidden, np.float32(MASKED), np.float32(0))
+
+    def _heads(self, scope: Scope) -> Heads:
+        q, k, _ = self.node.inputs
+        return Heads(scope.graph, q.head_size, q.heads // k.heads, self.spec.rows)
+
+
+class Heads:
+    """Moves between activations, [1, heads * size, 1, rows * length], and the operands of attention."""
+
+    def __init__(self, graph: Graph, size: int, group: int, rows: int) -> None:
+        self._graph = graph
+        self._rows = rows
+        self._size = size
+        self._group = group
+
+    def split(self, x: Value) -> Value:
+        """To [1, rows * heads, size, length]."""
+        graph, channels, length = self._graph, x.shape[1], x.shape[3] // self._rows
+        if self._rows > 1:
+            x = graph.transpose(graph.reshape(x, (1, channels, self._rows, length)), (0, 2, 1, 3))
+        return graph.reshape(x, (1, self._rows * channels // self._size, self._size, length))
+
+    def merge(self, x: Value) -> Value:
+        graph, channels, length = self._graph, x.shape[1] * self._size // self._rows, x.shape[3]
+        if self._rows > 1:
+            x = graph.transpose(graph.reshape(x, (1, self._rows, channels, length)), (0, 2, 1, 3))
+        return graph.reshape(x, (1, channels, 1, self._rows * length))
+
+    def split_queries(self, x: Value) -> Value:
+        """To [1, rows * KV heads, group * length, size]."""
+        return self.group(self._graph.transpose(self.split(x), (0, 1, 3, 2)))
+
+    def merge_queries(self, x: Value) -> Value:
+        return self.merge(self._graph.transpose(self.ungroup(x), (0, 1, 3, 2)))
+
+    def group(self, x: Value) -> Value:
+        """Stacks query head h with the others that read KV head h // group.
+
+        K and V are never repeated, and a matmul over the stacked axis sums their gradients over the group.
+        """
+        _, heads, length, width = x.shape
+        return self._graph.reshape(x, (1, heads // self._group, self._group * length, width))
+
+    def ungroup(self, x: Value) -> Value:
+        _, heads, length, width = x.shape
+        return self._graph.reshape(x, (1, heads * self._group, length // self._group, width))
+
+
+def _append_to_cache(positions: Positions, arrays: Sequence[np.ndarray]) -> None:
+    start, count = int(positions.of_columns[0]), positions.count
+    for made, cache in zip(arrays[:2], arrays[2:], strict=True):
+        native.copy_half(made[:, :count], cache[:, start : start + count])
+
+
+def _causal_softmax(noise: np.ndarray) -> np.ndarray:
+    rows, columns = noise.shape
+    weights = np.exp(noise) * (np.arange(columns) <= np.arange(rows)[:, None] % columns)
+    return weights / weights.sum(axis=1, keepdims=True)

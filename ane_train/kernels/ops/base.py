@@ -1,0 +1,110 @@
+"""What every op provides, and the operands that join the ops of one branch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ane_train.kernels.builder import Fragment, HostFragment
+from ane_train.kernels.operands import LARGEST_HALF, Operand, activation, level
+from ane_train.kernels.spec import Spec
+from ane_train.model.layers import Branch, Node, Value
+
+N = TypeVar("N", bound=Node)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Names the program that the fragments around it belong to."""
+
+    name: str
+
+
+class Cut:
+    """Ends a program. Work on the host ends one too."""
+
+
+CUT = Cut()
+
+Steps = list[Fragment | HostFragment | Program | Cut | Value]
+"""In a backward pass, an input stands for the steps that carry its gradient further back."""
+
+
+@dataclass(frozen=True)
+class GradientTerm:
+    """A parameter's gradient is `factor * left @ right.T`; with no `right`, `left` is summed over tokens.
+
+    For a projection with an adapter, the term is that of its frozen weight.
+    """
+
+    parameter: str
+    left: Operand
+    right: Operand | None = None
+    factor: float = 1.0
+
+
+class Wiring:
+    """The operand that holds each value of a branch on the device."""
+
+    def __init__(self, spec: Spec, branch: Branch) -> None:
+        self.spec = spec
+        self.branch = branch
+        self.operands = {branch.input: activation(spec, branch.input, LARGEST_HALF)}
+        self.output_scale = level(spec, f"{branch.name}_scale")
+
+    def gradient(self, value: Value, through: Node | None = None) -> Operand:
+        """The whole gradient, or the part of it that comes `through` one of the nodes that read the value."""
+        is_part = through is not None and len(self.branch.readers(value)) > 1
+        return self.operands[value].gradient(f"_through_{through.result.name}" if through and is_part else "")
+
+
+class Op(ABC, Generic[N]):
+    """One node on the device. Gradients on the device all carry the branch's loss scale."""
+
+    def __init__(self, node: N, wiring: Wiring) -> None:
+        self.node = node
+        self.wiring = wiring
+        self.spec = wiring.spec
+
+    @abstractmethod
+    def result(self) -> Operand:
+        """Its result, with the limit that it needs itself. A reader may lower that."""
+
+    @abstractmethod
+    def forward(self) -> Steps:
+        """They read `inputs` and write `output`."""
+
+    @abstractmethod
+    def backward(self) -> Steps:
+        """They read `d_output` and write `d_inputs`, and list each of the node's inputs after that."""
+
+    @abstractmethod
+    def saves(self) -> list[Operand]:
+        """What its backward, and its gradient terms, read of the forward pass."""
+
+    def largest_input(self, value: Value) -> float:
+        return LARGEST_HALF
+
+    def gradient_terms(self) -> list[GradientTerm]:
+        return []
+
+    def cached(self) -> dict[Operand, Operand]:
+        """In generation: each state that it keeps, and the value whose columns fill it."""
+        return {}
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [self.wiring.operands[value] for value in self.node.inputs]
+
+    @property
+    def output(self) -> Operand:
+        return self.wiring.operands[self.node.result]
+
+    @property
+    def d_inputs(self) -> list[Operand]:
+        return [self.wiring.gradient(value, through=self.node) for value in self.node.inputs]
+
+    @property
+    def d_output(self) -> Operand:
+        return self.wiring.gradient(self.node.result)

@@ -1,0 +1,129 @@
+"""A projection, with its bias and its LoRA adapter, and its weight's gradient on the device."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ane_train.kernels.builder import Scope
+from ane_train.kernels.operands import (
+    ALARM,
+    GRADIENT_RMS,
+    MATMUL_LIMIT,
+    Operand,
+    Role,
+    Scale,
+    activation,
+    level,
+    normal,
+    parameter,
+)
+from ane_train.kernels.ops.base import GradientTerm, Op, Steps
+from ane_train.kernels.spec import aligned
+from ane_train.model import layers
+
+ADAPTER_BOOST = 16.0
+"""A young adapter's B is tiny, and M1 and M3 would drop its products if its input were not raised."""
+
+
+class Linear(Op[layers.Linear]):
+    def result(self) -> Operand:
+        if self._ends_branch:
+            return activation(self.spec, self.node.result, ALARM, scale=Scale.OUTPUT)
+        return activation(self.spec, self.node.result, MATMUL_LIMIT)
+
+    def forward(self) -> Steps:
+        return [self._forward]
+
+    def backward(self) -> Steps:
+        return [self._backward, *self.node.inputs]
+
+    def saves(self) -> list[Operand]:
+        """The host works a branch's input out again in fp32, so that is kept only for dW on the device."""
+        recomputed = self.node.inputs[0] == self.wiring.branch.input and not self.spec.dw_share
+        return self.inputs if self.gradient_terms() and not recomputed else []
+
+    def gradient_terms(self) -> list[GradientTerm]:
+        if not (self.spec.trains_base or self._is_adapted):
+            return []
+        terms = [GradientTerm(self.weight.name, self.d_output, self.inputs[0])]
+        if self.node.bias and self.spec.trains_base:
+            terms.append(GradientTerm(self._bias.name, self.d_output))
+        return terms
+
+    @property
+    def weight(self) -> Operand:
+        rows, columns = self.output.rows, self.inputs[0].rows
+        return parameter(f"{self.node.module}.weight", rows, columns, normal(1 / math.sqrt(columns)))
+
+    @property
+    def dw(self) -> Operand:
+        """The weight's gradient, where the device makes it."""
+        shape = (1, self.output.rows, 1, aligned(self.inputs[0].rows))
+        name, typical = f"dw_{self.node.name}", normal(GRADIENT_RMS)
+        return Operand(
+            name=name, role=Role.ACTIVATION, shape=shape, limit=ALARM, typical=typical, scale=Scale.DW
+        )
+
+    @property
+    def dw_factor(self) -> Operand:
+        """What takes the product of its operands' scales to the scale of `dw`."""
+        return level(self.spec, f"dw_{self.node.name}_factor")
+
+    def weight_gradient(self, scope: Scope) -> None:
+        graph, tokens = scope.graph, self.spec.tokens
+        dy = graph.mul(scope[self.d_output], scope[self.dw_factor])
+        x = scope[self.inputs[0]]
+        rows, columns = self.dw.rows, self.dw.columns
+        if columns != x.shape[1]:
+            missing = (1, columns - x.shape[1], 1, tokens)
+            x = graph.concat([x, scope.constant(missing, lambda: np.zeros(missing))], axis=1)
+        dy, x = graph.reshape(dy, (1, 1, rows, tokens)), graph.reshape(x, (1, 1, columns, tokens))
+        scope[self.dw] = graph.reshape(graph.matmul(dy, x, transpose_y=True), self.dw.shape)
+
+    def _forward(self, scope: Scope) -> None:
+        graph, x = scope.graph, scope[self.inputs[0]]
+        if self._ends_branch and self.inputs[0].scale is not Scale.OUTPUT:
+            x = graph.mul(x, scope[self.wiring.output_scale])
+        y = scope.linear(self.weight, x)
+        if self.node.bias:
+            y = graph.add(y, scope.vector(self._bias))
+        if self._is_adapted:
+            (down, up), boost = self._adapter, 1 if self._ends_branch else ADAPTER_BOOST
+            narrow = scope.linear(down, x)
+            narrow = narrow if boost == 1 else graph.mul(narrow, boost)
+            y = graph.add(y, graph.mul(scope.linear(up, narrow), self.spec.lora_scale / boost))
+        scope[self.output] = y
+
+    def _backward(self, scope: Scope) -> None:
+        graph, dy = scope.graph, scope[self.d_output]
+        dx = scope.linear(self.weight, dy, transpose=True)
+        if self._is_adapted:
+            down, up = self._adapter
+            narrow = graph.mul(scope.linear(up, dy, transpose=True), self.spec.lora_scale)
+            dx = graph.add(dx, scope.linear(down, narrow, transpose=True))
+        scope[self.d_inputs[0]] = dx
+
+    @property
+    def _ends_branch(self) -> bool:
+        return self.node.result == self.wiring.branch.output
+
+    @property
+    def _is_adapted(self) -> bool:
+        return self.node.name in self.spec.lora_targets
+
+    @property
+    def _bias(self) -> Operand:
+        return parameter(f"{self.node.module}.bias", self.output.rows, 1, normal(0.5))
+
+    @property
+    def _adapter(self) -> tuple[Operand, Operand]:
+        rank, rows, columns = aligned(self.spec.lora_rank), self.output.rows, self.inputs[0].rows
+        # In the self-test an adapter weighs about half as much as its base, so that a fault in either shows.
+        weight = min(0.5 / self.spec.lora_scale, 64.0)
+        module = self.node.module
+        return (
+            parameter(f"{module}.lora_A.weight", rank, columns, normal(columns**-0.5), can_bake=False),
+            parameter(f"{module}.lora_B.weight", rows, rank, normal(weight * rank**-0.5), can_bake=False),
+        )

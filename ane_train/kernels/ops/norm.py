@@ -1,0 +1,105 @@
+"""RMSNorm inside a kernel, arranged so that no square leaves fp16's range."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from ane_train.kernels.builder import Scope
+from ane_train.kernels.operands import LARGEST_HALF, Operand, activation, level, normal, parameter
+from ane_train.kernels.ops.base import GradientTerm, Op, Steps, Wiring
+from ane_train.kernels.ops.rope import table_inputs
+from ane_train.mil import Value
+from ane_train.model import layers
+
+HEAD_SUM_SHRINK = 1 / 16
+"""Shrinks the gradient of a head norm's gain, so that its sum over the heads stays in range."""
+
+LARGEST_SQUARE_SUM = 2.0**14
+"""Of one token of a residual that the host has scaled for a norm on the device."""
+
+
+class HeadNorm(Op[layers.HeadNorm]):
+    def result(self) -> Operand:
+        return activation(self.spec, self.node.result, LARGEST_HALF)
+
+    def saves(self) -> list[Operand]:
+        return self.inputs
+
+    def forward(self) -> Steps:
+        return [self._forward]
+
+    def backward(self) -> Steps:
+        return [self._backward, *self.node.inputs]
+
+    def gradient_terms(self) -> list[GradientTerm]:
+        term = GradientTerm(self.node.norm.path, self._d_gain, factor=1 / HEAD_SUM_SHRINK)
+        return [term] if self.spec.trains_base else []
+
+    def _forward(self, scope: Scope) -> None:
+        # Ports are numbered as they are first read, and generation's tables come before the gains.
+        for reader in self.wiring.branch.readers(self.node.result) if self.spec.cache else ():
+            for table in table_inputs(self.spec, reader.rotation) if isinstance(reader, layers.Rope) else ():
+                scope[table]
+        unit, _ = self._unit_heads(scope, scope[self.inputs[0]])
+        scope[self.output] = scope.graph.reshape(scope.graph.mul(unit, self._gain(scope)), self.output.shape)
+
+    def _backward(self, scope: Scope) -> None:
+        graph, size, dy = scope.graph, self.node.result.head_size, scope[self.d_output]
+        unit, inverse_rms = self._unit_heads(scope, scope[self.inputs[0]])
+        dy = graph.reshape(dy, unit.shape)
+        d_gain = graph.reduce_sum(graph.mul(graph.mul(dy, HEAD_SUM_SHRINK), unit), axes=(1,))
+        d_unit = graph.mul(dy, self._gain(scope))
+        along = graph.reduce_sum(graph.mul(d_unit, graph.mul(unit, 1 / size)), axes=(2,))
+        dx = graph.reshape(
+            graph.mul(graph.sub(d_unit, graph.mul(unit, along)), inverse_rms), self.output.shape
+        )
+        scope[self._d_gain] = graph.reshape(d_gain, self._d_gain.shape)
+        scope[self.d_inputs[0]] = dx
+
+    def _unit_heads(self, scope: Scope, x: Value) -> tuple[Value, Value]:
+        """Each head over its RMS, and 1 / RMS. Dividing by the largest value keeps the squares in range."""
+        graph, size, least_rms = scope.graph, self.node.result.head_size, math.sqrt(self.node.norm.epsilon)
+        heads = graph.reshape(x, (1, x.shape[1] // size, size, x.shape[3]))
+        largest = graph.reduce_max(graph.maximum(heads, graph.mul(heads, -1.0)), axes=(2,))
+        largest = graph.maximum(largest, max(least_rms, 2.0**-14))
+        small, floor = graph.real_div(heads, largest), graph.real_div(least_rms, largest)
+        mean = graph.mul(graph.reduce_sum(graph.mul(small, small), axes=(2,)), 1 / size)
+        inverse = graph.pow(graph.add(mean, graph.mul(floor, floor)), -0.5)
+        return graph.mul(small, inverse), graph.real_div(inverse, largest)
+
+    def _gain(self, scope: Scope) -> Value:
+        size = self.node.result.head_size
+        return scope.graph.reshape(_gain(scope, self.node.norm, size), (1, 1, size, 1))
+
+    @property
+    def _d_gain(self) -> Operand:
+        """For each token."""
+        shape = (1, self.node.result.head_size, 1, self.spec.tokens)
+        return dataclasses.replace(self.output.gradient("_gain"), shape=shape)
+
+
+class ResidualNorm:
+    """The norm at the start of a branch, where it runs on the device. Its backward is always the host's."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        spec, branch = wiring.spec, wiring.branch
+        value, typical = (
+            dataclasses.replace(branch.input, name=f"{branch.name}_residual"),
+            LARGEST_SQUARE_SUM / 4,
+        )
+        self._wiring = wiring
+        self.residual = activation(spec, value, LARGEST_HALF, normal(math.sqrt(typical / value.width)))
+        """At a scale that the host chooses."""
+        self.floor = level(spec, f"{branch.name}_floor", typical)
+        """Width times epsilon, at that scale."""
+
+    def __call__(self, scope: Scope) -> None:
+        graph, branch, x = scope.graph, self._wiring.branch, scope[self.residual]
+        squares = graph.add(graph.reduce_sum(graph.mul(x, x), axes=(1,)), scope[self.floor])
+        unit = graph.mul(x, graph.mul(graph.pow(squares, -0.5), math.sqrt(branch.input.width)))
+        scope[self._wiring.operands[branch.input]] = graph.mul(unit, _gain(scope, branch.norm, x.shape[1]))
+
+
+def _gain(scope: Scope, norm: layers.Norm, size: int) -> Value:
+    return scope.vector(parameter(norm.path, size, 1, normal(0.25, mean=1 - norm.offset)), norm.offset)

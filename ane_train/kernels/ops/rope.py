@@ -1,0 +1,79 @@
+"""RoPE. Its tables are constants in training, and inputs in generation, where positions move on."""
+
+from __future__ import annotations
+
+import zlib
+from functools import partial
+
+import numpy as np
+
+from ane_train.kernels.builder import Scope
+from ane_train.kernels.operands import LARGEST_HALF, Operand, Positions, Role, activation, normal
+from ane_train.kernels.ops.base import Op, Steps
+from ane_train.kernels.spec import Spec
+from ane_train.mil import Value
+from ane_train.model import layers
+from ane_train.model.rope import Rotation
+
+
+class Rope(Op[layers.Rope]):
+    def result(self) -> Operand:
+        return activation(self.spec, self.node.result, LARGEST_HALF, normal(self.node.scale))
+
+    def saves(self) -> list[Operand]:
+        return []
+
+    def forward(self) -> Steps:
+        return [self._forward]
+
+    def backward(self) -> Steps:
+        return [self._backward, *self.node.inputs]
+
+    def _forward(self, scope: Scope) -> None:
+        scope[self.output] = _rotate(scope, scope[self.inputs[0]], *self._tables(scope, 1))
+
+    def _backward(self, scope: Scope) -> None:
+        scope[self.d_inputs[0]] = _rotate(scope, scope[self.d_output], *self._tables(scope, -1))
+
+    def _tables(self, scope: Scope, direction: int) -> list[Value]:
+        """Cosines and sines, times the node's scale. Turning the other way is the backward."""
+        spec, rotation, scale = self.spec, self.node.rotation, self.node.scale
+        if spec.cache:
+            given = [scope[table] for table in table_inputs(spec, rotation)]
+            return given if scale == 1 else [scope.graph.mul(table, scale) for table in given]
+
+        def table(which: int, sign: int) -> np.ndarray:
+            return sign * scale * rotation.tables(np.tile(np.arange(spec.row_length), spec.rows))[which]
+
+        shape = (1, 1, rotation.size, spec.tokens)
+        return [scope.constant(shape, partial(table, *each)) for each in ((0, 1), (1, direction))]
+
+
+def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
+    def table(which: int, positions: Positions) -> np.ndarray:
+        return rotation.tables(positions.of_columns)[which]
+
+    return [
+        Operand(
+            name=f"rope_{name}_{zlib.crc32(repr(rotation).encode()):08x}",  # layers may differ in their RoPE
+            role=Role.ACTIVATION,
+            shape=(1, 1, rotation.size, spec.tokens),
+            limit=LARGEST_HALF,
+            typical=lambda noise: np.sin(4 * noise),
+            from_positions=partial(table, which),
+        )
+        for which, name in enumerate(("cos", "sin"))
+    ]
+
+
+def _rotate(scope: Scope, x: Value, cos: Value, sin: Value) -> Value:
+    """The halves swap through a constant matmul, because slicing a head apart is silently wrong before M4."""
+    graph, (size, tokens) = scope.graph, cos.shape[2:]
+    heads = x.shape[1] // size
+
+    def swap() -> np.ndarray:
+        return np.tile(np.eye(size, k=-size // 2) - np.eye(size, k=size // 2), (heads, 1, 1))
+
+    split = graph.reshape(x, (1, heads, size, tokens))
+    swapped = graph.matmul(scope.constant((1, heads, size, size), swap), split)
+    return graph.reshape(graph.add(graph.mul(split, cos), graph.mul(swapped, sin)), x.shape)

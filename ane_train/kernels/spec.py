@@ -1,0 +1,106 @@
+"""Everything that decides the text of a model's programs: padded sizes and the choices of plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from ane_train.mil.ir import ALIGNMENT
+from ane_train.model import ModelConfig
+from ane_train.options import Options, check_combination, with_defaults
+
+CHUNK = ALIGNMENT
+"""Columns in every pass of generation. It is the narrowest that a port may be, so one token costs no less."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A model, the shape of one dispatch, and how its programs are made."""
+
+    config: ModelConfig
+    rows: int
+    """Of the batch, in one dispatch."""
+    seq_len: int
+    plan: str = "fused"
+    weights: str = "separate"
+    activation: str = "exp"
+    quantize: str = "none"
+    lora_rank: int = 0
+    lora_scale: float = 1.0
+    lora_targets: tuple[str, ...] = ()
+    first_adapted: int = 0
+    """The layers below it have no adapter, and no backward pass."""
+    backward: bool = True
+    norm_on_device: bool = False
+    dw_share: float = 0.0
+    classifier_share: float = 0.0
+    lanes: int = 1
+    """Parts of the batch that take turns on the device, so that the host works on one while another runs."""
+    cache: int = 0
+    """For generation: the positions in the KV cache. With 0, each row is a whole sequence."""
+
+    @classmethod
+    def of(cls, config: ModelConfig, options: Options, backward: bool = True, cache: int = 0) -> Spec:
+        """For training; for evaluation with no `backward`; for generation with a `cache` too."""
+        check_combination(options, backward)
+        options = with_defaults(options)
+        rank, lanes, layers = options.lora_rank, options.lanes or 1, config.num_hidden_layers
+        return cls(
+            config,
+            1 if cache else options.batch_size // lanes,
+            CHUNK if cache else options.seq_len,
+            plan=options.plan,
+            weights=options.weights,
+            activation=options.activation,
+            quantize=options.quantize,
+            lora_rank=rank,
+            lora_scale=(options.lora_alpha or 2 * rank) / rank if rank else 1.0,
+            lora_targets=options.lora_targets if rank else (),
+            first_adapted=max(0, layers - (options.lora_layers or layers)) if rank else 0,
+            backward=backward,
+            # In generation the host has to write the chunk anyway, and there the norms suit every model.
+            norm_on_device=options.weights == "baked" and not cache,
+            dw_share=(options.dw_share or 0.0) * backward,
+            classifier_share=0.0 if cache else options.classifier_share or 0.0,
+            lanes=1 if cache else lanes,
+            cache=cache,
+        )
+
+    @property
+    def step_rows(self) -> int:
+        """Of all lanes."""
+        return self.rows * self.lanes
+
+    @property
+    def row_length(self) -> int:
+        return aligned(self.seq_len)
+
+    @property
+    def tokens(self) -> int:
+        """The width of every activation: the padded rows of the batch, side by side."""
+        return self.rows * self.row_length
+
+    @property
+    def trains_base(self) -> bool:
+        return self.backward and not self.lora_rank
+
+    @property
+    def queued_layers(self) -> int:
+        """How many layers the sgemm queue may fall behind. With a share of dW gone, it can catch up later."""
+        return 4 if self.dw_share else 2
+
+    def dw_on_device(self, layer: int) -> bool:
+        """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry."""
+        return round((layer + 1) * self.dw_share) > round(layer * self.dw_share)
+
+    def of_layer(self, layer: int) -> Spec:
+        """Only what decides that layer's programs, so that equal programs have equal specs."""
+        any_dw = any(map(self.dw_on_device, range(self.config.num_hidden_layers)))
+        spec = dataclasses.replace(self, dw_share=float(any_dw), classifier_share=0.0, lanes=1)
+        if layer >= self.first_adapted:
+            return spec
+        return dataclasses.replace(spec, lora_rank=0, lora_targets=(), backward=False, dw_share=0.0)

@@ -1,0 +1,17 @@
+"""The families of models, one in each file. docs/extending.md shows how to add one."""
+
+from ane_train.model.architectures.base import Architecture
+from ane_train.model.architectures.llama import Llama
+from ane_train.model.architectures.qwen2 import Qwen2
+from ane_train.model.architectures.qwen3 import Qwen3
+from ane_train.model.hyperparameters import Hyperparameters
+
+__all__ = ["ARCHITECTURES", "Architecture", "architecture_of"]
+
+ARCHITECTURES: dict[str, Architecture] = {each.model_type: each() for each in (Llama, Qwen2, Qwen3)}
+
+
+def architecture_of(c: Hyperparameters) -> Architecture:
+    """The one that `model_type` names, unless a switch that was set in Python makes it a relative of that."""
+    named = ARCHITECTURES.get(c.model_type, ARCHITECTURES[Llama.model_type])
+    return next((each for each in (named, *ARCHITECTURES.values()) if each.describes(c)), named)

@@ -1,0 +1,133 @@
+"""What the architectures have in common: most of config.json, and the parts around the layers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ane_train.errors import Error
+from ane_train.model.hyperparameters import Hyperparameters
+from ane_train.model.layers import LayerBuilder, Network, Norm
+from ane_train.model.rope import RopeScaling, not_implemented, read_rope
+
+Settings = Mapping[str, Any]
+"""The contents of a config.json, as transformers 4 or 5 writes it."""
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
+# Settings that change the mathematics, and the values, besides null, at which they change nothing.
+NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "attention_bias": (False,),
+    "mlp_bias": (False,),
+    "attention_dropout": (0,),
+    "use_sliding_window": (False,),
+    "use_mrope": (False,),
+    "is_causal": (True,),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "rope_traditional": (False,),
+    "attention_chunk_size": (),
+    "dual_chunk_attention_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "per_layer_config": ({},),
+    "sliding_window": (),
+}
+
+
+class Architecture(ABC):
+    """One family of models: its config.json, what of that is refused, and its layer."""
+
+    model_type: ClassVar[str]
+    title: ClassVar[str]
+    """As people call it."""
+    transformers_class: ClassVar[str]
+    wrapped_in: ClassVar[str | None] = None
+    """The model_type of checkpoints that hold this model as their `text_config`, beside other towers."""
+    defaults: ClassVar[Settings] = {}
+    """What transformers assumes for a key that is absent."""
+    handled: ClassVar[tuple[str, ...]] = ()
+    """Keys of NEUTRAL_VALUES that it reads itself, or that transformers ignores in this family."""
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
+    example: ClassVar[Settings] = {}
+    """The settings that set it apart, for a small model of two layers. Tests and `doctor` build that."""
+
+    @abstractmethod
+    def layer(self, b: LayerBuilder, c: Hyperparameters, index: int) -> None:
+        """Records the layer at `index`."""
+
+    def norm(self, c: Hyperparameters, module: str) -> Norm:
+        return Norm(module, c.rms_norm_eps)
+
+    def embedding_scale(self, c: Hyperparameters) -> float:
+        return 1.0
+
+    def describes(self, c: Hyperparameters) -> bool:
+        """Whether transformers' class of this family has the mathematics of `c`."""
+        return c.model_type == self.model_type
+
+    def network(self, c: Hyperparameters) -> Network:
+        layers = []
+        for index in range(c.num_hidden_layers):
+            self.layer(builder := LayerBuilder(c.hidden_size), c, index)
+            layers.append(tuple(builder.branches))
+        if c.residual_scale != 1 and any(branch.post_norm for branch in layers[0]):
+            raise Error(f"residual_scale must be 1 in {self.title}, whose branches end with a norm")
+        return Network(tuple(layers), self.norm(c, "model.norm"), self.embedding_scale(c))
+
+    def read(self, settings: Settings) -> dict[str, Any]:
+        """The fields of a ModelConfig, which checks their values. `settings` already has the defaults."""
+        self._refuse_unimplemented(settings)
+        for name in SIZES:
+            if name not in settings:
+                raise Error(f"{name} is missing")
+        width, heads = settings["hidden_size"], settings["num_attention_heads"]
+        head_dim, kv_heads = settings.get("head_dim"), settings.get("num_key_value_heads")
+        if head_dim is None and isinstance(width, int) and isinstance(heads, int) and heads:
+            head_dim = width // heads
+        theta, scaling = self.read_rope(settings)
+        return {
+            "model_type": self.model_type,
+            **{name: settings[name] for name in SIZES},
+            "num_key_value_heads": heads if kv_heads is None else kv_heads,
+            "head_dim": head_dim,
+            "max_position_embeddings": settings["max_position_embeddings"],
+            "rms_norm_eps": settings.get("rms_norm_eps", 1e-6),
+            "rope_theta": theta,
+            "rope_scaling": scaling,
+            "tie_word_embeddings": settings.get("tie_word_embeddings", False),
+        }
+
+    def read_rope(self, settings: Settings) -> tuple[float, RopeScaling | None]:
+        key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+        return read_rope(key, settings.get(key), settings.get("rope_theta", 10000.0))
+
+    def write(self, c: Hyperparameters) -> dict[str, Any]:
+        """config.json, with RoPE as in transformers 4, which version 5, mlx-lm and llama.cpp all read."""
+        return {
+            "architectures": [self.transformers_class],
+            "model_type": self.model_type,
+            **{name: getattr(c, name) for name in SIZES},
+            "num_key_value_heads": c.num_key_value_heads,
+            "head_dim": c.head_dim,
+            "max_position_embeddings": c.max_position_embeddings,
+            "rms_norm_eps": float(c.rms_norm_eps),
+            "rope_theta": float(c.rope_theta),
+            "rope_scaling": c.rope_scaling.to_settings() if c.rope_scaling else None,
+            "tie_word_embeddings": c.tie_word_embeddings,
+        }
+
+    def _refuse_unimplemented(self, settings: Settings) -> None:
+        # Case aside, because the first conversions of Llama wrote "LLaMA".
+        named = settings.get("architectures")
+        if named and str(named).lower() != str([self.transformers_class]).lower():
+            raise not_implemented("architectures", named)
+        for name, neutral in NEUTRAL_VALUES.items():
+            if name not in self.handled and settings.get(name) not in (None, *neutral):
+                raise not_implemented(name, settings[name])
+        layer_types = settings.get("layer_types") or []
+        for kind in layer_types if isinstance(layer_types, list) else [layer_types]:
+            if kind not in self.layer_types:
+                raise not_implemented("layer_types", kind)

@@ -1,0 +1,217 @@
+"""The description of a layer: branches off the residual stream, each a short list of nodes.
+
+It says what is computed, and nothing of how. The parameters, the programs and both passes come from it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ane_train.model.rope import Rotation
+
+
+@dataclass(frozen=True)
+class Value:
+    """`width` numbers for each token. Its name is unique in its layer."""
+
+    name: str
+    width: int
+    head_size: int = 0
+    """Of each attention head, if its channels are read as heads."""
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_size
+
+
+class Kind(IntEnum):
+    """A layer's parameters are stored in this order, on which checkpoints and seeds depend."""
+
+    WEIGHT = 0
+    BIAS = 1
+    HEAD_GAIN = 2
+    GAIN = 3
+
+
+@dataclass(frozen=True)
+class Parameter:
+    path: str
+    """Its name in transformers; inside a layer, the part after `model.layers.N`."""
+    shape: tuple[int, ...]
+    kind: Kind
+    start: float = 0.0
+    """What a vector is filled with in a new model."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, times a gain of `offset` plus the stored weight."""
+
+    module: str
+    epsilon: float
+    offset: float = 0.0
+
+    @property
+    def path(self) -> str:
+        return f"{self.module}.weight"
+
+    def gain(self, size: int, kind: Kind = Kind.GAIN) -> Parameter:
+        return Parameter(self.path, (size,), kind, start=1 - self.offset)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation inside a branch. `kernels/ops` has each kind's forward and backward."""
+
+    inputs: tuple[Value, ...]
+    result: Value
+
+    def parameters(self) -> list[Parameter]:
+        return []
+
+
+@dataclass(frozen=True)
+class Linear(Node):
+    module: str
+    bias: bool = False
+
+    @property
+    def name(self) -> str:
+        """As LoRA's targets name it, such as `q_proj`."""
+        return self.module.rpartition(".")[2]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.result.width, self.inputs[0].width
+
+    def parameters(self) -> list[Parameter]:
+        weight = Parameter(f"{self.module}.weight", self.shape, Kind.WEIGHT)
+        return [weight, *[Parameter(f"{self.module}.bias", self.shape[:1], Kind.BIAS)] * self.bias]
+
+
+@dataclass(frozen=True)
+class HeadNorm(Node):
+    """A norm over each head, with one gain for all heads."""
+
+    norm: Norm
+
+    def parameters(self) -> list[Parameter]:
+        return [self.norm.gain(self.result.head_size, Kind.HEAD_GAIN)]
+
+
+@dataclass(frozen=True)
+class Rope(Node):
+    """Turns each head by its token's position, and multiplies it by `scale`."""
+
+    rotation: Rotation
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Attention(Node):
+    """Causal, of queries that carry the scores' scale. A token sees the last `window`, itself included."""
+
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Glu(Node):
+    """activation(gate) * up, where the activation is `silu` or `gelu_tanh`."""
+
+    activation: str
+
+
+@dataclass(frozen=True)
+class Branch:
+    """residual += post_norm(nodes(norm(residual))). Its last node is a Linear."""
+
+    name: str
+    norm: Norm
+    input: Value
+    nodes: tuple[Node, ...]
+    post_norm: Norm | None = None
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].result
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [node for node in self.nodes if isinstance(node, Linear)]
+
+    def readers(self, value: Value) -> list[Node]:
+        return [node for node in self.nodes if value in node.inputs]
+
+    def parameters(self) -> list[Parameter]:
+        gains = [norm.gain(self.input.width) for norm in (self.norm, self.post_norm) if norm]
+        return [*(parameter for node in self.nodes for parameter in node.parameters()), *gains]
+
+
+Layer = tuple[Branch, ...]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A whole model, from the embedding to the classifier's input."""
+
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    embedding_scale: float = 1.0
+
+    def linears(self, layer: int) -> list[Linear]:
+        return [linear for branch in self.layers[layer] for linear in branch.linears]
+
+
+def parameter_name(layer: int, path: str) -> str:
+    return f"model.layers.{layer}.{path}"
+
+
+class LayerBuilder:
+    """Records one layer. An architecture calls its methods in the order of the forward pass."""
+
+    def __init__(self, width: int) -> None:
+        self.branches: list[Branch] = []
+        self._width = width
+        self._nodes: list[Node] = []
+
+    @contextmanager
+    def branch(self, name: str, norm: Norm, post_norm: Norm | None = None) -> Iterator[Value]:
+        """Gives the normalised residual. The block must end with `output`."""
+        self._nodes = []
+        yield (normalised := Value(f"{name}_in", self._width))
+        last = self._nodes.pop()
+        if not isinstance(last, Linear) or last.bias or last.result.width != self._width:
+            raise ValueError(f"the branch {name} must end with output(), not with {last}")
+        last = dataclasses.replace(last, result=Value(f"{name}_out", self._width))
+        self.branches.append(Branch(name, norm, normalised, (*self._nodes, last), post_norm))
+
+    def linear(self, module: str, x: Value, width: int, head_size: int = 0, bias: bool = False) -> Value:
+        return self.add(Linear((x,), Value(module.rpartition(".")[2], width, head_size), module, bias))
+
+    def output(self, module: str, x: Value) -> None:
+        """The projection back to the residual stream."""
+        self.linear(module, x, self._width)
+
+    def head_norm(self, norm: Norm, x: Value) -> Value:
+        return self.add(HeadNorm((x,), dataclasses.replace(x, name=norm.module.rpartition(".")[2]), norm))
+
+    def rope(self, x: Value, rotation: Rotation, scale: float = 1.0) -> Value:
+        return self.add(Rope((x,), dataclasses.replace(x, name=f"{x.name}_rotated"), rotation, scale))
+
+    def attention(self, queries: Value, keys: Value, values: Value, window: int | None = None) -> Value:
+        context = dataclasses.replace(queries, name="context")
+        return self.add(Attention((queries, keys, values), context, window))
+
+    def glu(self, gate: Value, up: Value, activation: str) -> Value:
+        return self.add(Glu((gate, up), dataclasses.replace(up, name="hidden"), activation))
+
+    def add(self, node: Node) -> Value:
+        earlier = [*(each for branch in self.branches for each in branch.nodes), *self._nodes]
+        if any(each.result.name == node.result.name for each in earlier):
+            raise ValueError(f"this layer already has a value named {node.result.name}")
+        self._nodes.append(node)
+        return node.result

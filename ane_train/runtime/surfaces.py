@@ -1,0 +1,247 @@
+"""The memory of a model on a device: which surface holds each operand, and the staged weights."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from ane_train import native
+from ane_train.device import Device, Surface, surface_bytes
+from ane_train.errors import Error
+from ane_train.kernels import Kernel, Operand, Role, Slot
+from ane_train.kernels.ports import Ports
+from ane_train.model import Model
+from ane_train.model.layers import parameter_name
+from ane_train.model.quantized import Weight, expand
+from ane_train.runtime.schedule import Counters
+
+
+class Region:
+    """A rectangle of a surface. Each transfer gives the peak: the largest magnitude on the fp16 side."""
+
+    def __init__(self, surface: Surface, values: np.ndarray) -> None:
+        self.surface = surface
+        self.values = values
+        self.nbytes = values.nbytes
+
+    def crop(self, rows: int, columns: int | None = None) -> Region:
+        """The part that holds numbers; the padding around it stays zero."""
+        return Region(self.surface, self.values[:rows, :columns])
+
+    def write(self, source: np.ndarray, scale: float = 1.0, transpose: bool = False) -> float:
+        self.surface.lock(True)
+        try:
+            return native.stage(source, self.values, scale, transpose)
+        finally:
+            self.surface.unlock(True)
+
+    def write_normalised(
+        self, x: np.ndarray, gain: np.ndarray, epsilon: float, inverse_rms: np.ndarray
+    ) -> float:
+        self.surface.lock(True)
+        try:
+            return native.rmsnorm_forward(x, gain, epsilon, inverse_rms, self.values)
+        finally:
+            self.surface.unlock(True)
+
+    def read(self, target: np.ndarray, scale: float = 1.0, base: np.ndarray | None = None) -> float:
+        """target = base + scale * values."""
+        self.surface.lock(False)
+        try:
+            return native.unstage(self.values, target, scale, base)
+        finally:
+            self.surface.unlock(False)
+
+    def copy_from(self, source: Region) -> float:
+        with source.surface.locked(write=False), self.surface.locked(write=True):
+            return native.copy_half(source.values, self.values)
+
+    def fill(self, value: float) -> None:
+        with self.surface.locked(write=True):
+            self.values[...] = value
+
+    def peak(self) -> float:
+        with self.surface.locked(write=False):
+            return native.peak(self.values)
+
+
+class LevelInput:
+    """One number that a kernel reads, written only when it changes."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._written: float | None = None
+
+    def set(self, value: float) -> None:
+        if value != self._written:
+            self._region.fill(value)
+            self._written = value
+
+
+class Workspace:
+    """The surfaces of some kernels. An unpacked operand has one, so an output is the next input uncopied.
+
+    Parameters and saved operands have a surface for each layer; all layers share the rest.
+    An unpacked parameter that `lender` holds keeps that surface.
+    """
+
+    def __init__(self, device: Device, kernels: Iterable[Kernel], lender: Workspace | None = None) -> None:
+        self._device = device
+        self._kernels = list(kernels)
+        self._surfaces: dict[tuple[object, ...], Surface] = {}
+        self._places: dict[str, list[tuple[Kernel, Ports]]] = defaultdict(list)
+        sides = [(k, k.outputs) for k in self._kernels] + [(k, k.inputs) for k in self._kernels]
+        for kernel, ports in sides:
+            for name in ports.slots:
+                self._places[name].append((kernel, ports))
+        if lender:
+            self._surfaces = {key: each for key, each in lender._surfaces.items() if key[0] is Role.PARAMETER}
+
+    def another_lane(self) -> Workspace:
+        """It shares the unpacked parameters that are in place by now."""
+        return Workspace(self._device, self._kernels, lender=self)
+
+    def ports(self, kernel: Kernel, layer: int) -> tuple[dict[str, Surface], dict[str, Surface]]:
+        inputs, outputs = (
+            {port: self._surface(kernel, ports, port, layer) for port in ports.types}
+            for ports in (kernel.inputs, kernel.outputs)
+        )
+        return inputs, outputs
+
+    def home(self, operand: Operand, layer: int) -> Region:
+        """Where a kernel leaves it; if the host makes it, where its first reader expects it. No padding."""
+        return self._home(operand, layer).crop(operand.size)
+
+    def copies(self, kernel: Kernel, layer: int) -> Iterator[tuple[Region, Region]]:
+        """(source, target) for each input that lies elsewhere, as packed inputs do."""
+        for slot in kernel.inputs.slots.values():
+            if slot.operand.role is Role.ACTIVATION:
+                source, target = (
+                    self._home(slot.operand, layer),
+                    self._region(kernel, kernel.inputs, slot, layer),
+                )
+                if source.surface is not target.surface:
+                    yield source, target
+
+    def parameters(self) -> Iterator[tuple[int, Slot, Region]]:
+        """Every staged copy of every layer's parameters."""
+        seen = set()
+        for kernel in self._kernels:
+            for name, slot in kernel.inputs.slots.items():
+                for layer in kernel.layers if slot.operand.role is Role.PARAMETER else ():
+                    if kernel.packed or (name, layer) not in seen:
+                        seen.add((name, layer))
+                        yield layer, slot, self._region(kernel, kernel.inputs, slot, layer)
+
+    def _home(self, operand: Operand, layer: int) -> Region:
+        kernel, ports = next(place for place in self._places[operand.name] if layer in place[0].layers)
+        return self._region(kernel, ports, ports.slots[operand.name], layer)
+
+    def _region(self, kernel: Kernel, ports: Ports, slot: Slot, layer: int) -> Region:
+        surface = self._surface(kernel, ports, slot.port, layer)
+        rows = surface.rows(ports.types[slot.port])
+        return Region(
+            surface, rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns]
+        )
+
+    def _surface(self, kernel: Kernel, ports: Ports, port: str, layer: int) -> Surface:
+        held = [slot.operand for slot in ports.slots.values() if slot.port == port]
+        # A packed input is a copy made just before the dispatch, so only weights tie it to a layer.
+        saved = kernel.saved if not kernel.packed or ports is kernel.outputs else ()
+        per_layer = any(each.role is not Role.ACTIVATION or each.name in saved for each in held)
+        what = (kernel.name, port) if kernel.packed else (held[0].role, held[0].name, held[0].shape)
+        if (key := (*what, layer if per_layer else None)) not in self._surfaces:
+            self._surfaces[key] = self._device.surface(surface_bytes(ports.types[port]))
+        return self._surfaces[key]
+
+
+class WeightRangeError(Error):
+    """A weight is too large for the device."""
+
+
+def parameter(model: Model, name: str) -> np.ndarray:
+    adapted = model.adapter.parameters if model.adapter else {}
+    return adapted[name] if name in adapted else model.parameters[name]
+
+
+def as_matrix(array: np.ndarray) -> np.ndarray:
+    return array if array.ndim == 2 else array.reshape(array.shape[0], -1)
+
+
+def to_float32(weight: Weight, out: np.ndarray | None = None) -> np.ndarray:
+    """A stored weight of any kind, in `out` or in a new array."""
+    out = np.empty(weight.shape, np.float32) if out is None else out
+    expand(weight if weight.ndim == 2 else np.asarray(weight)[None], out.reshape(-1, out.shape[-1]))
+    return out
+
+
+@dataclass(frozen=True)
+class StagedCopy:
+    region: Region
+    slot: Slot
+
+
+class StagedWeights:
+    """Keeps the fp16 copies of a model's parameters, and the host's fp32 ones, in step with the model."""
+
+    def __init__(self, model: Model, workspace: Workspace, counters: Counters) -> None:
+        self._model = model
+        self._counters = counters
+        self._on_host: dict[str, np.ndarray] = {}
+        self.copies: dict[str, list[StagedCopy]] = {}
+        for layer, slot, region in workspace.parameters():
+            name = parameter_name(layer, slot.operand.name)
+            shape = as_matrix(parameter(model, name)).shape
+            cropped = region.crop(*(shape[::-1] if slot.transposed else shape))
+            self.copies.setdefault(name, []).append(StagedCopy(cropped, slot))
+        self.update_targets = {name: _split(copies) for name, copies in self.copies.items()}
+        """For each parameter, a copy that the optimizer can write as it goes, and those left to stage."""
+
+    def on_host(self, name: str, offset: float = 0.0) -> np.ndarray:
+        """The parameter in fp32, plus `offset`: the model's own array if it is that already."""
+        array = parameter(self._model, name)
+        if array.dtype != np.float32 or not array.flags.c_contiguous:
+            if name not in self._on_host:
+                self._on_host[name] = to_float32(array)
+            array = self._on_host[name]
+        return array + np.float32(offset) if offset else array
+
+    def refresh(self) -> None:
+        for name, array in self._on_host.items():
+            to_float32(parameter(self._model, name), array)
+        for name, copies in self.copies.items():
+            self.stage(name, copies)
+
+    def stage(self, name: str, copies: list[StagedCopy]) -> None:
+        values = as_matrix(parameter(self._model, name))
+        for copy in copies:
+            if copy.slot.transposed:
+                is_ready = values.dtype == np.float32 and values.flags.c_contiguous
+                peak = copy.region.write(values if is_ready else to_float32(values), transpose=True)
+            else:
+                with copy.region.surface.locked(write=True):
+                    peak = expand(values, copy.region.values)
+            self._counters.weight_bytes += copy.region.nbytes
+            if peak > (limit := copy.slot.operand.limit):
+                raise WeightRangeError(f"{name} holds a value of {peak:g}; the device takes up to {limit:g}")
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        """For a while the device computes the frozen base, because the adapter's copies are zero."""
+        names = list(self._model.adapter.parameters if self._model.adapter else ())
+        try:
+            for copy in (copy for name in names for copy in self.copies[name]):
+                copy.region.fill(0)
+            yield
+        finally:
+            for name in names:
+                self.stage(name, self.copies[name])
+
+
+def _split(copies: list[StagedCopy]) -> tuple[Region | None, list[StagedCopy]]:
+    upright = next((copy for copy in copies if not copy.slot.transposed), None)
+    return upright.region if upright else None, [copy for copy in copies if copy is not upright]

@@ -1,0 +1,201 @@
+"""The gradients of the branches' parameters: on the host's sgemm queue, or on the device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ane_train import native
+from ane_train.kernels import Operand, Site
+from ane_train.kernels.ops.base import GradientTerm
+from ane_train.kernels.ops.linear import Linear
+from ane_train.model.layers import parameter_name
+from ane_train.runtime.levels import Scales
+from ane_train.runtime.pipeline import Dispatcher, Pipeline
+from ane_train.runtime.schedule import Cost, Schedule, conversion
+from ane_train.runtime.surfaces import LevelInput, Region, as_matrix, parameter
+
+MOST_DW_FACTOR = 8.0
+"""It multiplies a scaled gradient, which must stay inside fp16."""
+
+
+@dataclass(frozen=True)
+class GradientWork:
+    """What all lanes of a backward pass share."""
+
+    gradients: Mapping[str, np.ndarray]
+    scales: Scales
+    queue: native.GemmQueue
+
+
+class Product(NamedTuple):
+    """The arguments of one sgemm."""
+
+    a: np.ndarray
+    b: np.ndarray
+    c: np.ndarray
+    transpose_a: bool = False
+    transpose_b: bool = False
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.c.size * self.a.shape[0 if self.transpose_a else 1]
+
+
+class QueueSlot:
+    """Stands for the products last submitted on some arrays, which must be left alone until `wait`."""
+
+    def __init__(self, queue: native.GemmQueue) -> None:
+        self.arrays: dict[tuple[str, int], np.ndarray] = {}
+        self._queue = queue
+        self._ticket = 0
+
+    def submit(self, products: list[Product]) -> None:
+        for product in products:
+            self._ticket = self._queue.submit(*product)
+
+    def wait(self) -> None:
+        self._queue.wait(self._ticket)
+
+
+class WeightGradients:
+    """Schedules each branch's share in parts that the backward pass places, from the last branch down.
+
+    The queue reads fp32 copies, and may still be doing so while the next layers run.
+    """
+
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, work: GradientWork) -> None:
+        self._pipeline = pipeline
+        self._schedule = schedule
+        self._work = work
+        self._spec = pipeline.plan.spec
+        self._slots: dict[tuple[str, int], QueueSlot] = {}
+        self._ones = pipeline.memory.full((1, self._spec.tokens), 1)
+        self._first_dw_site = [
+            0,
+            *itertools.accumulate(len(site.plan.linears) for site in pipeline.plan.sites),
+        ]
+        self._applied: dict[int, float] = {}
+        """By dW site: the scale that the device's gradient really has."""
+        self._current: tuple[Site, Dispatcher] | None = None
+
+    def begin(self, site: Site, d_output: np.ndarray, factor: float) -> np.ndarray:
+        """While the branch's kernels run. Gives the array that the caller must put its input in."""
+        self._collect()
+        self._current = site, Dispatcher(self._pipeline, self._schedule, site.layer)
+        self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
+        if any(term.left == (left := site.plan.output.gradient()) for term in self._host_terms(site)):
+            keep = partial(np.multiply, d_output, np.float32(factor), self._array(site, left))
+            self._schedule.add("staging", keep, Cost(moved=2 * d_output.nbytes))
+        return self._array(site, site.plan.input)
+
+    def start_on_device(self) -> None:
+        """After the branch's kernels have finished."""
+        assert self._current
+        site, dispatcher = self._current
+        for dw_site, linear in self._on_device(site):
+            factor = LevelInput(self._pipeline.workspace.home(linear.dw_factor, site.layer))
+            self._schedule.add("staging", partial(self._set_factor, site, dw_site, linear, factor))
+        dispatcher.start(site.plan.dw if self._on_device(site) else [])
+
+    def finish(self) -> None:
+        self._collect()
+        self._schedule.add("dw_wait", self._work.queue.wait_all, awaits=[self._work.queue])
+
+    def _collect(self) -> None:
+        """Of the branch before, while the next one's kernels run."""
+        if not self._current:
+            return
+        (site, dispatcher), home = self._current, self._pipeline.workspace.home
+        dispatcher.finish()  # The dW kernel reads the same surfaces as the biases' gradients.
+        terms, made_on_host = self._host_terms(site), (site.plan.input, site.plan.output.gradient())
+        operands = dict.fromkeys(each for term in terms for each in (term.left, term.right) if each)
+        reads = [
+            (each, home(each, site.layer), self._array(site, each))
+            for each in operands
+            if each not in made_on_host
+        ]
+        products = [product for term in terms for product in self._products(site, term)]
+        cost = conversion(sum(region.nbytes for _, region, _ in reads))
+        cost, slot = cost._replace(flops=sum(product.flops for product in products)), self._slot(site)
+        run = partial(self._read_and_submit, site.number, reads, slot, products)
+        self._schedule.add("staging", run, cost, starts=slot)
+
+        for dw_site, linear in self._on_device(site):
+            gradient = self._gradient(site, linear.weight.name)
+            result = home(linear.dw, site.layer).crop(*gradient.shape)
+            add = partial(self._accumulate, dw_site, result, gradient)
+            self._schedule.add("staging", add, conversion(result.nbytes, adding=True))
+
+    def _host_terms(self, site: Site) -> list[GradientTerm]:
+        return [term for term in site.plan.gradient_terms if not (term.right and self._on_device(site))]
+
+    def _on_device(self, site: Site) -> list[tuple[int, Linear]]:
+        """The projections whose gradient the device makes, each with the number of its dW scale."""
+        linears = site.plan.linears if self._spec.dw_on_device(site.layer) else []
+        return list(enumerate(linears, self._first_dw_site[site.number]))
+
+    def _products(self, site: Site, term: GradientTerm) -> list[Product]:
+        left = self._array(site, term.left)
+        right = self._array(site, term.right) if term.right else self._ones
+        if not self._spec.lora_rank:
+            return [Product(left, right, self._gradient(site, term.parameter), False, True, term.factor, 1.0)]
+        down, up = (term.parameter.replace(".weight", f".lora_{side}.weight") for side in "AB")
+        a, b = (parameter(self._pipeline.model, parameter_name(site.layer, name)) for name in (down, up))
+        narrow, scale = self._rows(site, "narrow", len(a)), self._spec.lora_scale
+        return [
+            Product(a, right, narrow),
+            Product(left, narrow, self._gradient(site, up), False, True, scale, 1.0),
+            Product(b, left, narrow, True),
+            Product(narrow, right, self._gradient(site, down), False, True, scale, 1.0),
+        ]
+
+    def _read_and_submit(
+        self,
+        site: int,
+        reads: list[tuple[Operand, Region, np.ndarray]],
+        slot: QueueSlot,
+        products: list[Product],
+    ) -> None:
+        scales = self._work.scales
+        for operand, region, target in reads:
+            levels = scales.of(operand)
+            scales.loss.watch(site, operand, region.read(target, 1 / levels.values[site] if levels else 1.0))
+        slot.submit(products)
+
+    def _set_factor(self, site: Site, dw_site: int, linear: Linear, factor_input: LevelInput) -> None:
+        scales = self._work.scales
+        incoming = scales.loss.values[site.number]
+        if levels := scales.of(linear.inputs[0]):
+            incoming *= levels.values[site.number]
+        factor = min(max(scales.dw.values[dw_site] / incoming, 2.0**-14), MOST_DW_FACTOR)
+        factor_input.set(factor)
+        self._applied[dw_site] = factor * incoming
+
+    def _accumulate(self, dw_site: int, result: Region, gradient: np.ndarray) -> None:
+        levels, applied = self._work.scales.dw, self._applied[dw_site]
+        peak = result.read(gradient, 1 / applied, gradient)
+        levels.see(dw_site, peak * max(1.0, levels.values[dw_site] / applied))
+
+    def _slot(self, site: Site) -> QueueSlot:
+        key = site.plan.branch.name, site.layer % self._spec.queued_layers
+        return self._slots.setdefault(key, QueueSlot(self._work.queue))
+
+    def _array(self, site: Site, operand: Operand) -> np.ndarray:
+        return self._rows(site, operand.name, operand.size)
+
+    def _rows(self, site: Site, name: str, rows: int) -> np.ndarray:
+        arrays = self._slot(site).arrays
+        if (name, rows) not in arrays:
+            arrays[name, rows] = self._pipeline.memory.full((rows, self._spec.tokens))
+        return arrays[name, rows]
+
+    def _gradient(self, site: Site, path: str) -> np.ndarray:
+        return as_matrix(self._work.gradients[parameter_name(site.layer, path)])

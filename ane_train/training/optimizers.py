@@ -1,0 +1,74 @@
+"""The optimizers, with clipping, and the learning-rate schedule."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+
+import numpy as np
+
+from ane_train import native
+from ane_train.model import FlatParameters
+from ane_train.options import Options
+from ane_train.runtime.schedule import Counters
+from ane_train.runtime.surfaces import StagedWeights, as_matrix
+
+BETAS = (0.9, 0.95)
+EPSILON = 1e-8
+FINAL_RATE = 0.1
+
+
+def learning_rate(options: Options, step: int) -> float:
+    """For a step counted from 1: a linear warm-up, then a cosine that reaches a tenth at the last step."""
+    if step <= options.warmup:
+        return options.lr * step / options.warmup
+    progress = min(1.0, (step - options.warmup - 1) / max(1, options.steps - options.warmup - 1))
+    return options.lr * (FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2)
+
+
+class Optimizer(ABC):
+    """Holds the gradients, and updates the parameters one tensor at a time, restaging each as it goes."""
+
+    def __init__(self, parameters: FlatParameters, options: Options) -> None:
+        self.parameters = parameters
+        self.options = options
+        self.gradients = parameters.zeros_like()
+        self.state: dict[str, FlatParameters] = {}
+        """What it carries from one update to the next. A checkpoint stores it under these names."""
+        self.updates = 0
+
+    @abstractmethod
+    def update_tensor(self, name: str, lr: float, scale: float, staged: np.ndarray | None) -> None:
+        """Follows `scale` times the gradient, zeroes that, and writes the result to `staged` in fp16."""
+
+    def gradient_norm(self, scale: float) -> float:
+        return math.sqrt(native.sum_squares(self.gradients.buffer)) * scale
+
+    def update(
+        self, lr: float, scale: float, norm: float, weights: StagedWeights, counters: Counters
+    ) -> None:
+        if self.options.clip:
+            scale *= min(1.0, self.options.clip / (norm + 1e-6))
+        self.updates += 1
+        for name in self.parameters.arrays:
+            direct, others = weights.update_targets.get(name, (None, None))
+            with direct.surface.locked(write=True) if direct else nullcontext():
+                self.update_tensor(name, lr, scale, direct.values if direct else None)
+            counters.weight_bytes += direct.nbytes if direct else 0
+            if others:
+                weights.stage(name, others)
+
+
+class AdamW(Optimizer):
+    """PyTorch's, in one pass over each tensor. Vectors, such as norms' gains, have no weight decay."""
+
+    def __init__(self, parameters: FlatParameters, options: Options) -> None:
+        super().__init__(parameters, options)
+        self.state = {"first_moment": parameters.zeros_like(), "second_moment": parameters.zeros_like()}
+
+    def update_tensor(self, name: str, lr: float, scale: float, staged: np.ndarray | None) -> None:
+        everything = (self.parameters, self.gradients, *self.state.values())
+        values, gradient, first, second = (as_matrix(flat.arrays[name]) for flat in everything)
+        decay = self.options.weight_decay * (self.parameters.arrays[name].ndim > 1)
+        native.adamw(values, gradient, first, second, staged, scale, lr, *BETAS, EPSILON, decay, self.updates)
