@@ -1,8 +1,10 @@
 """Builds the native core, and for macOS the bridge to the Neural Engine."""
 
 import os
+import runpy
 import sysconfig
 from glob import glob
+from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
 from setuptools import setup
@@ -34,6 +36,9 @@ class BuildWithObjectiveCxx(build_ext):
     def build_extensions(self) -> None:
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".mm"]
         super().build_extensions()
+        checkout = runpy.run_path("ane_train/checkout.py")
+        record = Path(self.get_ext_fullpath("ane_train._native")).with_name(checkout["DIGEST_FILE"])
+        record.write_text(checkout["sources_digest"](Path()))
 
 
 # The platform being built for, which in a cross-build is not sys.platform.

@@ -1,5 +1,11 @@
 """Train and fine-tune Llama- and Qwen-style transformers on the Apple Neural Engine."""
 
+# ruff: noqa: E402  (the imports below need the native module)
+
+from ane_train.checkout import find_native_modules as _find_native_modules
+
+_find_native_modules(__path__)
+
 from ane_train.device import compile
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.formats import load

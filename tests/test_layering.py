@@ -9,7 +9,7 @@ import pytest
 import ane_train
 
 ROOT = Path(ane_train.__file__).parent
-PLUMBING = {"errors", "checks", "cache", "files", "native", "_native", "_ane", "version"}
+PLUMBING = {"errors", "checks", "checkout", "shell", "cache", "native", "_native", "_ane", "version"}
 MAY_IMPORT = {"mil": set(), "model": set(), "data": set(), "parallel": set()}
 MAY_IMPORT |= {"formats": {"model", "data"}, "options": {"model"}, "device": {"mil"}}
 MAY_IMPORT["kernels"] = {"mil", "model", "device", "options"}

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ane_train import shell
 from ane_train.checks import suggestion
 from ane_train.cli.flags import Parser
 from ane_train.cli.terminal import printable, showing_notices
@@ -64,7 +65,7 @@ def _dispatch(argv: list[str]) -> int:
         hint = suggestion(name, COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
         raise Error(f"there is no command {name}{hint}")
     command = importlib.import_module(f"ane_train.cli.{name}")
-    parser = Parser(prog=f"ane-train {name}", description=COMMANDS[name])
+    parser = Parser(prog=shell.command(name), description=COMMANDS[name])
     command.add_arguments(parser)
     arguments: argparse.Namespace = parser.parse_strictly(argv[1:])
     return int(command.run(arguments) or 0)
@@ -73,6 +74,6 @@ def _dispatch(argv: list[str]) -> int:
 def _overview() -> str:
     commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
     return (
-        "usage: ane-train COMMAND [options]\n\nTrain transformers on the Apple Neural Engine.\n\n"
-        f"{commands}\n\n`ane-train COMMAND --help` lists a command's options."
+        f"usage: {shell.command('COMMAND')} [options]\n\nTrain transformers on the Apple Neural Engine.\n\n"
+        f"{commands}\n\n`{shell.command('COMMAND', '--help')}` lists a command's options."
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
 
+from ane_train import shell
 from ane_train.cli.terminal import duration, one_line, say
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
 
@@ -69,7 +69,7 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     if report.get("curves"):
         lines.append(f"curves: {_nearby(report['curves'])}")
     if folder and report["status"] not in ("finished", "failed"):
-        lines.append(f"to go on: ane-train train --resume --out {shlex.quote(_nearby(folder))}")
+        lines.append(f"to go on: {shell.command('train', '--resume', '--out', _nearby(folder))}")
     return [one_line(line) for line in lines]
 
 

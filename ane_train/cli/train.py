@@ -10,6 +10,7 @@ import sys
 from contextlib import ExitStack, closing
 from functools import partial
 
+from ane_train import shell
 from ane_train.cli import progress
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.terminal import one_line, say
@@ -60,7 +61,9 @@ def callbacks_for(options: Options, ranks: Ranks, stack: ExitStack) -> list[Call
     # What mpirun passes off as a terminal has neither the size nor the keys of the real one.
     if ranks.size > 1 or not progress.is_terminal():
         if options.dashboard and ranks.size > 1:
-            log.warning("under mpirun, watch with `ane-train dashboard RUN` in another terminal")
+            log.warning(
+                f"under mpirun, watch with `{shell.command('dashboard', str(options.out))}` elsewhere"
+            )
         return [*reporters, progress.Lines()]
     if not options.dashboard:
         return [*reporters, progress.Bar()]

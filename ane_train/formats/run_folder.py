@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ane_train import shell
 from ane_train.errors import Error
 from ane_train.formats import durable, huggingface_tokenizer, run_checkpoint
 from ane_train.formats.files import read_object, read_small_file, reading
@@ -199,7 +200,8 @@ class RunFolder:
             return read_object(self.path / name) if (self.path / name).exists() else None
 
     def _no_checkpoint(self) -> Error:
-        return Error(f"the run in {self.path} has no checkpoint yet; `train --resume --out` goes on with it")
+        resume = shell.command("train", "--resume", "--out", str(self.path))
+        return Error(f"the run in {self.path} has no checkpoint yet; `{resume}` goes on with it")
 
 
 def is_run_folder(path: PathLike) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ane_train import formats
+from ane_train import formats, shell
 from ane_train.checks import choice, integer, suggestion
 from ane_train.data import Tokenizer
 from ane_train.device import open_device
@@ -227,6 +228,7 @@ def _mlx_prefill() -> type[MlxPrefill]:
         from ane_train.inference.prefill import MlxPrefill
     except ImportError as error:
         raise Error(
-            f"--prefill gpu needs MLX, which did not load ({error}); install it with pip install mlx"
+            f"--prefill gpu needs MLX, which did not load ({error}); "
+            f"install it with {shell.pip_install('mlx' if sys.platform == 'darwin' else 'mlx[cpu]')}"
         ) from None
     return MlxPrefill

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from ane_train import shell
 from ane_train.cache import cache_folder
 from ane_train.errors import Error
 
@@ -54,7 +55,7 @@ def launched_mpi() -> Any | None:
             raise LibraryPathError(folder) from None
         _greet_launcher()
         if isinstance(error, ModuleNotFoundError) and error.name == "mpi4py":
-            raise Error(f"{started}, but mpi4py is missing: pip install 'ane_train[mpi]'") from None
+            raise Error(f"{started}, but mpi4py is missing: {shell.pip_install('mpi4py')}") from None
         raise Error(f"{started}, but mpi4py cannot load MPI ({error}); {advice}") from None
     found_rank, found_size = str(MPI.COMM_WORLD.Get_rank()), str(MPI.COMM_WORLD.Get_size())
     if found_rank != rank or found_size != (size or found_size) or found_size == "1":

@@ -12,7 +12,7 @@ from typing import Any
 from ane_train import formats
 from ane_train.data import Dataset, Tokenizer, open_dataset
 from ane_train.errors import Error
-from ane_train.formats import peft, run_folder
+from ane_train.formats import adapters, run_folder
 from ane_train.formats.huggingface_tokenizer import with_generation_settings
 from ane_train.formats.sources import locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
@@ -65,8 +65,8 @@ def peek_adapter(source: str, config: ModelConfig) -> Adapter:
     """An adapter read before its base is, because the memory that a run needs depends on it."""
     place = locate(source)
     if isinstance(place, Path):
-        raise Error(f"{place} is a file; --adapter takes the folder that holds {peft.CONFIG}")
-    return peft.read_adapter(place, config)
+        raise Error(f"{place} is a file; --adapter takes the folder that holds {adapters.CONFIG}")
+    return adapters.read_adapter(place, config)
 
 
 def open_data(

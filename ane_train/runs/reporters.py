@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ane_train import shell
 from ane_train.errors import Error
 from ane_train.formats.run_folder import METRICS
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
@@ -30,7 +31,7 @@ class Reporter(Callback, ABC):
         try:
             self._library = importlib.import_module(self.name)
         except ImportError as error:
-            raise Error(f"--report-to {self.name}: {error}; pip install 'ane_train[{self.name}]'") from None
+            raise Error(f"--report-to {self.name}: {error}; {shell.pip_install(self.name)}") from None
         self._is_open = False
 
     def on_start(self, run: RunInfo) -> None:

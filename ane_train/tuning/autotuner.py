@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ane_train import mil
+from ane_train import mil, shell
 from ane_train.data import Batch
 from ane_train.device import Device, TransientCompileError
 from ane_train.device.findings import Findings
@@ -209,8 +209,8 @@ def _advice(job: Job, verifier: Verifier, usual: Options, failed: list[Options])
         if valid and options not in failed and failure(job, verifier, options) is None:
             return f"It passes with {as_flags(options, usual)}"
     return (
-        "No other choice passes either. --device emulator runs on the CPU, and `ane-train doctor` writes a "
-        "report for a bug"
+        "No other choice passes either. --device emulator runs on the CPU, and "
+        f"`{shell.command('doctor')}` writes a report for a bug"
     )
 
 

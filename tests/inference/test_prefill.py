@@ -91,5 +91,5 @@ def test_without_mlx_the_error_names_the_extra_before_a_model_loads(monkeypatch)
     monkeypatch.setitem(sys.modules, "mlx", None)
     monkeypatch.setitem(sys.modules, "mlx.core", None)
     monkeypatch.delitem(sys.modules, "ane_train.inference.prefill", raising=False)
-    with pytest.raises(Error, match=r'needs MLX.*pip install "ane_train\[mlx\]"'):
+    with pytest.raises(Error, match=r"needs MLX.*pip install .?mlx"):
         Generator("./no such model", prefill="gpu")
