@@ -71,7 +71,7 @@ class Options:
     lora_layers: int | None = option(
         None, integer(1), LORA, "adapt only this many of the last layers, and stop the backward pass there"
     )
-    adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT adapter to start from")
+    adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT or mlx-lm adapter to start from")
     quantize: str = option("none", choice("none", "int8"), LORA, "how frozen weights are held on the device")
 
     out: str | None = option(None, text("FOLDER"), RUN, "the run folder; runs/<model> if not set")
@@ -98,7 +98,9 @@ class Options:
     weights: str = option(
         "auto", choice("auto", "packed", "separate", "baked"), DEVICE, "how weights reach a program"
     )
-    activation: str = option("auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU is built on")
+    activation: str = option(
+        "auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU and GELU are built on"
+    )
     dw_share: float | None = option(
         None, SHARE, DEVICE, "share of the weight gradients computed on the device; chosen if not set"
     )

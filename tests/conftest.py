@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):

@@ -1,5 +1,6 @@
 """Reads the model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from ane_train.errors import Error
 from ane_train.formats import huggingface_tokenizer
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
-from ane_train.formats.huggingface_config import parse_config
+from ane_train.formats.huggingface_config import parse_config, text_weight_name, wraps_text_model
 from ane_train.formats.mapped_tensors import map_tensors, require_finite
 from ane_train.formats.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
 from ane_train.model import Model, ModelConfig
@@ -42,7 +43,15 @@ def read_model(folder: Folder) -> Model:
     config, storage = _read_settings(folder)
     tokenizer_files = huggingface_tokenizer.read_files(folder)
     tensors, homes = _map_files(folder)
-    expected = config.parameter_shapes()
+    expected, origin = config.parameter_shapes(), folder.name
+    if wraps_text_model(read_object(folder.fetch(CONFIG))):
+        names = {stored: name for stored in tensors if (name := text_weight_name(stored))}
+        tensors = {name: tensors[stored] for stored, name in names.items()}
+        homes = {name: homes[stored] for stored, name in names.items()}
+        logging.getLogger("ane_train").warning(
+            "%s holds more than a text model; only the text model is used and exported", folder.name
+        )
+        origin = ""  # An adapter's names would not fit that folder, so its export brings its own base.
     with reading(folder.name):
         if not storage.quantization and (codes := [n for n, t in tensors.items() if t.dtype == np.uint32]):
             raise Error(f"tensor {codes[0]} is U32, but {CONFIG} has no quantization to say what it holds")
@@ -63,7 +72,12 @@ def read_model(folder: Folder) -> Model:
         )
     parameters = {name: weights[name] for name in expected}
     return Model(
-        config, parameters, folder.name, pretrained=True, tokenizer_files=tokenizer_files, origin=folder.name
+        config,
+        parameters,
+        folder.name,
+        pretrained=True,
+        tokenizer_files=tokenizer_files,
+        origin=origin or None,
     )
 
 

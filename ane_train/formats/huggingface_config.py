@@ -6,14 +6,43 @@ from ane_train.errors import Error
 from ane_train.model import ModelConfig
 from ane_train.model.architectures import ARCHITECTURES
 
+_WRAPPERS = {each.wrapped_in: each.model_type for each in ARCHITECTURES.values() if each.wrapped_in}
+# Where such a checkpoint has its text model, as transformers 4 and 5 save it, and our names for that.
+_TEXT_PREFIXES = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+    "lm_head.": "lm_head.",
+}
+
+
+def wraps_text_model(settings: dict[str, Any]) -> bool:
+    """Whether the checkpoint holds a text model beside towers for images or sound."""
+    return str(settings.get("model_type")) in _WRAPPERS
+
+
+def text_weight_name(stored: str) -> str | None:
+    """Our name for a tensor of such a checkpoint; None if it belongs to a tower."""
+    prefix = next((prefix for prefix in _TEXT_PREFIXES if stored.startswith(prefix)), None)
+    return prefix and _TEXT_PREFIXES[prefix] + stored.removeprefix(prefix)
+
+
+def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := settings.get("text_config") or {}, dict):
+        raise Error("text_config must be an object")
+    outer = {name: settings[name] for name in ("tie_word_embeddings", "auto_map") if name in settings}
+    return {"model_type": _WRAPPERS[settings["model_type"]]} | text | outer
+
 
 def parse_config(settings: dict[str, Any]) -> ModelConfig:
+    if wraps_text_model(settings):
+        settings = _text_settings(settings)
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         named = f" ({settings['architectures']!s:.80})" if settings.get("architectures") else ""
         raise Error(
             f"model_type {model_type!r:.60}{named} is not implemented; "
-            f"the types that are: {', '.join(ARCHITECTURES)}"
+            f"the types that are: {', '.join([*ARCHITECTURES, *_WRAPPERS])}"
         )
     if settings.get("auto_map"):
         raise Error("auto_map: the model asks for code of its own, which is never run")

@@ -25,6 +25,7 @@ class MlxGraph:
     """The ops of `mil.Graph` that the forward fragments use, on MLX's lazy arrays."""
 
     add, mul, real_div, pow = operator.add, operator.mul, operator.truediv, operator.pow
+    minimum = staticmethod(mx.minimum)
     maximum, exp, sigmoid = staticmethod(mx.maximum), staticmethod(mx.exp), staticmethod(mx.sigmoid)
     reshape, transpose = staticmethod(mx.reshape), staticmethod(mx.transpose)
     softmax = staticmethod(mx.softmax)

@@ -24,6 +24,7 @@ CHANGED = {
     "weight_decay": 0.5,
     "seed": 0,
     "lora_rank": 4,
+    "lora_layers": 3,
     "lora_alpha": 12,
     "lora_targets": ["v_proj", "q_proj"],
     "adapter": "old",

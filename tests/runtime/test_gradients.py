@@ -7,6 +7,7 @@ import torch
 import transformers
 from support.gradients import (
     assert_matches,
+    gradients_of,
     random_tokens,
     reference_loss,
     reference_loss_and_grads,
@@ -15,6 +16,7 @@ from support.gradients import (
 from support.models import KINDS, load_reference, random_reference
 
 import ane_train
+from ane_train.model import PROJECTION_PATHS
 from ane_train.training import Evaluator
 
 CHIPS = ["m1", "m2", "m3", "m4", "m5"]
@@ -64,7 +66,7 @@ def test_short_rows(seq_len, tmp_path):
 @pytest.mark.parametrize(
     ("plan", "weights"), [("classic", "packed"), ("fused", "separate"), ("fused", "baked")]
 )
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_chip_matches(chip, kind, plan, weights, tmp_path):
     check(random_reference(kind), tmp_path, chip=chip, plan=plan, weights=weights, tolerance=0.03)
@@ -108,7 +110,7 @@ def test_ids_above_65535_and_several_chunks_of_logits(kind, tmp_path):
 @pytest.mark.parametrize("chip", ["m1", "m4"])
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("share", [0.5, 1.0])
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["qwen2", "gemma3_text"])
 def test_dw_and_classifier_on_the_device(kind, share, weights, chip, tmp_path):
     reference = random_reference(kind, vocab_size=9001, head_dim=12)
     shares = {"dw_share": share, "classifier_share": share}
@@ -188,6 +190,8 @@ def with_random_adapter(kind, folder, targets):
         ("qwen2", "classic", "all-linear"),
         ("llama", "fused", ["q_proj", "v_proj"]),
         ("llama3", "classic", ["down_proj"]),
+        ("gemma3_text", "fused", "all-linear"),
+        ("gemma3_text", "classic", ["k_proj", "o_proj"]),
     ],
 )
 def test_lora_matches_peft(kind, plan, targets, weights, chip, tmp_path):
@@ -214,3 +218,56 @@ def test_the_evaluator_takes_smaller_batches_too(weights, lanes, tmp_path):
         total, count = evaluator.evaluate(tokens)
         assert count == tokens[:, 1:].size
         assert total / count == pytest.approx(reference_loss(adapted, tokens).item(), abs=2e-3)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+def test_gemmas_residual_may_pass_the_range_of_fp16(chip, weights, tmp_path):
+    reference, tokens = random_reference("gemma3_text"), torch.as_tensor(random_tokens(320, 1, 64))
+    with torch.no_grad():
+        for layer in reference.model.layers:
+            for norm in (layer.post_attention_layernorm, layer.post_feedforward_layernorm):
+                norm.weight.copy_((norm.weight + 1) * 1e4)
+            layer.post_feedforward_layernorm.weight[5] *= 8
+    assert reference(tokens[:, :-1], output_hidden_states=True).hidden_states[1].abs().max() > 65504
+    check(reference, tmp_path, chip=chip, weights=weights, tolerance=0.03 if chip == "m1" else 0.01)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+def test_lora_on_the_last_layers_stops_the_backward_pass_there(weights, tmp_path):
+    reference = random_reference("qwen3", num_hidden_layers=3)
+    model, tokens = load_reference(reference, tmp_path), random_tokens(320, 1, 64)
+    settings = peft.LoraConfig(r=4, target_modules=list(PROJECTION_PATHS), layers_to_transform=[2])
+    adapted = peft.get_peft_model(reference, settings)
+    with emulated(model, seq_len=64, weights=weights, lora_rank=4, lora_layers=1) as trainer:
+        for name, array in model.adapter.parameters.items():
+            array[...] = np.random.default_rng(len(name)).normal(0, 0.05, array.shape)
+            path = "base_model.model." + name.replace(".weight", ".default.weight")
+            adapted.get_parameter(path).data = torch.tensor(array)
+        model.revision += 1
+        assert_matches(trainer, adapted, tokens)
+        before = trainer.counters.dispatches
+        trainer.loss_and_grads(tokens)
+        assert trainer.counters.dispatches - before == 3 * 2 + 4
+
+
+@pytest.mark.parametrize("options", [{}, {"lanes": 2, "classifier_share": 0.5}], ids=str)
+def test_any_loss_of_the_log_probabilities_can_be_trained(options, tmp_path):
+    adapted, model = with_random_adapter("qwen3", tmp_path, "all-linear")
+    tokens, random = random_tokens(320, 2, 40), np.random.default_rng(2)
+    weights = random.normal(size=(2, 40)) * (random.random((2, 40)) < 0.7)
+
+    def logprobs():
+        logits = adapted(torch.as_tensor(tokens[:, :-1])).logits.log_softmax(-1)
+        return logits.gather(2, torch.as_tensor(tokens[:, 1:, None]))[..., 0]
+
+    with emulated(model, seq_len=40, batch_size=2, **options) as trainer:
+        with adapted.disable_adapter():
+            np.testing.assert_allclose(
+                trainer.logprobs(tokens, adapter=False), logprobs().detach(), atol=0.01
+            )
+        np.testing.assert_allclose(trainer.logprobs(tokens), logprobs().detach(), atol=0.01)
+        loss, grads = trainer.loss_and_grads(tokens, weights=weights)
+    (expected := -(torch.as_tensor(weights) * logprobs()).sum()).backward()
+    assert abs(loss - expected.item()) < 2e-3 * np.abs(weights).sum()
+    assert max(relative_errors(grads, gradients_of(adapted)).values()) < 0.01

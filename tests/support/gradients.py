@@ -21,12 +21,15 @@ def reference_loss_and_grads(reference, tokens, mask=None):
     reference.zero_grad()
     loss = reference_loss(reference, tokens, mask)
     loss.backward()
-    grads = {
+    return loss.item(), gradients_of(reference)
+
+
+def gradients_of(reference):
+    return {
         name.removeprefix("base_model.model.").replace(".default", ""): parameter.grad.numpy().copy()
         for name, parameter in reference.named_parameters()
         if parameter.requires_grad
     }
-    return loss.item(), grads
 
 
 def relative_errors(ours, theirs):

@@ -1,11 +1,15 @@
 """Small transformers models that break every symmetry a wrong implementation could hide behind."""
 
+import copy
+
 import torch
 import transformers
 
 import ane_train
+from ane_train.model.architectures import ARCHITECTURES
 
-KINDS = ("llama", "llama3", "qwen2", "qwen3")
+KINDS = (*ARCHITECTURES, "llama3")
+"""A new architecture is tested by being added."""
 
 _SHAPE = {
     "hidden_size": 96,
@@ -16,6 +20,7 @@ _SHAPE = {
     "head_dim": 32,
     "vocab_size": 320,
     "max_position_embeddings": 2048,
+    "pad_token_id": None,  # or transformers drops that token's part of the embedding's gradient
 }
 # The short original context puts frequencies in all three of Llama 3's bands within a few dozen tokens.
 _LLAMA3_SCALING = {
@@ -26,27 +31,25 @@ _LLAMA3_SCALING = {
     "original_max_position_embeddings": 64,
 }
 _SETTINGS = {
-    "llama": {"rms_norm_eps": 1e-5, "tie_word_embeddings": False},
     "llama3": {"rope_theta": 5e5, "rope_scaling": _LLAMA3_SCALING, "tie_word_embeddings": True},
-    "qwen2": {"rope_theta": 1e6, "tie_word_embeddings": False},
-    "qwen3": {"rope_theta": 1e6, "tie_word_embeddings": True},
+    **{kind: architecture.example for kind, architecture in ARCHITECTURES.items()},
 }
 
 transformers.utils.logging.disable_progress_bar()
 
 
 def random_reference(kind="llama", seed=0, **config_overrides):
-    """An fp32 model with uneven norm gains and biases. Llama and Qwen2 are untied, the others tied."""
-    settings = _SHAPE | _SETTINGS[kind] | config_overrides
-    if settings.get("rope_scaling"):
-        settings["rope_scaling"] = dict(settings["rope_scaling"])  # transformers writes into it
+    """An fp32 model with uneven norm gains and biases."""
+    settings = copy.deepcopy(_SHAPE | _SETTINGS[kind] | config_overrides)  # transformers writes into it
+    if types := settings.get("layer_types"):
+        settings["layer_types"] = [types[i % len(types)] for i in range(settings["num_hidden_layers"])]
     config = transformers.AutoConfig.for_model("llama" if kind == "llama3" else kind, **settings)
     reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in reference.named_parameters():
             if "norm" in name:
-                parameter.uniform_(0.5, 1.5, generator=random)
+                parameter.uniform_(float(parameter[0]) - 0.5, float(parameter[0]) + 0.5, generator=random)
             elif name.endswith(".bias"):
                 parameter.normal_(0, 0.2, generator=random)
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,12 @@ from ane_train.kernels.operands import LARGEST_HALF, Operand, Positions, Scale, 
 from ane_train.kernels.ops.base import Op, Program, Steps
 from ane_train.mil import Value
 from ane_train.model import layers
+
+# GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x^3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+GELU_REACH = 6.0
+"""Beyond it that sigmoid is 0 or 1 in fp16, and the cube would soon overflow."""
 
 
 class Glu(Op[layers.Glu]):
@@ -38,20 +45,32 @@ class Glu(Op[layers.Glu]):
 
     def _forward(self, scope: Scope) -> None:
         graph, (gate, up) = scope.graph, (scope[each] for each in self.inputs)
-        activated = graph.mul(gate, self._sigmoid(scope, gate))
+        activated = graph.mul(gate, self._sigmoid(scope, self._argument(scope, gate)[0]))
         scope[self.output] = graph.mul(activated, graph.mul(up, scope[self.wiring.output_scale]))
 
     def _backward(self, scope: Scope) -> None:
         graph, gate, d_hidden = scope.graph, scope[self.inputs[0]], scope[self.d_output]
-        sigmoid = self._sigmoid(scope, gate)
+        argument, steepness = self._argument(scope, gate)
+        sigmoid = self._sigmoid(scope, argument)
         activated = graph.mul(gate, sigmoid)
-        slope = graph.add(sigmoid, graph.mul(activated, graph.sub(1.0, sigmoid)))
+        bend = graph.mul(activated, graph.sub(1.0, sigmoid))
+        slope = graph.add(sigmoid, bend if steepness is None else graph.mul(bend, steepness))
         scope[self.d_inputs[0]] = graph.mul(d_hidden, graph.mul(scope[self.inputs[1]], slope))
         scope[self.d_inputs[1]] = graph.mul(d_hidden, activated)
 
     def _backward_on_host(self, _: Positions, arrays: Sequence[np.ndarray]) -> None:
         d_hidden, gate, up, d_gate, d_up = arrays
         native.glu_backward(d_hidden, gate, up, d_gate, d_up, self.node.activation)
+
+    def _argument(self, scope: Scope, gate: Value) -> tuple[Value, Value | None]:
+        """The activation is gate * sigmoid(argument). Also gives its derivative, unless it is 1."""
+        if self.node.activation == "silu":
+            return gate, None
+        graph = scope.graph
+        x = graph.minimum(graph.maximum(gate, -GELU_REACH), GELU_REACH)
+        square = graph.mul(x, x)
+        argument = graph.mul(x, graph.add(graph.mul(square, GELU_CUBIC), GELU_LINEAR))
+        return argument, graph.add(graph.mul(square, 3 * GELU_CUBIC), GELU_LINEAR)
 
     def _sigmoid(self, scope: Scope, x: Value) -> Value:
         """From `exp` by default: the hardware's own sigmoid is a coarse table that spoils gradients."""

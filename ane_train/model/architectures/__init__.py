@@ -1,6 +1,7 @@
 """The families of models, one in each file. docs/extending.md shows how to add one."""
 
 from ane_train.model.architectures.base import Architecture
+from ane_train.model.architectures.gemma3 import Gemma3
 from ane_train.model.architectures.llama import Llama
 from ane_train.model.architectures.qwen2 import Qwen2
 from ane_train.model.architectures.qwen3 import Qwen3
@@ -8,7 +9,7 @@ from ane_train.model.hyperparameters import Hyperparameters
 
 __all__ = ["ARCHITECTURES", "Architecture", "architecture_of"]
 
-ARCHITECTURES: dict[str, Architecture] = {each.model_type: each() for each in (Llama, Qwen2, Qwen3)}
+ARCHITECTURES: dict[str, Architecture] = {each.model_type: each() for each in (Llama, Qwen2, Qwen3, Gemma3)}
 
 
 def architecture_of(c: Hyperparameters) -> Architecture:

@@ -16,6 +16,7 @@ class Llama(Architecture):
     title = "Llama"
     transformers_class = "LlamaForCausalLM"
     defaults: ClassVar[Settings] = {"max_position_embeddings": 2048}
+    example: ClassVar[Settings] = {"rms_norm_eps": 1e-5}
     switches: ClassVar[Settings] = {"qkv_bias": False, "qk_norm": False}
     """The fields of the configuration that tell this family from its relatives."""
 

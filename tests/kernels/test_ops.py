@@ -1,0 +1,172 @@
+"""Each kind of node, alone between plain inputs and outputs, against torch's autograd."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ane_train import mil
+from ane_train.device import Emulator
+from ane_train.kernels import BranchPlan, HostFragment, Operand, Role, Spec
+from ane_train.kernels.builder import make_kernels
+from ane_train.kernels.operands import activation, normal
+from ane_train.kernels.ops import OPS
+from ane_train.kernels.ops.base import Wiring
+from ane_train.model import PRESETS, layers
+from ane_train.model.layers import Norm, Value
+from ane_train.model.rope import Rotation
+
+ROWS, LENGTH, SIZE = 2, 32, 16
+SPEC = Spec(PRESETS["tiny"], ROWS, LENGTH)
+X, Y, Q, K, V = (
+    Value("x", 64),
+    Value("y", 96),
+    Value("q", 96, SIZE),
+    Value("k", 32, SIZE),
+    Value("v", 32, SIZE),
+)
+OUT = Value("out", 96, SIZE)
+
+
+def heads(x):
+    """From [channels, tokens] to [rows, heads, length, size]."""
+    return x.reshape(-1, SIZE, ROWS, LENGTH).permute(2, 0, 3, 1)
+
+
+def channels(x):
+    return x.permute(1, 3, 0, 2).flatten(0, 1).flatten(1)
+
+
+def linear(t):
+    y = t["m.q_proj.weight"] @ t["x"] + t.get("m.q_proj.bias", 0)
+    if "m.q_proj.lora_A.weight" in t:
+        y = y + 2 * t["m.q_proj.lora_B.weight"] @ t["m.q_proj.lora_A.weight"] @ t["x"]
+    return y
+
+
+def head_norm(offset):
+    return lambda t: channels(F.rms_norm(heads(t["q"]), (SIZE,), t["n.weight"][:, 0] + offset, 1e-2))
+
+
+def rope(t):
+    angles = torch.outer(torch.arange(LENGTH), 50.0 ** -(torch.arange(0, SIZE, 2) / SIZE))
+    turned = torch.complex(*heads(t["q"]).chunk(2, -1)) * torch.polar(torch.full_like(angles, 0.3), angles)
+    return channels(torch.cat([turned.real, turned.imag], -1))
+
+
+def attention(window):
+    seen = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril().triu(1 - window)
+    return lambda t: channels(
+        F.scaled_dot_product_attention(*(heads(t[n]) for n in "qkv"), seen, scale=1.0, enable_gqa=True)
+    )
+
+
+def glu(function):
+    return lambda t: function(t["y"]) * t["up"]
+
+
+def gelu(x):
+    return F.gelu(x, approximate="tanh")
+
+
+LORA = {"lora_rank": 32, "lora_scale": 2.0, "lora_targets": ("q_proj",)}
+GLU_INPUTS = (Y, replace(Y, name="up"))
+CASES = {
+    "linear": (layers.Linear((X,), OUT, "m.q_proj", bias=True), linear, {}),
+    "linear with an adapter": (layers.Linear((X,), OUT, "m.q_proj"), linear, LORA),
+    "head norm": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2)), head_norm(0), {}),
+    "head norm with an offset": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2, 1.0)), head_norm(1), {}),
+    "rope": (layers.Rope((Q,), OUT, Rotation(SIZE, 50.0), 0.3), rope, {}),
+    "attention": (layers.Attention((Q, K, V), OUT), attention(LENGTH), {}),
+    "sliding attention": (layers.Attention((Q, K, V), OUT, 5), attention(5), {}),
+    "swiglu": (layers.Glu(GLU_INPUTS, OUT, "silu"), glu(F.silu), {}),
+    "swiglu on the host": (layers.Glu(GLU_INPUTS, OUT, "silu"), glu(F.silu), {"plan": "classic"}),
+    "geglu": (layers.Glu(GLU_INPUTS, OUT, "gelu_tanh"), glu(gelu), {}),
+    "geglu on the host": (layers.Glu(GLU_INPUTS, OUT, "gelu_tanh"), glu(gelu), {"plan": "classic"}),
+}
+
+
+def wired(node, spec):
+    last = layers.Linear((node.result,), Value("b_out", 32), "m.last")
+    wiring = Wiring(spec, layers.Branch("b", Norm("b", 1e-5), Value("b_in", 32), (node, last)))
+    wiring.operands |= {value: activation(spec, value, 1e4) for value in node.inputs}
+    op = OPS[type(node)](node, wiring)
+    wiring.operands[node.result] = op.result()
+    return op
+
+
+def run(op, steps, wanted, arrays):
+    """Each fragment is a kernel of its own. An input that `arrays` lacks is made up, and added to it."""
+    groups = {str(index): [step] for index, step in enumerate(steps) if callable(step)}
+    kernels, random = (
+        make_kernels(op.spec, groups, {each.name for each in wanted}, [0]),
+        np.random.default_rng(1),
+    )
+
+    def given(operand):
+        if operand.name not in arrays:
+            noise = random.standard_normal((operand.rows, operand.columns))
+            arrays[operand.name] = (
+                noise**0 if operand.role is Role.LEVEL else operand.typical(noise)
+            ).astype("f2")
+        return arrays[operand.name]
+
+    for index, step in enumerate(steps):
+        if isinstance(step, HostFragment):
+            arrays |= {each.name: np.zeros((each.rows, each.columns), "f2") for each in step.writes}
+            step.run(None, [given(each) for each in (*step.reads, *step.writes)])
+        elif kernel := kernels.get(str(index)):
+            ports = {port: np.zeros(kind.shape, "f2") for port, kind in kernel.inputs.types.items()}
+            for slot in kernel.inputs.slots.values():
+                ports[slot.port].reshape(slot.rows, -1)[:, : slot.columns] = given(slot.operand)
+            results = Emulator(mil.chip("m4")).compile(kernel.source()).evaluate(ports)
+            arrays |= {name: results[s.port].reshape(s.rows, -1) for name, s in kernel.outputs.slots.items()}
+
+
+def distance(ours, theirs):
+    return np.linalg.norm(ours - theirs.detach().numpy()) / float(theirs.detach().norm())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_forward_and_backward_match_autograd(case):
+    node, reference, changes = CASES[case]
+    op, arrays = wired(node, replace(SPEC, **changes)), {}
+    if isinstance(node, layers.Glu):  # far out on both sides, where a cube would overflow
+        arrays["y"] = np.geomspace(1, 60, 96)[:, None] * np.random.default_rng(0).normal(size=(96, 64))
+        arrays["y"] = np.where(np.abs(arrays["y"]) > 50, arrays["y"], arrays["y"] / 8).astype("f2")
+    run(op, op.forward(), [op.output], arrays)
+    tensors = {
+        name: torch.tensor(array, dtype=torch.float32, requires_grad=True) for name, array in arrays.items()
+    }
+    expected = reference(tensors)
+    assert distance(arrays["out"], expected) < 3e-3
+
+    # Backward gets only what the op says that it saves.
+    kept = {each.name for each in op.saves()} | {name for name in arrays if name.endswith(("weight", "bias"))}
+    later, terms = {name: arrays[name] for name in kept}, op.gradient_terms()
+    run(op, op.backward(), [*op.d_inputs, *(term.left for term in terms)], later)
+    expected.backward(torch.tensor(later["d_out"], dtype=torch.float32))
+    for operand, gradient in zip(op.inputs, op.d_inputs, strict=True):
+        assert distance(later[gradient.name], tensors[operand.name].grad) < 5e-3, operand.name
+    for term in terms:
+        right = later[term.right.name].T if term.right else np.ones((SPEC.tokens, 1))
+        gradient = term.factor * later[term.left.name].astype(float) @ right
+        assert distance(gradient, tensors[term.parameter].grad) < 5e-3, term.parameter
+
+
+def test_every_kind_of_node_has_an_op_and_a_case():
+    assert set(layers.Node.__subclasses__()) == set(OPS) == {type(node) for node, _, _ in CASES.values()}
+
+
+@pytest.mark.parametrize("limit", [0, np.inf, np.nan])
+def test_an_operand_must_state_its_limit(limit):
+    with pytest.raises(ValueError, match="states no limit"):
+        Operand(name="x", role=Role.ACTIVATION, shape=(1, 32, 1, 32), limit=limit, typical=normal())
+
+
+def test_an_op_that_forgets_to_save_what_it_reads_is_refused(monkeypatch):
+    monkeypatch.setattr(OPS[layers.Glu], "saves", lambda _: [])
+    with pytest.raises(ValueError, match=r"gate_proj.*which no op saves"):
+        BranchPlan(SPEC, SPEC.config.network.layers[0][1], [0])
