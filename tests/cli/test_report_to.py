@@ -76,7 +76,7 @@ def test_wandb_gets_each_step_once_and_cannot_fail_a_run(shop, monkeypatch, caps
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])
 def test_a_missing_extra_is_refused_before_training(shop, monkeypatch, refusal, name):
     monkeypatch.setitem(sys.modules, name, None)
-    assert f"pip install 'ane_train[{name}]'" in refusal(shop.flags("run", report_to=name))
+    assert f"pip install {name}" in refusal(shop.flags("run", report_to=name))
     assert not (shop.root / "run").exists()
 
 

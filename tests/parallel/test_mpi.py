@@ -93,7 +93,7 @@ def test_a_launched_process_never_trains_alone(monkeypatch, prefix):
     monkeypatch.setenv(f"{prefix}_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with (
-        pytest.raises(Error, match=r"rank 0 of 2, but mpi4py is missing.*ane_train\[mpi\]"),
+        pytest.raises(Error, match=r"rank 0 of 2, but mpi4py is missing.*install mpi4py"),
         launched_ranks(),
     ):
         pass
