@@ -14,6 +14,7 @@ Message = dict[str, Any]
 Tools = list[Any] | None
 
 _PLACEHOLDER = "\U000f0a11reply\U000f0a11"  # Private-use characters, which real text does not hold.
+_EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
 _QUESTION: Message = {"role": "user", "content": "?"}
 _REPLY: Message = {"role": "assistant", "content": _PLACEHOLDER}
 
@@ -67,6 +68,20 @@ class ChatTemplate:
                 spans[index] = span
                 end = span[1]
         return text, spans
+
+    def last_reply(self, messages: list[Message], tools: Tools, prompt: str) -> str | None:
+        """What the template writes for the last message: all that follows `prompt`, if it begins so."""
+        text = self._render(messages, tools)
+        span = self._changed_span(text, self._render([*messages[:-1], _REPLY], tools), 0)
+        if span is None:
+            return None
+        return text[len(prompt) if text.startswith(prompt) else span[0] : span[1]]
+
+    def writes_within(self, messages: list[Message], tools: Tools, index: int, start: str) -> bool:
+        """Whether this message's content is part of `start`, with which the conversation's text begins."""
+        other = messages[index] | {"content": _PLACEHOLDER}
+        swapped = self._render([*messages[:index], other, *messages[index + 1 :]], tools)
+        return 0 <= swapped.find(_PLACEHOLDER) < len(start)
 
     @cached_property
     def end_marker(self) -> str:
@@ -149,6 +164,8 @@ class ChatTemplate:
         # the model has to write too.
         header = before.rfind(self._reply_header, earliest) if self._reply_header else -1
         start = header + len(self._reply_header) if header >= 0 else len(before.rstrip(" "))
+        if start > same_before and (empty_thought := _EMPTY_THOUGHT.search(before, max(0, len(before) - 32))):
+            start = empty_thought.start()  # The placeholder has no thoughts, and this reply has.
         # A tool call may close with another marker than plain content does; nothing else may differ.
         rest = len(after) - _shared_length(self.end_marker, after)
         if not earliest <= start <= same_before or same_after < rest:

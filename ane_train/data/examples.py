@@ -118,38 +118,36 @@ class Encoder:
 
         Replies share a row as far as the template's text for the whole chat gives them that.
         """
-        template = self._tokenizer.data_template
+        template, tools = self._tokenizer.data_template, chat.tools
         messages = [self._cleaned(message) for message in chat.messages]
         if given := self._already_templated(chat):
             messages[0] = _ANY_QUESTION
-        text, spans = template.render_with_replies(messages, chat.tools)
-        self._check_shown(messages, chat.tools, text)
+        text, spans = template.render_with_replies(messages, tools)
+        self._check_shown(messages, tools, text, spans)
         if given:
-            cut = spans[1][0]
-            text, spans = given + text[cut:], {1: (len(given), len(given) + spans[1][1] - cut)}
-        shared: list[int] = []  # Where the shared row's replies start and end.
+            start, end = spans[1]
+            text, spans = given + text[start:], {1: (len(given), len(given) + end - start)}
+        cuts = [0]  # Where the shared row's replies start and end.
         examples = []
         for index, (start, end) in spans.items():
-            if not messages[index].get("weight", 1):
+            message = messages[index]
+            if not message.get("weight", 1):
                 continue
             prompt = given or text[:start]
             if index and not given:
-                prompt = template.render(messages[:index], chat.tools, open_reply=True)
-            in_place = text.startswith(prompt) and max(shared, default=0) <= len(prompt) <= end
-            reply = (
-                text[len(prompt) : end]
-                if in_place
-                else _after_open_thought(prompt, text[start:end], messages[index])
-            )
-            if _thought(messages[index]) not in reply:
-                self._notes.remark("the chat template leaves out a reply's thoughts, so they are not learnt")
-            if in_place and (stop := self._closing(reply, messages[index])) is not None:
+                prompt = template.render(messages[:index], tools, open_reply=True)
+            reply = text[len(prompt) : end] if text.startswith(prompt) and cuts[-1] <= len(prompt) else ""
+            if (stop := self._closing(reply, message)) is not None:
                 self._taught(stop)
-                shared += [len(prompt), end]
+                cuts += [len(prompt), end]
             else:
-                examples.append(self._alone(prompt, reply, messages[index]))
-        if shared:
-            cuts = [0, *shared, shared[-1] if examples else len(text)]
+                reply = template.last_reply(messages[: index + 1], tools, prompt) or text[start:end]
+                reply = _with_thought_as_prompted(prompt, reply, message)
+                examples.append(self._alone(prompt, reply, message))
+            if _thought(message) not in reply:
+                self._notes.remark("the chat template leaves out a reply's thoughts, so they are not learnt")
+        if len(cuts) > 1:
+            cuts.append(cuts[-1] if examples else len(text))
             examples.append(self._pieces([text[a:b] for a, b in pairwise(cuts)]))
         if len(examples) > 1:
             self._notes.remark(
@@ -246,8 +244,14 @@ class Encoder:
         usual = template.render([_ANY_QUESTION], open_reply=True)
         return self._start + prompt.removeprefix(self._start) if usual.startswith(self._start) else prompt
 
-    def _check_shown(self, messages: list[Message], tools: list[Any] | None, text: str) -> None:
+    def _check_shown(
+        self, messages: list[Message], tools: list[Any] | None, text: str, spans: dict[int, tuple[int, int]]
+    ) -> None:
         template = self._tokenizer.data_template
+        for index, (_, end) in spans.items():
+            answered = messages[index].get("tool_calls") and index + 1 < len(messages)
+            if answered and template.writes_within(messages, tools, index + 1, text[:end]):
+                raise Error(f"the chat template puts message {index + 2} inside the reply before it")
         if tools and template.render(messages) == template.render(messages, tools):
             self._notes.remark("no chat template of this model shows the tools, so it does not see them")
         unread = {key for message in messages for key in message.keys() - _READ_KEYS}
@@ -288,12 +292,14 @@ def _thought(message: Message) -> str:
     return str(message.get("reasoning_content") or inline).strip()
 
 
-def _after_open_thought(prompt: str, reply: str, message: Message) -> str:
-    """Some templates open a think block for generation, and yet cut it from a finished reply."""
+def _with_thought_as_prompted(prompt: str, reply: str, message: Message) -> str:
+    """The reply, made to fit a generation prompt that opens a think block, or that closes it too."""
+    if prompt.rstrip().endswith(_END_THINK) and _END_THINK in reply:
+        return reply.partition(_END_THINK)[2].lstrip("\n")
     if not prompt.rstrip().endswith(_THINK):
         return reply
     if _END_THINK in reply:
-        return reply.lstrip().removeprefix(_THINK).lstrip("\n")
+        return re.sub(rf"\A\s*{_THINK}\n*", "", reply)
     return f"{_thought(message)}\n{_END_THINK}\n\n" + reply.lstrip("\n")
 
 

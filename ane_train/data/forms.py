@@ -121,6 +121,8 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     elif _says_nothing(record.chosen if isinstance(record, Pair) else record):
         notes.leave_out("there is no reply to learn")
     else:
+        if isinstance(record, Completion) and not record.prompt.strip():
+            notes.remark("the prompt is empty")
         return record
     return None
 

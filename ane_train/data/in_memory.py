@@ -19,6 +19,8 @@ _EXPECTED = "data must be paths, a list of records, a datasets.Dataset, or a dic
 
 def as_sources(data: Any) -> tuple[str, ...]:
     """Paths and names for any data that `open_dataset` takes. Paths and names stay as they are."""
+    if data is None:
+        return ()
     if isinstance(data, str | os.PathLike):
         return (os.fspath(data),)
     if isinstance(data, Mapping):

@@ -73,6 +73,8 @@ class JsonValues:
                 self._value()
                 self.wrapper_keys.append(key)
             self._take(",")
+        if self._is_record(self.wrapper_keys):
+            self._fail(TOO_LONG)
 
     def _array(self) -> Iterator[tuple[int, object]]:
         while not self._take("]"):

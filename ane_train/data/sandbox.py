@@ -36,8 +36,9 @@ _MULTIPLYING = {
     *("replace", "join", "translate", "strip", "lstrip", "rstrip", "trim", "fromkeys", "rfind", "rindex"),
     *("rsplit", "rpartition", "startswith", "endswith", "map", "sort", "groupby", "unique", "min", "max"),
 }
-_QUADRATIC = {"sum", "wordwrap", "urlize", "striptags", "pprint", "round"}
 _FORMATTING = {"format", "format_map", "strftime_now"}
+_QUADRATIC = {"sum", "wordwrap", "urlize", "striptags", "pprint", "round", "encode", "decode"}
+_COSTLY = _MULTIPLYING | _QUADRATIC | _FORMATTING
 
 
 class Template:
@@ -168,7 +169,7 @@ def _charge_ahead(name: str, subject: Any, arguments: list[Any]) -> None:
 
 def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     at = int(hasattr(function, "jinja_pass_arg"))  # jinja2 gives some filters its own state first.
-    costly = name in _MULTIPLYING | _QUADRATIC | _FORMATTING
+    costly = name in _COSTLY
 
     @functools.wraps(function)
     def metered(*arguments: Any, **keywords: Any) -> Any:
@@ -203,11 +204,11 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
     ) -> Any:
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
         name = str(getattr(method, "__name__", ""))
-        if name in _MULTIPLYING or name in _FORMATTING:
+        if name in _COSTLY:
             arguments = tuple(map(_collected, arguments))
             given = [*arguments, *(item for key, item in keywords.items() if not key.endswith("_vars"))]
-            subject = given[0] if name == "strftime_now" and given else getattr(method, "__self__", "")
-            _charge_ahead(name, subject, given)
+            owner = getattr(function, "__self__", getattr(method, "__self__", ""))
+            _charge_ahead(name, given[0] if name == "strftime_now" and given else owner, given)
         if isinstance(function, jinja2.runtime.LoopContext) and arguments:  # A recursive loop.
             arguments = (_steps(arguments[0]), *arguments[1:])
         return _charged(super().call(context, function, *arguments, **keywords))

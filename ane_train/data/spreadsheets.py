@@ -24,18 +24,26 @@ class Header(NamedTuple):
 
 
 def find_header(lines: Iterable[str], columns: Columns) -> Header | None:
-    """The first line that names the columns of a known form, with the separator that makes it do so."""
+    """The line that names the most columns of a known form, with the separator that makes it do so."""
+    best, most = None, 0
+    widest = dict.fromkeys(_SEPARATORS, 0)  # The most cells in a line so far.
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
             names = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-            if find_form(tuple(names), columns):
-                return Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
-    return None
+            form, cells = find_form(tuple(names), columns), sum(map(bool, names))
+            # Below a row that is as wide, a single word such as "text" is likelier a cell than a header.
+            if form and len(form.keys) > most and (len(form.keys) > 1 or cells > widest[separator]):
+                best = Header(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
+                most = len(form.keys)
+            widest[separator] = max(widest[separator], cells)
+    return best
 
 
 def header_of(path: Path, columns: Columns) -> Header | str:
     """The file's header, or else why it has none."""
     lines = list(islice(_lines(path), _MAX_TITLE_LINES))
+    if lines and lines[0].startswith("```"):
+        return f"{path} begins with a Markdown code fence; remove its first and last lines"
     if header := find_header(lines, columns):
         return header
     first = next((line[:10_000] for line in lines if line.strip()), "")

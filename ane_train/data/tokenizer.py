@@ -4,17 +4,15 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
 
+from ane_train.data.chat import ChatTemplate
 from ane_train.errors import Error
-
-if TYPE_CHECKING:
-    from ane_train.data.chat import ChatTemplate
 
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
@@ -104,11 +102,8 @@ class Tokenizer:
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a reply: the declared ones, and the chat template's end marker."""
         stops = set(self._end_ids)
-        if self.has_chat_template:
-            try:
-                marker = self.encode(self.chat_template.end_marker, start=False)
-            except Error:  # A template that cannot render must not stop plain generation.
-                marker = []
+        with suppress(Error):  # A template that is missing or cannot render must not stop plain generation.
+            marker = self.encode(self.chat_template.end_marker, start=False)
             stops.update(token for token in marker if self.added_tokens.get(token, "").strip())
         return frozenset(stops)
 
@@ -145,11 +140,11 @@ class Tokenizer:
         return bool(self.template_sources)
 
     @cached_property
-    def chat_template(self) -> "ChatTemplate":
+    def chat_template(self) -> ChatTemplate:
         return self._template(datetime.now)
 
     @cached_property
-    def data_template(self) -> "ChatTemplate":
+    def data_template(self) -> ChatTemplate:
         """The chat template on the day that `dated` fixed, so that data gives the same tokens on any day."""
         if _DATA_DATE not in self.files:
             return self.chat_template
@@ -168,9 +163,7 @@ class Tokenizer:
     def has_only_added_tokens_from(self, first_id: int) -> bool:
         return all(token in self.added_tokens for token in range(first_id, self.vocab_size))
 
-    def _template(self, now: Callable[[], datetime]) -> "ChatTemplate":
-        from ane_train.data.chat import ChatTemplate
-
+    def _template(self, now: Callable[[], datetime]) -> ChatTemplate:
         if not self.has_chat_template:
             raise Error(
                 "the tokenizer has no chat template; use an instruction-tuned model, "

@@ -31,6 +31,7 @@ CHATML = template(
     "<|im_start|>{{ m.role + '\n' + m.content }}<|im_end|>{{ '\n' }}", "<|im_start|>assistant{{ '\n' }}"
 )
 PLAIN = template("### {{ m.role + ':\n' + m.content + '\n\n' }}", "### assistant:{{ '\n' }}")
+ENDS_LAST_TURN = CHATML.replace("<|im_end|>", "{{ '<|im_end|>' if loop.last else '<|next|>' }}")
 CUTS_THOUGHTS = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
 OPENS_THOUGHT = CUTS_THOUGHTS.replace("assistant{{ '\n' }}", "assistant{{ '\n<think>\n' }}")
 
@@ -68,7 +69,7 @@ def test_a_row_starts_with_the_prompts_ids_and_the_reply_comes_back_whole_and_st
     assert sorted(each.reply for each in data.exchanges(held_out=False)) == sorted(replies)
 
 
-@pytest.mark.parametrize("chat_template", [PLAIN, OPENS_THOUGHT])
+@pytest.mark.parametrize("chat_template", [PLAIN, OPENS_THOUGHT, ENDS_LAST_TURN])
 def test_replies_that_cannot_share_a_row_each_follow_their_own_generation_prompt(chat_template, caplog):
     tokenizer, turns = make_tokenizer(chat_template=chat_template), conversation("a", "one", "b", "two")
     data = open_all([{"messages": turns}], tokenizer)
@@ -153,6 +154,34 @@ def test_thoughts_that_a_template_cuts_are_learnt_or_counted(reply, caplog):
     assert "1 of 1 record: the chat template leaves out a reply's thoughts" in caplog.text
 
 
+THINKS = CHATML.replace("m.content", "(thought if m.role == 'assistant' else '') + m.content").replace(
+    "<|im_start|>{{",
+    "{% set thought = '<think>' + ('\\n' + m.thinking if m.thinking and loop.last else '') + '</think>' %}"
+    "<|im_start|>{{",
+)
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected"),
+    [("<think>\n", ["early</think>one", "late</think>two"]), ("<think></think>", ["one", "two"])],
+)
+def test_a_template_that_spells_an_empty_thought_otherwise(opening, expected, caplog):
+    turns = conversation("a", "one", "b", "two")
+    turns[1]["thinking"], turns[3]["thinking"] = "early", "late"
+    source = THINKS.replace("assistant{{ '\n' }}", f"assistant{{{{ '\n{opening}' }}}}")
+    data = open_all([{"messages": turns}], make_tokenizer(chat_template=source))
+    assert sorted(learnt_texts(data)) == [f"{reply}<|im_end|>" for reply in expected]
+    assert ("leaves out a reply's thoughts" in caplog.text) == (expected[0] == "one")
+
+
+def test_a_tools_result_is_never_learnt():
+    result = "{% if m.tool_calls %}call {{ loop.nextitem.content }}{% endif %}<|im_end|>"
+    source = CHATML.replace("<|im_end|>", result)
+    turns = [{"role": "assistant", "tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "sun"}]
+    with pytest.raises(Error, match="puts message 3 inside the reply before it"):
+        open_all([{"messages": [*conversation("go"), *turns]}], make_tokenizer(chat_template=source))
+
+
 def test_tools_take_the_template_for_tools_or_get_a_notice(tmp_path, caplog):
     record = {"messages": conversation("a", "b"), "tools": [{"name": "f"}]}
     files = make_tokenizer(chat_template=None).files | {"chat_template.jinja": CHATML.encode()}
@@ -193,6 +222,7 @@ def test_a_prompt_in_the_template_already_is_templated_once(style, caplog):
         ({"prompt": "[INST] a [/INST]", "completion": "c"}, "put in a second"),
         ({"messages": conversation("a", "b", system="Be brief.")}, "leaves out or changes .* system's turn"),
         ({"prompt": "cafe\u0301", "completion": "c"}, "accents are separate"),
+        ({"prompt": "", "completion": "c"}, "the prompt is empty"),
         ({"prompt": "a\xa0b", "completion": "c"}, "no-break spaces"),
     ],
 )

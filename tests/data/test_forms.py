@@ -75,6 +75,7 @@ FILES = {
     "a.tsv": table(delimiter="\t").encode(),
     "unicode text.txt": table(delimiter="\t").encode("utf-16"),
     "titled.csv": ("sep=,\nMy data,,\n,,\n" + table() + ",,\n\n").encode(),
+    "titled text.csv": ("Text\n" + table()).encode(),
     "header.csv": table().replace("system,prompt,completion", "SYSTEM,Prompt ,Completion ").encode(),
     "trailing.csv": table([record | {"": ""} for record in PLAIN]).encode(),
     "joined.csv": (table(PLAIN[:5]) + table(PLAIN[5:])).encode(),
@@ -277,6 +278,8 @@ def test_each_spelling_of_a_tool_call_gives_the_object_forms_rows():
         ('prompt\tcompletion\n"Hi" he said\tb\n', "line 2: .*written twice"),
         ("prompt,completion,Prompt\na,b,c\n", "line 1: two columns are named 'prompt'"),
         ("q;a\n1;2\n", "line 1: .*its columns are: 'q', 'a'.*--columns"),
+        ("q,a\nWhich type?,text\nb,c\n", "its columns are: 'q', 'a'"),
+        ("```csv\ntext\na\n```\n", "code fence"),
         ("prompt,completion\n", "no example"),
     ],
 )

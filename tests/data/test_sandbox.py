@@ -35,6 +35,8 @@ HUGE = [
     "{{ [1] | batch(10**9, 0) | list }}",
     "{{ 1 | round(10**10, 'ceil') }}",
     BIG + "{{ big.replace('x', big) }}",
+    BIG + "{{ (big | safe).replace('x', big) }}",
+    BIG + "{{ big.encode('punycode') }}",
     BIG + "{{ big | replace('', big) }}",
     BIG + "{{ big.join(range(9999) | map('string')) }}",
     BIG + "{{ range(99999) | map('center', 99999) | list }}",
