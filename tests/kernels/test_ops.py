@@ -157,7 +157,8 @@ def test_forward_and_backward_match_autograd(case):
 
 
 def test_every_kind_of_node_has_an_op_and_a_case():
-    assert set(layers.Node.__subclasses__()) == set(OPS) == {type(node) for node, _, _ in CASES.values()}
+    kinds = {each for each in layers.Node.__subclasses__() if each.__module__ == layers.__name__}
+    assert kinds == set(OPS) == {type(node) for node, _, _ in CASES.values()}
 
 
 @pytest.mark.parametrize("limit", [0, np.inf, np.nan])

@@ -1,0 +1,49 @@
+"""The examples of docs/extending.md work as the page says."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ane_train
+from ane_train.formats.huggingface_config import parse_config
+from ane_train.kernels.ops import OPS
+from ane_train.model import layers
+from ane_train.model.architectures import ARCHITECTURES
+
+PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def test_a_new_model_with_a_new_node_and_a_new_loss_has_the_gradient_of_that_loss(monkeypatch, tmp_path):
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", PAGE)), page := {})
+
+    class Squared(layers.Node):
+        pass
+
+    class WithSquare(page["Heron"]):
+        def layer(self, b, c, index):
+            super().layer(b, c, index)
+            with b.branch("extra", self.norm(c, "extra_norm")) as x:
+                inner = b.linear("extra.in_proj", x, 32)
+                b.output(
+                    "extra.out_proj", b.add(Squared((inner,), dataclasses.replace(inner, name="squared")))
+                )
+
+    monkeypatch.setitem(OPS, Squared, page["Square"])
+    monkeypatch.setitem(ARCHITECTURES, "heron", WithSquare())
+    monkeypatch.setattr("ane_train.training.trainer.CrossEntropy", page["Focal"])
+    model = ane_train.Model.random(parse_config({"model_type": "heron", "vocab_size": 4, **SIZES}))
+    for name, weight in model.parameters.items():
+        weight *= 5 if "_proj" in name else 1
+    model.save(tmp_path)
+    assert ane_train.load(tmp_path).config == model.config
+    tokens, name = np.random.default_rng(0).integers(4, size=(1, 33)), "model.layers.0.extra.in_proj.weight"
+    with ane_train.Trainer(model, seq_len=32, device="emulator") as trainer:
+        gradient, start, losses = trainer.loss_and_grads(tokens)[1][name], model.parameters[name].copy(), []
+        for sign in (1, -1):
+            model.parameters[name] = start + sign * 0.02 * gradient / np.square(gradient).sum()
+            losses.append(trainer.loss_and_grads(tokens)[0])
+    assert losses[0] - losses[1] == pytest.approx(0.04, rel=0.03)
