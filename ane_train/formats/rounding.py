@@ -30,11 +30,12 @@ def row_blocks(tensor: np.ndarray) -> Iterator[np.ndarray]:
 def rounded_blocks(name: str, tensor: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
     """An fp32 tensor's rows as a file stores them."""
     for block in row_blocks(tensor):
-        if not float(np.abs(block).max()) < _OVERFLOWS_AT[dtype]:
+        peak = float(np.maximum(block.max(), -block.min()))
+        if not peak < _OVERFLOWS_AT[dtype]:
             check_finite(name, tensor)
             wider = "fp32" if dtype == "bf16" else "bf16 or fp32"
             raise Error(
-                f"tensor {name} holds a value of size {np.abs(block).max():g}, which overflows {dtype}; "
+                f"tensor {name} holds a value of size {peak:g}, which overflows {dtype}; "
                 f"export with the dtype {wider}"
             )
         yield _encode(block, dtype)

@@ -17,6 +17,7 @@ from support.export_models import (
 )
 from support.gguf_programs import llama_ids, llama_logits, llama_reply, ollama_server
 from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
+from support.toolchain import require_fetched, run
 
 import ane_train
 from ane_train import Error, Model, formats
@@ -61,6 +62,19 @@ def test_an_adapter_and_the_residual_scale_are_merged(tmp_path):
     model.save(tmp_path / "merged")
     error = relative_error(model, lambda ids: saved_logits(tmp_path / "merged", ids), tmp_path / "out", None)
     assert error < TOLERANCES["fp16"]
+
+
+def test_q8_0_is_what_llama_quantize_makes_of_the_fp32_file(tmp_path):
+    model = small_model(byte_level_files())
+    for dtype in ("fp32", "q8_0"):
+        formats.export(model, tmp_path / dtype, "gguf", dtype)
+    program = require_fetched("llama.cpp") / "bin/llama-quantize"
+    run(program, tmp_path / "fp32/model.gguf", tmp_path / "theirs.gguf", "Q8_0", 1)
+    ours, theirs = (
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(tmp_path / file).tensors}
+        for file in ("q8_0/model.gguf", "theirs.gguf")
+    )
+    assert ours == theirs
 
 
 def test_rows_that_q8_0_cannot_hold_stay_fp16(tmp_path, caplog):
@@ -118,10 +132,10 @@ def test_without_the_package_there_is_one_line(tmp_path, monkeypatch, capsys):
 def test_a_fine_tuned_smollm2_replies_and_stops(tmp_path):
     question, answer = "Who keeps the lighthouse?", "Zoë has kept it since 1848."
     (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": question, "completion": answer}) + "\n")
-    run = ["--model", SMOLLM2, "--data", tmp_path / "chat.jsonl"]
-    run += ["--out", tmp_path / "run", "--lora-rank", 8, "--seq-len", 64, "--steps", 12, "--accum", 1]
-    run += ["--lr", 1e-3, "--warmup", 1, "--device", "emulator"]
-    assert main(["train", *map(str, run)]) == 0
+    flags = ["--model", SMOLLM2, "--data", tmp_path / "chat.jsonl"]
+    flags += ["--out", tmp_path / "run", "--lora-rank", 8, "--seq-len", 64, "--steps", 12, "--accum", 1]
+    flags += ["--lr", 1e-3, "--warmup", 1, "--device", "emulator"]
+    assert main(["train", *map(str, flags)]) == 0
     cases = [(tmp_path / "run", question, answer)]
     cases += [
         (
