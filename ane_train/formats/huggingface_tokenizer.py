@@ -139,16 +139,8 @@ def completed(files: Mapping[str, bytes]) -> dict[str, bytes]:
     settings = _settings(files)
     if _SETTINGS not in files or settings != parse_object(files[_SETTINGS]):
         files[_SETTINGS] = json_bytes(settings)
-    generation = generation_settings(files)
-    listed = generation.get("eos_token_id")
-    listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
     tokenizer = Tokenizer(files)
-    missing = sorted(token for token in tokenizer.stop_ids if token not in listed)
-    # With no file of their own, the settings come from config.json, which gets the tokenizer's end token.
-    if missing and (_GENERATION in files or missing != [tokenizer.end_id]):
-        stops = [*listed, *sorted(missing, key=lambda token: token != tokenizer.end_id)]
-        files[_GENERATION] = json_bytes(generation | {"eos_token_id": stops})
-    return files
+    return tokenizer.stopping_at(tokenizer.stop_ids).files
 
 
 def generation_settings(files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import durable, tensor_file
+from ane_train.formats import durable, mapped_tensors, tensor_file
 from ane_train.formats.files import json_bytes, read_object, reading
-from ane_train.formats.tensor_file import DTYPES, bytes_of, read_shapes, read_tensor
+from ane_train.formats.tensor_file import STORED_TYPES, bytes_of, read_shapes, read_tensor
 from ane_train.model.parameters import check_shapes, shapes_of
 from ane_train.model.quantized import Weight, release, stored_tensors
 
@@ -24,7 +24,7 @@ MANIFEST = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -97,8 +97,9 @@ class Checkpoint:
             shutil.rmtree(self.path.rename(self.path.with_name(self.path.name + durable.PARTIAL)))
 
 
-def write_tensors(path: Path, tensors: Tensors) -> str:
+def write_tensors(path: Path, weights: Mapping[str, Weight]) -> str:
     """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
+    tensors = stored_tensors(weights)
     layout = {name: (DTYPE_NAMES[array.dtype], array.shape) for name, array in tensors.items()}
     digest = hashlib.sha256()
     tensor_file.write_tensors(path, layout, tensors.values(), on_write=digest.update)
@@ -107,8 +108,13 @@ def write_tensors(path: Path, tensors: Tensors) -> str:
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """As `map_tensors`, after checking that every value is finite."""
+    tensors = map_tensors(path)
     with reading(path):
-        return {name: read_tensor(path, name) for name in read_shapes(path)}
+        for name, tensor in tensors.items():
+            if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
+                mapped_tensors.require_finite(name, tensor)
+    return tensors
 
 
 def read_into(path: Path, targets: Tensors) -> None:
@@ -120,19 +126,9 @@ def read_into(path: Path, targets: Tensors) -> None:
 
 
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
-    """Read-only arrays that are paged in from the file, for tensors too large to hold twice."""
+    """Arrays that are paged in from the file, for tensors too large to hold twice."""
     with reading(path):
-        shapes = read_shapes(path)
-        contents = np.asarray(np.memmap(path, mode="r"))
-    start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
-    entries = json.loads(contents[8:start].tobytes())
-    tensors = {}
-    for name, shape in shapes.items():
-        first, last = entries[name]["data_offsets"]
-        tensors[name] = (
-            contents[start + first : start + last].view(DTYPES[entries[name]["dtype"]]).reshape(shape)
-        )
-    return tensors
+        return mapped_tensors.map_tensors(path)
 
 
 def fingerprint(weights: Mapping[str, Weight]) -> str:

@@ -20,9 +20,10 @@ DTYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+STORED_TYPES = DTYPES | {"U32": np.dtype(np.uint32)}  # with the codes of quantised weights
 FOR_PYTORCH = {"format": "pt"}  # the metadata that transformers looks for
 
-# Each tensor's type, as a key of DTYPES, and its shape.
+# Each tensor's type, as a key of STORED_TYPES, and its shape.
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
@@ -77,7 +78,7 @@ def _header(layout: Layout, metadata: dict[str, str] | None) -> bytes:
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, (dtype, shape) in layout.items():
-        start, end = end, end + DTYPES[dtype].itemsize * math.prod(shape)
+        start, end = end, end + STORED_TYPES[dtype].itemsize * math.prod(shape)
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from support.export_models import byte_level_files, with_trained_adapter
+from support.export_models import WORLD_TEXT, byte_level_files, with_trained_adapter
 from support.models import load_reference, random_reference, saved_logits
 
 import ane_train
 from ane_train import Error, formats
+from ane_train.cli.main import main
 
 mlx_lm = pytest.importorskip("mlx_lm")
 mx = pytest.importorskip("mlx.core")
@@ -67,13 +68,28 @@ def test_an_adapter_from_mlx_lm_merges_to_its_logits(num_layers, lora, base):
     assert np.abs(saved_logits(base, TOKENS) - expected).max() > 0.1
 
 
-def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(tmp_path, caplog):
+@pytest.fixture
+def quantised_base(tmp_path):
     model = load_reference(random_reference(hidden_size=192, intermediate_size=128), tmp_path / "reference")
     model.tokenizer_files = byte_level_files()
     model.save(tmp_path / "floats")
     mlx_lm.convert(str(tmp_path / "floats"), str(tmp_path / "base"), quantize=True, dtype="float32")
-    adapter = saved_by_mlx_lm(tmp_path / "base")
-    np.testing.assert_allclose(merged_logits(adapter), mlx_logits(tmp_path / "base", adapter), atol=1e-4)
+    return tmp_path / "base"
+
+
+def test_a_run_on_a_4_bit_base_merges_to_mlx_lms_logits(quantised_base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(WORLD_TEXT * 9)
+    flags = "--model base --data text.txt --out run --lora-rank 2 --steps 2 --accum 1 --seq-len 32 --lr 0.01"
+    assert main(["train", *flags.split(), "--device", "emulator"]) == 0
+    assert main(["export", "run", "--to", "adapter", "--format", "mlx"]) == 0
+    expected = mlx_logits(quantised_base, tmp_path / "adapter")
+    np.testing.assert_allclose(merged_logits(tmp_path / "run"), expected, atol=1e-4)
+
+
+def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(quantised_base, tmp_path, caplog):
+    adapter = saved_by_mlx_lm(quantised_base)
+    np.testing.assert_allclose(merged_logits(adapter), mlx_logits(quantised_base, adapter), atol=1e-4)
     for format in ("mlx", "gguf", "peft"):
         formats.export(ane_train.load(adapter), tmp_path / format, format)
         assert ("PEFT cannot load" in caplog.text) == (format == "peft")
