@@ -53,7 +53,13 @@ def adapter_for(modules: list[Module], rank: int, alpha: float, config: ModelCon
     """The smallest adapter that covers `modules`, with no matrices yet."""
     if not modules:
         raise Error(f"the adapter changes none of the model's projections ({', '.join(PROJECTION_PATHS)})")
-    return Adapter(rank, alpha, tuple(module.target for module in modules))
+    first = min(module.layer for module in modules)
+    last_layers = config.num_hidden_layers - first if first else None
+    return Adapter(rank, alpha, tuple(module.target for module in modules), last_layers=last_layers)
+
+
+def adapted_layers(adapter: Adapter, config: ModelConfig) -> range:
+    return range(config.num_hidden_layers)[-(adapter.last_layers or 0) :]
 
 
 @dataclass(frozen=True)

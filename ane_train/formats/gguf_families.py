@@ -1,6 +1,7 @@
 """How llama.cpp names each family of models, its settings and its tensors."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -84,10 +85,40 @@ def _pair_rope_channels(config: ModelConfig, name: str, weight: np.ndarray) -> n
     return halves_to_pairs(weight.reshape(len(weight), -1), config.head_dim).reshape(weight.shape)
 
 
+def _gemma3_gains(config: ModelConfig, name: str, weight: np.ndarray) -> np.ndarray:
+    """llama.cpp wants whole gains. It assumes a scale for the scores, so the queries' gain corrects that."""
+    if not name.endswith("norm.weight"):
+        return weight
+    if ".q_norm." not in name:
+        return weight + 1
+    is_27b = config.num_hidden_layers == 62
+    assumed = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
+    return (weight + 1) * math.sqrt(assumed / config.own["query_pre_attn_scalar"])
+
+
+def _gemma3_settings(config: ModelConfig) -> Settings:
+    pattern = config.architecture.write(config).get("sliding_window_pattern")
+    if pattern is None:
+        raise Error("llama.cpp needs layer_types in which every Nth layer has full attention, and no other")
+    if pattern == 1:
+        return {}  # llama.cpp aborts on a window that no layer uses
+    return {
+        "attention.sliding_window": config.own["sliding_window"],
+        "rope.freq_base_swa": float(config.own["rope_local_base_freq"]),
+        "rope.local.freq_base": float(config.own["rope_local_base_freq"]),  # Ollama's key
+    } | ({} if pattern == 6 else {"attention.sliding_window_pattern": pattern})
+
+
+_GEMMA_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 _FAMILIES = {
     "llama": Family("llama", _pair_rope_channels, reads_rope_factors=True),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3", rules_in_ollama="qwen2"),
+    "gemma3_text": Family("gemma3", _gemma3_gains, _GEMMA_NORMS, _gemma3_settings, rules_in_ollama="default"),
 }
 
 
@@ -104,6 +135,7 @@ def family_of(config: ModelConfig) -> Family:
         raise Error(
             f"llama.cpp has no llama3 RoPE scaling for {model_type} models; export with the format hf"
         )
+    family.settings(config)  # which may refuse
     return family
 
 

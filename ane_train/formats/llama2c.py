@@ -154,6 +154,8 @@ def check_writable(config: ModelConfig) -> None:
         for name, value in fixed.items()
         if getattr(config, name) != value
     ]
+    if not faults and (architecture := config.architecture).model_type != "llama":
+        faults = [f"the layers of {architecture.title}"]
     if faults:
         raise Error(
             f"llama2.c's format cannot express {', '.join(faults)}; export with the format hf instead"

@@ -9,6 +9,7 @@ from ane_train.formats import tensor_file
 from ane_train.formats.adapter_files import (
     CONFIG,
     MatrixFile,
+    adapted_layers,
     adapter_for,
     modules_of,
     read_settings,
@@ -67,7 +68,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
     settings = {
         BASE_KEY: base,
         "fine_tune_type": "lora",
-        "num_layers": config.num_hidden_layers,
+        "num_layers": len(adapted_layers(adapter, config)),
         "lora_parameters": {
             "rank": adapter.rank,
             "scale": adapter.scale,

@@ -11,6 +11,7 @@ from ane_train.formats.adapter_files import (
     CONFIG,
     MatrixFile,
     Module,
+    adapted_layers,
     adapter_for,
     modules_of,
     read_settings,
@@ -107,5 +108,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
         "bias": "none",
         "inference_mode": True,
     }
+    if (layers := adapted_layers(adapter, config)).start:
+        settings |= {"layers_to_transform": list(layers), "layers_pattern": "layers"}
     (folder / CONFIG).write_bytes(json_bytes(settings))
     _MATRICES.write(adapter, config, folder, dtype)

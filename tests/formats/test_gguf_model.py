@@ -26,6 +26,7 @@ from ane_train.data import Tokenizer
 from ane_train.model import PRESETS, RopeScaling
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FULL, SLIDING = "full_attention", "sliding_attention"
 PROMPT = WORLD_TEXT[:90]
 # Eight roundings, each of up to half a step: of 11 bits, of 8 bits, and of 127 steps.
 TOLERANCES = {"fp32": 8 * 2**-11, "fp16": 8 * 2**-11, "bf16": 8 * 2**-8, "q8_0": 8 / 127}
@@ -44,6 +45,8 @@ def relative_error(model, expected_logits, folder, dtype):
         *((kind, {}, "fp16") for kind in KINDS),
         ("qwen2", {"head_dim": 16}, "fp16"),
         ("qwen3", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "fp16"),
+        ("gemma3_text", {"layer_types": [SLIDING] * 5 + [FULL], "num_hidden_layers": 7}, "fp16"),
+        ("gemma3_text", {"layer_types": [FULL], "tie_word_embeddings": False}, "fp16"),
         ("llama", {}, "fp32"),
         ("llama3", {}, "bf16"),
         ("qwen3", {}, "q8_0"),
@@ -117,6 +120,15 @@ def test_what_llama_cpp_cannot_compute_is_refused_without_weights():
     config = replace(PRESETS["qwen3-0.6b"], rope_scaling=RopeScaling("llama3", 8.0))
     with pytest.raises(Error, match="no llama3 RoPE scaling for qwen3"):
         formats.check_exportable(config, False, "gguf")
+
+
+def test_layers_that_a_format_cannot_describe_are_refused(tmp_path):
+    settings = {"layer_types": [FULL, SLIDING], "rope_scaling": None, "rope_theta": 1e4, "rms_norm_eps": 1e-5}
+    config = load_reference(random_reference("gemma3_text", head_dim=16, **settings), tmp_path).config
+    with pytest.raises(Error, match="every Nth layer"):
+        formats.check_exportable(config, False, "gguf")
+    with pytest.raises(Error, match="cannot express the layers of Gemma 3"):
+        formats.check_exportable(config, False, "llama2c")
 
 
 def test_without_the_package_there_is_one_line(tmp_path, monkeypatch, capsys):

@@ -95,8 +95,9 @@ def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(quantised_base, tmp_pat
         assert ("PEFT cannot load" in caplog.text) == (format == "peft")
 
 
-def test_an_exported_adapter_loads_in_mlx_lm_and_here(base, tmp_path):
-    model = with_trained_adapter(ane_train.load(base))
+@pytest.mark.parametrize("last_layers", [None, 1, 3])
+def test_an_exported_adapter_loads_in_mlx_lm_and_here(last_layers, base, tmp_path):
+    model = with_trained_adapter(ane_train.load(base), last_layers=last_layers)
     formats.export(model, tmp_path / "adapter", "mlx")
     np.testing.assert_array_equal(
         ane_train.load(tmp_path / "adapter").trainable().buffer, model.trainable().buffer

@@ -51,8 +51,10 @@ def test_an_adapter_from_peft_merges_to_its_logits(settings, tmp_path):
     assert formats.peek_config(tmp_path / "adapter") == formats.peek_config(tmp_path / "model")
 
 
-def test_an_exported_adapter_names_its_base_and_round_trips(tmp_path):
-    model = with_trained_adapter(load_reference(random_reference("qwen3"), tmp_path / "model"))
+@pytest.mark.parametrize("last_layers", [None, 1])
+def test_an_exported_adapter_names_its_base_and_round_trips(last_layers, tmp_path):
+    base = load_reference(random_reference("qwen3"), tmp_path / "model")
+    model = with_trained_adapter(base, last_layers=last_layers)
     formats.export(model, tmp_path / "adapter", "peft")
     model.save(tmp_path / "merged")
     assert peft.PeftConfig.from_pretrained(tmp_path / "adapter").base_model_name_or_path == str(
@@ -61,7 +63,7 @@ def test_an_exported_adapter_names_its_base_and_round_trips(tmp_path):
     expected = saved_logits(tmp_path / "merged", TOKENS)
     np.testing.assert_allclose(peft_logits(tmp_path / "adapter"), expected, atol=1e-4)
     again = ane_train.load(tmp_path / "adapter")
-    assert (again.adapter.rank, again.adapter.alpha) == (8, 16)
+    assert (again.adapter.rank, again.adapter.alpha, again.adapter.last_layers) == (8, 16, last_layers)
     np.testing.assert_array_equal(again.trainable().buffer, model.trainable().buffer)
 
 
