@@ -24,6 +24,7 @@ class Samples:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._decoder: Decoder | None = None
+        self._training: Pipeline | None = None
         self._tokenizer: Tokenizer | None = None
 
     def write(self, training: Pipeline, prompt: str, max_tokens: int) -> str:
@@ -56,7 +57,7 @@ class Samples:
         return self._tokenizer
 
     def _decoder_for(self, training: Pipeline, length: int) -> Decoder:
-        if self._decoder and self._decoder.capacity < length:
+        if self._decoder and (self._decoder.capacity < length or training is not self._training):
             self._decoder.close()
             self._decoder = None
         if self._decoder is None:
@@ -66,4 +67,5 @@ class Samples:
                 # Baked programs would spend the compile budget again after every update.
                 options = options.replace(weights="auto", quantize="none")
             self._decoder = Decoder(model, options, device, length, Counters(), lender)
+            self._training = training
         return self._decoder

@@ -52,6 +52,7 @@ class Positions:
     """Where the columns of a pass lie in their sequence."""
 
     of_columns: np.ndarray
+    """In training it is 0 where a row or an example begins, and no column may see past that."""
     count: int
     """The leading columns that hold tokens of their own."""
 

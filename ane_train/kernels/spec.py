@@ -42,6 +42,8 @@ class Spec:
     """Parts of the batch that take turns on the device, so that the host works on one while another runs."""
     cache: int = 0
     """For generation: the positions in the KV cache. With 0, each row is a whole sequence."""
+    segmented: bool = False
+    """Whether a row may hold several examples. Ops then learn from `Positions` where each begins."""
 
     @classmethod
     def of(cls, config: ModelConfig, options: Options, backward: bool = True, cache: int = 0) -> Spec:

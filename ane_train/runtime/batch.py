@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ane_train.data import Batch
 from ane_train.errors import Error
-from ane_train.kernels import Spec
+from ane_train.kernels import Positions, Spec
 from ane_train.model import ModelConfig
 
 
@@ -28,13 +28,23 @@ def lay_out(spec: Spec, rows: np.ndarray, columns: np.ndarray) -> None:
     columns.reshape(spec.rows, -1)[: len(rows), : rows.shape[1]] = rows
 
 
+def positions(spec: Spec, lane: int, segments: np.ndarray | None) -> Positions:
+    """Counts the columns of a lane from the start of their example. Padding goes on with the last."""
+    starts, columns = np.zeros(spec.tokens, bool), np.arange(spec.tokens)
+    if segments is not None:
+        own = lane_part(spec, lane, segments[:, :-1])
+        lay_out(spec, own != np.roll(own, 1, axis=1), starts)
+    starts[:: spec.row_length] = True
+    return Positions(columns - np.maximum.accumulate(columns * starts), spec.tokens)
+
+
 def token_weight(spec: Spec) -> float:
     """It is the same in every step, so accumulated steps equal one large batch whatever the masks."""
     return float(np.float32(1 / (spec.step_rows * spec.seq_len)))
 
 
 def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch:
-    """The same batch, with arrays that suit the model."""
+    """The same batch, with arrays that suit the model. A target that starts an example does not count."""
     ids, full = as_array("tokens", batch.tokens), (spec.step_rows, spec.seq_len + 1)
     smaller = (
         may_be_smaller and ids.ndim == 2 and 1 <= ids.shape[0] <= full[0] and 2 <= ids.shape[1] <= full[1]
@@ -53,7 +63,18 @@ def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch
     mask = None if batch.mask is None else for_each_target("mask", batch.mask, ids)
     if mask is not None and mask.dtype != bool and not np.isin(mask, (0, 1)).all():
         raise Error("mask must hold booleans, true where a target counts")
-    return dataclasses.replace(batch, tokens=ids, mask=None if mask is None else mask.astype(bool))
+    mask = None if mask is None else mask.astype(bool)
+    if batch.segments is None:
+        return dataclasses.replace(batch, tokens=ids, mask=mask)
+    segments = as_array("segments", batch.segments)
+    if segments.shape != ids.shape or segments.dtype.kind not in "iu":
+        raise Error(
+            f"segments must be integers with the shape of tokens, {list(ids.shape)}, "
+            f"not {segments.dtype} with shape {list(segments.shape)}"
+        )
+    within = segments[:, 1:] == segments[:, :-1]
+    mask = within if mask is None else within & mask
+    return dataclasses.replace(batch, tokens=ids, mask=mask, segments=segments)
 
 
 def for_each_target(name: str, values: ArrayLike, tokens: np.ndarray) -> np.ndarray:

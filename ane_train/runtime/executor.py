@@ -19,7 +19,7 @@ from ane_train.kernels import Plan, Spec
 from ane_train.model import Model
 from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.backward import BackwardPass
-from ane_train.runtime.batch import counted, lane_part, lay_out, token_weight
+from ane_train.runtime.batch import counted, lane_part, lay_out, positions, token_weight
 from ane_train.runtime.classifier import Classifier, ClassifierPass
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.levels import FIRST_SLACK, LATER_SLACK, MOST_TRIES, WINDOW, Scales
@@ -88,6 +88,11 @@ class Executor:
         """Stages and compiles whatever is out of date."""
         self.pipeline.prepare()
         self.classifier.prepare()
+
+    def admit(self, batch: Batch) -> None:
+        """From the first batch with segments on, the programs are those that take their mask as an input."""
+        if batch.segments is not None and not self.spec.segmented:
+            self.rebuild(segmented=True)
 
     def logprobs(self, batch: Batch) -> np.ndarray:
         """Of the targets that count, and 0 elsewhere. Other ranks play no part."""
@@ -210,6 +215,7 @@ class Executor:
             self.prepare()
             for index, lane in enumerate(self._lanes):
                 lay_out(self.spec, lane_part(self.spec, index, batch.tokens[:, :-1]), lane.forward.tokens)
+                lane.forward.place(positions(self.spec, index, batch.segments))
             take_turns([lane.forward.turns(audit) for lane in self._lanes])
             spread = max(lane.forward.square_spread for lane in self._lanes)
             *scales.peaks, spread = _agree(ranks, [*scales.peaks, spread])

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from ane_train import native
-from ane_train.kernels import Positions, Role, Site
+from ane_train.device import Surface
+from ane_train.kernels import Operand, Positions, Role, Site
 from ane_train.kernels.ops.norm import LARGEST_SQUARE_SUM, ResidualNorm
 from ane_train.model.config import EMBEDDING
 from ane_train.model.layers import Norm, parameter_name
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
-from ane_train.runtime.surfaces import LevelInput, to_float32
+from ane_train.runtime.surfaces import LevelInput, Region, to_float32
 
 
 class ForwardPass:
@@ -35,14 +38,9 @@ class ForwardPass:
             self.residuals.append(pipeline.stream() if site.plan.spec.backward else self.residuals[-1])
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
-        homes = (
-            (operand.from_positions, pipeline.workspace.home(operand, layer))
-            for operand, layer in plan.operands(Role.ACTIVATION)
-            if operand.from_positions
-        )
-        self._position_inputs = {region.values.ctypes.data: (make, region) for make, region in homes}
 
         self.schedule = Schedule(pipeline.counters)
+        self._add_position_inputs()
         self.schedule.add("embedding", self._embed, Cost(moved=2 * self.features.nbytes))
         for site in plan.sites:
             self._add_branch(site)
@@ -51,8 +49,6 @@ class ForwardPass:
     def place(self, positions: Positions) -> None:
         """Says where the next passes' columns lie in their sequence."""
         self.pipeline.positions = positions
-        for make, region in self._position_inputs.values():
-            region.write(np.asarray(make(positions), np.float32))
 
     def turns(self, audit: bool = False) -> Turns:
         self._scales.clear()
@@ -65,6 +61,25 @@ class ForwardPass:
     def normalise(self, norm: Norm, layer: int | None, x: np.ndarray, out: np.ndarray) -> None:
         """It leaves in `inverse_rms` what the norm's backward needs."""
         native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms, out)
+
+    def _add_position_inputs(self) -> None:
+        """Each is worked out once. Only packed programs need a copy of it for every layer."""
+        pipeline = self.pipeline
+        homes: dict[Operand, dict[Surface, Region]] = defaultdict(dict)
+        for operand, layer in pipeline.plan.operands(Role.ACTIVATION):
+            if operand.from_positions:
+                region = pipeline.workspace.home(operand, layer)
+                homes[operand][region.surface] = region
+
+        def write(operand: Operand) -> None:
+            assert operand.from_positions
+            values = np.asarray(operand.from_positions(pipeline.positions), np.float32)
+            for region in homes[operand].values():
+                region.write(values.reshape(region.values.shape))
+
+        for operand, regions in homes.items():
+            cost = conversion(sum(region.nbytes for region in regions.values()))
+            self.schedule.add("staging", partial(write, operand), cost)
 
     def _embed(self) -> None:
         table, x = self.pipeline.model.parameters[EMBEDDING], self.residuals[0]

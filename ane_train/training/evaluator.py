@@ -35,16 +35,23 @@ class Evaluator:
     def counters(self) -> Counters:
         return self._executor.counters
 
-    def evaluate(self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None) -> tuple[float, int]:
+    def evaluate(
+        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, segments: ArrayLike | None = None
+    ) -> tuple[float, int]:
         """The sum of the losses, and the number of targets. Training goes on as if it had not been called."""
         with self._in_use():
-            loss = CrossEntropy(self._batch(tokens, mask, may_be_smaller=True))
+            loss = CrossEntropy(self._batch(tokens, mask, segments, may_be_smaller=True))
             return loss.total(self._logprobs(loss.batch)), loss.count
 
-    def logprobs(self, tokens: ArrayLike | Batch, *, adapter: bool = True) -> np.ndarray:
-        """Each target's log-probability, [rows, seq_len]. With no `adapter`, that of the frozen base."""
+    def logprobs(
+        self, tokens: ArrayLike | Batch, segments: ArrayLike | None = None, adapter: bool = True
+    ) -> np.ndarray:
+        """Each target's log-probability, [rows, seq_len]. With no `adapter`, that of the frozen base.
+
+        It is 0 for a target that starts a new example, and for one that a Batch's mask leaves out.
+        """
         with self._in_use():
-            batch = self._batch(tokens, None, may_be_smaller=True)
+            batch = self._batch(tokens, None, segments, may_be_smaller=True)
             if not adapter and not self.model.adapter:
                 raise Error("adapter=False gives the base under a LoRA adapter, and this model has none")
             self._executor.prepare()
@@ -97,13 +104,15 @@ class Evaluator:
                 raise Error("this trainer is closed; make a new one")
             yield
 
-    def _batch(self, tokens: Any, mask: Any, may_be_smaller: bool = False) -> Batch:
+    def _batch(self, tokens: Any, mask: Any, segments: Any, may_be_smaller: bool = False) -> Batch:
         if self.model.adapter is not self._adapter:
             raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
-        if isinstance(tokens, Batch) and mask is not None:
-            raise Error("a Batch holds its own mask; give either the Batch, or tokens and a mask")
-        batch = tokens if isinstance(tokens, Batch) else Batch(tokens, mask)
-        return check_batch(self._executor.spec, batch, may_be_smaller)
+        if isinstance(tokens, Batch) and (mask is not None or segments is not None):
+            raise Error("a Batch holds its own mask and segments; give either the Batch, or its arrays")
+        batch = tokens if isinstance(tokens, Batch) else Batch(tokens, mask, segments)
+        batch = check_batch(self._executor.spec, batch, may_be_smaller)
+        self._executor.admit(batch)
+        return batch
 
     def _logprobs(self, batch: Batch) -> np.ndarray:
         scales = self._executor.scales.output

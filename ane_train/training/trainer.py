@@ -80,22 +80,33 @@ class Trainer(Evaluator):
         return dict(self.counters.phase_seconds)
 
     def step(
-        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, *, weights: ArrayLike | None = None
+        self,
+        tokens: ArrayLike | Batch,
+        mask: ArrayLike | None = None,
+        segments: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
     ) -> float:
         """One batch, forward and backward; every `accum` steps it updates the model. Gives the mean loss.
 
+        `segments` is shaped like `tokens`: equal neighbours are one example, which sees no other.
         With `weights`, one for each target, the loss is -(weights * logprobs).sum().
         If the batch fails, the trainer goes back to its last update.
         """
         with self._in_use():
-            return self._step(self._loss(tokens, mask, weights))
+            return self._step(self._loss(tokens, mask, segments, weights))
 
     def loss_and_grads(
-        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, *, weights: ArrayLike | None = None
+        self,
+        tokens: ArrayLike | Batch,
+        mask: ArrayLike | None = None,
+        segments: ArrayLike | None = None,
+        *,
+        weights: ArrayLike | None = None,
     ) -> tuple[float, dict[str, np.ndarray]]:
         """The loss of `step`, and its fp32 gradients by parameter name. It updates nothing."""
         with self._in_use():
-            loss, buffer = self._loss(tokens, mask, weights), self._gradients.buffer
+            loss, buffer = self._loss(tokens, mask, segments, weights), self._gradients.buffer
             if not loss.count:
                 raise Error(NO_TARGET)
             accumulated = buffer.copy() if self._group.steps else 0
@@ -163,15 +174,15 @@ class Trainer(Evaluator):
         self._gradients = self._optimizer.gradients
         return self._gradients
 
-    def _batch(self, tokens: Any, mask: Any, may_be_smaller: bool = False) -> Batch:
-        batch = super()._batch(tokens, mask, may_be_smaller)
+    def _batch(self, tokens: Any, mask: Any, segments: Any, may_be_smaller: bool = False) -> Batch:
+        batch = super()._batch(tokens, mask, segments, may_be_smaller)
         self._adopt_replaced_arrays()
         return batch
 
-    def _loss(self, tokens: ArrayLike | Batch, mask: ArrayLike | None, weights: ArrayLike | None) -> Loss:
+    def _loss(self, tokens: Any, mask: Any, segments: Any, weights: ArrayLike | None) -> Loss:
         if mask is not None and weights is not None:
             raise Error("weights take the place of mask; give a target that does not count the weight 0")
-        batch = self._batch(tokens, mask)
+        batch = self._batch(tokens, mask, segments)
         loss = CrossEntropy(batch) if weights is None else Weighted(batch, weights)
         if not loss.count and self.ranks.size == 1:
             raise Error(NO_TARGET)

@@ -71,7 +71,7 @@ class Attention(Op[layers.Attention]):
 
     def _attend(self, scope: Scope) -> None:
         _, k, v = self.inputs
-        probs = self._probabilities(scope, scope[k], self._causal_mask(scope))
+        probs = self._probabilities(scope, scope[k], self._row_mask(scope))
         scope[self.output] = self._mix(scope, probs, scope[v])
 
     def _attend_to_cache(self, scope: Scope) -> None:
@@ -80,10 +80,12 @@ class Attention(Op[layers.Attention]):
         scope[self.output] = self._mix(scope, probs, values)
 
     def _probabilities(self, scope: Scope, keys: Value, mask: Value) -> Value:
-        """[1, rows * heads, queries, keys]."""
+        """[1, rows * heads, queries, keys]. The mask is [1, 1, queries, keys], or one for each row."""
         graph, heads = scope.graph, self._heads(scope)
         scores = heads.ungroup(graph.matmul(heads.split_queries(scope[self.inputs[0]]), heads.split(keys)))
-        return graph.softmax(graph.add(scores, mask), axis=-1)
+        rows = mask.shape[0]
+        by_row = graph.reshape(scores, (rows, scores.shape[1] // rows, *scores.shape[2:]))
+        return graph.softmax(graph.reshape(graph.add(by_row, mask), scores.shape), axis=-1)
 
     def _mix(self, scope: Scope, probs: Value, values: Value) -> Value:
         graph, heads = scope.graph, self._heads(scope)
@@ -94,7 +96,7 @@ class Attention(Op[layers.Attention]):
 
     def _mix_backward(self, scope: Scope) -> None:
         graph, heads, (_, k, v), kept = scope.graph, self._heads(scope), self.inputs, self._probs_operand()
-        probs = self._probabilities(scope, scope[k], self._causal_mask(scope))
+        probs = self._probabilities(scope, scope[k], self._row_mask(scope))
         d_mixed = heads.split_queries(scope[self.d_output])
         scope[self.d_inputs[2]] = heads.merge(graph.matmul(d_mixed, heads.group(probs), transpose_x=True))
         scope[kept] = probs
@@ -114,23 +116,35 @@ class Attention(Op[layers.Attention]):
         shape = (1, self.spec.rows * self.node.result.heads, length, length)
         return Operand(name="probs", role=Role.ACTIVATION, shape=shape, limit=2.0, typical=_causal_softmax)
 
-    def _causal_mask(self, scope: Scope) -> Value:
+    def _row_mask(self, scope: Scope) -> Value:
         length = self.spec.row_length
+        if self.spec.segmented:
+            return scope.graph.reshape(scope[self._mask_input()], (self.spec.rows, 1, length, length))
         return scope.constant((1, 1, length, length), lambda: self._mask(np.arange(length), length))
 
     def _mask_input(self) -> Operand:
+        spec, keys = self.spec, self.spec.cache or self.spec.row_length
+
+        def mask(positions: Positions) -> np.ndarray:
+            if spec.cache:
+                return self._mask(positions.of_columns, keys)
+            queries = np.arange(spec.tokens) % keys
+            return self._mask(queries, keys, first_keys=queries - positions.of_columns)
+
         return Operand(
             name=f"mask_of_{self.node.window}" if self.node.window else "mask",
             role=Role.ACTIVATION,
-            shape=(1, 1, self.spec.tokens, self.spec.cache),
+            shape=(1, 1, spec.tokens, keys),
             limit=LARGEST_HALF,
             typical=lambda noise: np.where((noise > 0) & (np.arange(noise.shape[1]) > 0), MASKED, 0.0),
-            from_positions=lambda positions: self._mask(positions.of_columns, self.spec.cache),
+            from_positions=mask,
         )
 
-    def _mask(self, queries: np.ndarray, keys: int) -> np.ndarray:
-        """[queries, keys], for queries at those positions."""
+    def _mask(self, queries: np.ndarray, keys: int, first_keys: np.ndarray | None = None) -> np.ndarray:
+        """[queries, keys], for queries at those places. None sees a key before its own first."""
         hidden = np.arange(keys) > queries[:, None]
+        if first_keys is not None:
+            hidden |= np.arange(keys) < first_keys[:, None]
         if self.node.window:
             hidden |= np.arange(keys) <= queries[:, None] - self.node.window
         return np.where(hidden, np.float32(MASKED), np.float32(0))
