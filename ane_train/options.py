@@ -137,6 +137,7 @@ FIELDS: Mapping[str, dataclasses.Field[Any]] = {field.name: field for field in d
 
 
 PROBABILITY = real("a number above 0, and at most 1", lambda x: 0 < x <= 1)
+PENALTY = real("a number from 0.01 to 100", lambda x: 0.01 <= x <= 100)
 DEFAULT_TOKENS = 256
 ANY_TEXT = Kind("text", "TEXT", lambda value: value)
 """The tokenizer has the last word on these."""
@@ -158,6 +159,11 @@ class Request:
     )
     temperature: float = option(0.0, NOT_NEGATIVE, "sampling", "0 takes the likeliest token")
     top_p: float = option(1.0, PROBABILITY, "sampling", "draw from the likeliest tokens that add up to this")
+    top_k: int = option(0, integer(0), "sampling", "draw from this many of the likeliest tokens; 0 takes all")
+    min_p: float = option(0.0, SHARE, "sampling", "draw no token under this share of the top probability")
+    repetition_penalty: float = option(
+        1.0, PENALTY, "sampling", "above 1, makes the tokens that the text has already less likely"
+    )
     seed: int | None = option(None, integer(0, 2**32 - 1), "sampling", "makes the draws repeatable")
 
     def __post_init__(self) -> None:

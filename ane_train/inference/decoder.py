@@ -1,4 +1,4 @@
-"""Runs a sequence through the model a chunk at a time, and gives the logits of the next token."""
+"""Runs sequences through the model, 32 tokens at a time, and gives the logits of their next tokens."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 from ane_train import native
 from ane_train.device import Device
 from ane_train.errors import Error
-from ane_train.kernels import Operand, Plan, Positions, Role
+from ane_train.inference.slots import History, Slots, as_index
+from ane_train.kernels import Operand, Plan, Role
 from ane_train.kernels.spec import CHUNK
 from ane_train.model import Model
 from ane_train.options import Options
@@ -24,7 +25,7 @@ SMALLEST_CACHE = 128
 
 
 class Decoder:
-    """Holds one sequence of up to `length` tokens. With a `lender` it reads that pipeline's staged weights.
+    """Holds sequences of up to `length` tokens in all. With a `lender` it reads that one's staged weights.
 
     Its KV cache is a surface for each layer's keys and values, which attention reads in place.
     """
@@ -38,83 +39,122 @@ class Decoder:
         counters: Counters,
         lender: Pipeline | None = None,
     ) -> None:
-        # A power of two, so that few requests need programs that the system has not compiled before.
-        self.capacity = max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
-        self.length = 0
-        """The positions that the cache holds."""
-        job = Job(model, device, backward=False, cache=self.capacity)
-        options = options.replace(batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0, lanes=1)
-        self.plan = Plan(job.spec(choose(job, options)))
-        self.pipeline = Pipeline(
-            model, device, self.plan, counters, budget=options.compile_budget, lender=lender
+        self._model, self._device, self._counters, self._lender = model, device, counters, lender
+        self._options = options.replace(
+            batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0, lanes=1
         )
-        self.cache = {place: self.pipeline.workspace.home(*place) for place in self.plan.operands(Role.STATE)}
-        self.scales = Scales(self.plan)
+        self._build(length)
+        self.is_recurrent = not all(state.per_position for state, _ in self.cache)
+        """Whether some layer sums a sequence up in one state, which can be neither rewound nor shared."""
         self._first_scales = self.scales.output.to_json()
+        self._revision: int | None = None
+        """Of the weights that made the cache."""
+        self.slots = Slots(self.capacity)
         self._largest_outputs = [0.0] * len(self.plan.sites)
-        """Of each branch, over the sequence so far."""
-        self._forward = ForwardPass(self.pipeline, self.scales.output)
+        """Of each branch, since the last reset."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the cache holds what the model would compute now."""
+        return self._revision == self._model.revision
 
     def reset(self) -> None:
-        """Starts an empty sequence on the model's current weights. Earlier sequences leave no trace."""
+        """Empties the cache, and takes up the model's current weights. Earlier sequences leave no trace."""
         self.pipeline.prepare()
         for region in self.cache.values():
             region.fill(0)  # A mask does not hide an inf.
         self.scales.output.restore(self._first_scales)
-        self.skip(0, [0.0] * len(self.plan.sites))
+        self.slots, self._largest_outputs = Slots(self.capacity), [0.0] * len(self.plan.sites)
+        self._revision = self._model.revision
 
-    def feed(self, tokens: Sequence[int]) -> np.ndarray:
-        """Adds one or more tokens to the sequence, and gives the logits that follow the last."""
-        if not 0 < len(tokens) <= self.capacity - self.length:
-            raise Error(f"cannot add {len(tokens)} tokens to {self.length} of {self.capacity}")
+    def spoil(self) -> None:
+        """After a pass that did not end, whose slots hold anything."""
+        self._revision = None
+
+    def reserve(self, length: int) -> None:
+        """Makes the cache hold at least so many tokens, which may compile. Its sequences stay."""
+        if length <= self.capacity:
+            return
+        held, scales, revision = {}, self.scales.output.to_json(), self._revision
+        for (state, layer), region in self.cache.items():
+            with region.surface.locked(write=False):
+                held[state.name, layer] = region.values.copy()
+        self.spoil()
+        self.close()
+        self._build(length)
+        self.slots.grow(self.capacity)
+        self.pipeline.prepare()
+        self.scales.output.restore(scales)
+        for (state, layer), region in self.cache.items():
+            with region.surface.locked(write=True):
+                values = held.pop((state.name, layer))
+                region.values[:, : values.shape[1]] = values
+        self._revision = revision
+
+    def run(self, parts: Sequence[tuple[History, int]]) -> None:
+        """One pass over the last so many tokens of each sequence, which have their slots already."""
+        self._forward.tokens[:], positions = self.slots.lay_out(parts)
+        self._forward.place(positions)
+        scales, may_restart = self.scales.output, any(self._largest_outputs)
+
+        def attempt() -> None:
+            nonlocal may_restart
+            take_turns([self._forward.turns(audit=True)])
+            if scales.overflowed and may_restart:
+                # What overflowed may hide far larger values, so the search starts from the low first scales.
+                scales.values[:] = map(min, scales.values, self._first_scales["values"])
+                take_turns([self._forward.turns(audit=True)])
+            may_restart = False
+            # Scales fit all tokens so far, as in training; fitted to one token they would never rest.
+            for site, largest in enumerate(self._largest_outputs):
+                scales.see(site, largest * scales.values[site])
+
         try:
-            for start in range(0, len(tokens), CHUNK):
-                self._run_chunk(tokens[start : start + CHUNK])
+            self.scales.fit_outputs(attempt, FIRST_SLACK)
         except BaseException:
             self.pipeline.programs.drain()
             raise
-        with self.pipeline.counters.timed("classifier"):
-            return self._logits()
+        self.note_outputs([peak / scale for peak, scale in zip(scales.peaks, scales.values, strict=True)])
 
-    def store(self, state: Operand, layer: int, values: np.ndarray) -> None:
-        """Takes the fp32 keys or values, [channels, positions], of a beginning that was run elsewhere."""
-        if self.cache[state, layer].crop(*values.shape).write(values) >= state.limit:
+    def logits(self, columns: Sequence[int]) -> np.ndarray:
+        """What follows these columns of the last pass, [columns, vocabulary]."""
+        with self._counters.timed("classifier"):
+            table = self.pipeline.weights.on_host(self.plan.spec.config.classifier_name)
+            logits = np.empty((len(table), len(columns)), np.float32)
+            native.gemm(table, self._forward.features.take(columns, axis=1), logits)
+            if not np.isfinite(logits).all():
+                raise Error("the logits are not finite, so the model's weights have diverged")
+            return np.ascontiguousarray(logits.T)
+
+    def store(self, history: History, state: Operand, layer: int, values: np.ndarray) -> None:
+        """Takes the fp32 keys or values, [channels, positions], of a sequence that was run elsewhere."""
+        halves, region = np.empty(values.shape, np.float16), self.cache[state, layer]
+        if native.stage(values, halves, 1.0, False) >= state.limit:
             raise overflow(layer)
+        with region.surface.locked(write=True):
+            region.values[:, as_index(history.slots) if state.per_position else slice(None)] = halves
 
-    def skip(self, length: int, largest_outputs: list[float]) -> None:
-        """Goes on from `length` positions that `store` has put in the cache."""
-        self.length, self._largest_outputs = length, largest_outputs
+    def note_outputs(self, largest: Sequence[float]) -> None:
+        """Takes each branch's largest output for some tokens, which later scales must leave room for."""
+        self._largest_outputs = list(map(max, self._largest_outputs, largest))
 
     def close(self) -> None:
         self.pipeline.programs.close()
 
-    def _run_chunk(self, tokens: Sequence[int]) -> None:
-        # Spare columns repeat the last token at its own position, so they hold no values of their own.
-        columns, scales = np.minimum(np.arange(CHUNK), len(tokens) - 1), self.scales.output
-        self._forward.tokens[:] = np.asarray(tokens)[columns]
-        self._forward.place(Positions(self.length + columns, len(tokens)))
-        is_first_try = True
-
-        def run() -> None:
-            nonlocal is_first_try
-            take_turns([self._forward.turns(audit=True)])
-            if scales.overflowed and self.length and is_first_try:
-                # What overflowed may hide far larger values, so the search starts from the low first scales.
-                scales.values[:] = map(min, scales.values, self._first_scales["values"])
-                take_turns([self._forward.turns(audit=True)])
-            is_first_try = False
-            # Scales fit the whole sequence so far, as in training; fitted to one token they would never rest.
-            for site, largest in enumerate(self._largest_outputs):
-                scales.see(site, largest * scales.values[site])
-
-        self.scales.fit_outputs(run, FIRST_SLACK)
-        largest = [peak / scale for peak, scale in zip(scales.peaks, scales.values, strict=True)]
-        self.skip(self.length + len(tokens), largest)
-
-    def _logits(self) -> np.ndarray:
-        table = self.pipeline.weights.on_host(self.plan.spec.config.classifier_name)
-        logits = np.empty((len(table), 1), np.float32)
-        native.gemm(table, self._forward.features[:, -1:].copy(), logits)
-        if not np.isfinite(logits).all():
-            raise Error("the logits are not finite, so the model's weights have diverged")
-        return logits[:, 0]
+    def _build(self, length: int) -> None:
+        # A power of two, so that few requests need programs that the system has not compiled before.
+        capacity = max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
+        job = Job(self._model, self._device, backward=False, cache=capacity)
+        self.plan = Plan(job.spec(choose(job, self._options)))
+        self.pipeline = Pipeline(
+            self._model,
+            self._device,
+            self.plan,
+            self._counters,
+            budget=self._options.compile_budget,
+            lender=self._lender,
+        )
+        self.capacity = capacity
+        self.cache = {place: self.pipeline.workspace.home(*place) for place in self.plan.operands(Role.STATE)}
+        self.scales = Scales(self.plan)
+        self._forward = ForwardPass(self.pipeline, self.scales.output)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -16,8 +17,11 @@ from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats.sources import Source
 from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
-from ane_train.inference.sampling import Sampler
-from ane_train.inference.text import check_stops, decode_stream, encode_prompt, until_stop
+from ane_train.inference.sampling import Sampler, warn_of_idle_filters
+from ane_train.inference.scheduler import Continuation, Scheduler
+from ane_train.inference.slots import History
+from ane_train.inference.text import Prompt, check_stops, decode_stream, encode_prompt, until_stop, watch_for
+from ane_train.kernels.spec import CHUNK
 from ane_train.model import Model
 from ane_train.options import (
     DEFAULT_TOKENS,
@@ -28,6 +32,7 @@ from ane_train.options import (
     check_combination,
     checked_as,
     with_adapter,
+    with_defaults,
 )
 from ane_train.runtime.schedule import Counters
 
@@ -39,9 +44,23 @@ logger = logging.getLogger("ane_train")
 SETUP = ("tokenizer", "adapter", "prefill", "context", *GENERATOR_OPTIONS)
 PREFILL = choice("device", "gpu")
 
+T = TypeVar("T")
+Ids = Sequence[int] | np.ndarray
+
+
+class PromptError(Error):
+    """One of many prompts is at fault."""
+
+    def __init__(self, index: int, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+
+    def __str__(self) -> str:
+        return f"prompt {self.index + 1}: {self.cause}"
+
 
 class Generator:
-    """Keeps a model compiled and staged for any number of prompts, one at a time.
+    """Keeps a model compiled and staged for any number of requests, one after the other.
 
     `model` is a loaded model, or anything that `load` takes. Further keywords are `device`, `chip`, `plan`,
     `weights`, `activation` and `quantize`. The cache grows with the requests, and each growth compiles;
@@ -77,14 +96,14 @@ class Generator:
         self._decoder: Decoder | None = None
         self._requests = 0
 
-    def generate(self, prompt: str, **request: Any) -> str:
+    def generate(self, prompt: Prompt, **request: Any) -> str:
         """The whole text that follows the prompt. It takes the keywords of `stream`."""
         _check_names(request, REQUEST_FIELDS)
         return "".join(self.stream(prompt, **request))
 
     def stream(
         self,
-        prompt: str,
+        prompt: Prompt,
         *,
         max_tokens: int | None = None,
         temperature: float = 0.0,
@@ -93,40 +112,79 @@ class Generator:
         chat: bool | None = None,
         system: str | None = None,
         stop: str | Sequence[str] = (),
+        **sampling: Any,
     ) -> Iterator[str]:
-        """The text that follows the prompt, piece by piece. `chat=None` uses a template if there is one."""
+        """The text that follows the prompt, piece by piece. `chat=None` uses a template if there is one.
+
+        The prompt may be a list of messages. What it shares with the last request is then not run again.
+        `sampling` takes `top_k`, `min_p` and `repetition_penalty`.
+        """
         tokenizer = require_tokenizer(self.model, self.tokenizer)
         ids, stops = encode_prompt(tokenizer, prompt, chat, system), check_stops(stop)
-        tokens = self.tokens(ids, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+        request = _request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, **sampling)
+        tokens = self._continue(ids, request, reuse_cache=not isinstance(prompt, str))
         return until_stop(decode_stream(tokenizer, ids, tokens), stops)
 
     def tokens(
         self,
-        prompt: Sequence[int] | np.ndarray,
+        prompt: Ids,
         *,
         max_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
+        **sampling: Any,
     ) -> Iterator[int]:
         """The ids that follow the prompt's ids, without the stop token. It needs no tokenizer."""
-        if self.model.adapter is not self._adapter:
-            raise Error(
-                "the model's adapter was added or merged after this generator was made; make a new one"
+        request = _request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, **sampling)
+        return self._continue(prompt, request, reuse_cache=False)
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **request: Any,
+    ) -> list[str]:
+        """What `generate` gives for each prompt. Up to 32 run side by side, in the passes that one takes."""
+        tokenizer = require_tokenizer(self.model, self.tokenizer)
+        encoded = _for_each(prompts, lambda _, prompt: encode_prompt(tokenizer, prompt, chat, system))
+        replies = zip(encoded, self.tokens_many(encoded, **request), strict=True)
+        return [reply_text(tokenizer, ids, tokens, request.get("stop", ())) for ids, tokens in replies]
+
+    def tokens_many(
+        self,
+        prompts: Iterable[Ids],
+        *,
+        max_tokens: int | list[int] | None = None,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Iterator[list[int]]:
+        """What `tokens` gives for each prompt, in order, as soon as it is whole.
+
+        `max_tokens` may list a number for each. With `stop`, a reply ends once its text holds one of these.
+        """
+        limits = max_tokens if isinstance(max_tokens, list) else None
+        request = _request(max_tokens=max_tokens if limits is None else None, **sampling)
+        stops, prompts = check_stops(stop), _for_each(prompts, lambda _, prompt: prompt)
+        if limits is not None and len(limits) != len(prompts):
+            raise Error(f"max_tokens lists {len(limits)} numbers, for {len(prompts)} prompts")
+
+        def begin(index: int, prompt: Ids) -> Continuation:
+            each = self._continuation(
+                prompt, replace(request, max_tokens=limits[index]) if limits else request
             )
-        ids = check_prompt(self.model, prompt)
-        request = Request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
-        sampler, count = Sampler(request), self._token_limit(len(ids), request.max_tokens)
-        self._requests += 1
-        decoder = self._decoder_for(len(ids) + count)
-        decoder.reset()
-        self.counters.compiles = self.device.compiles
-        # The last token always takes the device's way, which ends in logits.
-        if self._prefill and len(ids) > 1:
-            with self.counters.timed("prefill"):
-                self._prefill.fill(decoder, ids[:-1])
-            ids = ids[-1:]
-        return self._while_current(self._requests, continuation(decoder, ids, count, sampler, self.tokenizer))
+            if stops:
+                each.stops_after = watch_for(
+                    stops, require_tokenizer(self.model, self.tokenizer), each.prompt
+                )
+            return each
+
+        if not (continuations := _for_each(prompts, begin)):
+            return iter(())
+        scheduler = self._schedule(continuations, reuse_cache=False)
+        return self._while_current(self._requests, (list(scheduler.tokens(each)) for each in continuations))
 
     def close(self) -> None:
         """Unloads the programs, and ends any stream. The model stays usable."""
@@ -140,26 +198,53 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _token_limit(self, prompt_length: int, max_tokens: int | None) -> int:
-        room, positions = LONGEST_SEQUENCE - prompt_length, self.model.config.max_position_embeddings
-        limit = f"a sequence holds up to {LONGEST_SEQUENCE:,} tokens, and the prompt has {prompt_length:,}"
+    def _continue(self, prompt: Ids, request: Request, reuse_cache: bool) -> Iterator[int]:
+        continuation = self._continuation(prompt, request)
+        scheduler = self._schedule([continuation], reuse_cache)
+        return self._while_current(self._requests, scheduler.tokens(continuation))
+
+    def _continuation(self, prompt: Ids, request: Request) -> Continuation:
+        ids = check_prompt(self.model, prompt)
+        room, positions = LONGEST_SEQUENCE - len(ids), self.model.config.max_position_embeddings
+        limit = f"a sequence holds up to {LONGEST_SEQUENCE:,} tokens, and the prompt has {len(ids):,}"
         if room < 1:
             raise Error(f"{limit}; shorten it")
-        if max_tokens is None:
-            count = min(
-                DEFAULT_TOKENS, room, positions - prompt_length if positions > prompt_length else room
-            )
-        elif (count := max_tokens) > room:
+        if request.max_tokens is None:
+            count = min(DEFAULT_TOKENS, room, positions - len(ids) if positions > len(ids) else room)
+        elif (count := request.max_tokens) > room:
             raise Error(f"{limit}, so --max-tokens can be at most {room:,}, not {count:,}")
-        if prompt_length + count > positions:
-            logger.warning("the text may pass the %d positions that this model is made for", positions)
-        return count
+        return Continuation(ids, count, Sampler(request))
 
-    def _decoder_for(self, length: int) -> Decoder:
+    def _schedule(self, continuations: list[Continuation], reuse_cache: bool) -> Scheduler:
+        """It ends any earlier stream."""
+        if self.model.adapter is not self._adapter:
+            raise Error(
+                "the model's adapter was added or merged after this generator was made; make a new one"
+            )
+        lengths = sorted(each.longest for each in continuations)
+        if lengths[-1] > (positions := self.model.config.max_position_embeddings):
+            logger.warning("the text may pass the %d positions that this model is made for", positions)
+        self._requests += 1
+        most = min(sum(lengths[-CHUNK:]), LONGEST_SEQUENCE)
+        # Each growth compiles all baked programs again, so those get their whole cache at once.
+        first = most if with_defaults(self.options).weights == "baked" else lengths[-1]
+        decoder = self._decoder_for(max(first, self._context), reuse_cache)
+        self.counters.compiles = self.device.compiles
+        return Scheduler(decoder, continuations, self.tokenizer, self._fill if self._prefill else None, most)
+
+    def _fill(self, decoder: Decoder, history: History) -> None:
+        assert self._prefill
+        with self.counters.timed("prefill"):
+            self._prefill.fill(decoder, history)
+
+    def _decoder_for(self, length: int, reuse_cache: bool) -> Decoder:
+        if self._decoder and reuse_cache and self._decoder.is_current:
+            self._decoder.reserve(length)
+            return self._decoder
         if self._decoder is None or self._decoder.capacity < length:
             self._drop_decoder()
-            length = max(length, self._context)
             self._decoder = Decoder(self.model, self.options, self.device, length, self.counters)
+        self._decoder.reset()
         return self._decoder
 
     def _drop_decoder(self) -> None:
@@ -167,15 +252,16 @@ class Generator:
             self._decoder.close()
         self._decoder = None
 
-    def _while_current(self, request: int, tokens: Iterator[int]) -> Iterator[int]:
+    def _while_current(self, request: int, results: Iterator[T]) -> Iterator[T]:
         while request == self._requests:
-            if (token := next(tokens, None)) is None:
+            if (result := next(results, None)) is None:
                 return
-            yield token
+            self.counters.compiles = self.device.compiles
+            yield result
         raise Error("this stream is over: its generator was closed, or given another prompt")
 
 
-def generate(model: Model | Source, prompt: str, **keywords: Any) -> str:
+def generate(model: Model | Source, prompt: Prompt, **keywords: Any) -> str:
     """The text that follows the prompt. It takes the keywords of `Generator` and of its `stream`."""
     _check_names(keywords, (*SETUP, *REQUEST_FIELDS))
     request = {name: keywords.pop(name) for name in REQUEST_FIELDS if name in keywords}
@@ -183,17 +269,8 @@ def generate(model: Model | Source, prompt: str, **keywords: Any) -> str:
         return generator.generate(prompt, **request)
 
 
-def continuation(
-    decoder: Decoder, unseen: Sequence[int], count: int, sampler: Sampler, tokenizer: Tokenizer | None
-) -> Iterator[int]:
-    """A model's vocabulary may be larger than its tokenizer's; ids that have no text are never chosen."""
-    stop_ids, known = (tokenizer.stop_ids, tokenizer.vocab_size) if tokenizer else ((), None)
-    for _ in range(count):
-        token = sampler.choose(decoder.feed(unseen)[:known])
-        if token in stop_ids:
-            return
-        yield token
-        unseen = [token]
+def reply_text(tokenizer: Tokenizer, prompt: list[int], tokens: list[int], stop: str | Sequence[str]) -> str:
+    return "".join(until_stop(decode_stream(tokenizer, prompt, tokens), check_stops(stop)))
 
 
 def require_tokenizer(model: Model, tokenizer: Tokenizer | None) -> Tokenizer:
@@ -202,7 +279,7 @@ def require_tokenizer(model: Model, tokenizer: Tokenizer | None) -> Tokenizer:
     return tokenizer
 
 
-def check_prompt(model: Model, prompt: Sequence[int] | np.ndarray) -> list[int]:
+def check_prompt(model: Model, prompt: Ids) -> list[int]:
     ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if not isinstance(ids, list | tuple | range) or not all(isinstance(id, int | np.integer) for id in ids):
         raise Error(f"the prompt must be a flat list of token ids, not {prompt!r:.80}")
@@ -215,6 +292,24 @@ def check_prompt(model: Model, prompt: Sequence[int] | np.ndarray) -> list[int]:
                 f"{model.config.vocab_size}; is the tokenizer this model's own?"
             )
     return [int(token) for token in ids]
+
+
+def _request(**keywords: Any) -> Request:
+    _check_names(keywords, REQUEST_FIELDS.keys() - {"chat", "system", "stop"})
+    warn_of_idle_filters(request := Request(**keywords))
+    return request
+
+
+def _for_each(prompts: Iterable[Any], prepare: Callable[[int, Any], T]) -> list[T]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        raise Error(f"the prompts must be a list, not {prompts!r:.80}")
+    prepared = []
+    for index, prompt in enumerate(prompts):
+        try:
+            prepared.append(prepare(index, prompt))
+        except Error as error:
+            raise PromptError(index, str(error)) from None
+    return prepared
 
 
 def _check_names(keywords: Collection[str], known: Collection[str]) -> None:

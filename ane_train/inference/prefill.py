@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from ane_train.inference.decoder import Decoder
+from ane_train.inference.slots import History
 from ane_train.kernels import Kernel, Operand, Plan, Role, Site, Spec
 from ane_train.kernels.builder import Scope, quantize_rows
 from ane_train.mil import Graph, Value
@@ -65,11 +66,11 @@ class MlxPrefill:
         self._weights: dict[str, mx.array] = {}
         self._revision = model.revision
 
-    def fill(self, decoder: Decoder, tokens: Sequence[int]) -> None:
-        """Puts the keys and values of `tokens`, which begin a sequence, into the decoder's cache."""
+    def fill(self, decoder: Decoder, history: History) -> None:
+        """Puts the keys and values of a whole sequence into its slots of the decoder's cache."""
         if self._revision != self._model.revision:
             self._weights, self._revision = {}, self._model.revision
-        config, count = self._model.config, len(tokens)
+        config, tokens, count = self._model.config, history.tokens, len(history.tokens)
         # The prompt is a whole sequence, so it takes the forward pass of evaluation.
         spec = dataclasses.replace(
             decoder.plan.spec, seq_len=count, cache=0, plan="fused", weights="separate"
@@ -90,8 +91,8 @@ class MlxPrefill:
             largest_outputs.append(float(peak))
             # MLX cannot compute into memory that it does not own. Its own is read in place, as it turns fp16.
             for state, values in made.items():
-                decoder.store(state, layer, np.asarray(values)[:, :count])
-        decoder.skip(count, largest_outputs)
+                decoder.store(history, state, layer, np.asarray(values)[:, :count])
+        decoder.note_outputs(largest_outputs)
 
     def _run_branch(self, site: Site, x: mx.array) -> Scope:
         scope, given = MlxScope(site.plan.spec, partial(self._operand, site)), site.plan.input

@@ -7,8 +7,9 @@ import logging
 from ane_train.checks import integer
 from ane_train.data import Tokenizer
 from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
-from ane_train.inference.generator import check_prompt, continuation, require_tokenizer
+from ane_train.inference.generator import check_prompt, require_tokenizer
 from ane_train.inference.sampling import Sampler
+from ane_train.inference.scheduler import Continuation, Scheduler
 from ane_train.inference.text import decode_stream, encode_prompt
 from ane_train.model import Model
 from ane_train.options import Options, Request, checked_as
@@ -46,9 +47,8 @@ class Samples:
             decoder.reset()
         finally:
             training.counters.compiles += training.device.compiles - compiles
-        return "".join(
-            decode_stream(tokenizer, ids, continuation(decoder, ids, count, Sampler(Request()), tokenizer))
-        )
+        sample = Continuation(ids, count, Sampler(Request()))
+        return "".join(decode_stream(tokenizer, ids, Scheduler(decoder, [sample], tokenizer).tokens(sample)))
 
     def _tokenizer_of(self, model: Model) -> Tokenizer:
         files = model.tokenizer_files

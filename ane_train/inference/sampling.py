@@ -3,37 +3,77 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ane_train.options import Request
+from ane_train.errors import Error
+from ane_train.formats.huggingface_tokenizer import generation_settings, sampling_settings
+from ane_train.options import Request, flag
 
 logger = logging.getLogger("ane_train")
 
+FILTERS = ("top_k", "top_p", "min_p")
+
 
 class Sampler:
-    """A temperature of 0 takes the likeliest token. With no seed, each sampler draws differently."""
+    """A temperature of 0 takes the likeliest token. With no seed, each sampler draws differently.
+
+    The settings apply in the order of transformers: the penalty, the temperature, and then FILTERS.
+    """
 
     def __init__(self, request: Request) -> None:
-        self.temperature, self.top_p = request.temperature, request.top_p
+        self._request = request
         self._random = np.random.default_rng(request.seed)
-        if self.top_p < 1 and not self.temperature:
-            logger.warning("--top-p has no effect until --temperature is above 0")
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """After the temperature, the fewest likeliest tokens that together reach `top_p` keep theirs."""
+    def choose(self, logits: np.ndarray, earlier: Sequence[int] = ()) -> int:
+        if not self._request.temperature:
+            return int(self._penalised(logits, earlier).argmax())
+        return int(self._random.choice(len(logits), p=self.probabilities(logits, earlier)))
+
+    def probabilities(self, logits: np.ndarray, earlier: Sequence[int] = ()) -> np.ndarray:
+        """`earlier` are the tokens of the sequence so far, the prompt's included."""
+        request, logits = self._request, self._penalised(logits, earlier)
         with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_p < 1:
+            weights = np.exp((logits.astype(np.float64) - logits.max()) / request.temperature)
+        if 0 < request.top_k < len(logits):
+            weights[logits < np.partition(logits, -request.top_k)[-request.top_k]] = 0
+        if request.top_p < 1:
             total = weights.sum()
             # Tokens below this cannot add up to the tail that is cut, so only the others need sorting.
-            candidates = np.flatnonzero(weights >= total * (1 - self.top_p) / len(weights))
+            candidates = np.flatnonzero(weights >= total * (1 - request.top_p) / len(weights))
             order = candidates[np.argsort(-weights[candidates], kind="stable")]
-            kept = order[: np.searchsorted(np.cumsum(weights[order]), self.top_p * total) + 1]
+            kept = order[: np.searchsorted(np.cumsum(weights[order]), request.top_p * total) + 1]
             weights = np.bincount(kept, weights[kept], len(weights))
+        weights[weights < request.min_p] = 0  # The likeliest token's weight is 1.
         return weights / weights.sum()
 
-    def choose(self, logits: np.ndarray) -> int:
-        if not self.temperature:
-            return int(logits.argmax())
-        return int(self._random.choice(len(logits), p=self.probabilities(logits)))
+    def _penalised(self, logits: np.ndarray, earlier: Sequence[int]) -> np.ndarray:
+        if (penalty := self._request.repetition_penalty) == 1:
+            return logits
+        seen, logits = [token for token in set(earlier) if token < len(logits)], logits.astype(np.float64)
+        logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+        return logits
+
+
+def warn_of_idle_filters(request: Request) -> None:
+    for name in FILTERS:
+        if not request.temperature and getattr(request, name) != getattr(Request, name):
+            logger.warning("%s has no effect until --temperature is above 0", flag(name))
+
+
+def with_model_sampling(given: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The given keywords of a request, and for the others those of the model's generation_config.json."""
+    own: dict[str, Any] = {"temperature": 1.0} | sampling_settings(files)
+    if not generation_settings(files).get("do_sample"):
+        own["temperature"] = 0.0
+    if not given.get("temperature", own["temperature"]):
+        own = {name: value for name, value in own.items() if name not in FILTERS}
+    if own.get("top_k") == -1:  # vLLM's way to turn it off
+        del own["top_k"]
+    try:
+        Request(**{name: value for name, value in own.items() if name not in given})
+    except Error as error:
+        raise Error(f"generation_config.json: {error}; give that flag in its place") from None
+    return own | dict(given)

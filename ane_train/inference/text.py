@@ -2,21 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from ane_train.data import Tokenizer
+from ane_train.data.prompts import check_conversation
 from ane_train.errors import Error
 
+Prompt = str | Sequence[Mapping[str, Any]]
+"""Text, or a conversation's messages so far."""
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str, chat: bool | None, system: str | None) -> list[int]:
-    _check_text("the prompt", prompt)
-    if system is None:
-        return tokenizer.encode_prompt(prompt, chat)
-    _check_text("--system", system)
-    if chat is False:
-        raise Error("--system is a turn of the chat template, which --no-chat leaves out")
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    return tokenizer.encode(tokenizer.chat_template.render(messages, open_reply=True), start=False)
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    chat: bool | None,
+    system: str | None,
+    tools: list[Any] | None = None,
+) -> list[int]:
+    """The ids that the reply follows."""
+    if isinstance(prompt, list | tuple) and all(isinstance(turn, Mapping) for turn in prompt):
+        messages = check_conversation([dict(turn) for turn in prompt])
+        if chat is False:
+            raise Error("messages need the chat template, which --no-chat leaves out")
+    else:
+        _check_text("the prompt", prompt, "text or a list of messages")
+        assert isinstance(prompt, str)
+        if system is None:
+            return tokenizer.encode_prompt(prompt, chat)
+        messages = [{"role": "user", "content": prompt}]
+    if system is not None:
+        _check_text("--system", system)
+        if chat is False:
+            raise Error("--system is a turn of the chat template, which --no-chat leaves out")
+        if messages[0]["role"] == "system":
+            raise Error("the messages have a system turn already, so --system would be a second one")
+        messages = [{"role": "system", "content": system}, *messages]
+    return tokenizer.encode(tokenizer.chat_template.render(messages, tools, open_reply=True), start=False)
 
 
 def check_stops(stop: str | Sequence[str]) -> list[str]:
@@ -50,9 +72,21 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
         yield held
 
 
-def _check_text(what: str, text: object) -> None:
+def watch_for(stops: Sequence[str], tokenizer: Tokenizer, prompt: Sequence[int]) -> Callable[[int], bool]:
+    """A function that takes each new token, and says whether the text so far holds a stop text."""
+    decoder, text = tokenizer.stream_decoder(prompt), ""
+
+    def has_stopped(token: int) -> bool:
+        nonlocal text
+        text += decoder.step(token)
+        return any(stop in text for stop in stops)
+
+    return has_stopped
+
+
+def _check_text(what: str, text: object, expected: str = "text") -> None:
     if not isinstance(text, str):
-        raise Error(f"{what} must be text, not {type(text).__name__}")
+        raise Error(f"{what} must be {expected}, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:

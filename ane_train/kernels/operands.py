@@ -55,6 +55,11 @@ class Positions:
     """In training it is 0 where a row or an example begins, and no column may see past that."""
     count: int
     """The leading columns that hold tokens of their own."""
+    slots: slice | np.ndarray | None = None
+    """In generation: where in the KV cache those columns go. If not given, at its start."""
+    of_slots: np.ndarray | None = None
+    """[columns, slots]: the position of each slot in each column's sequence. Sequences share the cache, and
+    one that is another's lies far in the future. If not given, one sequence fills the cache in order."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +79,8 @@ class Operand:
     """Whether it becomes a constant of the program when weights are baked."""
     from_positions: Callable[[Positions], np.ndarray] | None = field(default=None, compare=False, repr=False)
     """For an input that the host works out before each pass."""
+    per_position: bool = False
+    """Whether a state has a column for each slot of the KV cache. Any other sums up a single sequence."""
 
     def __post_init__(self) -> None:
         if not 0 < self.limit < math.inf:

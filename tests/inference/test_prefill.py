@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.generation import add_random_adapter, assert_greedy, model_pair, random_ids, with_outlier
 from support.models import KINDS
 
@@ -32,7 +33,9 @@ def test_the_surfaces_hold_the_cache_of_transformers(kind):
     reference, model = model_pair(kind, num_hidden_layers=3, hidden_size=84, intermediate_size=172)
     add_random_adapter(model, reference)
     with torch.no_grad():
-        layers = reference(torch.tensor([PROMPT]), use_cache=True).past_key_values.layers
+        whole = transformers.DynamicCache()  # The default keeps only a sliding window.
+        reference(torch.tensor([PROMPT]), cache=whole)
+    layers = whole.layers
     expected = np.array([[x[0].transpose(1, 2).flatten(0, 1) for x in (at.keys, at.values)] for at in layers])
     cache, _ = cache_after_prompt(model, prefill="gpu")
     assert distance(cache[..., :44], expected[..., :44]) < 4e-4  # One rounding to fp16.
@@ -84,7 +87,7 @@ def test_keys_too_large_for_the_cache_are_an_error():
     _, model = model_pair()
     model.parameters["model.layers.1.input_layernorm.weight"] *= 1e6
     with pytest.raises(Error, match="layer 1 overflow fp16"):
-        Generator(model, device="emulator", prefill="gpu").tokens(PROMPT)
+        next(Generator(model, device="emulator", prefill="gpu").tokens(PROMPT))
 
 
 def test_without_mlx_the_error_names_the_extra_before_a_model_loads(monkeypatch):

@@ -1,9 +1,18 @@
+import json
+
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from ane_train.inference.sampling import Sampler
+from ane_train import Error
+from ane_train.inference.sampling import Sampler, warn_of_idle_filters, with_model_sampling
 from ane_train.options import Request
 
 
@@ -39,5 +48,56 @@ def test_equal_logits_with_a_tiny_top_p_keep_one_token(size):
 
 
 def test_top_p_alone_gives_a_notice(caplog):
-    Sampler(Request(top_p=0.9))
+    warn_of_idle_filters(Request(top_p=0.9))
     assert "--top-p has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(20, 1.0, 0), (20, 0.8, 0), (900, 0.99, 0.05), (1, 1.0, 1.0)]
+)
+def test_all_settings_together_are_those_of_transformers(top_k, top_p, min_p):
+    logits = np.random.default_rng(1).normal(-5, 2, 500).astype(np.float32)
+    earlier = [*np.argsort(-logits)[:12:2].tolist(), int(logits.argmax())]
+    assert logits[earlier].min() < 0 < logits[earlier].max()
+    scores = torch.from_numpy(logits).double()[None]
+    for step in (
+        RepetitionPenaltyLogitsProcessor(1.3),
+        TemperatureLogitsWarper(0.7),
+        TopKLogitsWarper(top_k),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ):
+        scores = step(torch.tensor([earlier]), scores)
+    request = Request(temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=1.3)
+    np.testing.assert_allclose(
+        Sampler(request).probabilities(logits, earlier), scores.softmax(-1)[0], rtol=1e-9
+    )
+
+
+def test_the_penalty_applies_to_greedy_choices_too():
+    assert Sampler(Request(repetition_penalty=1.2)).choose(np.array([3.0, 2.6, 0]), [0, 7]) == 1
+
+
+QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "expected"),
+    [
+        ({}, {}, {"temperature": 0}),
+        ({"do_sample": True}, {}, {"temperature": 1}),
+        ({"do_sample": True, "top_k": -1}, {}, {"temperature": 1}),
+        ({"do_sample": True, **QWEN}, {"top_k": 5}, QWEN | {"top_k": 5}),
+        ({"do_sample": True, **QWEN}, {"temperature": 0}, {"temperature": 0, "repetition_penalty": 1.1}),
+        (QWEN, {}, {"temperature": 0, "repetition_penalty": 1.1}),
+        (QWEN, {"temperature": 2}, QWEN | {"temperature": 2}),
+        ({"do_sample": True, "top_p": 7}, {"top_p": 0.5}, {"temperature": 1, "top_p": 0.5}),
+    ],
+)
+def test_the_models_own_settings_fill_in_what_is_not_given(stored, given, expected):
+    assert with_model_sampling(given, {"generation_config.json": json.dumps(stored).encode()}) == expected
+
+
+def test_a_bad_setting_of_the_model_names_its_file():
+    with pytest.raises(Error, match=r"generation_config\.json: --top-p must be"):
+        with_model_sampling({}, {"generation_config.json": b'{"do_sample": true, "top_p": 7}'})

@@ -25,7 +25,7 @@ def test_a_chat_prompt_has_the_tokens_that_transformers_gives(tmp_path, system):
     [
         ("Who?", False, "Be brief.", "--no-chat leaves out"),
         ("Who?", None, "a\udcff", "--system is not valid Unicode at character 2"),
-        ([1, 2], None, None, "the prompt must be text, not list"),
+        ([1, 2], None, None, "the prompt must be text or a list of messages, not list"),
     ],
 )
 def test_bad_prompts_are_refused(prompt, chat, system, message):

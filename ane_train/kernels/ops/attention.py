@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ane_train import native
 from ane_train.kernels.builder import HostFragment, Scope
 from ane_train.kernels.operands import LARGEST_HALF, MATMUL_LIMIT, Operand, Positions, Role, activation
 from ane_train.kernels.ops.base import CUT, Op, Program, Steps
@@ -35,7 +34,11 @@ class Attention(Op[layers.Attention]):
     def cached(self) -> dict[Operand, Operand]:
         return {
             dataclasses.replace(
-                made, name=f"{made.name}_cache", role=Role.STATE, shape=(*made.shape[:3], self.spec.cache)
+                made,
+                name=f"{made.name}_cache",
+                role=Role.STATE,
+                shape=(*made.shape[:3], self.spec.cache),
+                per_position=True,
             ): made
             for made in self.inputs[1:]
         }
@@ -120,16 +123,21 @@ class Attention(Op[layers.Attention]):
         length = self.spec.row_length
         if self.spec.segmented:
             return scope.graph.reshape(scope[self._mask_input()], (self.spec.rows, 1, length, length))
-        return scope.constant((1, 1, length, length), lambda: self._mask(np.arange(length), length))
+        return scope.constant(
+            (1, 1, length, length), lambda: self._mask(np.arange(length), np.arange(length))
+        )
 
     def _mask_input(self) -> Operand:
         spec, keys = self.spec, self.spec.cache or self.spec.row_length
 
         def mask(positions: Positions) -> np.ndarray:
+            in_order = np.arange(keys)
             if spec.cache:
-                return self._mask(positions.of_columns, keys)
+                return self._mask(
+                    positions.of_columns, in_order if positions.of_slots is None else positions.of_slots
+                )
             queries = np.arange(spec.tokens) % keys
-            return self._mask(queries, keys, first_keys=queries - positions.of_columns)
+            return self._mask(queries, in_order, first_keys=queries - positions.of_columns)
 
         return Operand(
             name=f"mask_of_{self.node.window}" if self.node.window else "mask",
@@ -140,13 +148,15 @@ class Attention(Op[layers.Attention]):
             from_positions=mask,
         )
 
-    def _mask(self, queries: np.ndarray, keys: int, first_keys: np.ndarray | None = None) -> np.ndarray:
-        """[queries, keys], for queries at those places. None sees a key before its own first."""
-        hidden = np.arange(keys) > queries[:, None]
+    def _mask(
+        self, queries: np.ndarray, keys: np.ndarray, first_keys: np.ndarray | None = None
+    ) -> np.ndarray:
+        """[queries, keys], for queries and keys at those places. None sees a key before its own first."""
+        hidden = keys > queries[:, None]
         if first_keys is not None:
-            hidden |= np.arange(keys) < first_keys[:, None]
+            hidden |= keys < first_keys[:, None]
         if self.node.window:
-            hidden |= np.arange(keys) <= queries[:, None] - self.node.window
+            hidden |= keys <= queries[:, None] - self.node.window
         return np.where(hidden, np.float32(MASKED), np.float32(0))
 
     def _heads(self, scope: Scope) -> Heads:
@@ -197,9 +207,9 @@ class Heads:
 
 
 def _append_to_cache(positions: Positions, arrays: Sequence[np.ndarray]) -> None:
-    start, count = int(positions.of_columns[0]), positions.count
+    slots = slice(positions.count) if positions.slots is None else positions.slots
     for made, cache in zip(arrays[:2], arrays[2:], strict=True):
-        native.copy_half(made[:, :count], cache[:, start : start + count])
+        cache[:, slots] = made[:, : positions.count]
 
 
 def _causal_softmax(noise: np.ndarray) -> np.ndarray:
