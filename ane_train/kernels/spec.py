@@ -40,6 +40,8 @@ class Spec:
     classifier_share: float = 0.0
     lanes: int = 1
     """Parts of the batch that take turns on the device, so that the host works on one while another runs."""
+    recompute: bool = False
+    """Whether a layer keeps only its input, and runs forward again before it runs backward."""
     cache: int = 0
     """For generation: the positions in the KV cache. With 0, each row is a whole sequence."""
     segmented: bool = False
@@ -91,9 +93,13 @@ class Spec:
         return self.backward and not self.lora_rank
 
     @property
+    def streams(self) -> bool:
+        return self.weights == "streamed"
+
+    @property
     def queued_layers(self) -> int:
         """How many layers the sgemm queue may fall behind. With a share of dW gone, it can catch up later."""
-        return 4 if self.dw_share else 2
+        return 4 if self.dw_share else 1 if self.recompute else 2
 
     def dw_on_device(self, layer: int) -> bool:
         """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry."""
@@ -102,7 +108,11 @@ class Spec:
     def of_layer(self, layer: int) -> Spec:
         """Only what decides that layer's programs, so that equal programs have equal specs."""
         any_dw = any(map(self.dw_on_device, range(self.config.num_hidden_layers)))
-        spec = dataclasses.replace(self, dw_share=float(any_dw), classifier_share=0.0, lanes=1)
+        spec = dataclasses.replace(
+            self, dw_share=float(any_dw), classifier_share=0.0, lanes=1, recompute=False
+        )
+        if self.streams:
+            spec = dataclasses.replace(spec, weights="separate", quantize="none")
         if layer >= self.first_adapted:
             return spec
         return dataclasses.replace(spec, lora_rank=0, lora_targets=(), backward=False, dw_share=0.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ane_train.model.layers import Norm
 from ane_train.runtime.forward import ForwardPass, gain_name
 from ane_train.runtime.pipeline import Dispatcher
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.streaming import WeightStream
 from ane_train.runtime.surfaces import Region
 from ane_train.runtime.weight_gradients import GradientWork, WeightGradients
 
@@ -33,9 +35,7 @@ class BackwardPass:
         self.schedule = Schedule(pipeline.counters)
         self.schedule.add("norms", self._final_norm, self._norm_cost)
         self._weights = WeightGradients(pipeline, self.schedule, work)
-        for site in reversed(pipeline.plan.sites):
-            if site.plan.spec.backward:
-                self._add_branch(site)
+        self._add_layers()
         self._weights.finish()
         if EMBEDDING in work.gradients:
             self.schedule.add("embedding", self._embedding, Cost(moved=3 * self.d_features.nbytes))
@@ -44,6 +44,21 @@ class BackwardPass:
         """`layer_done` hears of layers whose gradients are complete, while earlier layers still run."""
         self._layer_done = layer_done
         return self.schedule.turns(audit)
+
+    def _add_layers(self) -> None:
+        plan = self._pipeline.plan
+        learning = (site for site in plan.sites if site.plan.spec.backward)
+        layers = [list(sites) for _, sites in groupby(learning, lambda site: site.layer)][::-1]
+        # The last layer's saved values are still where the forward pass left them.
+        repeats = [sites if index and plan.spec.recompute else [] for index, sites in enumerate(layers)]
+        order = [site for again, sites in zip(repeats, layers, strict=True) for site in again + sites[::-1]]
+        stream = WeightStream(self._pipeline, self.schedule, order, held=plan.sites)
+        for again, sites in zip(repeats, layers, strict=True):
+            if again:
+                self._weights.collect()  # It reads the saved values of the layer above.
+                self._forward.repeat(again, self.schedule, stream)
+            for site in reversed(sites):
+                self._add_branch(site, stream)
 
     def _final_norm(self) -> None:
         self._d_residual.fill(0)
@@ -62,7 +77,7 @@ class BackwardPass:
         forward, d_gain = self._forward, self._work.gradients.get(gain_name(norm, layer))
         native.rmsnorm_backward(dy, x, forward.gain(norm, layer), forward.inverse_rms, dx, d_gain)
 
-    def _add_branch(self, site: Site) -> None:
+    def _add_branch(self, site: Site, stream: WeightStream) -> None:
         (number, layer, plan), schedule, scales = site, self.schedule, self._work.scales.loss
         x, norm, factor = self._forward.residuals[number], plan.branch.norm, self._config.residual_scale
         incoming = self._pipeline.workspace.home(plan.output.gradient(), layer)
@@ -77,7 +92,7 @@ class BackwardPass:
             scales.watch(number, operand, region.read(self._d_normalised, 1 / scales.values[number], base))
 
         schedule.add("staging", feed, conversion(incoming.nbytes))
-        dispatcher = Dispatcher(self._pipeline, schedule, layer)
+        dispatcher = Dispatcher(self._pipeline, schedule, layer, stream.next_branch())
         dispatcher.start(plan.backward)
 
         normalised = self._weights.begin(site, d_output, factor)

@@ -10,9 +10,11 @@ import numpy as np
 from ane_train import native
 from ane_train.errors import Error
 from ane_train.kernels import Operand
+from ane_train.model.quantized import Weight, expand
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.streaming import HostTable, expansion
 from ane_train.runtime.surfaces import Region, Workspace, to_float32
 from ane_train.runtime.weight_gradients import GradientWork, Product, QueueSlot
 
@@ -20,7 +22,7 @@ from ane_train.runtime.weight_gradients import GradientWork, Product, QueueSlot
 class Classifier:
     """Its weights and programs. `vocabulary`, if given, lists the only ids that enter the softmax."""
 
-    table: np.ndarray
+    table: Weight
 
     def __init__(self, pipeline: Pipeline, vocabulary: np.ndarray | None) -> None:
         config, self.plan = pipeline.plan.spec.config, pipeline.plan.classifier
@@ -28,19 +30,31 @@ class Classifier:
         self.pipeline = pipeline
         self.name = config.classifier_name
         self.programs = Programs(pipeline.device, kernels, pipeline.model, pipeline.counters, None)
-        self.workspace = Workspace(pipeline.device, kernels)
-        self.staged = [
-            self.workspace.home(self.plan.table, index).crop(chunk.stop - chunk.start, config.hidden_size)
-            for index, chunk in enumerate(self.plan.chunks)
-        ]
+        self.streams = pipeline.plan.spec.streams and vocabulary is None
+        """Whether the table stays as it is stored. Each lane then has two surfaces for its chunks."""
+        self.workspace = Workspace(pipeline.device, kernels, owner=self._owner)
+        self.staged = [] if self.streams else self.table_regions(self.workspace)
         self._vocabulary = vocabulary
         self._revision: int | None = None
         if vocabulary is not None:
             self._row_of = np.full(config.vocab_size, -1, np.int32)
             self._row_of[vocabulary] = np.arange(len(vocabulary))
-            self.table, self._d_compact = (
+            self._compact, self._d_compact = (
                 pipeline.memory.full((len(vocabulary), config.hidden_size)) for _ in range(2)
             )
+
+    def table_regions(self, workspace: Workspace) -> list[Region]:
+        width = self.pipeline.plan.spec.config.hidden_size
+        return [
+            workspace.home(self.plan.table, index).crop(chunk.stop - chunk.start, width)
+            for index, chunk in enumerate(self.plan.chunks)
+        ]
+
+    def stage(self, index: int, region: Region) -> None:
+        """One of the device's chunks."""
+        with region.surface.locked(write=True):
+            expand(self.table[self.plan.chunks[index]], region.values)
+        self.pipeline.counters.weight_bytes += region.nbytes
 
     def prepare(self) -> None:
         pipeline = self.pipeline
@@ -48,13 +62,13 @@ class Classifier:
         if self._revision == pipeline.model.revision:
             return
         with pipeline.counters.timed("staging"):
-            if self._vocabulary is None:
-                self.table = pipeline.weights.on_host(self.name)
+            weights = pipeline.weights
+            if self._vocabulary is not None:
+                self.table = to_float32(weights.stored(self.name)[self._vocabulary], self._compact)
             else:
-                to_float32(pipeline.model.parameters[self.name][self._vocabulary], self.table)
-            for region, chunk in zip(self.staged, self.plan.chunks, strict=True):
-                region.write(self.table[chunk])
-                pipeline.counters.weight_bytes += region.nbytes
+                self.table = weights.stored(self.name) if self.streams else weights.on_host(self.name)
+            for index, region in enumerate(self.staged):
+                self.stage(index, region)
         self._revision = pipeline.model.revision
 
     def rows_of(self, targets: np.ndarray) -> np.ndarray:
@@ -84,6 +98,9 @@ class Classifier:
         if self._vocabulary is not None:
             self._d_compact.fill(0)
 
+    def _owner(self, operand: Operand, chunk: int) -> int:
+        return chunk % 2 if self.streams and operand == self.plan.table else chunk
+
 
 class ClassifierPass:
     """Takes one lane's features to its targets' log-probabilities, and with `work` back to `d_features`.
@@ -107,6 +124,8 @@ class ClassifierPass:
         self._weights, self._logprobs = (pipeline.memory.full((tokens,)) for _ in range(2))
         self._count = tokens
         self._workspace = classifier.workspace.another_lane()
+        self._streamed = classifier.table_regions(self._workspace) if classifier.streams else []
+        self._host_table = HostTable(pipeline, classifier.streams, plan.device_rows)
         self._calls = {
             name: [
                 classifier.programs.call(kernel, i, *self._workspace.ports(kernel, i)) for i in kernel.layers
@@ -158,10 +177,18 @@ class ClassifierPass:
         plan, span, schedule = self._plan, self._spans[index], Schedule(self._classifier.pipeline.counters)
         add, buffer = partial(schedule.add, "classifier"), index % len(self._logits)
         width, tokens, logits = len(self._all_features), span.stop - span.start, self._logits[buffer]
-        on_host = Cost(flops=2 * (plan.vocabulary - plan.device_rows) * width * tokens)
+        on_host = self._host_table.cost._replace(
+            flops=2 * (plan.vocabulary - plan.device_rows) * width * tokens
+        )
 
         def dispatch(calls: list[Call]) -> None:
-            for call in calls:
+            for chunk, call in enumerate(calls):
+                if self._streamed:
+                    finish(calls[chunk - 2 : chunk - 1] if chunk > 1 else [])  # It reads the same surface.
+                    region = self._streamed[chunk]
+                    schedule.add(
+                        "expand", partial(self._classifier.stage, chunk, region), expansion(region.nbytes)
+                    )
                 add(call.start, starts=call, on_device=True)
 
         def finish(calls: list[Call]) -> None:
@@ -174,7 +201,7 @@ class ClassifierPass:
             add(partial(self._write_features, span), conversion(2 * width * tokens))
         dispatch(forward := self._calls.get("classifier", []))
         add(partial(self._multiply, span, logits), on_host)
-        finish(forward)
+        finish(forward[-2:] if self._streamed else forward)
         staged = 2 * plan.device_rows * tokens * (2 if gradient else 1)
         cost = Cost(staged, moved=staged, exponentials=plan.vocabulary * tokens)
         add(partial(self._softmax, span, logits, gradient), cost)
@@ -182,7 +209,7 @@ class ClassifierPass:
             return schedule
         dispatch(backward := self._calls.get("classifier_backward", []))
         add(partial(self._multiply_back, span, logits), on_host)
-        finish(backward)
+        finish(backward[-2:] if self._streamed else backward)
         add(
             partial(self._add_device_gradients, span),
             conversion(2 * width * tokens * len(backward), adding=True),
@@ -202,10 +229,9 @@ class ClassifierPass:
         homes = (self._workspace.home(operand, index) for index in range(len(self._plan.chunks)))
         return [home.crop(len(home.values), columns) for home in homes]
 
-    def _host_part(self, logits: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of the table that the host multiplies, and their logits."""
-        table = self._classifier.table[self._plan.device_rows :]
-        return table, logits[len(logits) - len(table) :, :columns]
+    def _host_part(self, logits: np.ndarray, columns: int) -> np.ndarray:
+        """The logits of the rows that the host multiplies."""
+        return logits[len(logits) - (self._plan.vocabulary - self._plan.device_rows) :, :columns]
 
     def _write_features(self, span: slice) -> None:
         used, columns = self._used(span)
@@ -213,9 +239,9 @@ class ClassifierPass:
 
     def _multiply(self, span: slice, logits: np.ndarray) -> None:
         used, columns = self._used(span)
-        table, own = self._host_part(logits, columns)
-        if len(table):
-            native.gemm(table, self._features[:, used], own)
+        self._host_table.multiply(
+            self._classifier.table, self._features[:, used], self._host_part(logits, columns)
+        )
 
     def _softmax(self, span: slice, logits: np.ndarray, gradient: bool) -> None:
         """One pass takes the device's fp16 logits and the host's fp32 ones to their gradients."""
@@ -232,7 +258,7 @@ class ClassifierPass:
                     halves = gradients[index].values[:rows]
                 floats = logits[chunk, :columns] if gradient and self._d_table is not None else None
                 blocks.append((results[index].values[:rows], halves, floats))
-            if len(own := self._host_part(logits, columns)[1]):
+            if len(own := self._host_part(logits, columns)):
                 blocks.append((own, None, own if gradient else None))
             scale = self._work.scales.loss.values[-1] if self._work else 1.0
             targets, weights, logprobs = self._targets[used], self._weights[used], self._logprobs[used]
@@ -243,11 +269,8 @@ class ClassifierPass:
     def _multiply_back(self, span: slice, logits: np.ndarray) -> None:
         assert self._d_features is not None
         used, columns = self._used(span)
-        table, d_logits = self._host_part(logits, columns)
-        if len(table):
-            native.gemm(table, d_logits, self._d_features[:, used], True)
-        else:
-            self._d_features[:, used] = 0
+        d_logits = self._host_part(logits, columns)
+        self._host_table.multiply_back(self._classifier.table, d_logits, self._d_features[:, used])
 
     def _add_device_gradients(self, span: slice) -> None:
         assert self._work and self._d_features is not None

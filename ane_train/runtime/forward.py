@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ane_train.model.layers import Norm, parameter_name
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
+from ane_train.runtime.streaming import WeightStream
 from ane_train.runtime.surfaces import LevelInput, Region, to_float32
 
 
@@ -32,18 +34,19 @@ class ForwardPass:
         self.tokens = memory.full((plan.spec.tokens,), dtype=np.int32)
         self.inverse_rms = memory.full((plan.spec.tokens,))
         self.features = pipeline.stream()
-        self.residuals = [pipeline.stream()]
+        self.residuals = self._make_residuals()
         """The input of each branch and of the final norm. Only those that backward needs are kept apart."""
-        for site in plan.sites:
-            self.residuals.append(pipeline.stream() if site.plan.spec.backward else self.residuals[-1])
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
 
         self.schedule = Schedule(pipeline.counters)
         self._add_position_inputs()
         self.schedule.add("embedding", self._embed, Cost(moved=2 * self.features.nbytes))
+        stream = WeightStream(pipeline, self.schedule, plan.sites)
         for site in plan.sites:
-            self._add_branch(site)
+            dispatcher = self._add_branch(site, self.schedule, stream)
+            self._add_result(site, self.schedule)
+            dispatcher.audit(self._scales, site.number, but_for=[site.plan.output])
         self.schedule.add("norms", self._final_norm, Cost(normalised=self.features.size))
 
     def place(self, positions: Positions) -> None:
@@ -55,12 +58,33 @@ class ForwardPass:
         self.square_spread = 0.0
         return self.schedule.turns(audit)
 
+    def repeat(self, sites: Sequence[Site], schedule: Schedule, stream: WeightStream) -> None:
+        """Adds one layer's branches to the backward pass, which has kept only that layer's input."""
+        for site in sites:
+            self._add_branch(site, schedule, stream)
+            if site is not sites[-1]:
+                self._add_result(site, schedule)
+
     def gain(self, norm: Norm, layer: int | None) -> np.ndarray:
         return self.pipeline.weights.on_host(gain_name(norm, layer), norm.offset)
 
     def normalise(self, norm: Norm, layer: int | None, x: np.ndarray, out: np.ndarray) -> None:
         """It leaves in `inverse_rms` what the norm's backward needs."""
         native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms, out)
+
+    def _make_residuals(self) -> list[np.ndarray]:
+        pipeline, sites = self.pipeline, self.pipeline.plan.sites
+        residuals = [pipeline.stream()]
+        # With recomputation, all layers share those between their own branches.
+        between: dict[str, np.ndarray] = defaultdict(pipeline.stream)
+        for site, following in zip_longest(sites, sites[1:]):
+            if not site.plan.spec.backward:
+                residuals.append(residuals[-1])
+            elif pipeline.plan.spec.recompute and following and following.layer == site.layer:
+                residuals.append(between[site.plan.branch.name])
+            else:
+                residuals.append(pipeline.stream())
+        return residuals
 
     def _add_position_inputs(self) -> None:
         """Each is worked out once. Only packed programs need a copy of it for every layer."""
@@ -82,8 +106,8 @@ class ForwardPass:
             self.schedule.add("staging", partial(write, operand), cost)
 
     def _embed(self) -> None:
-        table, x = self.pipeline.model.parameters[EMBEDDING], self.residuals[0]
-        if table.dtype == np.float32:
+        table, x = self.pipeline.weights.stored(EMBEDDING), self.residuals[0]
+        if isinstance(table, np.ndarray) and table.dtype == np.float32:
             native.embed(table, self.tokens, x)
         else:
             x[...] = to_float32(table[self.tokens]).T
@@ -93,37 +117,44 @@ class ForwardPass:
     def _final_norm(self) -> None:
         self.normalise(self._config.network.final_norm, None, self.residuals[-1], self.features)
 
-    def _add_branch(self, site: Site) -> None:
-        (number, layer, plan), scales, home = site, self._scales, self.pipeline.workspace.home
-        x, y = self.residuals[number : number + 2]
-        scale_input, output = LevelInput(home(plan.output_scale, layer)), home(plan.output, layer)
+    def _add_branch(self, site: Site, schedule: Schedule, stream: WeightStream) -> Dispatcher:
+        """As far as its output, on the device."""
+        (number, layer, plan), x = site, self.residuals[site.number]
+        scale_input = LevelInput(self.pipeline.workspace.home(plan.output_scale, layer))
         feed = self._scaled_feed(site, plan.device_norm, x) if plan.device_norm else self._feed(site, x)
-        factor, post_norm = self._config.residual_scale, plan.branch.post_norm
 
         def begin() -> None:
-            scale_input.set(scales.values[number])
+            scale_input.set(self._scales.values[number])
             feed()
 
+        staged = self.pipeline.workspace.home(plan.output, layer).nbytes
+        dispatcher = Dispatcher(self.pipeline, schedule, layer, stream.next_branch())
+        schedule.add("norms", begin, Cost(staged, normalised=x.size))
+        dispatcher.start(plan.forward)
+        dispatcher.finish()
+        return dispatcher
+
+    def _add_result(self, site: Site, schedule: Schedule) -> None:
+        """Adds the branch's output to the residual stream."""
+        (number, layer, plan), scales = site, self._scales
+        x, y = self.residuals[number : number + 2]
+        output, post_norm = self.pipeline.workspace.home(plan.output, layer), plan.branch.post_norm
+
         def add() -> None:
-            scales.see(number, output.read(y, factor / scales.values[number], x))
+            scales.see(number, output.read(y, self._config.residual_scale / scales.values[number], x))
 
         def normalise_and_add() -> None:
             assert post_norm
-            branch = self.features  # It is free until the final norm.
+            branch = self.features if y is x else y  # `features` is free until the final norm.
             scales.see(number, output.read(branch, 1 / scales.values[number]))
             self.normalise(post_norm, layer, branch, branch)
             np.add(x, branch, out=y)
 
-        self.schedule.add("norms", begin, Cost(output.nbytes, normalised=x.size))
-        dispatcher = Dispatcher(self.pipeline, self.schedule, layer)
-        dispatcher.start(plan.forward)
-        dispatcher.finish()
         if post_norm:
             cost = Cost(output.nbytes, moved=9 * output.nbytes, normalised=x.size)
-            self.schedule.add("norms", normalise_and_add, cost)
+            schedule.add("norms", normalise_and_add, cost)
         else:
-            self.schedule.add("staging", add, conversion(output.nbytes, adding=True))
-        dispatcher.audit(scales, number, but_for=[plan.output])
+            schedule.add("staging", add, conversion(output.nbytes, adding=True))
 
     def _feed(self, site: Site, x: np.ndarray) -> Callable[[], None]:
         number, layer, plan = site

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,7 +15,7 @@ from ane_train.model import Model
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Counters, Schedule
-from ane_train.runtime.surfaces import Region, StagedWeights, Workspace
+from ane_train.runtime.surfaces import Region, StagedWeights, Workspace, owner_in
 
 
 class HostMemory:
@@ -28,7 +28,7 @@ class HostMemory:
 class Pipeline:
     """The layers' programs, surfaces and staged weights.
 
-    With a `lender`, whose weights are `separate` like its own, it reads that one's staged weights.
+    With a `lender`, it reads that one's staged weights. Both must be `separate`, or both `streamed`.
     """
 
     def __init__(
@@ -51,10 +51,13 @@ class Pipeline:
         """Of the pass that is running, for the work that the host does between kernels."""
         kernels = list(plan.kernels.values())
         self.programs = Programs(device, kernels, model, counters, budget)
-        self.workspace: Workspace = Workspace(device, kernels, lender.workspace if lender else None)
-        self.weights: StagedWeights = (
-            lender.weights if lender else StagedWeights(model, self.workspace, counters)
+        self.workspace: Workspace = Workspace(
+            device, kernels, lender.workspace if lender else None, owner_in(plan.spec)
         )
+        self.weights: StagedWeights = (
+            lender.weights if lender else StagedWeights(model, plan.spec, self.workspace, counters)
+        )
+        self.lane = 0
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
@@ -66,7 +69,7 @@ class Pipeline:
     def another_lane(self) -> Pipeline:
         """The same programs and weights, with activations of its own. Preparing this pipeline serves both."""
         lane = copy.copy(self)
-        lane.workspace = self.workspace.another_lane()
+        lane.workspace, lane.lane = self.workspace.another_lane(), self.lane + 1
         return lane
 
     def prepare(self) -> None:
@@ -90,9 +93,15 @@ class Pipeline:
 
 
 class Dispatcher:
-    """Adds one layer's kernels to a schedule. Host actions added before `finish` run beside them."""
+    """Adds one layer's kernels to a schedule. Host actions added before `finish` run beside them.
 
-    def __init__(self, pipeline: Pipeline, schedule: Schedule, layer: int) -> None:
+    So do those that `meanwhile` adds, which is called before the first wait.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, schedule: Schedule, layer: int, meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        self._meanwhile = meanwhile
         self._pipeline = pipeline
         self._schedule = schedule
         self._layer = layer
@@ -109,6 +118,9 @@ class Dispatcher:
 
     def finish(self) -> None:
         if running := self._running:
+            if meanwhile := self._meanwhile:
+                self._meanwhile = None
+                meanwhile()
             finish = partial(self._pipeline.programs.finish, running)
             self._schedule.add("device", finish, awaits=running, on_device=True)
             self._running = []

@@ -99,6 +99,11 @@ class Schedule:
         for audit in self._staged_bytes:
             self._staged_bytes[audit] += cost.staged
 
+    def add_pause(self) -> None:
+        """No lane goes past it before all have reached it."""
+        self.actions.append(action := Action("device", lambda: None, Cost(), None, (), True))
+        self._audited.append(action)
+
     def add_audit(self, run: Callable[[], object], staged_bytes: int) -> None:
         self._audited.append(Action("staging", run, Cost(staged_bytes), None, (), False))
         self._staged_bytes[True] += staged_bytes

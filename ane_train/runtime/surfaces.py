@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 
 from ane_train import native
 from ane_train.device import Device, Surface, surface_bytes
 from ane_train.errors import Error
-from ane_train.kernels import Kernel, Operand, Role, Slot
+from ane_train.kernels import Kernel, Operand, Role, Slot, Spec
 from ane_train.kernels.ports import Ports
-from ane_train.model import Model
+from ane_train.model import Model, mapped
 from ane_train.model.layers import parameter_name
 from ane_train.model.quantized import Weight, expand
 from ane_train.runtime.schedule import Counters
+
+Stored = TypeVar("Stored", bound=Weight)
 
 
 class Region:
@@ -82,15 +85,40 @@ class LevelInput:
             self._written = value
 
 
+Owner = Callable[[Operand, int], int]
+"""Gives the layer whose surface a layer uses, for an operand that it could have had to itself."""
+
+
+def is_streamed(spec: Spec, operand: Operand) -> bool:
+    return spec.streams and operand.can_bake and operand.columns > 1
+
+
+def owner_in(spec: Spec) -> Owner:
+    """Streamed weights, and saved values that are worked out again, need only one layer's surfaces."""
+
+    def owner(operand: Operand, layer: int) -> int:
+        is_shared = spec.recompute if operand.role is Role.ACTIVATION else is_streamed(spec, operand)
+        return 0 if is_shared else layer
+
+    return owner
+
+
 class Workspace:
     """The surfaces of some kernels. An unpacked operand has one, so an output is the next input uncopied.
 
-    Parameters and saved operands have a surface for each layer; all layers share the rest.
+    Parameters and saved operands have a surface for each layer that is an `owner`; all layers share the rest.
     An unpacked parameter that `lender` holds keeps that surface.
     """
 
-    def __init__(self, device: Device, kernels: Iterable[Kernel], lender: Workspace | None = None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        kernels: Iterable[Kernel],
+        lender: Workspace | None = None,
+        owner: Owner = lambda _, layer: layer,
+    ) -> None:
         self._device = device
+        self._owner = owner
         self._kernels = list(kernels)
         self._surfaces: dict[tuple[object, ...], Surface] = {}
         self._places: dict[str, list[tuple[Kernel, Ports]]] = defaultdict(list)
@@ -103,7 +131,7 @@ class Workspace:
 
     def another_lane(self) -> Workspace:
         """It shares the unpacked parameters that are in place by now."""
-        return Workspace(self._device, self._kernels, lender=self)
+        return Workspace(self._device, self._kernels, self, self._owner)
 
     def ports(self, kernel: Kernel, layer: int) -> tuple[dict[str, Surface], dict[str, Surface]]:
         inputs, outputs = (
@@ -152,9 +180,10 @@ class Workspace:
         held = [slot.operand for slot in ports.slots.values() if slot.port == port]
         # A packed input is a copy made just before the dispatch, so only weights tie it to a layer.
         saved = kernel.saved if not kernel.packed or ports is kernel.outputs else ()
-        per_layer = any(each.role is not Role.ACTIVATION or each.name in saved for each in held)
+        kept = (each for each in held if each.role is not Role.ACTIVATION or each.name in saved)
+        owner = max((self._owner(each, layer) for each in kept), default=None)
         what = (kernel.name, port) if kernel.packed else (held[0].role, held[0].name, held[0].shape)
-        if (key := (*what, layer if per_layer else None)) not in self._surfaces:
+        if (key := (*what, owner)) not in self._surfaces:
             self._surfaces[key] = self._device.surface(surface_bytes(ports.types[port]))
         return self._surfaces[key]
 
@@ -163,12 +192,12 @@ class WeightRangeError(Error):
     """A weight is too large for the device."""
 
 
-def parameter(model: Model, name: str) -> np.ndarray:
+def parameter(model: Model, name: str) -> Weight:
     adapted = model.adapter.parameters if model.adapter else {}
     return adapted[name] if name in adapted else model.parameters[name]
 
 
-def as_matrix(array: np.ndarray) -> np.ndarray:
+def as_matrix(array: Stored) -> Stored | np.ndarray:
     return array if array.ndim == 2 else array.reshape(array.shape[0], -1)
 
 
@@ -188,40 +217,61 @@ class StagedCopy:
 class StagedWeights:
     """Keeps the fp16 copies of a model's parameters, and the host's fp32 ones, in step with the model."""
 
-    def __init__(self, model: Model, workspace: Workspace, counters: Counters) -> None:
+    def __init__(self, model: Model, spec: Spec, workspace: Workspace, counters: Counters) -> None:
         self._model = model
         self._counters = counters
         self._on_host: dict[str, np.ndarray] = {}
         self.copies: dict[str, list[StagedCopy]] = {}
+        self.streamed: set[str] = set()
+        """The weights that take turns in their surfaces. `bring` stages them."""
+        self._brought: dict[Surface, str] = {}
         for layer, slot, region in workspace.parameters():
             name = parameter_name(layer, slot.operand.name)
+            if is_streamed(spec, slot.operand):
+                self.streamed.add(name)
             shape = as_matrix(parameter(model, name)).shape
             cropped = region.crop(*(shape[::-1] if slot.transposed else shape))
             self.copies.setdefault(name, []).append(StagedCopy(cropped, slot))
         self.update_targets = {name: _split(copies) for name, copies in self.copies.items()}
         """For each parameter, a copy that the optimizer can write as it goes, and those left to stage."""
 
+    def stored(self, name: str) -> Weight:
+        """The parameter that the passes compute with."""
+        weight = parameter(self._model, name)
+        if isinstance(weight, np.ndarray):
+            mapped.check_unchanged(weight)
+        return weight
+
     def on_host(self, name: str, offset: float = 0.0) -> np.ndarray:
         """The parameter in fp32, plus `offset`: the model's own array if it is that already."""
-        array = parameter(self._model, name)
-        if array.dtype != np.float32 or not array.flags.c_contiguous:
+        array = self.stored(name)
+        if not _is_ready(array):
             if name not in self._on_host:
                 self._on_host[name] = to_float32(array)
             array = self._on_host[name]
-        return array + np.float32(offset) if offset else array
+        return np.asarray(array) + np.float32(offset) if offset else np.asarray(array)
 
     def refresh(self) -> None:
         for name, array in self._on_host.items():
-            to_float32(parameter(self._model, name), array)
+            to_float32(self.stored(name), array)
         for name, copies in self.copies.items():
-            self.stage(name, copies)
+            if name not in self.streamed:
+                self.stage(name, copies)
+        self._brought.clear()
+
+    def bring(self, names: Iterable[str]) -> None:
+        """Expands those of these streamed weights that are not in their surfaces."""
+        for name in names:
+            if self._brought.get(surface := self.copies[name][0].region.surface) != name:
+                self._brought.pop(surface, None)  # If it is cut short, the surface holds neither.
+                self.stage(name, self.copies[name])
+                self._brought[surface] = name
 
     def stage(self, name: str, copies: list[StagedCopy]) -> None:
-        values = as_matrix(parameter(self._model, name))
+        values = as_matrix(self.stored(name))
         for copy in copies:
             if copy.slot.transposed:
-                is_ready = values.dtype == np.float32 and values.flags.c_contiguous
-                peak = copy.region.write(values if is_ready else to_float32(values), transpose=True)
+                peak = copy.region.write(values if _is_ready(values) else to_float32(values), transpose=True)
             else:
                 with copy.region.surface.locked(write=True):
                     peak = expand(values, copy.region.values)
@@ -240,6 +290,11 @@ class StagedWeights:
         finally:
             for name in names:
                 self.stage(name, self.copies[name])
+
+
+def _is_ready(weight: Weight) -> TypeGuard[np.ndarray]:
+    """Whether the host's fp32 routines take it as it is."""
+    return isinstance(weight, np.ndarray) and weight.dtype == np.float32 and weight.flags.c_contiguous
 
 
 def _split(copies: list[StagedCopy]) -> tuple[Region | None, list[StagedCopy]]:

@@ -18,7 +18,7 @@ from ane_train.model.layers import parameter_name
 from ane_train.runtime.levels import Scales
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.schedule import Cost, Schedule, conversion
-from ane_train.runtime.surfaces import LevelInput, Region, as_matrix, parameter
+from ane_train.runtime.surfaces import LevelInput, Region, as_matrix
 
 MOST_DW_FACTOR = 8.0
 """It multiplies a scaled gradient, which must stay inside fp16."""
@@ -88,7 +88,7 @@ class WeightGradients:
 
     def begin(self, site: Site, d_output: np.ndarray, factor: float) -> np.ndarray:
         """While the branch's kernels run. Gives the array that the caller must put its input in."""
-        self._collect()
+        self.collect()
         self._current = site, Dispatcher(self._pipeline, self._schedule, site.layer)
         self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
         if any(term.left == (left := site.plan.output.gradient()) for term in self._host_terms(site)):
@@ -106,14 +106,15 @@ class WeightGradients:
         dispatcher.start(site.plan.dw if self._on_device(site) else [])
 
     def finish(self) -> None:
-        self._collect()
+        self.collect()
         self._schedule.add("dw_wait", self._work.queue.wait_all, awaits=[self._work.queue])
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
         """Of the branch before, while the next one's kernels run."""
         if not self._current:
             return
         (site, dispatcher), home = self._current, self._pipeline.workspace.home
+        self._current = None
         dispatcher.finish()  # The dW kernel reads the same surfaces as the biases' gradients.
         terms, made_on_host = self._host_terms(site), (site.plan.input, site.plan.output.gradient())
         operands = dict.fromkeys(each for term in terms for each in (term.left, term.right) if each)
@@ -148,7 +149,9 @@ class WeightGradients:
         if not self._spec.lora_rank:
             return [Product(left, right, self._gradient(site, term.parameter), False, True, term.factor, 1.0)]
         down, up = (term.parameter.replace(".weight", f".lora_{side}.weight") for side in "AB")
-        a, b = (parameter(self._pipeline.model, parameter_name(site.layer, name)) for name in (down, up))
+        adapter = self._pipeline.model.adapter
+        assert adapter
+        a, b = (adapter.parameters[parameter_name(site.layer, name)] for name in (down, up))
         narrow, scale = self._rows(site, "narrow", len(a)), self._spec.lora_scale
         return [
             Product(a, right, narrow),

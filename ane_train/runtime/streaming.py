@@ -1,0 +1,114 @@
+"""Frozen weights that stay as they are stored, and are expanded just before they are used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ane_train import native
+from ane_train.device import Surface
+from ane_train.kernels import Site
+from ane_train.model.layers import parameter_name
+from ane_train.model.quantized import Weight
+from ane_train.runtime.pipeline import Pipeline
+from ane_train.runtime.schedule import Cost, Schedule
+from ane_train.runtime.surfaces import to_float32
+
+BLOCK_VALUES = 1 << 21
+"""Of the classifier, in fp32 at once: enough for sgemm's full speed, and within a Mac's level 2 cache."""
+
+
+class WeightStream:
+    """Adds to one pass the expansions of its branches' weights. It visits the sites in `order`.
+
+    All layers share the surfaces of a kind of branch. So attention's are filled while the device runs a
+    feed-forward branch, and the other way round. The sites in `held` were the last to run before the pass.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, schedule: Schedule, order: Sequence[Site], held: Sequence[Site] = ()
+    ) -> None:
+        self._weights = pipeline.weights
+        self._schedule = schedule
+        self._coming = [self._block(site) for site in reversed(order)]
+        self._held = {surface: name for site in held for surface, name in self._block(site).items()}
+        # The other lane is ahead, so only the last one knows that both are done with the branch before.
+        self._looks_ahead = pipeline.lane == pipeline.plan.spec.lanes - 1
+
+    def next_branch(self) -> Callable[[], None]:
+        """Call it before a branch's first kernel, and what it gives once that is running."""
+        block = self._coming.pop()
+        if missing := self._missing(block):
+            self._schedule.add_pause()  # Another lane may still be reading these surfaces.
+            self._expand(missing, is_mine=self._looks_ahead)
+        elif block:
+            # It does nothing, unless a pass was cut short or the pass before was not the expected one.
+            self._schedule.add("expand", partial(self._weights.bring, list(block.values())))
+        return partial(self._look_ahead, block)
+
+    def _look_ahead(self, running: dict[Surface, str]) -> None:
+        following = self._missing(self._coming[-1]) if self._coming else {}
+        if following and not following.keys() & running.keys():
+            if self._looks_ahead:
+                self._expand(following, is_mine=True)
+            self._held |= following
+
+    def _expand(self, block: dict[Surface, str], is_mine: bool) -> None:
+        names = list(block.values())
+        cost = expansion(sum(self._weights.copies[name][0].region.nbytes for name in names) * is_mine)
+        self._schedule.add("expand", partial(self._weights.bring, names), cost)
+        self._held |= block
+
+    def _missing(self, block: dict[Surface, str]) -> dict[Surface, str]:
+        return {surface: name for surface, name in block.items() if self._held.get(surface) != name}
+
+    def _block(self, site: Site) -> dict[Surface, str]:
+        names = (parameter_name(site.layer, linear.weight.name) for linear in site.plan.linears)
+        weights = self._weights
+        return {weights.copies[name][0].region.surface: name for name in names if name in weights.streamed}
+
+
+def expansion(written: int) -> Cost:
+    """The stored side is counted as 16 bits; codes are fewer bytes, and more arithmetic."""
+    return Cost(moved=2 * written)
+
+
+class HostTable:
+    """The classifier's rows from `first` on, as the host multiplies them.
+
+    If `streamed`, they pass through one block of fp32 values, so the table is never expanded whole.
+    """
+
+    def __init__(self, pipeline: Pipeline, streamed: bool, first: int = 0) -> None:
+        config = pipeline.plan.spec.config
+        self._first = first
+        self._block: np.ndarray | None = None
+        self.cost = Cost()
+        """Of the expansions of one product."""
+        if streamed and (rows := config.vocab_size - first):
+            width = config.hidden_size
+            self._block = pipeline.memory.full((min(rows, max(1, BLOCK_VALUES // width)), width))
+            self.cost = expansion(2 * rows * width)
+
+    def multiply(self, table: Weight, x: np.ndarray, out: np.ndarray) -> None:
+        """out = table[first:] @ x."""
+        for rows, values in self._blocks(table):
+            native.gemm(values, x, out[rows])
+
+    def multiply_back(self, table: Weight, dy: np.ndarray, out: np.ndarray) -> None:
+        """out = table[first:].T @ dy."""
+        if len(table) == self._first:
+            out.fill(0)
+        for rows, values in self._blocks(table):
+            native.gemm(values, dy[rows], out, True, False, 1.0, float(rows.start > 0))
+
+    def _blocks(self, table: Weight) -> Iterator[tuple[slice, np.ndarray]]:
+        table = table[self._first :]
+        if self._block is not None:
+            for start in range(0, len(table), len(self._block)):
+                stored = table[rows := slice(start, start + len(self._block))]
+                yield rows, to_float32(stored, self._block[: len(stored)])
+        elif len(table):
+            yield slice(0, len(table)), np.asarray(table)
