@@ -6,6 +6,7 @@ from ane_train.checkout import find_native_modules as _find_native_modules
 
 _find_native_modules(__path__)
 
+from ane_train.cli.train_setup import finetune
 from ane_train.device import compile
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.formats import load
@@ -28,6 +29,7 @@ __all__ = [
     "build",
     "check_source",
     "compile",
+    "finetune",
     "generate",
     "load",
 ]

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,6 +100,15 @@ def _seconds(value: Any) -> float:
     return float(POSITIVE.convert(value))
 
 
+def _names_by_role(value: Any) -> tuple[str, ...]:
+    entries = [f"{role}={name}" for role, name in value.items()] if isinstance(value, Mapping) else value
+    checked = several(text("")).convert(entries)
+    return tuple(sorted(_accept(checked, all("=" in entry for entry in checked))))
+
+
+NAMES_BY_ROLE = Kind(
+    "one or more of ROLE=NAME, such as prompt=question", "ROLE=NAME", _names_by_role, many=True
+)
 POSITIVE = real("a finite number above 0", lambda x: x > 0)
 NOT_NEGATIVE = real("a finite number, 0 or more", lambda x: x >= 0)
 SHARE = real("a number from 0 to 1", lambda x: 0 <= x <= 1)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ane_train.checks import (
     DURATION,
+    NAMES_BY_ROLE,
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
@@ -48,12 +49,17 @@ class Options:
     tokenizer: str | None = option(
         None, text("SOURCE"), INPUT, "use this one, not the model's; with neither, one is trained on the text"
     )
+    columns: tuple[str, ...] = option(
+        (), NAMES_BY_ROLE, INPUT, "the keys or columns that hold prompt, completion, text, messages and so on"
+    )
+    pack: bool = option(False, SWITCH, INPUT, "let whole examples share a row, in which none sees another")
     mask_prompt: bool = option(True, SWITCH, INPUT, "learn only completions and the assistant's turns")
     compact_vocab: bool = option(
         False, SWITCH, INPUT, "take the softmax over the tokens in the data only, which is a different loss"
     )
 
     steps: int = option(10000, integer(1), RATE, "a step is one batch, forward and backward")
+    epochs: float | None = option(None, POSITIVE, RATE, "passes over the training data, in place of --steps")
     warmup: int = option(100, integer(0), RATE, "steps of linear warm-up, before the cosine decay to a tenth")
     accum: int = option(10, integer(1), RATE, "steps for each update of the weights")
     batch_size: int = option(1, integer(1, 4096), RATE, "rows in a step, for each process")
@@ -203,6 +209,11 @@ def checked(name: str, value: Any) -> Any:
 def checked_as(name: str, value: Any, kind: Kind) -> Any:
     """The same for a flag that need not be one of the options."""
     return kind.check(flag(name), value)
+
+
+def check_length(given: Mapping[str, Any]) -> None:
+    if given.get("epochs") is not None and "steps" in given:
+        raise Error("--epochs and --steps both say how long to train; give one of them")
 
 
 def check_combination(options: Options, backward: bool) -> None:

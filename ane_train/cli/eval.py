@@ -24,9 +24,10 @@ from ane_train.runs.validation import total_loss
 from ane_train.training import Evaluator
 
 OPTIONS = (
-    "model tokenizer mask_prompt batch_size seq_len seed adapter quantize device chip plan weights activation"
+    "model tokenizer columns mask_prompt pack batch_size seq_len seed adapter quantize "
+    "device chip plan weights activation"
 )
-INHERITED = ("seq_len", "batch_size", "mask_prompt")
+INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

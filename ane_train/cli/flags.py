@@ -43,8 +43,12 @@ def add_option_flags(
     names: Iterable[str] = FIELDS,
     fields: Mapping[str, Field[Any]] = FIELDS,
     prefix: str = "",
+    defaults: Mapping[str, str] | None = None,
 ) -> None:
-    """Adds the flags of these options. One that the user does not give stays out of the parsed arguments."""
+    """Adds the flags of these options. One that the user does not give stays out of the parsed arguments.
+
+    The help shows `defaults` in place of the options' own.
+    """
     groups = functools.cache(parser.add_argument_group)
     for name in names:
         field = fields[name]
@@ -56,7 +60,7 @@ def add_option_flags(
             settings = {"metavar": kind.metavar, "nargs": "+", "action": "extend"}
         elif kind.repeats:
             settings["action"] = "append"
-        default = default_text(field.default)
+        default = (defaults or {}).get(name, default_text(field.default))
         summary = field.metadata["help"] + (f" (default: {default})" if default else "")
         group = groups(field.metadata["group"])
         group.add_argument(
@@ -95,7 +99,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "columns":
             raise Error(f"{path}: remove the heading [{key}]; options are at the top level of the file")
         if name in options:
             raise Error(f"{path}: {name} is set twice")

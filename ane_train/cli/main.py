@@ -19,6 +19,7 @@ from ane_train.version import version
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
 # It is imported only when it runs.
 COMMANDS = {
+    "finetune": "teach a pretrained model your data, with defaults made for that",
     "train": "train or fine-tune a model",
     "eval": "measure a model's loss and perplexity on some data",
     "generate": "continue a prompt, or answer it",

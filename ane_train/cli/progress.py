@@ -7,9 +7,11 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from ane_train import shell
 from ane_train.cli.terminal import duration, one_line, say
+from ane_train.data.summary import shortened
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
 
 LINES_IN_A_RUN = 100
@@ -48,13 +50,20 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     if report["loss"] is not None:
         lines.append(f"  loss             {number(report['loss'])}")
     if report["val_loss"] is not None:
-        first = "" if report["initial_val_loss"] is None else f" (from {number(report['initial_val_loss'])})"
-        lines.append(f"  validation loss  {number(report['val_loss'])}{first}")
+        lines.append(f"  validation loss  {_validations(report)}")
     lines.append(
         f"  tokens/s         {report['tokens_per_s']:,.0f} in training steps, optimizer included; "
         f"{report['overall_tokens_per_s']:,.0f} over the whole run"
     )
-    for label, key in (("skipped updates", "skipped_updates"), ("restarts", "restarts")):
+    lines.append(f"  examples/s       {_rate(report['examples_per_s'])}, for {report['examples']:,} in all")
+    lines.append(
+        f"  target tokens/s  {report['target_tokens_per_s']:,.0f}, for {report['target_tokens']:,} in all"
+    )
+    for label, key in (
+        ("updates", "updates"),
+        ("skipped updates", "skipped_updates"),
+        ("restarts", "restarts"),
+    ):
         if report[key]:
             lines.append(f"  {label:<17}{report[key]:,}")
     lines.append(f"  power            {_energy(report)}")
@@ -68,9 +77,33 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
             lines.append(f"best checkpoint: {_nearby(report['best_checkpoint'])}")
     if report.get("curves"):
         lines.append(f"curves: {_nearby(report['curves'])}")
+    if comparison := report.get("comparison"):
+        lines += _comparison_lines(comparison, folder)
     if folder and report["status"] not in ("finished", "failed"):
         lines.append(f"to go on: {shell.command('train', '--resume', '--out', _nearby(folder))}")
     return [one_line(line) for line in lines]
+
+
+def _validations(report: Report) -> str:
+    step, first = report["val_step"], report["initial_val_loss"]
+    text = number(report["val_loss"]) + ("" if step is None else f" {_moment(step)}")
+    return text if step == 0 or first is None else f"{text} (from {number(first)} {_moment(0)})"
+
+
+def _comparison_lines(comparison: dict[str, Any], folder: Path | None) -> list[str]:
+    lines = ["a held-out prompt" if comparison["held_out"] else "a prompt that it was trained on"]
+    for label in ("prompt", "expected", "before", "after"):
+        if (text := comparison[label]) is not None:
+            lines.append(f"  {label:<10}{shortened(text)}")
+    if folder:
+        run = _nearby(folder)
+        lines.append(f"to try it: {shell.command('generate', '--model', run, '--prompt', 'Your question')}")
+        lines.append(f"to export it: {shell.command('export', run, '--to', f'{run}-export')}")
+    return lines
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _energy(report: Report) -> str:
@@ -104,7 +137,9 @@ class Lines(Callback):
             self._printed_at = time.monotonic()
             say(
                 f"step {step}/{steps}  loss {number(record['loss'])}  lr {record['lr']:.2e}  "
-                f"{record['tokens_per_s']:,.0f} tokens/s  {duration(seconds_left(record, steps))} left"
+                f"{record['tokens_per_s']:,.0f} tokens/s  {_rate(record['examples_per_s'])} examples/s  "
+                f"{record['target_tokens_per_s']:,.0f} target tokens/s  "
+                f"{duration(seconds_left(record, steps))} left"
             )
 
     def on_evaluation(self, step: int, val_loss: float) -> None:

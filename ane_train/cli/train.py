@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_option_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace, command: str = "train") -> int:
     timing = timing_of_command()
     try:
         with launched_ranks() as ranks, ExitStack() as stack:
@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
                 if ranks.rank == 0 and not timing.restarted:
                     say(one_line(line))
 
-            report = train(given, ranks, timing, announce, partial(callbacks_for, ranks=ranks, stack=stack))
+            watchers = partial(callbacks_for, ranks=ranks, stack=stack)
+            _, report = train({**given, "out": folder_of(given)}, ranks, timing, announce, watchers, command)
     except RestartNeeded:
         restart(folder_of(given), timing)
     except LibraryPathError as error:

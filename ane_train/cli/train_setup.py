@@ -1,4 +1,4 @@
-"""From the train command's options to a model and a trainer, with a line of news for each."""
+"""From the options of `train` or `finetune` to a model and a trainer, with a line of news for each."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from ane_train import formats
+from ane_train import formats, shell
+from ane_train.cli.progress import Lines
+from ane_train.cli.terminal import one_line, say
 from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.model import Model
 from ane_train.options import Options, add_adapter, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import inputs
+from ane_train.runs import finetuning, inputs, length
 from ane_train.runs.callbacks import Callback, Report
+from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
-from ane_train.runs.setup import Run
+from ane_train.runs.setup import Run, exit_if_terminated
 from ane_train.training import Trainer
 from ane_train.tuning.memory import check_memory
 
@@ -41,41 +44,90 @@ def train(
     timing: Timing,
     announce: Callable[[str], None],
     callbacks_for: Callable[[Options], Sequence[Callback]],
-) -> Report:
-    """The train command. `given` holds only the options that the user set; `announce` shows a line."""
-    given = inputs.anchored({**given, "out": folder_of(given)})
+    command: str = "train",
+    loaded: Model | None = None,
+) -> tuple[Model, Report]:
+    """Either command. `given` holds only the options that the user set; `announce` shows a line."""
     with ExitStack() as stack:
-        run = Run(given, ranks, stack)
+        run = Run(inputs.anchored(given), ranks, stack, command)
         with open_device(run.options.device, run.options.chip) as device:
             announce(f"device: {device.description}")
         callbacks = callbacks_for(run.options) if ranks.rank == 0 else []
-        model, options = _open_model(run, announce)
+        # The length of a row may have to wait for the data, and the estimate of memory for that.
+        waits = run.is_finetuning and "seq_len" not in run.given
+        model, options = _open_model(run, (lambda _: None) if waits else announce, loaded)
 
-        def trainer_for(dataset: Dataset) -> Trainer:
+        def trainer_for(dataset: Dataset, options: Options) -> Trainer:
             announce(f"data: {dataset.description}")
+            for label, text in dataset.summary.lines():
+                announce(f"  {label:<12}{text}")
+            if waits:
+                announce(f"memory: {check_memory(model.config, options)}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None
             trainer = stack.enter_context(Trainer(model, options, ranks=ranks, vocabulary=vocabulary))
             announce(f"model: {_summary(model)}")
             announce(f"training: {_plan(trainer.resolved_options)}")
+            announce(f"schedule: {length.describe(options, dataset, ranks.size)}")
             if ranks.size > 1:
                 announce(f"ranks: {ranks.size}, so a step has {ranks.size * options.batch_size} rows in all")
             return trainer
 
-        return run.train(model, options, trainer_for, timing, callbacks, loaded_with=options)
+        return model, run.train(model, options, trainer_for, timing, callbacks, None if loaded else options)
 
 
-def _open_model(run: Run, announce: Callable[[str], None]) -> tuple[Model, Options]:
+def finetune(
+    source: str | os.PathLike[str] | Model,
+    data: Any = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
+    """`ane-train finetune` in Python. Gives the tuned model, and writes a run folder only with `out`.
+
+    `source` is what `load` takes, or a Model, which is then trained in place. `data` is paths or names,
+    a list of records, a `datasets.Dataset`, or a dictionary of splits. With `quiet` it prints nothing.
+    """
+    loaded = source if isinstance(source, Model) else None
+    if "model" in options:
+        raise Error("give the model as the first argument of finetune, not as model=")
+    given = inputs.checked_keywords({**options, "model": None if loaded else source, "data": data})
+    given = {name: value for name, value in given.items() if value not in (None, ())}
+    if given.get("dashboard"):
+        raise Error(
+            f"dashboard belongs to the command; give out=, and watch with `{shell.command('dashboard')}`"
+        )
+    if given.get("resume") and not given.get("out"):
+        raise Error("resume needs out, the run's folder")
+
+    def announce(line: str) -> None:
+        if not quiet:
+            say(one_line(line))
+
+    def callbacks_for(settled: Options) -> list[Callback]:
+        return [*(REPORTERS[name]() for name in settled.report_to), *([] if quiet else [Lines()]), *callbacks]
+
+    model, report = train(
+        given, Ranks(), Timing.from_now(), announce, callbacks_for, finetuning.COMMAND, loaded
+    )
+    exit_if_terminated(report)
+    return model
+
+
+def _open_model(run: Run, announce: Callable[[str], None], loaded: Model | None) -> tuple[Model, Options]:
     """A run that cannot fit is refused before any weight is read."""
-    options = run.options
-    if run.folder and run.checkpoint:
+    options, given = run.options, run.given
+    if run.folder and run.checkpoint and not loaded:
         announce(f"memory: {check_memory(run.folder.config(), options)}")
         return run.restored_model(), options
-    if options.model is None:
+    if not (source := loaded or options.model):
         raise Error(NO_MODEL)
-    config, given = formats.peek_config(options.model), run.description.options.keys()
+    if run.is_finetuning:
+        options = finetuning.first_defaults(options, given)
+    config = source.config if isinstance(source, Model) else formats.peek_config(source)
     adapter = inputs.peek_adapter(options.adapter, config) if options.adapter else None
     announce(f"memory: {check_memory(config, with_adapter(options, adapter, given))}")
-    model, options = inputs.open_model(options.model, options, given)
+    model, options = inputs.open_model(source, options, given)
     add_adapter(model, options)
     return model, options
 

@@ -19,7 +19,7 @@ from ane_train.data.notes import Notes, counted, summarise
 from ane_train.data.packing import PackedRows
 from ane_train.data.prepare import tokenise, tokenizer_for
 from ane_train.data.rows import ExampleRows, Rows, StreamRows
-from ane_train.data.rules import Rules, parse_columns
+from ane_train.data.rules import RULES_VERSION, Rules, parse_columns
 from ane_train.data.sources import Selection, select
 from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
 from ane_train.data.summary import Summary, decoded
@@ -41,7 +41,7 @@ def open_dataset(
     seed: int,
     mask_prompt: bool = True,
     training: bool = True,
-    rules: int = 1,
+    rules: int = RULES_VERSION,
     columns: Mapping[str, str] | Iterable[str] | None = None,
     pack: bool = False,
     pairs: bool = True,
@@ -51,7 +51,7 @@ def open_dataset(
     `sources` are paths and names, a list of records, a `datasets.Dataset`, or a dictionary of splits.
     `seq_len` may be a function that chooses it from the examples' lengths.
     With `training=False` the data is only for `all_batches`: none is held out, and less than a row will do.
-    `rules` is the version of the data rules: RULES_VERSION for a new run, and its own for a stored one.
+    `rules` is the version of the data rules: the latest, unless a stored run has its own.
     With `pairs=False`, a preference record is its chosen reply alone. Pairs and streams are never packed.
     """
     settings = Rules(rules, parse_columns(columns), mask_prompt, pairs)

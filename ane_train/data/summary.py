@@ -64,7 +64,7 @@ class Summary:
             ("rows", f"{rows}{', packed' if self.packed else ''}; {self.padding_share:.1%} is padding"),
         ]
         for part in self.example[:_SHOWN_PARTS]:
-            lines.append(("learns" if part.learnt else "is given", _shortened(part.text)))
+            lines.append(("learns" if part.learnt else "is given", shortened(part.text)))
         return [(label, _spelled_out(text)) for label, text in lines if text]
 
     def __str__(self) -> str:
@@ -85,7 +85,7 @@ def decoded(row: Row, tokenizer: Tokenizer) -> tuple[Part, ...]:
     return tuple(parts if parts[-1].learnt or parts[-1].text.strip() else parts[:-1])
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS + 7 else f"{text[:half]} [...] {text[-half:]}"
 

@@ -53,7 +53,9 @@ class Description:
     model: dict[str, Any] = field(default_factory=dict)
     """name, pretrained and config; for LoRA also adapter (rank, alpha, targets) and base."""
     data: dict[str, Any] = field(default_factory=dict)
-    """description, sources and fingerprint."""
+    """description, sources, fingerprint and rules, their version, which is 1 if it is not there."""
+    command: str = "train"
+    """Or "finetune", whose defaults the run then has."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Description:
@@ -64,7 +66,7 @@ class Description:
                 f"has format version {stored.get('version')!r:.20}, and this ane_train reads version "
                 f"{VERSION}; upgrade ane_train"
             )
-        examples = vars(cls({}))
+        examples, stored = vars(cls({})), {"command": "train"} | stored
         _require(stored, **{name: type(example) for name, example in examples.items()})
         description = cls(**{name: stored[name] for name in examples})
         if model := description.model:

@@ -32,6 +32,8 @@ PROGRESS = StoredNames(
     elapsed_s="elapsed_s",
     training_s="training_s",
     tokens="tokens",
+    examples="examples",
+    target_tokens="target_tokens",
     restarts="restarts",
     energy_j="energy_j",
     metered_s="metered_s",
@@ -43,6 +45,8 @@ PROGRESS = StoredNames(
     diverging_steps="diverging_steps",
     initial_val_loss="initial_val_loss",
     val_loss="val_loss",
+    val_step="val_step",
+    first_answer="first_answer",
     best_val_loss="best_val_loss",
     unwritten="unwritten",
 )

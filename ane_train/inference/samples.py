@@ -28,10 +28,11 @@ class Samples:
         self._training: Pipeline | None = None
         self._tokenizer: Tokenizer | None = None
 
-    def write(self, training: Pipeline, prompt: str, max_tokens: int) -> str:
+    def write(self, training: Pipeline, prompt: str | list[int], max_tokens: int) -> str:
         """It changes no training state."""
         tokenizer = self._tokenizer_of(training.model)
-        ids = check_prompt(training.model, encode_prompt(tokenizer, prompt, None, None))
+        ids = prompt if isinstance(prompt, list) else encode_prompt(tokenizer, prompt, None, None)
+        ids = check_prompt(training.model, ids)
         count = checked_as("sample_tokens", max_tokens, integer(1))
         if len(ids) + count > LONGEST_SEQUENCE:
             # A sample is not worth ending a run for.

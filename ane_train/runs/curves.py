@@ -68,6 +68,7 @@ class Curves:
         self.recent: deque[Record] = deque(maxlen=RECENT_RECORDS)
         """The last records that were parsed, with entries of the right types."""
         self.last_val_loss: float | None = None
+        self.last_val_step = 0
         self._end, self._tail = 0, b""
 
     def _read(self, file: BinaryIO) -> None:
@@ -93,7 +94,7 @@ class Curves:
 
     def _validated(self, step: int, val_loss: float) -> None:
         self.val_loss.add(step, val_loss)
-        self.last_val_loss = val_loss
+        self.last_val_loss, self.last_val_step = val_loss, step
 
 
 def averaged(points: list[Point], most: int) -> list[Point]:

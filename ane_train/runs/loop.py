@@ -15,15 +15,16 @@ from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.options import Options
 from ane_train.runs import health
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
+from ane_train.runs.comparison import Question
 from ane_train.runs.energy import EnergyAccount
-from ane_train.runs.metrics import Progress, finite, rate
+from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
 from ane_train.runs.validation import validation_loss
 
 if TYPE_CHECKING:
-    from ane_train.data import Dataset
+    from ane_train.data import Batch, Dataset
     from ane_train.runs.trainer import Trainer
 
 log = logging.getLogger("ane_train")
@@ -34,7 +35,10 @@ STOPS = ("", "stopped", "time_limit", "interrupted", "terminated")
 
 
 class Loop:
-    """Takes a trainer to its last step. `recorder` is None with no run folder, and on all ranks but 0."""
+    """Takes a trainer to its last step. `recorder` is None with no run folder, and on all ranks but 0.
+
+    A `question` is answered before the first step and after the last.
+    """
 
     def __init__(
         self,
@@ -45,11 +49,14 @@ class Loop:
         timing: Timing,
         recorder: Recorder | None = None,
         callbacks: Sequence[Callback] = (),
+        question: Question | None = None,
     ) -> None:
         self.trainer, self.dataset, self.progress = trainer, dataset, progress
         self.options = options
         self.timing, self.recorder = timing, recorder
         self.callbacks = list(callbacks) if trainer.ranks.rank == 0 else []
+        self._question = question if trainer.ranks.rank == 0 else None
+        self._comparison: dict[str, Any] | None = None
         self._signals = StopSignals()
         self._slowdown = health.SlowdownWatch(self.options.accum)
         self._process = psutil.Process()
@@ -60,6 +67,8 @@ class Loop:
         self._has_advanced = False
 
     def run(self) -> Report:
+        if self.trainer.steps_done and not self.progress.target_tokens:
+            self.progress.count_earlier([self._content(done) for done in range(self.trainer.steps_done)])
         compiling = self.trainer.phase_seconds.get("compile", 0.0)
         self._lap("setup", {"compile": compiling})
         self.progress.restarts += self.timing.restarted
@@ -89,6 +98,8 @@ class Loop:
         if trainer.steps_done == 0 and progress.initial_val_loss is None:
             progress.initial_val_loss = self._validate()
             self._sample(0)
+        if trainer.steps_done == 0 and self._question:
+            progress.first_answer = self._answer(self._question)
         stop = self._agreed_stop(timed=False)
         if progress.unwritten:
             stop = self._agreed_stop()
@@ -101,13 +112,17 @@ class Loop:
             # Validating and saving take time, in which a callback or a signal may have asked to stop.
             stop = stop or self._agreed_stop(timed=False)
         self._save_if_new()
-        return "finished" if trainer.steps_done >= self.options.steps and stop != "terminated" else stop
+        status = "finished" if trainer.steps_done >= self.options.steps and stop != "terminated" else stop
+        if self._question and stop not in ("interrupted", "terminated"):
+            self._comparison = self._question.to_json(progress.first_answer, self._answer(self._question))
+        return status
 
     def _take_step(self) -> Record:
         trainer, progress, options = self.trainer, self.progress, self.options
         rows, ranks = options.batch_size, trainer.ranks
         seconds = self._lap("logging")
         batch = self.dataset.train_batch((trainer.steps_done * ranks.size + ranks.rank) * rows, rows)
+        content = self._content(trainer.steps_done, batch)
         seconds += self._lap("data")
         before = dict(trainer.phase_seconds)
         self._state_is_whole = False
@@ -120,7 +135,7 @@ class Loop:
             "step": trainer.steps_done,
             "loss": finite(last.loss),
             "lr": float(last.lr),
-            "tokens_per_s": progress.count_step(last.step, int(last.tokens), seconds, options.accum),
+            **progress.count_step(last.step, int(last.tokens), seconds, content, options.accum),
             "loss_scale": float(last.loss_scale),
         }
         if last.grad_norm is not None:
@@ -141,6 +156,18 @@ class Loop:
             self._write(record)
             raise
         return record
+
+    def _content(self, steps_before: int, own: Batch | None = None) -> Content:
+        """Rows follow from their numbers, so no rank has to ask another."""
+        rows = self.options.batch_size * self.trainer.ranks.size
+        whole = (
+            own if own and len(own.tokens) == rows else self.dataset.train_batch(steps_before * rows, rows)
+        )
+        return Content(whole.examples, whole.targets)
+
+    def _totals(self) -> Record:
+        counts = {name: getattr(self.progress, name) for name in ("tokens", "examples", "target_tokens")}
+        return counts | {"updates": self.trainer.updates}
 
     def _finish_step(self, record: Record, stop: str) -> None:
         """What follows a step. After a restart in the middle of it, what is done is not done again."""
@@ -173,7 +200,7 @@ class Loop:
         record |= {
             "skipped_updates": self.trainer.skipped_updates,
             "restarts": progress.restarts,
-            "tokens": progress.tokens,
+            **self._totals(),
             "elapsed_s": round(progress.elapsed_s, 6),
             "memory_bytes": self._process.memory_info().rss,
             "phase_seconds": self._phases(),
@@ -195,6 +222,7 @@ class Loop:
             log.warning(f"the validation loss at step {self.trainer.steps_done} is not finite")
             return None
         self.progress.val_loss, self._has_advanced = measured, True
+        self.progress.val_step = self.trainer.steps_done
         self._tell("on_evaluation", self.trainer.steps_done, measured)
         return measured
 
@@ -207,6 +235,10 @@ class Loop:
             if self.recorder:
                 self.recorder.sample(step, prompt, text)
         self._tell("on_sample", step, text)
+
+    def _answer(self, question: Question) -> str:
+        with self._phase("sample"):
+            return self.trainer.sample(question.exchange.prompt_ids, self.options.sample_tokens)
 
     def _save_if_new(self) -> None:
         # A device fault can rewind the trainer to before the latest checkpoint.
@@ -287,9 +319,10 @@ class Loop:
             "loss": progress.loss,
             "initial_val_loss": progress.initial_val_loss,
             "val_loss": progress.val_loss,
+            "val_step": progress.val_step,
             "best_val_loss": progress.best_val_loss,
-            "tokens": progress.tokens,
-            "tokens_per_s": rate(progress.tokens, progress.training_s),
+            **self._totals(),
+            **rates(progress.tokens, progress.training_s, progress.examples, progress.target_tokens),
             "overall_tokens_per_s": rate(progress.tokens, progress.elapsed_s),
             "elapsed_s": round(progress.elapsed_s, 6),
             "phase_seconds": self._phases(),
@@ -297,6 +330,7 @@ class Loop:
             "restarts": progress.restarts,
             "compiles": self.trainer.counters.compiles,
             **self._energy.for_report(),
+            **({"comparison": self._comparison} if self._comparison else {}),
         }
         try:
             if self.recorder:

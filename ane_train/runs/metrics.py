@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ane_train.formats import durable
 from ane_train.runs.callbacks import Record
@@ -17,6 +18,13 @@ from ane_train.runs.callbacks import Record
 log = logging.getLogger("ane_train")
 
 MAX_LINE_BYTES = 2**16
+
+
+class Content(NamedTuple):
+    """What the rows of a step hold, on all ranks together."""
+
+    examples: int
+    targets: int
 
 
 @dataclass
@@ -27,18 +35,24 @@ class Progress:
     elapsed_s: float = 0.0
     training_s: float = 0.0
     tokens: int = 0
+    examples: int = 0
+    target_tokens: int = 0
     restarts: int = 0
     energy_j: float = 0.0
     metered_s: float = 0.0
     metered_tokens: int = 0
     phase_seconds: dict[str, float] = field(default_factory=dict)
     recent_steps: list[list[float]] = field(default_factory=list)
-    """Tokens and seconds of the last steps, as many as there are in one update."""
+    """Tokens, seconds, examples and targets of the last steps, as many as there are in one update."""
     first_loss: float | None = None
     loss: float | None = None
     diverging_steps: int = 0
     initial_val_loss: float | None = None
     val_loss: float | None = None
+    val_step: int | None = None
+    """After which `val_loss` was measured."""
+    first_answer: str | None = None
+    """To the question that a fine-tuning run ends with."""
     best_val_loss: float | None = None
     unwritten: Record | None = None
     """The record of a step that still waits for its validation or sample."""
@@ -46,24 +60,40 @@ class Progress:
     def spend(self, phase: str, seconds: float) -> None:
         self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + seconds
 
-    def count_step(self, step: int, tokens: int, seconds: float, accum: int) -> float:
-        """Returns tokens/s over the last `accum` steps, so that the update is always part of the rate."""
+    def count_step(self, step: int, tokens: int, seconds: float, content: Content, accum: int) -> Record:
+        """Gives the rates over the last `accum` steps, so that the update is always part of them."""
         self.step = step
         self.tokens += tokens
+        self.examples += content.examples
+        self.target_tokens += content.targets
         self.training_s += seconds
-        self.recent_steps = [*self.recent_steps, [tokens, seconds]][-accum:]
-        recent_tokens, recent_seconds = map(sum, zip(*self.recent_steps, strict=True))
-        return rate(recent_tokens, recent_seconds)
+        self.recent_steps = [*self.recent_steps, [tokens, seconds, *content]][-accum:]
+        return rates(*map(sum, zip(*self.recent_steps, strict=True)))
+
+    def count_earlier(self, steps: list[Content]) -> None:
+        """Fills in what a checkpoint of the first release lacks, from the content of all its steps."""
+        self.examples, self.target_tokens = map(sum, zip(*steps, strict=True))
+        for recent, content in zip(reversed(self.recent_steps), reversed(steps), strict=False):
+            recent[2:] = content
 
     def rewind(self, step: int) -> None:
         """Follows a trainer that went back to its last update. The time that was lost stays counted."""
         if step < self.step:
-            self.tokens = max(0, self.tokens - (self.step - step) * int(self.recent_steps[-1][0]))
+            for tokens, _, examples, targets in self.recent_steps[step - self.step :]:
+                self.tokens -= int(tokens)
+                self.examples -= int(examples)
+                self.target_tokens -= int(targets)
+            del self.recent_steps[step - self.step :]
             self.step, self.unwritten = step, None
 
 
 def rate(tokens: float, seconds: float) -> float:
     return tokens / seconds if seconds > 0 else 0.0
+
+
+def rates(tokens: float, seconds: float, examples: float, targets: float) -> Record:
+    counts = {"tokens_per_s": tokens, "examples_per_s": examples, "target_tokens_per_s": targets}
+    return {name: rate(count, seconds) for name, count in counts.items()}
 
 
 def finite(value: float | None) -> float | None:

@@ -29,7 +29,8 @@ def png(curves: Curves) -> bytes:
     upper.plot(val_loss, ORANGE, 2, marked=len(val_loss) <= 50)
     canvas.text((LEFT, 22), _labelled("training loss", curves.recent[-1]["loss"]), BLUE)
     if val_loss:
-        canvas.text((LEFT + 200, 22), _labelled("validation loss", curves.last_val_loss), ORANGE)
+        label = _labelled("validation loss", curves.last_val_loss)
+        canvas.text((LEFT + 200, 22), f"{label} at step {curves.last_val_step}", ORANGE)
 
     lower = _Axes(canvas, 440, 550, last_step, [(0, 0), *speed])
     lower.plot(averaged(speed, 3 * SMOOTH_POINTS), GREEN, 2)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ane_train.data import RULES_VERSION, Dataset
 from ane_train.errors import Error
 from ane_train.formats.files import reading
 from ane_train.formats.run_folder import DESCRIPTION, Description, RunFolder
 from ane_train.options import DEVICE, FIELDS, RUN, Options, flag, shown
-
-if TYPE_CHECKING:
-    from ane_train.data import Dataset
 
 log = logging.getLogger("ane_train")
 
@@ -20,6 +18,8 @@ HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] =
 """These change no loss."""
 ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS
 """These change only how the same mathematics is rounded, and may be the way round a device's fault."""
+
+STRETCHES = "the schedule stretches, so the learning rate may rise again"
 
 
 def stored_options(folder: RunFolder, description: Description) -> Options:
@@ -41,7 +41,8 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     # Data and an adapter's base may have moved: they are compared by content when they are opened.
     movable = {"data"} | ({"model"} if description.model.get("base", {}).get("source") else set())
     longer = changed.get("steps", 0) > used.steps
-    allowed = HARMLESS | ROUNDING | movable | ({"steps"} if longer else set())
+    # Only the data tells how many steps the epochs are, so `check_length` has the last word on them.
+    allowed = HARMLESS | ROUNDING | movable | {"epochs"} | ({"steps"} if longer else set())
     differences = {
         name: f"{flag(name)} was {shown(getattr(used, name))} and is now {shown(value)}"
         for name, value in changed.items()
@@ -52,7 +53,8 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
             "or start a new run from its weights by giving the folder as --model, with another --out"
         )
     if longer:
-        log.warning(f"{differences['steps']}: the schedule stretches, so the learning rate may rise again")
+        log.warning(f"{differences['steps']}: {STRETCHES}")
+        changed["epochs"] = None
     if rounding := [text for name, text in differences.items() if name in ROUNDING]:
         log.warning(f"{'; '.join(rounding)}: the run goes on, but its numbers are rounded differently")
         # The choices that were made for one device say nothing about another.
@@ -73,6 +75,22 @@ def check_data(folder: RunFolder, description: Description, dataset: Dataset) ->
             f"now: {dataset.description}). Put the data back, "
             "or start a new run from its weights by giving the folder as --model"
         )
+
+
+def check_length(folder: RunFolder, description: Description, options: Options) -> None:
+    """Takes the steps of other `epochs` into the description, if they are no fewer."""
+    if (before := description.options.get("steps", options.steps)) == options.steps:
+        return
+    change = f"--epochs {options.epochs:g} is {options.steps:,} steps, and the run had {before:,}"
+    if options.steps < before:
+        raise Error(f"cannot resume {folder.path} with a shorter schedule: {change}")
+    log.warning(f"{change}: {STRETCHES}")
+    description.options["steps"] = options.steps
+
+
+def data_rules(description: Description) -> int:
+    """The version of the data rules that give a run its batches."""
+    return description.data.get("rules", 1) if description.data else RULES_VERSION
 
 
 def check_ranks(folder: RunFolder, description: Description, size: int) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ane_train import formats
@@ -16,10 +17,11 @@ from ane_train.formats import run_checkpoint
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.model import Model
-from ane_train.options import Options, checked
+from ane_train.options import Options, check_length
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import agreement, checkpoints, inputs, resuming
+from ane_train.runs import agreement, checkpoints, finetuning, inputs, length, resuming
 from ane_train.runs.callbacks import Callback, History, Record, Report
+from ane_train.runs.comparison import choose_question
 from ane_train.runs.loop import Loop
 from ane_train.runs.metrics import Progress
 from ane_train.runs.recorder import Recorder
@@ -32,15 +34,19 @@ FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "dashboard", "report_to"} |
     "data",
     "tokenizer",
     "mask_prompt",
+    "columns",
+    "pack",
+    "epochs",
 }
 
 
 def fit(
     trainer: Trainer, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any
 ) -> History:
-    """Trains up to the trainer's `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
+    """Trains for the trainer's `steps` or `epochs`. Keywords are options of the run, such as `out`."""
     timing = Timing.from_now()
-    keywords = {name: checked(name, value) for name, value in keywords.items()}
+    keywords = inputs.checked_keywords(keywords if data is None else {**keywords, "data": data})
+    check_length(keywords)
     if fixed := [
         name
         for name in keywords
@@ -49,22 +55,33 @@ def fit(
         raise Error(
             f"{fixed[0]} is set when the Trainer is made, as in Trainer(model, {fixed[0]}=...), not in fit"
         )
-    options = trainer.options.replace(**keywords, **({} if data is None else {"data": data}))
+    options = trainer.options.replace(**keywords)
     if options.dashboard or options.report_to:
         raise Error("dashboard and report_to belong to the train command; give fit a callback instead")
     if options.resume and not options.out:
         raise Error("resume needs out, the run's folder")
     unset = {name for name in ("model", "data", "tokenizer", "adapter") if not getattr(options, name)}
+    unset |= {"steps"} if options.epochs else set()
     given = inputs.anchored({name: value for name, value in vars(options).items() if name not in unset})
     collector = _Collector()
+
+    def trainer_for(_: Dataset, settled: Options) -> Trainer:
+        trainer.options = trainer.options.replace(steps=settled.steps)
+        trainer.resolved_options = trainer.resolved_options.replace(steps=settled.steps)
+        return trainer
+
     with ExitStack() as stack:
         collector.history.report = Run(given, trainer.ranks, stack).train(
-            trainer.model, options.replace(**given), lambda _: trainer, timing, [collector, *callbacks]
+            trainer.model, options.replace(**given), trainer_for, timing, [collector, *callbacks]
         )
-    if collector.history.report["status"] == "terminated":
-        # The process was told to end, and only the checkpoint has held that up.
-        raise SystemExit(128 + signal.SIGTERM)
+    exit_if_terminated(collector.history.report)
     return collector.history
+
+
+def exit_if_terminated(report: Report) -> None:
+    """The process was told to end, and only the checkpoint has held that up."""
+    if report["status"] == "terminated":
+        raise SystemExit(128 + signal.SIGTERM)
 
 
 class _Collector(Callback):
@@ -78,11 +95,15 @@ class _Collector(Callback):
 class Run:
     """A new or a resumed run, with its folder locked until `stack` closes. Only rank 0 has a recorder."""
 
-    def __init__(self, given: Mapping[str, Any], ranks: Ranks, stack: ExitStack) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], ranks: Ranks, stack: ExitStack, command: str = "train"
+    ) -> None:
+        check_length(given)
         self.ranks = ranks
         self.options = Options.from_keywords(**given)
         self.folder = RunFolder(self.options.out) if self.options.out else None
         self.description = Description({name: given[name] for name in given if name != "resume"})
+        self.description.command = command
         self.checkpoint: Checkpoint | None = None
         self.recorder: Recorder | None = None
         self._restored: Model | None = None
@@ -102,6 +123,15 @@ class Run:
         if self.recorder and not resumes:
             self.recorder.create(self.description)
 
+    @property
+    def given(self) -> Collection[str]:
+        """The options that are settled: the user's, or all once the run has begun."""
+        return self.description.options.keys()
+
+    @property
+    def is_finetuning(self) -> bool:
+        return self.description.command == finetuning.COMMAND
+
     def restored_model(self) -> Model:
         """The model at the checkpoint that the run resumes from."""
         assert self.folder and self.checkpoint
@@ -113,7 +143,7 @@ class Run:
         self,
         model: Model,
         options: Options,
-        trainer_for: Callable[[Dataset], Trainer],
+        trainer_for: Callable[[Dataset, Options], Trainer],
         timing: Timing,
         callbacks: Sequence[Callback],
         loaded_with: Options | None = None,
@@ -128,14 +158,27 @@ class Run:
             self._check_model(model, base)
         agreement.check_options(self.ranks, options)
         dataset = self._open_data(model, options)
-        trainer = trainer_for(dataset)
+        options = self._settled(options, model, dataset)
+        trainer = trainer_for(dataset, options)
         progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
         # It also holds rank 0 back until every rank has read the checkpoint.
         agreement.check_start(self.ranks, trainer, dataset)
         if self.recorder:
             self._describe(self.recorder, trainer, options, dataset, base)
             self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))
-        return Loop(trainer, options, dataset, progress, timing, self.recorder, callbacks).run()
+        question = choose_question(dataset) if self.is_finetuning else None
+        return Loop(trainer, options, dataset, progress, timing, self.recorder, callbacks, question).run()
+
+    def _settled(self, options: Options, model: Model, dataset: Dataset) -> Options:
+        """With all that follows from the data."""
+        options = length.with_steps(options.replace(seq_len=dataset.seq_len), dataset, self.ranks.size)
+        if self.folder and self.description.model:
+            resuming.check_length(self.folder, self.description, options)
+        elif self.is_finetuning:
+            options = finetuning.scaled_defaults(options, self.given, model, self.ranks.size)
+        if not self.checkpoint:
+            length.check_warmup(options)
+        return options
 
     def _reopen(self, folder: RunFolder, given: Mapping[str, Any]) -> None:
         self.description = folder.description()
@@ -165,10 +208,11 @@ class Run:
 
     def _open_data(self, model: Model, options: Options) -> Dataset:
         if not self.folder or not self.description.data:
-            return inputs.open_data(model, options, options.data)
-        dataset = inputs.open_data(
-            model, options, self.description.data["sources"], self.folder.tokenizer_files()
-        )
+            chooses = self.is_finetuning and "seq_len" not in self.given
+            seq_len = partial(finetuning.row_length, model.config, options.pack) if chooses else None
+            return inputs.open_data(model, options, options.data, seq_len=seq_len)
+        sources, rules = self.description.data["sources"], resuming.data_rules(self.description)
+        dataset = inputs.open_data(model, options, sources, self.folder.tokenizer_files(), rules)
         resuming.check_data(self.folder, self.description, dataset)
         return dataset
 
@@ -195,6 +239,7 @@ class Run:
             "description": dataset.description,
             "sources": list(dataset.sources),
             "fingerprint": dataset.fingerprint,
+            "rules": dataset.rules,
         }
         description.status, description.device = "running", trainer.device.description
         description.ranks = self.ranks.size

@@ -16,7 +16,7 @@ from ane_train.errors import CompileBudgetError, Error
 from ane_train.formats.stored_state import ACCUMULATION
 from ane_train.inference.samples import Samples
 from ane_train.model import FlatParameters, Model
-from ane_train.options import Options, add_adapter, check_lora_options, with_adapter
+from ane_train.options import Options, add_adapter, check_length, check_lora_options, with_adapter
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import health, setup
 from ane_train.runs.callbacks import Callback, History
@@ -57,6 +57,7 @@ class Trainer(Evaluator):
             raise Error(f"Trainer takes the result of ane_train.load(...), not a {type(model).__name__}")
         if not isinstance(options, Options | None):
             raise Error(f"Trainer takes its options as keywords, such as seq_len=256, not as {options!r}")
+        check_length(keywords)
         options = _apply_to_model(model, (options or Options()).replace(**keywords), keywords.keys())
         if options.compact_vocab != (vocabulary is not None):
             raise Error("compact_vocab=True and vocabulary=, the ids that enter the softmax, go together")
@@ -74,6 +75,11 @@ class Trainer(Evaluator):
         """The model as it is staged on the device."""
         with self._in_use():
             return self._executor.pipeline
+
+    @property
+    def updates(self) -> int:
+        """How many times the weights have changed."""
+        return self._optimizer.updates
 
     @property
     def phase_seconds(self) -> dict[str, float]:
@@ -123,13 +129,13 @@ class Trainer(Evaluator):
                 if self.steps_done:
                     self._executor.restore_levels(levels)
 
-    def sample(self, prompt: str, max_tokens: int = 48) -> str:
+    def sample(self, prompt: str | list[int], max_tokens: int = 48) -> str:
         """Greedy text from the current weights. Training goes on as if it had not been called."""
         with self._in_use():
             return self._samples.write(self.pipeline, prompt, max_tokens)
 
     def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
-        """Trains up to `steps`. Keywords are options of the run, such as `out` and `eval_every`."""
+        """Trains for `steps` or `epochs`. Keywords are options of the run, such as `out` and `eval_every`."""
         return setup.fit(self, data, callbacks=callbacks, **keywords)
 
     def state(self) -> TrainerState:

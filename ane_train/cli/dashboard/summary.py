@@ -37,9 +37,10 @@ def figures(state: RunState) -> dict[str, str]:
     if not curves.recent:
         return {}
     last = curves.recent[-1]
+    validation = f"{number(curves.last_val_loss)} at step {curves.last_val_step:,}"
     shown = {
         "loss": number(last["loss"]),
-        "validation": "none yet" if curves.last_val_loss is None else number(curves.last_val_loss),
+        "validation": "none yet" if curves.last_val_loss is None else validation,
         "tokens/s": f"{last['tokens_per_s']:,.0f}",
         "learning rate": f"{last['lr']:.2e}",
         "loss scale": f"{last['loss_scale']:,.10g}, {last['skipped_updates']:,.0f} updates skipped",

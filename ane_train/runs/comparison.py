@@ -1,0 +1,44 @@
+"""One prompt from the data, answered before and after training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ane_train.data import Dataset
+from ane_train.data.dataset import Exchange
+
+CANDIDATES = 8
+"""The shortest of this many is shown."""
+TEXT_TOKENS = 24
+"""Of plain text, this many are the prompt, and as many again are what should follow."""
+
+
+@dataclass(frozen=True)
+class Question:
+    exchange: Exchange
+    held_out: bool
+
+    def to_json(self, before: str | None, after: str) -> dict[str, Any]:
+        asked = {"prompt": self.exchange.prompt, "expected": self.exchange.reply, "held_out": self.held_out}
+        return asked | {"before": before, "after": after}
+
+
+def choose_question(dataset: Dataset) -> Question | None:
+    """From the held-out data, if there is any. Token ids with no tokenizer give none."""
+    if not dataset.tokenizer:
+        return None
+    for held_out in (True, False):
+        if some := list(islice(dataset.exchanges(held_out), CANDIDATES)):
+            return Question(min(some, key=lambda each: len(each.prompt_ids + each.reply_ids)), held_out)
+    batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
+    ids = batch.tokens[0, : batch.targets + 1]
+    if batch.segments is not None:
+        ids = batch.tokens[0, batch.segments[0] == 1]
+    cut = min(TEXT_TOKENS, len(ids) // 2)
+    prompt, rest = ids[:cut].tolist(), ids[cut : cut + TEXT_TOKENS].tolist()
+    decoder = dataset.tokenizer.stream_decoder(prompt)
+    follows = "".join(map(decoder.step, rest)) + decoder.flush()
+    exchange = Exchange(prompt, rest, dataset.tokenizer.decode(prompt), follows)
+    return Question(exchange, bool(dataset.validation_rows))
