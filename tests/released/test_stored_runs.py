@@ -6,18 +6,67 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import runs
 
 import ane_train
+from ane_train.cli.main import main
 from ane_train.formats.stored_state import PROGRESS
 from ane_train.model import ModelConfig
 from ane_train.runs.metrics import Progress
 
 VERSION_1 = Path(__file__).parents[1] / "formats" / "run_version_1"
+# Each run trains LoRA on chats, and was stopped after step 7 of 12, inside an accumulation.
+STORED = Path(__file__).parent / "stored_version_1"
+WRITTEN_IN = "/tmp/example"
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+ROUNDING = 2e-3  # another processor rounds differently
 
 
 @pytest.fixture
 def run(tmp_path):
     return shutil.copytree(VERSION_1 / "run", tmp_path / "run")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """The folders, as if they had been written where they now are."""
+    root = shutil.copytree(STORED, tmp_path / "stored")
+    shutil.copytree(VERSION_1, root, dirs_exist_ok=True)
+    for path in [*root.glob("*/run.json"), *root.glob("*/adapter_config.json")]:
+        path.write_text(path.read_text().replace(WRITTEN_IN, str(root)))
+    monkeypatch.chdir(root)
+    return root
+
+
+def near(expected):
+    return pytest.approx(expected, abs=ROUNDING)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_lora_run_resumes_to_the_losses_of_the_release(stored, name):
+    assert main(["train", "--resume", "--out", name]) == 0
+    assert [record["loss"] for record in runs.metrics(stored / name)] == near(
+        EXPECTED[name]["unbroken_losses"]
+    )
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_lora_run_evaluates_and_exports(stored, name):
+    assert runs.evaluated(name) == near(EXPECTED[name]["held_out_loss"])
+    for format in ("hf", "peft"):
+        assert main(["export", name, "--to", f"as-{format}", "--format", format]) == 0
+        assert runs.evaluated(f"as-{format}", "chats.jsonl") == near(EXPECTED[name]["loss_on_chats"])
+
+
+def test_a_full_run_evaluates_and_exports(stored):
+    assert runs.evaluated("run") == near(json.loads((VERSION_1 / "held_out_loss.json").read_text()))
+    assert main(["export", "run", "--to", "exported"]) == 0
+    assert runs.evaluated("exported", "story.txt") == near(runs.evaluated("run", "story.txt"))
+
+
+@pytest.mark.parametrize("format", ["peft", "mlx"])
+def test_an_exported_adapter_loads(stored, format):
+    assert runs.evaluated(format, "chats.jsonl") == near(EXPECTED["lora"]["loss_on_chats"])
 
 
 def test_fit_resumes_a_run_that_is_older_than_a_field_of_the_configuration(run):
@@ -29,7 +78,7 @@ def test_fit_resumes_a_run_that_is_older_than_a_field_of_the_configuration(run):
     with ane_train.Trainer(ane_train.load(run), **options) as trainer:
         history = trainer.fit(resume=True)
     unbroken = json.loads((VERSION_1 / "unbroken_losses.json").read_text())
-    assert [record["loss"] for record in history] == pytest.approx(unbroken[7:], abs=2e-3)
+    assert [record["loss"] for record in history] == near(unbroken[7:])
 
 
 def test_a_configuration_of_version_1_is_written_as_it_was(run):

@@ -1,5 +1,7 @@
 """A very small model, some text for it, and ways to train one on the other."""
 
+import contextlib
+import io
 import json
 import os
 import pty
@@ -74,6 +76,14 @@ class Workshop:
     def resume(self, run, **options):
         assert main(self.resume_flags(run, **options)) == 0
         return self.root / run
+
+
+def evaluated(model, data=None):
+    """The loss that `eval` gives, on a run's held-out split or else on `data`."""
+    rows = {"data": data, "seq_len": 64} if data else {}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["eval", "--json", *as_flags({"model": model, "device": "emulator"} | rows)]) == 0
+    return json.loads(printed.getvalue())["loss"]
 
 
 def spawn(flags, **settings):
