@@ -29,7 +29,8 @@ class MlxGraph:
     minimum = staticmethod(mx.minimum)
     maximum, exp, sigmoid = staticmethod(mx.maximum), staticmethod(mx.exp), staticmethod(mx.sigmoid)
     reshape, transpose = staticmethod(mx.reshape), staticmethod(mx.transpose)
-    softmax = staticmethod(mx.softmax)
+    softmax, concat = staticmethod(mx.softmax), staticmethod(mx.concatenate)
+    abs, inverse = staticmethod(mx.abs), staticmethod(mx.reciprocal)
 
     def constant(self, values: np.ndarray) -> mx.array:
         return mx.array(values.astype(np.float32))
@@ -38,6 +39,9 @@ class MlxGraph:
         self, x: mx.array, y: mx.array, transpose_x: bool = False, transpose_y: bool = False
     ) -> mx.array:
         return (x.swapaxes(-1, -2) if transpose_x else x) @ (y.swapaxes(-1, -2) if transpose_y else y)
+
+    def slice_by_size(self, x: mx.array, begin: Sequence[int], size: Sequence[int]) -> mx.array:
+        return x[tuple(slice(start, start + length) for start, length in zip(begin, size, strict=True))]
 
     def reduce_sum(self, x: mx.array, axes: Sequence[int]) -> mx.array:
         return x.sum(axes, keepdims=True)
@@ -53,6 +57,11 @@ class MlxScope(Scope):
 
     def constant(self, shape: tuple[int, ...], make: Callable[[], np.ndarray]) -> Value:
         return self.graph.constant(make().reshape(shape))
+
+    def vector(self, operand: Operand, offset: float = 0.0, per_head: bool = False) -> Value:
+        return cast(
+            Value, (self._provide(operand) + offset).reshape((1, 1, -1, 1) if per_head else (1, -1, 1, 1))
+        )
 
     def _cut(self, operand: Operand) -> tuple[Value, bool]:
         return cast(Value, self._provide(operand).reshape(operand.shape)), False
@@ -73,7 +82,7 @@ class MlxPrefill:
         config, tokens, count = self._model.config, history.tokens, len(history.tokens)
         # The prompt is a whole sequence, so it takes the forward pass of evaluation.
         spec = dataclasses.replace(
-            decoder.plan.spec, seq_len=count, cache=0, plan="fused", weights="separate"
+            decoder.plan.spec, seq_len=count, cache=0, plan="fused", weights="separate", avoid=()
         )
         embedded = to_float32(self._model.parameters[EMBEDDING][np.asarray(tokens)]).T
         residual = _padded(embedded, config.hidden_size, spec.tokens) * config.network.embedding_scale

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +11,15 @@ import numpy as np
 
 from ane_train import mil
 from ane_train.device.base import fingerprint
-from ane_train.kernels.operands import Operand, Positions, Role
+from ane_train.kernels.operands import ALARM, MATMUL_LIMIT, Operand, Positions, Role
 from ane_train.kernels.ports import Ports, packed_around_state, packed_port, separate_ports
 from ane_train.kernels.spec import Spec
 from ane_train.mil import Graph, Value
+
+SWAP = (0, 1, 3, 2)
+
+INT8_REACH = 1024.0
+"""An int8 projection that no level steers may give this much. More room would cost its input precision."""
 
 LayerWeights = Callable[[str], np.ndarray]
 """Gives a parameter of one layer by its name below the layer, such as `mlp.up_proj.weight`."""
@@ -32,6 +38,8 @@ class Scope:
         self.graph = graph
         self.needed: dict[str, Operand] = {}
         self.produced: dict[str, tuple[Operand, Value]] = {}
+        self.wanted_transposed: dict[str, bool] = {}
+        """For each weight that is to stand on the right of its matmul: how a packed input best holds it."""
         self._ports = ports
         self._inputs = ports.declare(graph) if ports else {}
         self._baked = baked
@@ -54,37 +62,50 @@ class Scope:
         """Tracing never calls `make`, so a plan takes no memory, however long its rows."""
         return self._stand_in(shape) if self._ports is None else self.graph.constant(make().reshape(shape))
 
-    def vector(self, operand: Operand, offset: float = 0.0) -> Value:
-        """A bias or a norm's gain, plus `offset`, as [1, size, 1, 1]."""
+    def vector(self, operand: Operand, offset: float = 0.0, per_head: bool = False) -> Value:
+        """A bias or a norm's gain, plus `offset`: along the channels, or `per_head` along the height."""
+        graph, rows = self.graph, (1, 1, operand.rows) if per_head else (1, operand.rows, 1)
         if self._baked and operand.can_bake:
             stored = np.asarray(self._baked(operand.name), np.float32).reshape(-1, 1)
-            return self.graph.constant(_padded(stored + offset, operand.rows, 1)[None, :, None])
-        return self.graph.add(self[operand], offset) if offset else self[operand]
+            return graph.constant(_padded(stored + offset, operand.rows, 1).reshape(*rows, 1))
+        return graph.reshape(graph.add(self[operand], offset) if offset else self[operand], (*rows, 1))
 
-    def linear(self, weight: Operand, x: Value, transpose: bool = False) -> Value:
-        """A weight, or its transpose, times channel-first activations."""
+    def linear(self, weight: Operand, x: Value, transpose: bool = False, steered: bool = False) -> Value:
+        """A weight, or its transpose, times channel-first activations.
+
+        A forward product is `steered` if it carries the output scale, which puts it in the thousands.
+        """
         graph, tokens = self.graph, x.shape[3]
         if self._baked and weight.can_bake:
-            return self._convolve(
-                _padded(self._baked(weight.name), weight.rows, weight.columns), x, transpose
-            )
+            values = _padded(self._baked(weight.name), weight.rows, weight.columns)
+            return self._convolve(values, x, transpose, ALARM if steered else INT8_REACH)
         matrix, stored_transposed = self._fetch(weight)
         matrix = graph.reshape(matrix, (1, 1, matrix.shape[1], matrix.shape[3]))
-        columns = graph.reshape(x, (1, 1, x.shape[1], tokens))
-        product = graph.matmul(matrix, columns, transpose_x=transpose != stored_transposed)
+        columns, flipped = graph.reshape(x, (1, 1, x.shape[1], tokens)), transpose != stored_transposed
+        if self.spec.avoids("weight-left"):
+            self.wanted_transposed[weight.name] = not transpose
+        if not self.spec.avoids("weight-transposed" if flipped else "weight-left"):
+            product = graph.matmul(matrix, columns, transpose_x=flipped)
+        else:
+            if not flipped and self.spec.weights == "packed":  # as published trainers do with a slice
+                matrix, flipped = graph.transpose(matrix, SWAP), True
+            product = graph.matmul(graph.transpose(columns, SWAP), matrix, transpose_y=not flipped)
+            product = graph.transpose(product, SWAP)
         return graph.reshape(product, (1, product.shape[2], 1, tokens))
 
-    def _convolve(self, weight: np.ndarray, x: Value, transpose: bool) -> Value:
+    def _convolve(self, weight: np.ndarray, x: Value, transpose: bool, reach: float) -> Value:
+        """The hardware sums int8 products before it applies a row's scale, and that sum can overflow."""
         graph = self.graph
         if self.spec.quantize != "int8":
             return graph.conv(x, graph.constant((weight.T if transpose else weight)[:, :, None, None]))
         codes, scales = quantize_rows(weight)
-        if not transpose:
-            return graph.conv(x, graph.quantized_constant(codes[:, :, None, None], scales))
-        # A scale can only follow axis 0, so the transpose keeps the same codes and scales its input instead.
-        x = graph.mul(x, graph.constant((scales * 128).reshape(1, -1, 1, 1)))
-        even = np.full(codes.shape[1], 1 / 128, np.float16)
-        return graph.conv(x, graph.quantized_constant(np.ascontiguousarray(codes.T)[:, :, None, None], even))
+        if transpose:  # A scale can only follow axis 0, so the same codes serve, and the input is scaled.
+            codes, before, after = codes.T, scales, np.ones(codes.shape[1])
+        else:
+            shrink = _int8_shrink(scales[codes.any(axis=1)], reach)
+            before, after = np.full(codes.shape[1], 1 / shrink), scales.astype(np.float64) * shrink
+        x = graph.mul(x, graph.constant(before.reshape(1, -1, 1, 1)))
+        return graph.conv(x, graph.quantized_constant(codes[:, :, None, None], after))
 
     def _fetch(self, operand: Operand) -> tuple[Value, bool]:
         """The operand as it is stored, and whether that is its transpose."""
@@ -98,8 +119,9 @@ class Scope:
             return self._stand_in(operand.shape), False
         slot = self._ports.slots[operand.name]
         port = self._inputs[slot.port]
-        size = (1, slot.rows // port.shape[2], port.shape[2], slot.columns)
-        return self.graph.slice_by_size(port, (0, slot.row, 0, slot.column), size), slot.transposed
+        size = (1, (slot.rows + slot.spare_rows) // port.shape[2], port.shape[2], slot.columns)
+        value = self.graph.slice_by_size(port, (0, slot.row, 0, slot.column), size)
+        return self.graph.reduce_sum(value, axes=(1,)) if slot.spare_rows else value, slot.transposed
 
     def _stand_in(self, shape: tuple[int, ...]) -> Value:
         return self.graph.input(f"i{len(self.graph.function.inputs)}", shape)
@@ -131,6 +153,7 @@ class Kernel:
     inputs: Ports
     outputs: Ports
     packed: bool
+    may_pack: bool
     baked: Mapping[str, Operand]
     """The parameters that are constants of its program. With none, all its layers share one program."""
     layers: Sequence[int]
@@ -192,16 +215,21 @@ def make_kernels(
         baked = {key: each for key, each in trace.needed.items() if each.can_bake and spec.weights == "baked"}
         inputs = [operand for key, operand in trace.needed.items() if key not in baked]
         outputs = [operand for key, (operand, _) in trace.produced.items() if key in wanted]
-        packed = spec.weights == "packed" and name not in never_packed
+        may_pack = name not in never_packed
+        packed = may_pack and spec.weights == "packed"
         if not packed:
             ports = separate_ports(inputs, "i"), separate_ports(outputs, "o")
         elif any(operand.role is Role.STATE for operand in inputs):
-            ports = packed_around_state(inputs, "i"), packed_port(outputs, "o", spec.tokens)
+            ports = packed_around_state(inputs, "i"), packed_port(outputs, "o", spec.tokens, {})
         else:
-            ports = packed_port(inputs, "i", spec.tokens), packed_port(outputs, "o", spec.tokens)
+            dense = not spec.avoids("dense-packing")
+            packed_inputs = packed_port(inputs, "i", spec.tokens, trace.wanted_transposed, dense)
+            ports = packed_inputs, packed_port(outputs, "o", spec.tokens, {})
         function = trace.graph.function
         largest = max(function.types[op.output].nbytes for op in function.ops if op.kind != "reshape")
-        kernels[name] = Kernel(name, spec, groups[name], *ports, packed, baked, layers, saved, largest)
+        kernels[name] = Kernel(
+            name, spec, groups[name], *ports, packed, may_pack, baked, layers, saved, largest
+        )
     return kernels
 
 
@@ -211,6 +239,15 @@ def quantize_rows(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scales = np.maximum((np.abs(weight).max(axis=1) / 127).astype(np.float16), smallest)
     codes = np.rint(weight / scales[:, None].astype(np.float32))
     return codes.clip(-127, 127).astype(np.int8), scales
+
+
+def _int8_shrink(scales: np.ndarray, reach: float) -> float:
+    """The power of two to move from the input to the scales, so that results up to `reach` fit as sums.
+
+    A row far weaker than the rest gives results as much weaker, so it does not count.
+    """
+    least = max(float(scales.min()), float(np.median(scales)) / 4) if scales.size else 1.0
+    return 2.0 ** min(max(math.ceil(math.log2(reach / MATMUL_LIMIT / least)), 0), 14)
 
 
 def _padded(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:

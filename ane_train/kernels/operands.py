@@ -77,6 +77,8 @@ class Operand:
     """The last rows, which are zero."""
     can_bake: bool = False
     """Whether it becomes a constant of the program when weights are baked."""
+    repeats: bool = False
+    """Whether it is a vector, which the host writes into every column."""
     from_positions: Callable[[Positions], np.ndarray] | None = field(default=None, compare=False, repr=False)
     """For an input that the host works out before each pass."""
     per_position: bool = False
@@ -133,6 +135,15 @@ def parameter(path: str, rows: int, columns: int, typical: Distribution, can_bak
     return Operand(
         name=path, role=role, shape=shape, limit=LARGEST_WEIGHT, typical=typical, can_bake=can_bake
     )
+
+
+def repeated(vector: Operand) -> Operand:
+    """As a kernel reads it. No published program slices a width of 1, and a port's row has the room."""
+
+    def typical(noise: np.ndarray) -> np.ndarray:
+        return np.repeat(vector.typical(noise[:, :1]), noise.shape[1], axis=1)
+
+    return dataclasses.replace(vector, shape=(1, vector.rows, 1, aligned(1)), typical=typical, repeats=True)
 
 
 def level(spec: Spec, name: str, size: float = 1.0) -> Operand:

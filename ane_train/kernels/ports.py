@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ane_train.kernels.operands import Operand, Role
 from ane_train.kernels.spec import aligned
 from ane_train.mil import Graph, TensorType, Value
+from ane_train.mil.ir import ALIGNMENT
 
 _STACKED = (Role.ACTIVATION, Role.LEVEL)
 
@@ -23,6 +24,8 @@ class Slot:
     row: int = 0
     column: int = 0
     transposed: bool = False
+    spare_rows: int = 0
+    """Zeros below a single row, which the kernel slices out with it and adds to it."""
 
 
 @dataclass
@@ -46,16 +49,26 @@ def separate_ports(operands: Sequence[Operand], prefix: str) -> Ports:
     return ports
 
 
-def packed_port(operands: Sequence[Operand], prefix: str, tokens: int) -> Ports:
-    """One port: activations stacked at offset 0, where no chip clips them, and weights to their right."""
+def packed_port(
+    operands: Sequence[Operand],
+    prefix: str,
+    tokens: int,
+    wanted_transposed: Mapping[str, bool],
+    dense: bool = True,
+) -> Ports:
+    """One port: activations stacked at offset 0, where no chip clips them, and weights to their right.
+
+    A weight lies as it is wanted, if that fits the height. Only a `dense` port has one above another.
+    """
     port = f"{prefix}00"
     ports = Ports()
     height = 0
     for operand in operands:
         if operand.role in _STACKED:
             rows = operand.rows * operand.columns // tokens
-            ports.slots[operand.name] = Slot(operand, port, rows, tokens, row=height)
-            height += rows
+            spare = ALIGNMENT - 1 if rows == 1 and not dense else 0
+            ports.slots[operand.name] = Slot(operand, port, rows, tokens, row=height, spare_rows=spare)
+            height += rows + spare
 
     weights = [operand for operand in operands if operand.role not in _STACKED]
     height = max([height, *(min(rows for rows, _, _ in _orientations(weight)) for weight in weights)])
@@ -63,9 +76,10 @@ def packed_port(operands: Sequence[Operand], prefix: str, tokens: int) -> Ports:
     strips: list[_Strip] = []
     for weight in weights:
         fitting = [form for form in _orientations(weight) if form[0] <= height]
-        rows, columns, transposed = max(fitting, key=lambda form: form[0])
+        wanted = wanted_transposed.get(weight.name)
+        rows, columns, transposed = max(fitting, key=lambda form: (form[2] is wanted, form[0]))
         strip = next((s for s in strips if s.width >= columns and s.used + rows <= height), None)
-        if strip is None:
+        if strip is None or not dense:
             strip = _Strip(width, aligned(columns))
             strips.append(strip)
             width += strip.width
@@ -100,4 +114,6 @@ class _Strip:
 
 def _orientations(weight: Operand) -> list[tuple[int, int, bool]]:
     upright = (weight.rows, weight.columns, False)
-    return [upright] if weight.columns == 1 else [upright, (weight.columns, weight.rows, True)]
+    return (
+        [upright] if weight.repeats or weight.columns == 1 else [upright, (weight.columns, weight.rows, True)]
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from ane_train.kernels.forms import AVOIDABLE, LAST_RESORT
 from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import ModelConfig
 from ane_train.options import Options, check_combination, with_defaults
@@ -46,6 +47,8 @@ class Spec:
     """For generation: the positions in the KV cache. With 0, each row is a whole sequence."""
     segmented: bool = False
     """Whether a row may hold several examples. Ops then learn from `Positions` where each begins."""
+    avoid: tuple[str, ...] = ()
+    """The forms, of the table in `forms`, whose fallbacks take their place."""
 
     @classmethod
     def of(cls, config: ModelConfig, options: Options, backward: bool = True, cache: int = 0) -> Spec:
@@ -100,6 +103,12 @@ class Spec:
     def queued_layers(self) -> int:
         """How many layers the sgemm queue may fall behind. With a share of dW gone, it can catch up later."""
         return 4 if self.dw_share else 1 if self.recompute else 2
+
+    def avoids(self, form: str) -> bool:
+        assert form in AVOIDABLE, form
+        return form in self.avoid or (
+            form in LAST_RESORT and (self.plan, self.weights) == ("classic", "packed")
+        )
 
     def dw_on_device(self, layer: int) -> bool:
         """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry."""

@@ -90,7 +90,7 @@ Owner = Callable[[Operand, int], int]
 
 
 def is_streamed(spec: Spec, operand: Operand) -> bool:
-    return spec.streams and operand.can_bake and operand.columns > 1
+    return spec.streams and operand.can_bake and operand.columns > 1 and not operand.repeats
 
 
 def owner_in(spec: Spec) -> Owner:
@@ -230,6 +230,7 @@ class StagedWeights:
             if is_streamed(spec, slot.operand):
                 self.streamed.add(name)
             shape = as_matrix(parameter(model, name)).shape
+            shape = (shape[0], slot.columns) if slot.operand.repeats else shape
             cropped = region.crop(*(shape[::-1] if slot.transposed else shape))
             self.copies.setdefault(name, []).append(StagedCopy(cropped, slot))
         self.update_targets = {name: _split(copies) for name, copies in self.copies.items()}
@@ -270,7 +271,9 @@ class StagedWeights:
     def stage(self, name: str, copies: list[StagedCopy]) -> None:
         values = as_matrix(self.stored(name))
         for copy in copies:
-            if copy.slot.transposed:
+            if copy.slot.operand.repeats:
+                peak = copy.region.write(np.repeat(to_float32(values), copy.slot.columns, axis=1))
+            elif copy.slot.transposed:
                 peak = copy.region.write(values if _is_ready(values) else to_float32(values), transpose=True)
             else:
                 with copy.region.surface.locked(write=True):
@@ -298,5 +301,5 @@ def _is_ready(weight: Weight) -> TypeGuard[np.ndarray]:
 
 
 def _split(copies: list[StagedCopy]) -> tuple[Region | None, list[StagedCopy]]:
-    upright = next((copy for copy in copies if not copy.slot.transposed), None)
+    upright = next((each for each in copies if not (each.slot.transposed or each.slot.operand.repeats)), None)
     return upright.region if upright else None, [copy for copy in copies if copy is not upright]

@@ -101,7 +101,7 @@ class Attention(Op[layers.Attention]):
         graph, heads, (_, k, v), kept = scope.graph, self._heads(scope), self.inputs, self._probs_operand()
         probs = self._probabilities(scope, scope[k], self._row_mask(scope))
         d_mixed = heads.split_queries(scope[self.d_output])
-        scope[self.d_inputs[2]] = heads.merge(graph.matmul(d_mixed, heads.group(probs), transpose_x=True))
+        scope[self.d_inputs[2]] = heads.sum_over_queries(heads.group(probs), d_mixed)
         scope[kept] = probs
         scope[kept.gradient()] = heads.ungroup(graph.matmul(d_mixed, heads.split(scope[v])))
 
@@ -112,7 +112,7 @@ class Attention(Op[layers.Attention]):
         expected = graph.reduce_sum(graph.mul(probs, d_probs), axes=(-1,))
         d_scores = heads.group(graph.mul(probs, graph.sub(d_probs, expected)))
         scope[d_q] = heads.merge_queries(graph.matmul(d_scores, heads.split(scope[k]), transpose_y=True))
-        scope[d_k] = heads.merge(graph.matmul(heads.split_queries(scope[q]), d_scores, transpose_x=True))
+        scope[d_k] = heads.sum_over_queries(d_scores, heads.split_queries(scope[q]))
 
     def _probs_operand(self) -> Operand:
         length = self.spec.row_length
@@ -192,6 +192,11 @@ class Heads:
 
     def merge_queries(self, x: Value) -> Value:
         return self.merge(self._graph.transpose(self.ungroup(x), (0, 1, 3, 2)))
+
+    def sum_over_queries(self, weights: Value, queries: Value) -> Value:
+        """For each key, as activations. `queries` come from a transpose, which the matmul must not undo."""
+        graph = self._graph
+        return self.merge(graph.transpose(graph.matmul(weights, queries, transpose_x=True), (0, 1, 3, 2)))
 
     def group(self, x: Value) -> Value:
         """Stacks query head h with the others that read KV head h // group.

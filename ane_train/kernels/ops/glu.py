@@ -75,6 +75,6 @@ class Glu(Op[layers.Glu]):
     def _sigmoid(self, scope: Scope, x: Value) -> Value:
         """From `exp` by default: the hardware's own sigmoid is a coarse table that spoils gradients."""
         graph = scope.graph
-        if self.spec.activation == "sigmoid":
+        if scope.spec.activation == "sigmoid":
             return graph.sigmoid(x)
         return graph.real_div(1.0, graph.add(graph.exp(graph.mul(x, -1.0)), 1.0))

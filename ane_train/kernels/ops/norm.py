@@ -6,14 +6,24 @@ import dataclasses
 import math
 
 from ane_train.kernels.builder import Scope
-from ane_train.kernels.operands import LARGEST_HALF, Operand, activation, level, normal, parameter
+from ane_train.kernels.operands import (
+    LARGEST_HALF,
+    MATMUL_LIMIT,
+    Operand,
+    activation,
+    level,
+    normal,
+    parameter,
+)
 from ane_train.kernels.ops.base import GradientTerm, Op, Steps, Wiring
-from ane_train.kernels.ops.rope import table_inputs
 from ane_train.mil import Value
 from ane_train.model import layers
 
 HEAD_SUM_SHRINK = 1 / 16
 """Shrinks the gradient of a head norm's gain, so that its sum over the heads stays in range."""
+
+ROUGH_SHRINK = 2.0**-8
+"""Before the first, rough sum of squares of a head norm that takes no maximum."""
 
 LARGEST_SQUARE_SUM = 2.0**14
 """Of one token of a residual that the host has scaled for a norm on the device."""
@@ -22,6 +32,11 @@ LARGEST_SQUARE_SUM = 2.0**14
 class HeadNorm(Op[layers.HeadNorm]):
     def result(self) -> Operand:
         return activation(self.spec, self.node.result, LARGEST_HALF)
+
+    def largest_input(self, value: layers.Value) -> float:
+        if self.spec.avoids("norm-by-maximum"):
+            return math.sqrt(MATMUL_LIMIT / value.head_size) / ROUGH_SHRINK
+        return LARGEST_HALF
 
     def saves(self) -> list[Operand]:
         return self.inputs
@@ -37,12 +52,9 @@ class HeadNorm(Op[layers.HeadNorm]):
         return [term] if self.spec.trains_base else []
 
     def _forward(self, scope: Scope) -> None:
-        # Ports are numbered as they are first read, and generation's tables come before the gains.
-        for reader in self.wiring.branch.readers(self.node.result) if self.spec.cache else ():
-            for table in table_inputs(self.spec, reader.rotation) if isinstance(reader, layers.Rope) else ():
-                scope[table]
         unit, _ = self._unit_heads(scope, scope[self.inputs[0]])
-        scope[self.output] = scope.graph.reshape(scope.graph.mul(unit, self._gain(scope)), self.output.shape)
+        normalised = scope.graph.mul(unit, self._gain(scope))
+        scope[self.output] = scope.graph.reshape(normalised, self.output.shape)
 
     def _backward(self, scope: Scope) -> None:
         graph, size, dy = scope.graph, self.node.result.head_size, scope[self.d_output]
@@ -58,19 +70,27 @@ class HeadNorm(Op[layers.HeadNorm]):
         scope[self.d_inputs[0]] = dx
 
     def _unit_heads(self, scope: Scope, x: Value) -> tuple[Value, Value]:
-        """Each head over its RMS, and 1 / RMS. Dividing by the largest value keeps the squares in range."""
+        """Each head over its RMS, and 1 / RMS. The shrinking cancels, however coarse the hardware's table."""
         graph, size, least_rms = scope.graph, self.node.result.head_size, math.sqrt(self.node.norm.epsilon)
         heads = graph.reshape(x, (1, x.shape[1] // size, size, x.shape[3]))
-        largest = graph.reduce_max(graph.maximum(heads, graph.mul(heads, -1.0)), axes=(2,))
-        largest = graph.maximum(largest, max(least_rms, 2.0**-14))
-        small, floor = graph.real_div(heads, largest), graph.real_div(least_rms, largest)
+        shrink = self._shrink(scope, heads, max(least_rms, 2.0**-14))
+        small, floor = graph.mul(heads, shrink), graph.mul(shrink, least_rms)
         mean = graph.mul(graph.reduce_sum(graph.mul(small, small), axes=(2,)), 1 / size)
         inverse = graph.pow(graph.add(mean, graph.mul(floor, floor)), -0.5)
-        return graph.mul(small, inverse), graph.real_div(inverse, largest)
+        return graph.mul(small, inverse), graph.mul(inverse, shrink)
+
+    def _shrink(self, scope: Scope, heads: Value, least: float) -> Value:
+        """For each head, a factor that keeps its squares in range."""
+        graph = scope.graph
+        if not scope.spec.avoids("norm-by-maximum"):
+            # The compiler is reported to refuse a maximum that feeds two divisions.
+            return graph.inverse(graph.maximum(graph.reduce_max(graph.abs(heads), axes=(2,)), least))
+        rough = graph.mul(heads, ROUGH_SHRINK)
+        squares = graph.add(graph.reduce_sum(graph.mul(rough, rough), axes=(2,)), 2.0**-14)
+        return graph.mul(graph.pow(squares, -0.5), 32 * ROUGH_SHRINK)
 
     def _gain(self, scope: Scope) -> Value:
-        size = self.node.result.head_size
-        return scope.graph.reshape(_gain(scope, self.node.norm, size), (1, 1, size, 1))
+        return _gain(scope, self.node.norm, self.node.result.head_size, per_head=True)
 
     @property
     def _d_gain(self) -> Operand:
@@ -101,5 +121,6 @@ class ResidualNorm:
         scope[self._wiring.operands[branch.input]] = graph.mul(unit, _gain(scope, branch.norm, x.shape[1]))
 
 
-def _gain(scope: Scope, norm: layers.Norm, size: int) -> Value:
-    return scope.vector(parameter(norm.path, size, 1, normal(0.25, mean=1 - norm.offset)), norm.offset)
+def _gain(scope: Scope, norm: layers.Norm, size: int, per_head: bool = False) -> Value:
+    gain = parameter(norm.path, size, 1, normal(0.25, mean=1 - norm.offset))
+    return scope.vector(gain, norm.offset, per_head)
