@@ -7,20 +7,24 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import asdict
 from typing import Any
 
 from ane_train import formats
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.cli.terminal import one_line, say
-from ane_train.data import Batch
+from ane_train.data import Dataset
+from ane_train.data.dataset import Exchange
+from ane_train.data.summary import shortened
 from ane_train.errors import Error
 from ane_train.formats import run_folder
+from ane_train.inference import Generator
+from ane_train.inference.exact_match import find_misses
 from ane_train.model import Model
-from ane_train.options import Options, checked
+from ane_train.options import GENERATOR_OPTIONS, Options, checked
 from ane_train.runs import inputs
-from ane_train.runs.validation import total_loss
 from ane_train.training import Evaluator
 
 OPTIONS = (
@@ -28,6 +32,7 @@ OPTIONS = (
     "device chip plan weights activation"
 )
 INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
+MISSES_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="files or a folder, all of which count; for a run folder, its held-out split if not given",
     )
     parser.add_argument("--eval-batches", dest="limit", type=int, metavar="N", help="stop after N batches")
+    parser.add_argument(
+        "--exact-match", action="store_true", help="also generate each reply, and count the exact ones"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_option_flags(parser, OPTIONS.split())
 
@@ -60,27 +68,59 @@ def run(arguments: argparse.Namespace) -> int:
     model = formats.load(source, seed=options.seed)
     if options.adapter:
         formats.read_adapter(options.adapter, model)
-    label, batches = _data(source, model, options, limit)
+    dataset, held_out = _open_data(source, model, options), not options.data
+    label = f"the held-out part of {dataset.description}" if held_out else dataset.description
+    if held_out:
+        batches = dataset.validation_batches(options.batch_size, limit)
+    else:
+        batches = itertools.islice(dataset.all_batches(options.batch_size), limit)
+    if arguments.exact_match and not next(dataset.exchanges(held_out), None):
+        raise Error(f"--exact-match needs prompts with replies, and there are none in {label}")
     with closing(Evaluator(model, options)) as evaluator:
         device = evaluator.device.description
         if not arguments.json:
             say(one_line(f"device: {device}"))
             say(one_line(f"data: {label}"))
-        loss_sum, targets = total_loss(evaluator.evaluate, batches)
+        loss_sum, targets, examples = 0.0, 0, 0
+        for batch in batches:
+            total, count = evaluator.evaluate(batch)
+            loss_sum, targets, examples = loss_sum + total, targets + count, examples + batch.examples
     if not targets:
         raise Error(f"there is nothing to measure in {label}")
     loss = loss_sum / targets
     if not loss < math.log(sys.float_info.max):
         raise Error(f"the loss of {source} is {loss}, so its weights have diverged")
     result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(loss), "tokens": int(targets)}
+    if not arguments.json:
+        say("loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens".format(**result))
+    if arguments.exact_match:
+        exchanges = itertools.islice(
+            dataset.exchanges(held_out), None if arguments.limit is None else examples
+        )
+        result |= _exact_match(model, options, dataset, exchanges, show=not arguments.json)
     if arguments.json:
         say(json.dumps(result | {"model": source, "data": label, "device": device}))
-    else:
-        say("loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens".format(**result))
     return 0
 
 
-def _data(source: str, model: Model, options: Options, limit: int) -> tuple[str, Iterator[Batch]]:
+def _exact_match(
+    model: Model, options: Options, dataset: Dataset, exchanges: Iterable[Exchange], show: bool
+) -> dict[str, Any]:
+    assert dataset.tokenizer
+    model.tokenizer_files = dataset.tokenizer.files  # It stops where the data's replies do.
+    with Generator(model, **{name: getattr(options, name) for name in GENERATOR_OPTIONS}) as generator:
+        misses, tried = find_misses(generator, exchanges)
+    share, shown = (tried - len(misses)) / tried, [asdict(miss) for miss in misses[:MISSES_SHOWN]]
+    if show:
+        say(f"exact match {share:.1%}  {tried - len(misses):,} of {tried:,} replies")
+        for number, miss in enumerate(shown, 1):
+            say(f"miss {number} of {len(misses):,}")
+            for name, text in miss.items():
+                say(one_line(f"  {name:<11}{shortened(text)}"))
+    return {"exact_match": share, "replies": tried, "misses": shown}
+
+
+def _open_data(source: str, model: Model, options: Options) -> Dataset:
     if not options.data:
         if options.tokenizer:
             raise Error(
@@ -89,11 +129,9 @@ def _data(source: str, model: Model, options: Options, limit: int) -> tuple[str,
         dataset = inputs.held_out_data(source, options)
         if not dataset.validation_rows:
             raise Error(f"the run {source} has no held-out data; give --data")
-        return f"the held-out part of {dataset.description}", dataset.validation_batches(
-            options.batch_size, limit
-        )
+        return dataset
     files = formats.read_tokenizer(options.tokenizer) if options.tokenizer else model.tokenizer_files
     dataset = inputs.read_data(options.data, files, model.config, options, training=False)
     if dataset.tokenizer and not files and model.pretrained:
         raise Error(f"{source} has no tokenizer to read text with; give its own with --tokenizer")
-    return dataset.description, itertools.islice(dataset.all_batches(options.batch_size), limit)
+    return dataset

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import argparse
 import logging
-import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import Field
+from pathlib import Path
+from typing import Any
 
 from ane_train.cli.flags import add_option_flags, given_options
-from ane_train.cli.terminal import printable
+from ane_train.cli.terminal import say_json, write_stream
+from ane_train.data import Tokenizer
+from ane_train.data.prompts import FilePrompt, read_prompts
+from ane_train.data.rules import parse_columns
 from ane_train.errors import Error
 from ane_train.inference import Generator
-from ane_train.inference.generator import PREFILL
+from ane_train.inference.generator import PREFILL, PromptError, for_each, reply_text, require_tokenizer
+from ane_train.inference.text import encode_prompt
 from ane_train.options import GENERATOR_OPTIONS, REQUEST_FIELDS
 
 logger = logging.getLogger("ane_train")
@@ -21,39 +27,83 @@ REQUEST = "request_"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("prompt and model").add_argument
-    add(
-        "--prompt",
-        required=True,
-        metavar="TEXT",
-        help="the user's turn, or with --no-chat the text to continue",
+    group = parser.add_argument_group("prompt")
+    either = group.add_mutually_exclusive_group(required=True).add_argument
+    either("--prompt", metavar="TEXT", help="the user's turn, or with --no-chat the text to continue")
+    either(
+        "--prompts", metavar="FILE", help="answer many: a text file with one a line, JSON Lines or a table"
     )
+    group.add_argument(
+        "--columns",
+        dest="prompt_columns",
+        nargs="+",
+        action="extend",
+        metavar="ROLE=NAME",
+        help="which key or column of --prompts holds the prompt, the messages or the system turn",
+    )
+    add_generator_flags(parser, REQUEST_FIELDS)
+
+
+def add_generator_flags(
+    parser: argparse.ArgumentParser, names: Iterable[str], fields: Mapping[str, Field[Any]] = REQUEST_FIELDS
+) -> None:
+    """Those of a Generator, and these of a request."""
+    add = parser.add_argument_group("model").add_argument
     add("--prefill", default="device", metavar=PREFILL.metavar, help="gpu runs the prompt with MLX")
     add("--tokenizer", metavar="SOURCE", help="use this one, not the model's")
-    add("--adapter", metavar="FOLDER", help="a PEFT adapter to apply")
-    add_option_flags(parser, REQUEST_FIELDS, REQUEST_FIELDS, prefix=REQUEST)
+    add("--adapter", metavar="FOLDER", help="a PEFT or mlx-lm adapter to apply")
+    add_option_flags(parser, names, fields, prefix=REQUEST)
     add_option_flags(parser, ("model", *GENERATOR_OPTIONS))
 
 
-def run(arguments: argparse.Namespace) -> int:
+def open_generator(arguments: argparse.Namespace) -> Generator:
     setup = given_options(arguments)
     if "model" not in setup:
         raise Error("--model is needed: a run folder, a Hugging Face id, a folder or a file")
-    request = {
-        name.removeprefix(REQUEST): v for name, v in vars(arguments).items() if name.startswith(REQUEST)
-    }
-    with Generator(prefill=arguments.prefill, **setup) as generator:
-        logger.info("device: %s", generator.device.description)
-        if not generator.model.pretrained:
-            logger.warning("%s has random weights, so its text means nothing", generator.model.name)
-        _write(generator.stream(arguments.prompt, **request))
+    generator = Generator(prefill=arguments.prefill, **setup)
+    logger.info("device: %s", generator.device.description)
+    if not generator.model.pretrained:
+        logger.warning("%s has random weights, so its text means nothing", generator.model.name)
+    return generator
+
+
+def given_request(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name.removeprefix(REQUEST): v for name, v in vars(arguments).items() if name.startswith(REQUEST)}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = given_request(arguments)
+    if arguments.prompts is None:
+        if arguments.prompt_columns:
+            raise Error("--columns says how to read the file of --prompts, and there is none")
+        with open_generator(arguments) as generator:
+            write_stream(generator.stream(arguments.prompt, **request))
+        return 0
+    path = Path(arguments.prompts).expanduser()
+    prompts = read_prompts(path, parse_columns(arguments.prompt_columns))
+    with open_generator(arguments) as generator:
+        try:
+            for prompt, text in zip(prompts, _answers(generator, prompts, request), strict=True):
+                own = {"expected" if key == "completion" else key: v for key, v in prompt.record.items()}
+                say_json(own | {"completion": text})
+        except PromptError as error:
+            raise Error(f"{path}, {prompts[error.index].place}: {error.cause}") from None
     return 0
 
 
-def _write(pieces: Iterable[str]) -> None:
-    """A file or a pipe gets the exact text; a terminal is shown control characters, and never obeys them."""
-    encoding, on_terminal = sys.stdout.encoding or "utf-8", sys.stdout.isatty()
-    for piece in pieces:
-        shown = printable(piece) if on_terminal else piece
-        print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    print(flush=True)
+def _answers(generator: Generator, prompts: list[FilePrompt], request: dict[str, Any]) -> Iterator[str]:
+    tokenizer = require_tokenizer(generator.model, generator.tokenizer)
+    chat, system = request.pop("chat", None), request.pop("system", None)
+    encoded = for_each(prompts, lambda _, prompt: _encode(tokenizer, prompt, chat, system))
+    for ids, tokens in zip(encoded, generator.tokens_many(encoded, **request), strict=True):
+        yield reply_text(tokenizer, ids, tokens, request.get("stop", ()))
+
+
+def _encode(tokenizer: Tokenizer, each: FilePrompt, chat: bool | None, system: str | None) -> list[int]:
+    """A record's own system turn wins over the flag's."""
+    if not isinstance(each.prompt, str):
+        has_own = each.prompt[0]["role"] == "system"
+        return encode_prompt(tokenizer, each.prompt, chat, None if has_own else system, each.tools)
+    if each.system and (chat is False or not tokenizer.has_chat_template):
+        return encode_prompt(tokenizer, f"{each.system}\n\n{each.prompt}", chat, None)  # as in training
+    return encode_prompt(tokenizer, each.prompt, chat, each.system or system)

@@ -21,8 +21,9 @@ from ane_train.version import version
 COMMANDS = {
     "finetune": "teach a pretrained model your data, with defaults made for that",
     "train": "train or fine-tune a model",
-    "eval": "measure a model's loss and perplexity on some data",
-    "generate": "continue a prompt, or answer it",
+    "eval": "measure a model's loss, perplexity and exact replies on some data",
+    "generate": "continue or answer a prompt, or a file of them",
+    "chat": "talk to a model over several turns",
     "export": "write a model in a format that other tools read",
     "dashboard": "watch a run, or look at one that has ended",
     "doctor": "check this machine's Neural Engine, and write a report for a bug",

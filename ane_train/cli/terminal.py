@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 # Controls but for tab and newline, the marks that reorder or break a line, and halves of surrogate pairs.
@@ -25,6 +26,22 @@ def say(text: str) -> None:
     """Prints to standard output now, whatever its encoding."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def say_json(value: object) -> None:
+    """One line of JSON, which stays valid, and harmless on a terminal, whatever text it holds."""
+    is_unicode = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
+    line = json.dumps(value, ensure_ascii=not is_unicode, default=str)
+    print(UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line), flush=True)
+
+
+def write_stream(pieces: Iterable[str]) -> None:
+    """A file or a pipe gets the exact text; a terminal is shown control characters, and never obeys them."""
+    encoding, on_terminal = sys.stdout.encoding or "utf-8", sys.stdout.isatty()
+    for piece in pieces:
+        shown = printable(piece) if on_terminal else piece
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(flush=True)
 
 
 def duration(seconds: float) -> str:

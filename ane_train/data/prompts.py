@@ -90,10 +90,10 @@ def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
     if not isinstance(record, dict):
         raise Error(f"expected a string or an object, but found {json_kind(value)}")
     key = _prompt_key([key for key, item in record.items() if item is not None], columns)
+    if key is None and is_messages(record):
+        raise Error('this is one message; write a conversation as {"messages": [...]}')
     if key is None:
         raise Error(f"none of its keys is {_wanted(columns)}")
-    if is_messages(record):
-        raise Error('this is one message; write a conversation as {"messages": [...]}')
     named = {role: name for role, name in columns if role in ("system", "input", "tools")}
     others = _REPLY_KEYS | set(_PROMPT_KEYS)
     fields = {name: item for name, item in record.items() if _folded(name) not in others}

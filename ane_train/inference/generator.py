@@ -95,6 +95,12 @@ class Generator:
         self._prefill = make_prefill(self.model) if make_prefill else None
         self._decoder: Decoder | None = None
         self._requests = 0
+        self._last: Continuation | None = None
+
+    @property
+    def reached_max_tokens(self) -> bool:
+        """Whether the last single prompt's text was cut off, and did not end by itself."""
+        return self._last is not None and len(self._last.written) == self._last.count
 
     def generate(self, prompt: Prompt, **request: Any) -> str:
         """The whole text that follows the prompt. It takes the keywords of `stream`."""
@@ -149,7 +155,7 @@ class Generator:
     ) -> list[str]:
         """What `generate` gives for each prompt. Up to 32 run side by side, in the passes that one takes."""
         tokenizer = require_tokenizer(self.model, self.tokenizer)
-        encoded = _for_each(prompts, lambda _, prompt: encode_prompt(tokenizer, prompt, chat, system))
+        encoded = for_each(prompts, lambda _, prompt: encode_prompt(tokenizer, prompt, chat, system))
         replies = zip(encoded, self.tokens_many(encoded, **request), strict=True)
         return [reply_text(tokenizer, ids, tokens, request.get("stop", ())) for ids, tokens in replies]
 
@@ -158,30 +164,32 @@ class Generator:
         prompts: Iterable[Ids],
         *,
         max_tokens: int | list[int] | None = None,
+        seed: int | list[int] | None = None,
         stop: str | Sequence[str] = (),
         **sampling: Any,
     ) -> Iterator[list[int]]:
         """What `tokens` gives for each prompt, in order, as soon as it is whole.
 
-        `max_tokens` may list a number for each. With `stop`, a reply ends once its text holds one of these.
+        `max_tokens` and `seed` may list one for each. A reply ends once its text holds a `stop` text.
         """
-        limits = max_tokens if isinstance(max_tokens, list) else None
-        request = _request(max_tokens=max_tokens if limits is None else None, **sampling)
-        stops, prompts = check_stops(stop), _for_each(prompts, lambda _, prompt: prompt)
-        if limits is not None and len(limits) != len(prompts):
-            raise Error(f"max_tokens lists {len(limits)} numbers, for {len(prompts)} prompts")
+        own = {"max_tokens": max_tokens, "seed": seed}
+        listed = {name: value for name, value in own.items() if isinstance(value, list)}
+        request = _request(**{name: value for name, value in own.items() if name not in listed}, **sampling)
+        stops, prompts = check_stops(stop), for_each(prompts, lambda _, prompt: prompt)
+        for name, values in listed.items():
+            if len(values) != len(prompts):
+                raise Error(f"{name} lists {len(values)} numbers, for {len(prompts)} prompts")
 
         def begin(index: int, prompt: Ids) -> Continuation:
-            each = self._continuation(
-                prompt, replace(request, max_tokens=limits[index]) if limits else request
-            )
+            changes: dict[str, Any] = {name: values[index] for name, values in listed.items()}
+            each = self._continuation(prompt, replace(request, **changes))
             if stops:
                 each.stops_after = watch_for(
                     stops, require_tokenizer(self.model, self.tokenizer), each.prompt
                 )
             return each
 
-        if not (continuations := _for_each(prompts, begin)):
+        if not (continuations := for_each(prompts, begin)):
             return iter(())
         scheduler = self._schedule(continuations, reuse_cache=False)
         return self._while_current(self._requests, (list(scheduler.tokens(each)) for each in continuations))
@@ -199,7 +207,7 @@ class Generator:
         self.close()
 
     def _continue(self, prompt: Ids, request: Request, reuse_cache: bool) -> Iterator[int]:
-        continuation = self._continuation(prompt, request)
+        self._last = continuation = self._continuation(prompt, request)
         scheduler = self._schedule([continuation], reuse_cache)
         return self._while_current(self._requests, scheduler.tokens(continuation))
 
@@ -300,7 +308,8 @@ def _request(**keywords: Any) -> Request:
     return request
 
 
-def _for_each(prompts: Iterable[Any], prepare: Callable[[int, Any], T]) -> list[T]:
+def for_each(prompts: Iterable[Any], prepare: Callable[[int, Any], T]) -> list[T]:
+    """Prepares each prompt, given its index. An error names the one at fault."""
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise Error(f"the prompts must be a list, not {prompts!r:.80}")
     prepared = []

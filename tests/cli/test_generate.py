@@ -57,6 +57,29 @@ def test_stop_text(folder, generate):
     assert generate(folder, "--stop", "absent", "--stop", whole[5:7]).out == whole.split(whole[5:7])[0] + "\n"
 
 
+def test_a_file_of_prompts_gives_a_line_of_json_for_each(folder, tmp_path, capsys, refusal):
+    asked = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Who?"}]
+    records = [{"id": "é\u2028", "prompt": PROMPT, "completion": "x"}, {"messages": asked}]
+    records.append({"prompt": PROMPT, "system": "Be kind."})
+    (path := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["generate", "--model", folder, "--prompts", path, "--max-tokens", 10, "--device", "emulator"]
+    assert main([*map(str, flags), "--system", "Be brief."]) == 0
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
+        {
+            "id": "é\u2028",
+            "prompt": PROMPT,
+            "expected": "x",
+            "completion": text_of(folder, system="Be brief.")[:-1],
+        },
+        records[1] | {"completion": ane_train.generate(folder, asked, max_tokens=10, device="emulator")},
+        records[2] | {"completion": text_of(folder, system="Be kind.")[:-1]},
+    ]
+    assert "p.jsonl, line 2: messages need the chat template" in refusal([*flags, "--no-chat"])
+    assert "not allowed with" in refusal([*flags, "--prompt", "a"])
+    path.write_text('"a"\n\n' + json.dumps("\1" * 9000))
+    assert "p.jsonl, line 3: a sequence holds up to" in refusal(flags)
+
+
 def test_device_flags(folder, generate):
     out, err = generate(folder, "--chip", "m1", "--quantize", "int8", "--prefill", "gpu")
     assert out == text_of(folder, chip="m1", quantize="int8", prefill="gpu") and "M1" in err

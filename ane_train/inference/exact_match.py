@@ -1,0 +1,42 @@
+"""Scores a model by how many examples' replies it writes exactly."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ane_train.data.dataset import Exchange
+from ane_train.errors import Error
+from ane_train.inference.decoder import LONGEST_SEQUENCE
+from ane_train.inference.generator import Generator, reply_text, require_tokenizer
+
+logger = logging.getLogger("ane_train")
+
+SPARE_TOKENS = 16
+"""A reply may run this much longer than the expected one. The same text can take other tokens."""
+
+
+@dataclass(frozen=True)
+class Miss:
+    prompt: str
+    expected: str
+    generated: str
+
+
+def find_misses(generator: Generator, exchanges: Iterable[Exchange]) -> tuple[list[Miss], int]:
+    """The greedy replies that differ, white space at their ends aside, and how many were tried."""
+    tokenizer, every = require_tokenizer(generator.model, generator.tokenizer), list(exchanges)
+    tried = [each for each in every if len(each.prompt_ids) + len(each.reply_ids) <= LONGEST_SEQUENCE]
+    too_long = f"longer than the {LONGEST_SEQUENCE:,} tokens that generation holds"
+    if not tried:
+        raise Error(f"there is nothing to match: every example is {too_long}")
+    if len(tried) < len(every):
+        logger.warning(f"{len(every) - len(tried):,} examples are not scored, as they are {too_long}")
+    limits = [min(len(e.reply_ids) + SPARE_TOKENS, LONGEST_SEQUENCE - len(e.prompt_ids)) for e in tried]
+    replies = generator.tokens_many([each.prompt_ids for each in tried], max_tokens=limits)
+    misses = []
+    for each, tokens in zip(tried, replies, strict=True):
+        if (text := reply_text(tokenizer, each.prompt_ids, tokens, ()).strip()) != each.reply.strip():
+            misses.append(Miss(each.prompt, each.reply.strip(), text))
+    return misses, len(tried)
