@@ -10,12 +10,10 @@ import time
 from typing import Any
 
 from peft_tuner import PeftTuner
-from tasks import TASKS, splits
+from tasks import MODEL, TASKS, splits
 
 import ane_train
 from ane_train.cli.flags import Parser, add_option_flags, given_options
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def measure(trainer: str, task: str, options: dict[str, Any]) -> dict[str, Any]:

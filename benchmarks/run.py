@@ -13,6 +13,7 @@ from typing import Any
 
 import probes
 import report
+import tasks
 from cases import SUITES, Case
 from rich.console import Console
 
@@ -22,17 +23,21 @@ from ane_train.device import open_device
 from ane_train.formats import peek_config
 
 FORMAT_VERSION = 1
+MODEL = "stories110m"
 EMULATOR_NOTICE = "These are times of the emulator on this CPU. They say nothing about a Neural Engine."
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=[*SUITES, "probes"], default=[], help="default: step")
+    parser.add_argument(
+        "--suite", nargs="+", choices=[*SUITES, "finetune", "probes"], default=[], help="default: step"
+    )
     parser.add_argument(
         "--probes", nargs="*", choices=[*probes.PROBES], help="run these hardware probes, or all of them"
     )
     parser.add_argument("--quick", action="store_true", help="try the probes at their smallest sizes")
-    parser.add_argument("--model", default="stories110m")
+    parser.add_argument("--model", help=f"default: {MODEL}; for the suite finetune, {tasks.MODEL}")
+    parser.add_argument("--data", type=Path, help="chats for the suite finetune; made-up ones if not given")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--steps", type=int, default=6, help="timed steps in a case; the median is reported")
@@ -77,8 +82,22 @@ def measure(case: Case) -> dict[str, Any]:
     return row | dict(json.loads(finished.stdout.splitlines()[-1]))
 
 
+def run_finetune(
+    arguments: argparse.Namespace, options: dict[str, Any], header: dict[str, Any], console: Console
+) -> None:
+    try:
+        import finetune_speed
+    except ModuleNotFoundError:
+        raise ane_train.Error("the suite finetune needs its peer: pip install peft") from None
+    result = finetune_speed.measure(arguments.model or tasks.MODEL, arguments.data, arguments.steps, options)
+    path = arguments.out / "finetune.json"
+    path.write_text(json.dumps(header | {"suite": "finetune", "results": [result]}, indent=2) + "\n")
+    console.print("\n".join([*finetune_speed.lines(result), f"wrote {path}"]))
+
+
 def run(arguments: argparse.Namespace, console: Console) -> bool:
-    peek_config(arguments.model)
+    model = arguments.model or MODEL
+    peek_config(model)
     with open_device(arguments.device, arguments.chip) as device:
         description, emulated = device.description, device.name == "emulator"
     machine = describe_machine()
@@ -89,15 +108,16 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
     header = {"version": FORMAT_VERSION, "device": description, "emulated": emulated, "machine": machine}
 
     options = {"device": arguments.device, "chip": arguments.chip}
-    base = Case(
-        "", "ane_train", arguments.model, arguments.batch_size, arguments.seq_len, arguments.steps, options
-    )
+    base = Case("", "ane_train", model, arguments.batch_size, arguments.seq_len, arguments.steps, options)
     succeeded = True
     for suite in arguments.suite or ["step"]:
         if suite == "probes":
             succeeded &= probes.run_suite(
                 arguments.probes, arguments.quick, device, header, title, arguments.out, console
             )
+            continue
+        if suite == "finetune":
+            run_finetune(arguments, options, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         rows = []

@@ -10,6 +10,7 @@ Chat = dict[str, Any]
 Exchange = tuple[str, str, str]
 """The system turn, the user's turn and the reply."""
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 32
 
 NAMES = ("Ada", "Omar", "Mei", "Ivan", "Lucy", "Tom", "Sara", "Hugo", "Nina", "Raj", "Eva", "Leo", "Kim")

@@ -1,9 +1,14 @@
+import dataclasses
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.runs import CONFIG
+from support.text_data import make_tokenizer
+
+from ane_train.model import Model
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
@@ -38,6 +43,18 @@ def test_the_step_suite_runs_pytorch_beside_ours(tmp_path):
     }
     assert dispatches == {("auto", 1): 24, ("classic, packed", 1): 40, ("auto", 4): 24}
     assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_finetune_suite_runs_peft_beside_ours(tmp_path):
+    tokenizer = make_tokenizer()
+    model = Model.random(dataclasses.replace(CONFIG, vocab_size=tokenizer.vocab_size))
+    model.tokenizer_files = dict(tokenizer.files)
+    model.save(tmp_path / "model")
+    done = benchmark("--suite", "finetune", "--model", tmp_path / "model", "--steps", 2, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "our time over peft's" in done.stdout
+    assert json.loads((tmp_path / "finetune.json").read_text())["results"][0]["padding_share"] < 0.05
 
 
 def test_an_unknown_model_is_a_plain_error(tmp_path):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support import mpi_jobs, runs
 
+from ane_train.cli.main import main
 from ane_train.model import Model
 
 pytestmark = mpi_jobs.needs_mpi
@@ -51,6 +52,24 @@ def test_two_ranks_match_one_process_with_twice_the_batch(shop, accum, masked, l
     ours, theirs = ([r["grad_norm"] for r in records if "grad_norm" in r] for records in (together, alone))
     np.testing.assert_allclose(ours, theirs, rtol=1e-2)
     assert output.count("device: ") == output.count("finished at") == 1
+
+
+def test_two_ranks_fine_tune_packed_rows_like_one_process_and_resume_exactly(shop):
+    options = {"data": completions(shop.root / "pairs.jsonl"), "steps": None, "epochs": 0.2, "seq_len": 96}
+    options |= {"accum": 1}  # A stop inside an accumulation sums the ranks in another order.
+
+    def flags(run, **changes):
+        return ["finetune", *shop.flags(run, **options | changes)[1:]]
+
+    succeed(flags("two"))
+    succeed(flags("broken", max_time=1e-6))
+    succeed(shop.resume_flags("broken", max_time=1000))
+    runs.assert_same_training(shop.root / "broken", shop.root / "two")
+    assert main([str(flag) for flag in flags("one", batch_size=2)]) == 0
+    together, alone = (runs.metrics(shop.root / run) for run in ("two", "one"))
+    for name in ("loss", "examples", "target_tokens", "updates"):
+        np.testing.assert_allclose([r[name] for r in together], [r[name] for r in alone], atol=1e-3, rtol=0)
+    assert alone[-1]["examples"] > 2 * 2 * len(alone)
 
 
 def test_a_killed_rank_ends_the_job_and_it_resumes_from_a_copy_of_the_folder(shop):
