@@ -26,3 +26,17 @@ def ane_double(tmp_path_factory):
 
     with installed(tmp_path_factory.mktemp("mac")) as double:
         yield double
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Rows of over 64 tokens, and caches of over 128, then attend in blocks as long ones do."""
+    monkeypatch.setattr("ane_train.kernels.spec.BLOCK", 32)
+
+
+@pytest.fixture
+def exact_arithmetic(monkeypatch):
+    """Every emulator that is opened has its chip's accumulator and function tables."""
+    from ane_train.device import Emulator
+
+    monkeypatch.setattr("ane_train.device.Emulator", lambda chip, exact: Emulator(chip, exact=True))

@@ -143,6 +143,18 @@ class HostFragment:
     """How many it takes, for the cost model."""
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """Work between two kernels: the host runs weightless ones many times, on parts of its operands."""
+
+    reads: tuple[Operand, ...]
+    writes: tuple[Operand, ...]
+    kernels: Sequence[Kernel]
+
+
+HostWork = HostFragment | Sweep
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """Fragments that run as one dispatch, and where their operands lie."""

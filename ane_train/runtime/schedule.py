@@ -104,6 +104,14 @@ class Schedule:
         self.actions.append(action := Action("device", lambda: None, Cost(), None, (), True))
         self._audited.append(action)
 
+    def extend(self, other: Schedule) -> None:
+        """Adds all of its actions. A schedule that many layers repeat is then built only once."""
+        self.actions += other.actions
+        self._audited += other._audited
+        self._dispatches += other._dispatches
+        for audit in self._staged_bytes:
+            self._staged_bytes[audit] += other._staged_bytes[audit]
+
     def add_audit(self, run: Callable[[], object], staged_bytes: int) -> None:
         self._audited.append(Action("staging", run, Cost(staged_bytes), None, (), False))
         self._staged_bytes[True] += staged_bytes

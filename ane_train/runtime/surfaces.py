@@ -10,7 +10,7 @@ from typing import TypeGuard, TypeVar
 
 import numpy as np
 
-from ane_train import native
+from ane_train import mil, native
 from ane_train.device import Device, Surface, surface_bytes
 from ane_train.errors import Error
 from ane_train.kernels import Kernel, Operand, Role, Slot, Spec
@@ -166,6 +166,12 @@ class Workspace:
                         yield layer, slot, self._region(kernel, kernel.inputs, slot, layer)
 
     def _home(self, operand: Operand, layer: int) -> Region:
+        if operand.role is Role.STATE and operand.name not in self._places:
+            # Only the host touches it, as it does a cache that attention reads in blocks.
+            port = mil.TensorType("fp16", operand.shape)
+            if (key := (operand.role, operand.name, operand.shape, layer)) not in self._surfaces:
+                self._surfaces[key] = self._device.surface(surface_bytes(port))
+            return Region(self._surfaces[key], self._surfaces[key].rows(port))
         kernel, ports = next(place for place in self._places[operand.name] if layer in place[0].layers)
         return self._region(kernel, ports, ports.slots[operand.name], layer)
 
