@@ -23,9 +23,8 @@ from ane_train.checks import (
     text,
 )
 from ane_train.errors import Error
-from ane_train.model import PROJECTION_PATHS, Adapter, Model
-
-LORA_TARGETS = tuple(PROJECTION_PATHS)
+from ane_train.model import Adapter, Model
+from ane_train.model.config import EVERY_PROJECTION, LORA_TARGETS
 
 
 def option(default: Any, kind: Kind, group: str, help: str) -> Any:
@@ -72,7 +71,10 @@ class Options:
     lora_rank: int = option(0, integer(0, 4096), LORA, "rank of the adapter; 0 trains every weight")
     lora_alpha: float | None = option(None, POSITIVE, LORA, "the adapter's alpha; twice the rank if not set")
     lora_targets: tuple[str, ...] = option(
-        LORA_TARGETS, several(choice(*LORA_TARGETS), allow_none=False), LORA, "the projections to adapt"
+        EVERY_PROJECTION,
+        several(choice(*LORA_TARGETS), allow_none=False),
+        LORA,
+        "the projections to adapt; the default seven stand for all that the model has",
     )
     lora_layers: int | None = option(
         None, integer(1), LORA, "adapt only this many of the last layers, and stop the backward pass there"

@@ -13,8 +13,9 @@ from ane_train.formats import tensor_file
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.rounding import FLOAT_TYPES, rounded_blocks
-from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
-from ane_train.model.config import Shapes, writes_to_residual
+from ane_train.model import Adapter, ModelConfig
+from ane_train.model.config import Shapes
+from ane_train.model.layers import parameter_name
 from ane_train.model.parameters import check_shapes
 
 CONFIG = "adapter_config.json"
@@ -39,20 +40,23 @@ class Module:
 
     layer: int
     target: str
-
-    @property
-    def path(self) -> str:
-        return f"model.layers.{self.layer}.{PROJECTION_PATHS[self.target]}"
+    path: str
 
 
 def modules_of(config: ModelConfig) -> list[Module]:
-    return [Module(layer, target) for layer in range(config.num_hidden_layers) for target in PROJECTION_PATHS]
+    return [
+        Module(layer, linear.name, parameter_name(layer, linear.module))
+        for layer in range(config.num_hidden_layers)
+        for linear in config.network.linears(layer)
+    ]
 
 
 def adapter_for(modules: list[Module], rank: int, alpha: float, config: ModelConfig) -> Adapter:
     """The smallest adapter that covers `modules`, with no matrices yet."""
     if not modules:
-        raise Error(f"the adapter changes none of the model's projections ({', '.join(PROJECTION_PATHS)})")
+        raise Error(
+            f"the adapter changes none of the model's projections ({', '.join(config.projection_paths)})"
+        )
     first = min(module.layer for module in modules)
     last_layers = config.num_hidden_layers - first if first else None
     return Adapter(rank, alpha, tuple(module.target for module in modules), last_layers=last_layers)
@@ -110,7 +114,7 @@ class MatrixFile:
 
 def _folded_scale(name: str, config: ModelConfig) -> np.float32:
     """An exported base has the residual scale in its weights, so an adapter for it has it in B."""
-    return np.float32(config.residual_scale if ".lora_B." in name and writes_to_residual(name) else 1)
+    return np.float32(config.residual_scale if ".lora_B." in name and config.writes_to_residual(name) else 1)
 
 
 def warn_of_dropout(place: str, key: str, dropout: object) -> None:

@@ -1,6 +1,7 @@
 """How llama.cpp names each family of models, its settings and its tensors."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,13 @@ from ane_train.errors import Error
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.formats.raw_tensors import halves_to_pairs
 from ane_train.model import ModelConfig
+from ane_train.model.architectures.ministral3 import GROWTH
+from ane_train.model.architectures.settings import by_layer
+from ane_train.model.architectures.smollm3 import USES_ROPE
+from ane_train.model.rope import ORIGINAL_LENGTH, RopeScaling
 
-Settings = dict[str, int | float | str]
+Settings = dict[str, int | float | str | list[int] | list[bool]]
+Tables = dict[str, np.ndarray]
 
 _MODULE_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -42,7 +48,8 @@ class Family:
     convert: Callable[[ModelConfig, str, np.ndarray], np.ndarray] = lambda config, name, weight: weight
     module_names: Mapping[str, str] = field(default_factory=dict)
     own_settings: Callable[[ModelConfig], Settings] = lambda config: {}
-    reads_rope_factors: bool = False
+    rope_types: tuple[str, ...] = ("linear", "yarn")
+    has_windows: bool = False
     # Ollama runs some architectures in an engine of its own, which always applies these tokenizer rules.
     rules_in_ollama: str | None = None
 
@@ -58,7 +65,7 @@ class Family:
         """The keys that follow the architecture's name."""
         settings: Settings = {
             "vocab_size": config.vocab_size,
-            "context_length": config.max_position_embeddings,
+            "context_length": self.context_length(config),
             "embedding_length": config.hidden_size,
             "feed_forward_length": config.intermediate_size,
             "block_count": config.num_hidden_layers,
@@ -67,15 +74,36 @@ class Family:
             "attention.key_length": config.head_dim,
             "attention.value_length": config.head_dim,
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-            "rope.dimension_count": config.head_dim,
+            "rope.dimension_count": 2 * len(config.rope_frequencies()),
             "rope.freq_base": float(config.rope_theta),
         }
-        if config.rope_scaling and not _needs_rope_factors(config):
-            settings |= {
-                "rope.scaling.type": "linear",
-                "rope.scaling.factor": float(config.rope_scaling.factor),
-            }
-        return settings | self.own_settings(config)
+        return settings | _scaling_settings(config.rope_scaling) | self.own_settings(config)
+
+    def context_length(self, config: ModelConfig) -> int:
+        """Where llama.cpp ignores a window, it is right only for text that fits in one."""
+        window = None if self.has_windows else config.own.get("sliding_window")
+        return min(config.max_position_embeddings, window or config.max_position_embeddings)
+
+    def warn_if_window_is_ignored(self, config: ModelConfig) -> None:
+        if (length := self.context_length(config)) < config.max_position_embeddings:
+            logging.getLogger("ane_train").warning(
+                f"llama.cpp ignores this model's sliding window, so the file's context is {length:,} tokens."
+            )
+
+
+def _scaling_settings(scaling: RopeScaling | None) -> Settings:
+    if scaling is None or scaling.rope_type == "llama3":
+        return {}
+    settings: Settings = {}
+    if scaling.rope_type != "longrope":
+        settings |= {"type": scaling.rope_type, "factor": float(scaling.factor)}
+    if scaling.rope_type != "linear":
+        assumed = RopeScaling("yarn", scaling.factor).magnitude if scaling.rope_type == "yarn" else 1
+        settings["original_context_length"] = int(scaling.original_max_position_embeddings)
+        settings["attn_factor"] = float(scaling.magnitude / assumed)
+    if (scaling.beta_fast or 32, scaling.beta_slow or 1) != (32, 1) or scaling.truncate is False:
+        raise Error("llama.cpp's YaRN takes no other beta_fast, beta_slow or truncate than the usual")
+    return {f"rope.scaling.{key}": value for key, value in settings.items()}
 
 
 def _pair_rope_channels(config: ModelConfig, name: str, weight: np.ndarray) -> np.ndarray:
@@ -109,43 +137,65 @@ def _gemma3_settings(config: ModelConfig) -> Settings:
     } | ({} if pattern == 6 else {"attention.sliding_window_pattern": pattern})
 
 
+def _ministral3_settings(config: ModelConfig) -> Settings:
+    return {
+        "attention.temperature_scale": float(config.own[GROWTH]),
+        "rope.scaling.original_context_length": config.own[ORIGINAL_LENGTH],
+    }
+
+
+def _smollm3_settings(config: ModelConfig) -> Settings:
+    if any(turns != (index % 4 != 3) for index, turns in enumerate(by_layer(config, USES_ROPE))):
+        raise Error(f"llama.cpp needs {USES_ROPE} in which every fourth layer has no RoPE, and no other")
+    return {}
+
+
+_LLAMA = Family("llama", _pair_rope_channels, rope_types=("linear", "yarn", "llama3"))
+_PHI3_NAMES = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
 _GEMMA_NORMS = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
 _FAMILIES = {
-    "llama": Family("llama", _pair_rope_channels, reads_rope_factors=True),
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "ministral3": Family("mistral3", _pair_rope_channels, {}, _ministral3_settings, rules_in_ollama="tekken"),
+    "smollm3": Family("smollm3", _pair_rope_channels, {}, _smollm3_settings),
+    "phi3": Family("phi3", module_names=_PHI3_NAMES, rope_types=("longrope",)),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3", rules_in_ollama="qwen2"),
-    "gemma3_text": Family("gemma3", _gemma3_gains, _GEMMA_NORMS, _gemma3_settings, rules_in_ollama="default"),
+    "gemma3_text": Family(
+        "gemma3", _gemma3_gains, _GEMMA_NORMS, _gemma3_settings, has_windows=True, rules_in_ollama="default"
+    ),
 }
 
 
 def family_of(config: ModelConfig) -> Family:
     """The architecture in which llama.cpp computes this model, or else an Error."""
-    model_type = model_type_of(config)
+    model_type, rope_type = model_type_of(config), config.rope_scaling and config.rope_scaling.rope_type
     has_own_head_size = config.head_dim * config.num_attention_heads != config.hidden_size
-    if model_type == "qwen2" and (has_own_head_size or _needs_rope_factors(config)):
+    if model_type == "qwen2" and (has_own_head_size or rope_type == "llama3"):
         model_type = "llama"  # llama.cpp's qwen2 allows neither, and its llama takes the biases
     family = _FAMILIES.get(model_type)
     if family is None:
         raise Error(f"the format gguf is not implemented for {model_type} models; export with the format hf")
-    if _needs_rope_factors(config) and not family.reads_rope_factors:
+    if rope_type and rope_type not in family.rope_types:
         raise Error(
-            f"llama.cpp has no llama3 RoPE scaling for {model_type} models; export with the format hf"
+            f"llama.cpp has no {rope_type} RoPE scaling for {model_type} models; export with the format hf"
         )
     family.settings(config)  # which may refuse
     return family
 
 
-def _needs_rope_factors(config: ModelConfig) -> bool:
-    return config.rope_scaling is not None and config.rope_scaling.rope_type != "linear"
-
-
-def rope_tensors(config: ModelConfig) -> dict[str, np.ndarray]:
+def rope_tensors(config: ModelConfig) -> Tables:
     """A scaling that differs between RoPE's frequencies is stored as one divisor for each."""
-    if not _needs_rope_factors(config):
+    if not (scaling := config.rope_scaling):
         return {}
-    unscaled = dataclasses.replace(config, rope_scaling=None).rope_frequencies()
-    return {"rope_freqs.weight": (unscaled / config.rope_frequencies()).astype(np.float32)}
+    divisors = {}
+    if scaling.rope_type == "llama3":
+        unscaled = dataclasses.replace(config, rope_scaling=None).rope_frequencies()
+        divisors = {"rope_freqs": unscaled / config.rope_frequencies()}
+    elif scaling.rope_type == "longrope":
+        divisors = {"rope_factors_long": scaling.long_factor, "rope_factors_short": scaling.short_factor}
+    return {f"{name}.weight": np.asarray(values, np.float32) for name, values in divisors.items()}

@@ -58,6 +58,7 @@ def write_model(model: Model, folder: Path, dtype: str, title: str) -> None:
             f"Ollama applies the rules of {family.architecture}'s usual tokenizer to any such model, so it "
             "will tokenise some text differently from this one. llama.cpp follows the file."
         )
+    family.warn_if_window_is_ignored(model.config)
     with closing(gguf.GGUFWriter(folder / FILE_NAME, family.architecture)) as writer:
         # In a model that is called so, llama.cpp drops the spaces after every special token.
         writer.add_name(re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode()))

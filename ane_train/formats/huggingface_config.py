@@ -6,7 +6,9 @@ from ane_train.errors import Error
 from ane_train.model import ModelConfig
 from ane_train.model.architectures import ARCHITECTURES
 
-_WRAPPERS = {each.wrapped_in: each.model_type for each in ARCHITECTURES.values() if each.wrapped_in}
+# Each wrapper's text model, unless its text_config names another.
+_WRAPPERS = {each.wrapped_in: each.model_type for each in reversed(ARCHITECTURES.values()) if each.wrapped_in}
+_ALIASES = {alias: each.model_type for each in ARCHITECTURES.values() for alias in each.aliases}
 # Where such a checkpoint has its text model, as transformers 4 and 5 save it, and our names for that.
 _TEXT_PREFIXES = {
     "language_model.model.": "model.",
@@ -37,19 +39,27 @@ def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def parse_config(settings: dict[str, Any]) -> ModelConfig:
     if wraps_text_model(settings):
         settings = _text_settings(settings)
-    model_type = settings.get("model_type")
+    model_type = _ALIASES.get(str(settings.get("model_type")), settings.get("model_type"))
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         named = f" ({settings['architectures']!s:.80})" if settings.get("architectures") else ""
         raise Error(
             f"model_type {model_type!r:.60}{named} is not implemented; "
-            f"the types that are: {', '.join([*ARCHITECTURES, *_WRAPPERS])}"
+            f"the types that are: {', '.join([*ARCHITECTURES, *_ALIASES, *_WRAPPERS])}"
         )
-    if settings.get("auto_map"):
-        raise Error("auto_map: the model asks for code of its own, which is never run")
     architecture = ARCHITECTURES[model_type]
+    _refuse_own_code(settings.get("auto_map"), architecture.known_code)
     config = ModelConfig(**architecture.read({**architecture.defaults, **settings}))
     config.parameters()
     return config
+
+
+def _refuse_own_code(auto_map: Any, known: tuple[str, ...]) -> None:
+    """An entry may begin with its repository and `--`."""
+    if known and isinstance(auto_map, dict):
+        named = (auto_map[key] for key in ("AutoConfig", "AutoModelForCausalLM") if key in auto_map)
+        auto_map = [entry for entry in named if str(entry).rpartition("--")[2] not in known]
+    if auto_map:
+        raise Error("auto_map: the model asks for code of its own, which is never run")
 
 
 def model_type_of(config: ModelConfig) -> str:

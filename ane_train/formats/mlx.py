@@ -17,7 +17,7 @@ from ane_train.formats.adapter_files import (
 )
 from ane_train.formats.files import json_bytes, reading
 from ane_train.formats.folders import Folder
-from ane_train.model import PROJECTION_PATHS, Adapter, ModelConfig
+from ane_train.model import Adapter, ModelConfig
 
 WEIGHTS = "adapters.safetensors"
 BASE_KEY = "model"
@@ -73,7 +73,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
             "rank": adapter.rank,
             "scale": adapter.scale,
             "dropout": 0.0,
-            "keys": [PROJECTION_PATHS[target] for target in adapter.targets],
+            "keys": [config.projection_paths[name] for name in config.adapted_projections(adapter.targets)],
         },
     }
     (folder / CONFIG).write_bytes(json_bytes(settings))

@@ -104,7 +104,7 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
         "lora_dropout": 0.0,
-        "target_modules": list(adapter.targets),
+        "target_modules": list(config.adapted_projections(adapter.targets)),
         "bias": "none",
         "inference_mode": True,
     }

@@ -11,7 +11,6 @@ from ane_train.errors import Error
 from ane_train.formats.files import check_finite
 from ane_train.formats.tensor_file import DTYPES
 from ane_train.model import Model, mapped, quantized
-from ane_train.model.config import writes_to_residual
 
 # Each floating-point type as users name it, and as safetensors and GGUF do.
 FLOAT_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
@@ -107,7 +106,8 @@ class MergedWeights:
         if change is None:
             return
         rows = slice(_SAMPLE_ROWS)  # rounding treats all rows alike
-        scale = np.float32(self._model.config.residual_scale if writes_to_residual(name) else 1)
+        config = self._model.config
+        scale = np.float32(config.residual_scale if config.writes_to_residual(name) else 1)
         base, change = (
             np.asarray(self._model.parameters[name][rows], np.float32) * scale,
             change[rows] * scale,

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ane_train import mil
 from ane_train.errors import Error
-from ane_train.kernels.builder import Fragment, HostFragment, Kernel, Scope, make_kernels
+from ane_train.kernels.builder import Fragment, HostFragment, Kernel, make_kernels
 from ane_train.kernels.classifier import ClassifierPlan
 from ane_train.kernels.operands import Operand, Role, Scale
 from ane_train.kernels.ops import OPS
-from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring
+from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import ResidualNorm
 from ane_train.kernels.spec import Spec
@@ -74,7 +74,7 @@ class BranchPlan:
             """Each program adds up its own parts of the input's gradient; the host adds the rest."""
             if len(parts) > 1:
                 total = self.input.gradient(f"_{len(self.input_gradients) + 1}" * bool(self.input_gradients))
-                steps.append(partial(_add_up, total, list(parts)))
+                steps.append(partial(add_up, total, list(parts)))
                 parts[:] = [total]
             self.input_gradients += parts
             parts.clear()
@@ -90,8 +90,7 @@ class BranchPlan:
                 else:
                     waiting[step] -= 1
                     if not waiting[step]:
-                        if len(shares := [wiring.gradient(step, node) for node in branch.readers(step)]) > 1:
-                            steps.append(partial(_add_up, wiring.gradient(step), shares))
+                        steps.extend(self._ops[branch.readers(step)[0].result].gather_gradient(step))
                         visit(self._ops[step])
 
         visit(self._ops[branch.output])
@@ -215,13 +214,6 @@ def _group(
             assert not isinstance(step, Value)
             fragments.append(step)
     return order
-
-
-def _add_up(total: Operand, parts: list[Operand], scope: Scope) -> None:
-    value = scope[parts[-1]]
-    for part in reversed(parts[:-1]):
-        value = scope.graph.add(scope[part], value)
-    scope[total] = value
 
 
 def _operands(work: Kernel | HostFragment, written: bool) -> list[str]:

@@ -57,7 +57,7 @@ class Spec:
         options = with_defaults(options)
         rank, lanes, layers = options.lora_rank, options.lanes or 1, config.num_hidden_layers
         return cls(
-            config,
+            config if cache else config.at_length(options.seq_len),
             1 if cache else options.batch_size // lanes,
             CHUNK if cache else options.seq_len,
             plan=options.plan,

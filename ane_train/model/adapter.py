@@ -8,7 +8,7 @@ import numpy as np
 
 from ane_train.checks import POSITIVE, integer
 from ane_train.errors import Error
-from ane_train.model.config import PROJECTION_PATHS, ModelConfig, Shapes
+from ane_train.model.config import LORA_TARGETS, ModelConfig, Shapes
 from ane_train.model.layers import parameter_name
 from ane_train.model.parameters import generator, uniform
 
@@ -37,12 +37,16 @@ class Adapter:
 
     def parameter_shapes(self, config: ModelConfig) -> Shapes:
         shapes: Shapes = {}
-        layers = range(config.num_hidden_layers)
+        layers, targets = range(config.num_hidden_layers), config.adapted_projections(self.targets)
         for layer in layers[-(self.last_layers or 0) :]:
-            for linear in (each for each in config.network.linears(layer) if each.name in self.targets):
+            for linear in (each for each in config.network.linears(layer) if each.name in targets):
                 module, (outputs, inputs) = parameter_name(layer, linear.module), linear.shape
                 shapes[f"{module}.lora_A.weight"] = (self.rank, inputs)
                 shapes[f"{module}.lora_B.weight"] = (outputs, self.rank)
+        if not shapes:
+            raise Error(
+                f"none of the last {self.last_layers} layers has {' or '.join(targets)} for LoRA to adapt"
+            )
         return shapes
 
     def initialise(self, config: ModelConfig, seed: int) -> None:
@@ -66,10 +70,10 @@ class Adapter:
 
 def _in_block_order(targets: Iterable[str]) -> tuple[str, ...]:
     chosen = [targets] if isinstance(targets, str) else list(targets)
-    choices = ", ".join(PROJECTION_PATHS)
+    choices = ", ".join(LORA_TARGETS)
     if not chosen:
         raise Error(f"LoRA needs at least one target among {choices}")
     for target in chosen:
-        if not isinstance(target, str) or target not in PROJECTION_PATHS:
+        if not isinstance(target, str) or target not in LORA_TARGETS:
             raise Error(f"LoRA cannot target {target!r:.80}; the targets are {choices}")
-    return tuple(name for name in PROJECTION_PATHS if name in chosen)
+    return tuple(name for name in LORA_TARGETS if name in chosen)

@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.model.architectures import Architecture, architecture_of
+from ane_train.model.architectures import ARCHITECTURES, Architecture, architecture_of
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import Kind, Network, Parameter, parameter_name
-from ane_train.model.rope import RopeScaling, Rotation
+from ane_train.model.rope import RopeScaling
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -20,7 +20,7 @@ EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 CLASSIFIER = "lm_head.weight"
 
-# Each linear layer of a block, and its path below "model.layers.N".
+# Each linear layer of Llama's block, and its path below "model.layers.N".
 PROJECTION_PATHS = {
     "q_proj": "self_attn.q_proj",
     "k_proj": "self_attn.k_proj",
@@ -30,13 +30,16 @@ PROJECTION_PATHS = {
     "up_proj": "mlp.up_proj",
     "down_proj": "mlp.down_proj",
 }
+EVERY_PROJECTION = tuple(PROJECTION_PATHS)
+"""As LoRA's targets, exactly these stand for all projections of a model's layers, whatever their names."""
+
+LORA_TARGETS = tuple(
+    dict.fromkeys(
+        [*PROJECTION_PATHS, *(name for each in ARCHITECTURES.values() for name in each.projections)]
+    )
+)
 
 _FORMAT_VERSION = 1
-
-
-def writes_to_residual(name: str) -> bool:
-    """Whether a parameter belongs to a projection whose output `residual_scale` multiplies."""
-    return ".o_proj." in name or ".down_proj." in name
 
 
 def deepnet_scale(layers: int) -> float:
@@ -54,6 +57,43 @@ class ModelConfig(Hyperparameters):
     @cached_property
     def network(self) -> Network:
         return self.architecture.network(self)
+
+    @cached_property
+    def projection_paths(self) -> dict[str, str]:
+        """Like PROJECTION_PATHS, for this model's layers."""
+        linears = (each for index in range(self.num_hidden_layers) for each in self.network.linears(index))
+        return {each.name: each.module for each in linears}
+
+    def adapted_projections(self, targets: tuple[str, ...]) -> tuple[str, ...]:
+        """The names of those that LoRA's `targets` stand for."""
+        if targets == EVERY_PROJECTION:
+            return tuple(self.projection_paths)
+        if missing := [name for name in targets if name not in self.projection_paths]:
+            raise Error(
+                f"LoRA cannot target {missing[0]} in {self.architecture.title}; "
+                f"its projections are {', '.join(self.projection_paths)}"
+            )
+        return targets
+
+    def writes_to_residual(self, name: str) -> bool:
+        """Whether a parameter, or an adapter's, belongs to a projection that ends a branch."""
+        return name.removesuffix(".weight").partition(".lora_")[0] in self._last_modules
+
+    @cached_property
+    def _last_modules(self) -> set[str]:
+        layers = enumerate(self.network.layers)
+        return {
+            parameter_name(index, branch.linears[-1].module) for index, layer in layers for branch in layer
+        }
+
+    def at_length(self, length: int) -> "ModelConfig":
+        """As it runs sequences of `length`. Past its original length, LongRoPE turns to its long factors."""
+        scaling = self.rope_scaling
+        if not scaling or not scaling.long_factor or length <= scaling.original_max_position_embeddings:
+            return self
+        return dataclasses.replace(
+            self, rope_scaling=dataclasses.replace(scaling, short_factor=scaling.long_factor)
+        )
 
     def projection_shape(self, projection: str) -> tuple[int, int]:
         """The [out, in] shape of a projection such as `q_proj`, in the first layer that has it."""
@@ -83,11 +123,13 @@ class ModelConfig(Hyperparameters):
         return EMBEDDING if self.tie_word_embeddings else CLASSIFIER
 
     def rope_frequencies(self) -> np.ndarray:
-        """Radians per position, in float64; frequency i turns channels i and i + head_dim/2 of a head."""
-        return Rotation(self.head_dim, self.rope_theta, self.rope_scaling).frequencies()
+        """Radians per position, in float64, for each pair of channels in the layers with full attention."""
+        return self.architecture.rotation(self).frequencies()
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(self)
+        if scaling := fields["rope_scaling"]:
+            fields["rope_scaling"] = {name: x for name, x in scaling.items() if x not in (None, ())}
         if own := fields.pop("own"):
             fields["own"] = dict(own)
         return json.dumps({"format_version": _FORMAT_VERSION, **fields}, indent=2)

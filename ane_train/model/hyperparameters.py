@@ -11,11 +11,13 @@ from ane_train.checks import POSITIVE, integer
 from ane_train.errors import Error
 from ane_train.model.rope import RopeScaling
 
+MOST_LAYERS = 1 << 10
+
 # Far above any published model; they keep a damaged file from sizing a loop or a table.
 _LARGEST = {
     "hidden_size": 1 << 17,
     "intermediate_size": 1 << 20,
-    "num_hidden_layers": 1 << 10,
+    "num_hidden_layers": MOST_LAYERS,
     "num_attention_heads": 1 << 12,
     "num_key_value_heads": 1 << 12,
     "head_dim": 1 << 12,

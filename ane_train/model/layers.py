@@ -6,7 +6,7 @@ It says what is computed, and nothing of how. The parameters, the programs and b
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -91,6 +91,22 @@ class Linear(Node):
     def parameters(self) -> list[Parameter]:
         weight = Parameter(f"{self.module}.weight", self.shape, Kind.WEIGHT)
         return [weight, *[Parameter(f"{self.module}.bias", self.shape[:1], Kind.BIAS)] * self.bias]
+
+
+@dataclass(frozen=True)
+class Part(Node):
+    """Some channels of a fused projection: `run` of them from each of `starts`. Only Parts read that one."""
+
+    starts: tuple[int, ...]
+
+    @property
+    def run(self) -> int:
+        return self.result.width // len(self.starts)
+
+
+@dataclass(frozen=True)
+class Times(Node):
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -195,6 +211,18 @@ class LayerBuilder:
     def output(self, module: str, x: Value) -> None:
         """The projection back to the residual stream."""
         self.linear(module, x, self._width)
+
+    def split(self, x: Value, widths: Mapping[str, int], head_size: int = 0, runs: int = 1) -> list[Value]:
+        """Named parts that lie one after another in x, or in each of its `runs` equal pieces."""
+        parts, first = [], 0
+        for name, width in widths.items():
+            starts = tuple(range(first, x.width, x.width // runs))
+            parts.append(self.add(Part((x,), Value(name, width, head_size), starts)))
+            first += width // runs
+        return parts
+
+    def times(self, x: Value, factor: float) -> Value:
+        return self.add(Times((x,), dataclasses.replace(x, name=f"{x.name}_scaled"), factor))
 
     def head_norm(self, norm: Norm, x: Value) -> Value:
         return self.add(HeadNorm((x,), dataclasses.replace(x, name=norm.module.rpartition(".")[2]), norm))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ane_train.errors import Error
 from ane_train.model.adapter import Adapter
-from ane_train.model.config import PROJECTION_PATHS, ModelConfig, writes_to_residual
+from ane_train.model.config import EVERY_PROJECTION, ModelConfig
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 
 
@@ -46,7 +46,7 @@ class Model:
         self,
         rank: int,
         alpha: float | None = None,
-        targets: Iterable[str] = tuple(PROJECTION_PATHS),
+        targets: Iterable[str] = EVERY_PROJECTION,
         seed: int = 42,
         last_layers: int | None = None,
     ) -> Adapter:
@@ -85,7 +85,7 @@ class Model:
     def plain_weight(self, name: str) -> np.ndarray:
         """A parameter in fp32 for a program that knows neither adapters nor the residual scale."""
         weight = np.asarray(self._merged(name), np.float32)
-        if self.config.residual_scale != 1 and writes_to_residual(name):
+        if self.config.residual_scale != 1 and self.config.writes_to_residual(name):
             return weight * np.float32(self.config.residual_scale)
         return weight
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.model.config import ModelConfig, Shapes, deepnet_scale, writes_to_residual
+from ane_train.model.config import ModelConfig, Shapes, deepnet_scale
 
 _INITIAL_DEVIATION = 0.02
 
@@ -83,6 +83,6 @@ def initial_parameters(config: ModelConfig, seed: int) -> dict[str, np.ndarray]:
         if len(shape := parameter.shape) == 1:
             parameters[name] = np.full(shape, parameter.start, np.float32)
         else:
-            deviation = _INITIAL_DEVIATION * (branch if writes_to_residual(name) else 1)
+            deviation = _INITIAL_DEVIATION * (branch if config.writes_to_residual(name) else 1)
             parameters[name] = uniform(random, shape, math.sqrt(3) * deviation)
     return parameters

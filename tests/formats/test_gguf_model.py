@@ -28,6 +28,11 @@ from ane_train.model import PRESETS, RopeScaling
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FULL, SLIDING = "full_attention", "sliding_attention"
 PROMPT = WORLD_TEXT[:90]
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "attention_factor": 1.5}
+FOR_LLAMA_CPP = {
+    "mistral": {"sliding_window": None},
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
+}
 # Eight roundings, each of up to half a step: of 11 bits, of 8 bits, and of 127 steps.
 TOLERANCES = {"fp32": 8 * 2**-11, "fp16": 8 * 2**-11, "bf16": 8 * 2**-8, "q8_0": 8 / 127}
 
@@ -42,7 +47,9 @@ def relative_error(model, expected_logits, folder, dtype):
 @pytest.mark.parametrize(
     ("kind", "settings", "dtype"),
     [
-        *((kind, {}, "fp16") for kind in KINDS),
+        *((kind, FOR_LLAMA_CPP.get(kind, {}), "fp16") for kind in KINDS),
+        ("qwen3", {"rope_theta": 100.0, "rope_scaling": YARN}, "fp16"),
+        ("phi3", {"original_max_position_embeddings": 32}, "fp16"),
         ("qwen2", {"head_dim": 16}, "fp16"),
         ("qwen3", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "fp16"),
         ("gemma3_text", {"layer_types": [SLIDING] * 5 + [FULL], "num_hidden_layers": 7}, "fp16"),
@@ -114,6 +121,14 @@ def test_the_file_holds_every_template_and_the_sampling_settings(tmp_path):
 def test_a_tokenizer_that_ollama_would_override_gives_a_notice(tmp_path, caplog):
     formats.export(small_model(byte_level_files(), qk_norm=True), tmp_path, "gguf")
     assert "Ollama applies the rules of qwen3's usual tokenizer" in caplog.text
+
+
+def test_a_window_that_llama_cpp_ignores_ends_the_context(tmp_path, caplog):
+    model = load_reference(random_reference("mistral"), tmp_path / "model")
+    model.tokenizer_files = byte_level_files()
+    formats.export(model, tmp_path / "out", "gguf")
+    assert gguf.GGUFReader(tmp_path / "out/model.gguf").fields["llama.context_length"].contents() == 24
+    assert "ignores this model's sliding window" in caplog.text
 
 
 def test_what_llama_cpp_cannot_compute_is_refused_without_weights():

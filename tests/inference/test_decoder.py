@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -37,8 +39,7 @@ def worst_error(decoder, reference, pieces=PIECES):
     return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
 
-@pytest.mark.parametrize("weights", ["separate", "packed", "baked"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "weights"), list(zip(KINDS, cycle(["separate", "packed", "baked"]))))
 def test_logits_match_transformers(kind, weights):
     reference, model = model_pair(kind)
     assert worst_error(open_decoder(model, weights=weights), reference) < 0.005

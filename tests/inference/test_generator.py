@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from support.generation import assert_greedy, model_pair, random_ids, tokenizer_files
-from support.models import KINDS
 
 import ane_train
 from ane_train import Error, Generator
@@ -20,9 +19,8 @@ def model():
     return model
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_greedy_tokens_are_those_of_transformers(kind):
-    reference, model = model_pair(kind)
+def test_greedy_tokens_are_those_of_transformers():
+    reference, model = model_pair()
     prompt = random_ids(41)
     with Generator(model, device="emulator") as generator:
         tokens = list(generator.tokens(prompt, max_tokens=32))

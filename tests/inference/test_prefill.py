@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from support.generation import add_random_adapter, assert_greedy, model_pair, random_ids, with_outlier
-from support.models import KINDS
+from support.models import UNLIKE_KINDS
 
 from ane_train import Error, Generator
 
@@ -28,7 +28,7 @@ def distance(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", UNLIKE_KINDS)
 def test_the_surfaces_hold_the_cache_of_transformers(kind):
     reference, model = model_pair(kind, num_hidden_layers=3, hidden_size=84, intermediate_size=172)
     add_random_adapter(model, reference)

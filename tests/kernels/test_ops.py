@@ -56,6 +56,13 @@ def rope(t):
     return channels(torch.cat([turned.real, turned.imag], -1))
 
 
+def partial_rope(t):
+    angles = torch.outer(torch.arange(LENGTH), 50.0 ** -(torch.arange(6) / 6))
+    first, second, rest = heads(t["q"]).split([6, 6, 4], -1)
+    turned = torch.complex(first, second) * torch.polar(torch.ones_like(angles), angles)
+    return channels(torch.cat([turned.real, turned.imag, rest], -1))
+
+
 def attention(window):
     seen = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril().triu(1 - window)
     return lambda t: channels(
@@ -79,6 +86,9 @@ CASES = {
     "head norm": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2)), head_norm(0), {}),
     "head norm with an offset": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2, 1.0)), head_norm(1), {}),
     "rope": (layers.Rope((Q,), OUT, Rotation(SIZE, 50.0), 0.3), rope, {}),
+    "rope on part of a head": (layers.Rope((Q,), OUT, Rotation(SIZE, 50.0, passed=4)), partial_rope, {}),
+    "times": (layers.Times((Q,), OUT, 0.3), lambda t: 0.3 * t["q"], {}),
+    "part": (layers.Part((Q,), OUT, (48, 0)), lambda t: t["q"].roll(48, 0), {}),
     "attention": (layers.Attention((Q, K, V), OUT), attention(LENGTH), {}),
     "sliding attention": (layers.Attention((Q, K, V), OUT, 5), attention(5), {}),
     "swiglu": (layers.Glu(GLU_INPUTS, OUT, "silu"), glu(F.silu), {}),
@@ -146,7 +156,8 @@ def test_forward_and_backward_match_autograd(case):
     # Backward gets only what the op says that it saves.
     kept = {each.name for each in op.saves()} | {name for name in arrays if name.endswith(("weight", "bias"))}
     later, terms = {name: arrays[name] for name in kept}, op.gradient_terms()
-    run(op, op.backward(), [*op.d_inputs, *(term.left for term in terms)], later)
+    gathering = [step for value in node.inputs for step in op.gather_gradient(value)]
+    run(op, op.backward() + gathering, [*op.d_inputs, *(term.left for term in terms)], later)
     expected.backward(torch.tensor(later["d_out"], dtype=torch.float32))
     for operand, gradient in zip(op.inputs, op.d_inputs, strict=True):
         assert distance(later[gradient.name], tensors[operand.name].grad) < 5e-3, operand.name

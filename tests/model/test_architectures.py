@@ -1,5 +1,6 @@
-"""What sets each family apart in its files. Their mathematics is tested wherever KINDS is."""
+"""What sets each family apart in its files. test_families.py has what they all must do."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -8,23 +9,22 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.generation import assert_greedy, model_pair, random_ids
-from support.gradients import random_tokens, reference_loss
+from support.gradients import assert_matches, random_tokens, reference_loss
 from support.models import load_reference, random_reference, reference_logits, saved_logits
+from support.published import FULL, PUBLISHED, SLIDING
 
 import ane_train
+from ane_train import mil
+from ane_train.cli.main import main
 from ane_train.formats.huggingface_config import parse_config
-from ane_train.model import ModelConfig
+from ane_train.kernels import Plan, Spec
+from ane_train.model import layers
 from ane_train.model.architectures import ARCHITECTURES
+from ane_train.options import Options
 
-# The text part of google/gemma-3-4b-it's config.json, which leaves most settings to their defaults.
-GEMMA_4B = {
-    "hidden_size": 2560,
-    "intermediate_size": 10240,
-    "num_hidden_layers": 34,
-    "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
-    "sliding_window": 1024,
-}
+
+def text_settings(name):
+    return copy.deepcopy(PUBLISHED[name].get("text_config", PUBLISHED[name]))
 
 
 def test_nothing_from_the_runtime_up_names_a_family():
@@ -32,56 +32,134 @@ def test_nothing_from_the_runtime_up_names_a_family():
     root = Path(ane_train.__file__).parent
     packages = ("kernels", "runtime", "tuning", "inference", "runs", "training", "cli")
     texts = {path.name: path.read_text() for each in packages for path in (root / each).rglob("*.py")}
-    assert [name for name, text in texts.items() if re.search(rf"(?i)\b({names})(?!2c|\.cpp)", text)] == []
+    named = re.compile(rf"(?i)\b({names})(?!2c|\.cpp|2-135M|[a-z])")
+    assert [name for name, text in texts.items() if named.search(text)] == []
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_an_export_is_the_same_family_with_the_same_logits(kind, tmp_path):
-    reference, tokens = random_reference(kind, num_hidden_layers=3), random_tokens(320, 1, 40)
-    model = load_reference(reference, tmp_path / "in")
-    model.save(tmp_path / "out")
-    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == kind
-    np.testing.assert_array_equal(saved_logits(tmp_path / "out", tokens), reference_logits(reference, tokens))
-    assert (
-        ane_train.load(tmp_path / "out").config
-        == model.config
-        == ModelConfig.from_json(model.config.to_json())
-    )
-
-
-def test_gemmas_defaults_and_older_spelling_are_those_of_transformers():
-    config = parse_config({"model_type": "gemma3", "text_config": GEMMA_4B})
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_configuration_means_what_it_means_to_transformers(name):
+    config, settings = parse_config(PUBLISHED[name]), text_settings(name)
+    settings.pop("auto_map", None)
     with torch.device("meta"):
-        reference = transformers.Gemma3ForCausalLM(
-            transformers.Gemma3TextConfig(**json.loads(json.dumps(GEMMA_4B)))
+        reference = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**settings)
         )
-    assert config.parameter_shapes() == {
-        name: tuple(each.shape) for name, each in reference.named_parameters()
-    }
+    shapes = {name: tuple(each.shape) for name, each in reference.state_dict().items()}
+    if reference.config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
+    assert config.parameter_shapes() == shapes
     tables = type(reference.model.rotary_emb)(reference.config)
-    for (attention, _), theirs in zip(config.network.layers, reference.model.layers, strict=True):
-        *_, queries, _, _, mixing, _ = attention.nodes
-        assert (mixing.window, queries.scale) == (theirs.self_attn.sliding_window, theirs.self_attn.scaling)
-        expected = getattr(tables, f"{theirs.self_attn.layer_type}_inv_freq")
-        np.testing.assert_allclose(queries.rotation.frequencies(), expected, rtol=2e-6)
+    kinds = getattr(reference.config, "layer_types", None)
+    kinds = kinds or [SLIDING if reference.config.sliding_window else FULL] * config.num_hidden_layers
+    for (first, *_), kind in zip(config.network.layers, kinds, strict=True):
+        own = "" if hasattr(tables, "inv_freq") else f"{kind}_"
+        for node in first.nodes:
+            if isinstance(node, layers.Attention):
+                assert node.window == (reference.config.sliding_window if kind == SLIDING else None)
+            elif isinstance(node, layers.Rope):
+                rotation = node.rotation
+                np.testing.assert_allclose(
+                    rotation.frequencies(), getattr(tables, f"{own}inv_freq"), rtol=2e-6
+                )
+                cosines, _ = rotation.tables(np.zeros(1))
+                assert cosines[0, 0] == pytest.approx(getattr(tables, f"{own}attention_scaling"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_shape_fits_every_chip_at_2048_tokens(name, tmp_path, capsys):
+    plan = Plan(Spec.of(parse_config(PUBLISHED[name]), Options(seq_len=2048, lora_rank=16)))
+    for chip in mil.CHIPS.values():
+        plan.check(chip)
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    assert (
+        main(["inspect", "--model", str(tmp_path), "--seq-len", "2048", "--lora-rank", "16", "--json"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["memory_bytes"] > plan.spec.config.parameter_count() / 2
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("name", "settings"),
     [
-        {"final_logit_softcapping": 30.0},
-        {"attn_logit_softcapping": 50.0},
-        {"use_bidirectional_attention": True},
-        {"hidden_activation": "gelu"},
-        {"layer_types": ["full_attention"]},
-        {"sliding_window": 0},
-        {"rope_parameters": {"sliding_attention": {"rope_type": "linear", "factor": 2}}},
+        ("Gemma 3 4B", {"final_logit_softcapping": 30.0}),
+        ("Gemma 3 4B", {"attn_logit_softcapping": 50.0}),
+        ("Gemma 3 4B", {"use_bidirectional_attention": True}),
+        ("Gemma 3 4B", {"hidden_activation": "gelu"}),
+        ("Gemma 3 4B", {"layer_types": [FULL]}),
+        ("Gemma 3 4B", {"sliding_window": 0}),
+        ("Gemma 3 4B", {"rope_parameters": {SLIDING: {"rope_type": "linear", "factor": 2}}}),
+        ("Ministral 3 3B", {"is_causal": False}),
+        ("Ministral 3 3B", {"rope_parameters": {"rope_theta": 1e6}}),
+        ("SmolLM3 3B", {"use_sliding_window": True}),
+        ("SmolLM3 3B", {"no_rope_layers": [2] * 36}),
+        ("Phi-4 mini", {"resid_pdrop": 0.1}),
+        ("Phi-4 mini", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}),
+        ("Phi-4 mini", {"rope_scaling": {"type": "linear", "factor": 2}}),
+        ("Phi-3 mini 4k", {"partial_rotary_factor": 0.01}),
     ],
     ids=str,
 )
-def test_gemmas_other_settings_are_refused_by_name(settings):
+def test_other_settings_are_refused_by_name(name, settings):
     with pytest.raises(ane_train.Error, match=next(iter(settings))):
-        parse_config({"model_type": "gemma3_text", **GEMMA_4B, **settings})
+        parse_config(text_settings(name) | settings)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_any_value_under_any_key_gives_a_model_or_an_error(name):
+    settings = text_settings(name)
+    settings |= {key: value[:4] for key, value in settings.items() if isinstance(value, list)}
+    settings = ARCHITECTURES.get(settings["model_type"], ARCHITECTURES["mistral"]).defaults | settings
+    settings["num_hidden_layers"] = 4
+
+    def damaged(tree):
+        for key, value in tree.items():
+            odd = [None, 0, -1, 1, 0.5, 10**30, "x", [], [None] * 4, [[]] * 4, {}, {"a": 1}, True]
+            for other in [*odd, *(damaged(value) if isinstance(value, dict) else ())]:
+                yield tree | {key: other}
+
+    refused = 0
+    for each in damaged(settings):
+        try:
+            config = parse_config(each)
+            config.architecture.write(config), config.rope_frequencies()
+        except ane_train.Error:
+            refused += 1
+    assert refused > 100
+
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2", WINDOW),
+        ("qwen3", WINDOW | {"rope_theta": 100.0, "rope_scaling": YARN}),
+        ("phi3", {"original_max_position_embeddings": 39, "sliding_window": 9, "intermediate_size": 172}),
+        ("phi3", {"original_max_position_embeddings": 40}),
+        ("ministral", {"layer_types": [FULL, SLIDING], "sliding_window": 9}),
+    ],
+    ids=str,
+)
+def test_settings_that_the_examples_lack(kind, settings, tmp_path):
+    reference, tokens = random_reference(kind, **settings), random_tokens(320, 1, 40)
+    model = load_reference(reference, tmp_path / "in")
+    with ane_train.Trainer(model, seq_len=40, device="emulator") as trainer:
+        assert_matches(trainer, reference, tokens)
+    model.save(tmp_path / "out")
+    np.testing.assert_array_equal(saved_logits(tmp_path / "out", tokens), reference_logits(reference, tokens))
+
+
+def test_lora_targets_are_a_familys_own(tmp_path):
+    model = load_reference(random_reference("phi3"), tmp_path)
+    with pytest.raises(ane_train.Error, match="cannot target q_proj in Phi-3; its projections are qkv_proj"):
+        ane_train.Trainer(model, lora_rank=2, lora_targets="q_proj,o_proj", device="emulator")
+    with ane_train.Trainer(
+        model, lora_rank=2, lora_targets="qkv_proj", seq_len=8, device="emulator"
+    ) as trainer:
+        _, gradients = trainer.loss_and_grads(random_tokens(320, 1, 8))
+    assert {name.split(".")[4] for name in gradients} == {"qkv_proj"}
 
 
 def test_the_text_model_inside_gemma_3_is_used_with_a_notice(tmp_path, caplog):
@@ -97,14 +175,3 @@ def test_the_text_model_inside_gemma_3_is_used_with_a_notice(tmp_path, caplog):
         assert trainer.step(tokens) == pytest.approx(reference_loss(whole.eval(), tokens).item(), abs=2e-3)
     model.save(tmp_path / "out")
     np.testing.assert_array_equal(saved_logits(tmp_path / "out", tokens), reference_logits(text, tokens))
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"weights": "packed"}, {"weights": "baked"}, {"prefill": "gpu"}], ids=str
-)
-def test_gemmas_greedy_text_goes_on_past_its_window(options):
-    reference, model = model_pair("gemma3_text", tie_word_embeddings=False)
-    with ane_train.Generator(model, device="emulator", **options) as generator:
-        tokens = list(generator.tokens(prompt := random_ids(25), max_tokens=40))
-    assert len(set(tokens)) > 10
-    assert_greedy(reference, prompt, tokens)

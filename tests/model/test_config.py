@@ -8,14 +8,24 @@ import ane_train
 from ane_train.model import PRESETS, ModelConfig, RopeScaling
 
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+YARNS = [
+    YARN,
+    YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
+]
+SCALED = [("llama", LINEAR), *(("qwen3", {"rope_scaling": each}) for each in YARNS)]
 
 
-@pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in KINDS), ("llama", LINEAR)])
+@pytest.mark.parametrize(("kind", "settings"), [*((kind, {}) for kind in KINDS), *SCALED])
 def test_shapes_and_frequencies_are_those_of_transformers(kind, settings, tmp_path):
     reference = random_reference(kind, **settings)
     config = load_reference(reference, tmp_path).config
     assert config.parameter_shapes() == {name: tuple(p.shape) for name, p in reference.named_parameters()}
-    np.testing.assert_allclose(config.rope_frequencies(), reference.model.rotary_emb.inv_freq, rtol=2e-6)
+    tables = reference.model.rotary_emb
+    full = "" if hasattr(tables, "inv_freq") else "full_attention_"
+    np.testing.assert_allclose(config.rope_frequencies(), getattr(tables, f"{full}inv_freq"), rtol=2e-6)
+    magnitude = config.rope_scaling.magnitude if config.rope_scaling else 1
+    assert magnitude == pytest.approx(getattr(tables, f"{full}attention_scaling"))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from support.gradients import (
     reference_loss_and_grads,
     relative_errors,
 )
-from support.models import KINDS, load_reference, random_reference
+from support.models import UNLIKE_KINDS, load_reference, random_reference
 
 import ane_train
 from ane_train.model import PROJECTION_PATHS
@@ -38,7 +38,7 @@ def check(reference, folder, *, rows=1, seq_len=64, mask=None, tolerance=0.01, *
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", UNLIKE_KINDS)
 def test_every_plan_matches(kind, plan, weights, tmp_path):
     check(random_reference(kind), tmp_path, rows=2, plan=plan, weights=weights)
 

@@ -42,7 +42,7 @@ def test_packed_loss_and_gradients_are_those_of_the_examples_alone(kind, tmp_pat
     expected_loss = -one_by_one(reference)[torch.as_tensor(MASK & WITHIN)].mean()
     expected_loss.backward()
     model = load_reference(reference, tmp_path)
-    for options in PLANS:
+    for options in PLANS if kind == "qwen3" else PLANS[KINDS.index(kind) % 4 :: 5]:
         with emulated(model, **options) as trainer:
             loss, grads = trainer.loss_and_grads(TOKENS, MASK, SEGMENTS)
         assert loss == pytest.approx(expected_loss.item(), abs=2e-3), options

@@ -11,6 +11,9 @@ from ane_train.model.architectures import ARCHITECTURES
 KINDS = (*ARCHITECTURES, "llama3")
 """A new architecture is tested by being added."""
 
+UNLIKE_KINDS = ("llama3", "qwen2", "qwen3", "gemma3_text")
+"""For tests with many cases of their own, which test_families.py repeats in part for the rest."""
+
 _SHAPE = {
     "hidden_size": 96,
     "intermediate_size": 160,
@@ -40,7 +43,9 @@ transformers.utils.logging.disable_progress_bar()
 
 def random_reference(kind="llama", seed=0, **config_overrides):
     """An fp32 model with uneven norm gains and biases."""
-    settings = copy.deepcopy(_SHAPE | _SETTINGS[kind] | config_overrides)  # transformers writes into it
+    settings = copy.deepcopy(
+        _SHAPE | _SETTINGS.get(kind, {}) | config_overrides
+    )  # transformers writes into it
     if types := settings.get("layer_types"):
         settings["layer_types"] = [types[i % len(types)] for i in range(settings["num_hidden_layers"])]
     config = transformers.AutoConfig.for_model("llama" if kind == "llama3" else kind, **settings)

@@ -4,9 +4,11 @@ from typing import Any
 
 from ane_train.kernels.ops.attention import Attention
 from ane_train.kernels.ops.base import Op
+from ane_train.kernels.ops.elementwise import Times
 from ane_train.kernels.ops.glu import Glu
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import HeadNorm
+from ane_train.kernels.ops.parts import Part
 from ane_train.kernels.ops.rope import Rope
 from ane_train.model import layers
 
@@ -15,5 +17,7 @@ OPS: dict[type[layers.Node], type[Op[Any]]] = {
     layers.Glu: Glu,
     layers.HeadNorm: HeadNorm,
     layers.Linear: Linear,
+    layers.Part: Part,
     layers.Rope: Rope,
+    layers.Times: Times,
 }

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
-from ane_train.kernels.builder import Fragment, HostFragment
+from ane_train.kernels.builder import Fragment, HostFragment, Scope
 from ane_train.kernels.operands import LARGEST_HALF, Operand, activation, level
 from ane_train.kernels.spec import Spec
 from ane_train.model.layers import Branch, Node, Value
@@ -86,6 +87,11 @@ class Op(ABC, Generic[N]):
     def largest_input(self, value: Value) -> float:
         return LARGEST_HALF
 
+    def gather_gradient(self, value: Value) -> Steps:
+        """Makes an input's whole gradient, once all that read it have run. Its first reader is asked."""
+        shares = [self.wiring.gradient(value, node) for node in self.wiring.branch.readers(value)]
+        return [partial(add_up, self.wiring.gradient(value), shares)] if len(shares) > 1 else []
+
     def gradient_terms(self) -> list[GradientTerm]:
         return []
 
@@ -108,3 +114,10 @@ class Op(ABC, Generic[N]):
     @property
     def d_output(self) -> Operand:
         return self.wiring.gradient(self.node.result)
+
+
+def add_up(total: Operand, parts: list[Operand], scope: Scope) -> None:
+    value = scope[parts[-1]]
+    for part in reversed(parts[:-1]):
+        value = scope.graph.add(scope[part], value)
+    scope[total] = value

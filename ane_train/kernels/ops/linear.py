@@ -111,7 +111,7 @@ class Linear(Op[layers.Linear]):
 
     @property
     def _is_adapted(self) -> bool:
-        return self.node.name in self.spec.lora_targets
+        return self.node.name in self.spec.config.adapted_projections(self.spec.lora_targets)
 
     @property
     def _bias(self) -> Operand:

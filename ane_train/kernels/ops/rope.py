@@ -30,10 +30,14 @@ class Rope(Op[layers.Rope]):
         return [self._backward, *self.node.inputs]
 
     def _forward(self, scope: Scope) -> None:
-        scope[self.output] = _rotate(scope, scope[self.inputs[0]], *self._tables(scope, 1))
+        scope[self.output] = _rotate(
+            scope, self.node.rotation, scope[self.inputs[0]], *self._tables(scope, 1)
+        )
 
     def _backward(self, scope: Scope) -> None:
-        scope[self.d_inputs[0]] = _rotate(scope, scope[self.d_output], *self._tables(scope, -1))
+        scope[self.d_inputs[0]] = _rotate(
+            scope, self.node.rotation, scope[self.d_output], *self._tables(scope, -1)
+        )
 
     def _tables(self, scope: Scope, direction: int) -> list[Value]:
         """Cosines and sines, times the node's scale. Turning the other way is the backward."""
@@ -66,13 +70,13 @@ def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     ]
 
 
-def _rotate(scope: Scope, x: Value, cos: Value, sin: Value) -> Value:
+def _rotate(scope: Scope, rotation: Rotation, x: Value, cos: Value, sin: Value) -> Value:
     """The halves swap through a constant matmul, because slicing a head apart is silently wrong before M4."""
     graph, (size, tokens) = scope.graph, cos.shape[2:]
     heads = x.shape[1] // size
 
     def swap() -> np.ndarray:
-        return np.tile(np.eye(size, k=-size // 2) - np.eye(size, k=size // 2), (heads, 1, 1))
+        return np.tile(rotation.quarter_turn(), (heads, 1, 1))
 
     split = graph.reshape(x, (1, heads, size, tokens))
     swapped = graph.matmul(scope.constant((1, heads, size, size), swap), split)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ane_train.errors import Error
+from ane_train.model.architectures.settings import Settings, rope_key
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Network, Norm
-from ane_train.model.rope import RopeScaling, not_implemented, read_rope
-
-Settings = Mapping[str, Any]
-"""The contents of a config.json, as transformers 4 or 5 writes it."""
+from ane_train.model.rope import (
+    ORIGINAL_LENGTH,
+    RopeScaling,
+    Rotation,
+    not_implemented,
+    read_rope,
+    rope_entries,
+)
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 
@@ -44,6 +48,12 @@ class Architecture(ABC):
     title: ClassVar[str]
     """As people call it."""
     transformers_class: ClassVar[str]
+    aliases: ClassVar[dict[str, str]] = {}
+    """Other model_types that it reads, each with its class in transformers."""
+    known_code: ClassVar[tuple[str, ...]] = ()
+    """What its makers' `auto_map` names. transformers has that code built in, so the entry is ignored."""
+    projections: ClassVar[tuple[str, ...]] = ()
+    """The names of those that Llama lacks, as targets for LoRA."""
     wrapped_in: ClassVar[str | None] = None
     """The model_type of checkpoints that hold this model as their `text_config`, beside other towers."""
     defaults: ClassVar[Settings] = {}
@@ -60,6 +70,10 @@ class Architecture(ABC):
 
     def norm(self, c: Hyperparameters, module: str) -> Norm:
         return Norm(module, c.rms_norm_eps)
+
+    def rotation(self, c: Hyperparameters) -> Rotation:
+        """Of the layers with full attention."""
+        return Rotation(c.head_dim, c.rope_theta, c.rope_scaling)
 
     def embedding_scale(self, c: Hyperparameters) -> float:
         return 1.0
@@ -101,8 +115,10 @@ class Architecture(ABC):
         }
 
     def read_rope(self, settings: Settings) -> tuple[float, RopeScaling | None]:
-        key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-        return read_rope(key, settings.get(key), settings.get("rope_theta", 10000.0))
+        rope = rope_entries(key := rope_key(settings), settings.get(key))
+        if settings.get(ORIGINAL_LENGTH) is not None:  # transformers prefers this one to RoPE's own
+            rope[ORIGINAL_LENGTH] = settings[ORIGINAL_LENGTH]
+        return read_rope(key, rope, settings.get("rope_theta", 10000.0), settings["max_position_embeddings"])
 
     def write(self, c: Hyperparameters) -> dict[str, Any]:
         """config.json, with RoPE as in transformers 4, which version 5, mlx-lm and llama.cpp all read."""
@@ -122,7 +138,8 @@ class Architecture(ABC):
     def _refuse_unimplemented(self, settings: Settings) -> None:
         # Case aside, because the first conversions of Llama wrote "LLaMA".
         named = settings.get("architectures")
-        if named and str(named).lower() != str([self.transformers_class]).lower():
+        known = [str([name]).lower() for name in (self.transformers_class, *self.aliases.values())]
+        if named and str(named).lower() not in known:
             raise not_implemented("architectures", named)
         for name, neutral in NEUTRAL_VALUES.items():
             if name not in self.handled and settings.get(name) not in (None, *neutral):

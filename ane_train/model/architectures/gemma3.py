@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from ane_train.checks import POSITIVE, integer
-from ane_train.errors import Error
-from ane_train.model.architectures.base import Architecture, Settings
+from ane_train.checks import POSITIVE
+from ane_train.model.architectures.base import Architecture
+from ane_train.model.architectures.settings import (
+    FULL,
+    SLIDING,
+    Settings,
+    by_layer,
+    count,
+    every_nth,
+    period_of,
+    read_by_layer,
+    require,
+    rope_by_type,
+)
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Norm
 from ane_train.model.rope import RopeScaling, Rotation, not_implemented, read_rope
-
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Gemma3(Architecture):
@@ -48,9 +56,8 @@ class Gemma3(Architecture):
     }
 
     def layer(self, b: LayerBuilder, c: Hyperparameters, index: int) -> None:
-        size, slides = c.head_dim, _layer_types(c)[index] == SLIDING
-        rotation = Rotation(size, c.rope_theta, c.rope_scaling)
-        rotation = Rotation(size, c.own["rope_local_base_freq"]) if slides else rotation
+        size, slides = c.head_dim, by_layer(c, "layer_types")[index] == SLIDING
+        rotation = Rotation(size, c.own["rope_local_base_freq"]) if slides else self.rotation(c)
         window, scale = c.own["sliding_window"] if slides else None, c.own["query_pre_attn_scalar"] ** -0.5
         heads = {"q": c.num_attention_heads, "k": c.num_key_value_heads, "v": c.num_key_value_heads}
         # Here post_attention_layernorm follows attention; in Llama it begins the feed-forward branch.
@@ -70,63 +77,27 @@ class Gemma3(Architecture):
         return math.sqrt(c.hidden_size)
 
     def read(self, settings: Settings) -> dict[str, Any]:
-        neutral = {"hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": False}
-        for name, value in neutral.items():
-            if settings.get(name) not in (None, value):
-                raise not_implemented(name, settings[name])
+        require(settings, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
         key = f"rope_parameters.{SLIDING}"
-        theta, scaling = read_rope(key, _rope_of(settings, SLIDING), settings["rope_local_base_freq"])
+        theta, scaling = read_rope(key, rope_by_type(settings, SLIDING), settings["rope_local_base_freq"])
         if scaling:
             raise not_implemented(f"{key}.rope_type", scaling.rope_type)
-        types = settings.get("layer_types")
-        pattern = integer(1).check("sliding_window_pattern", settings["sliding_window_pattern"])
+        pattern = every_nth(count(settings, "sliding_window_pattern"), SLIDING)
         own = {
-            "query_pre_attn_scalar": integer(1).check(
-                "query_pre_attn_scalar", settings["query_pre_attn_scalar"]
-            ),
-            "sliding_window": integer(1).check("sliding_window", settings["sliding_window"]),
+            **{name: count(settings, name) for name in ("query_pre_attn_scalar", "sliding_window")},
             "rope_local_base_freq": POSITIVE.check("rope_local_base_freq", theta),
-            "layer_types": _repeating(types) if isinstance(types, list) else _pattern(pattern),
+            "layer_types": read_by_layer(settings, "layer_types", pattern),
         }
-        fields = super().read(settings)
-        if types is not None and (not isinstance(types, list) or len(types) != fields["num_hidden_layers"]):
-            raise Error("layer_types must list one type for each of num_hidden_layers")
-        return fields | {"own": own}
+        return super().read(settings) | {"own": own}
 
     def read_rope(self, settings: Settings) -> tuple[float, RopeScaling | None]:
-        key = "rope_scaling" if settings.get("rope_scaling") else f"rope_parameters.{FULL}"
-        theta, scaling = read_rope(key, _rope_of(settings, FULL), settings["rope_theta"])
-        return read_rope(key, settings["rope_scaling"], theta) if key == "rope_scaling" else (theta, scaling)
+        key, positions = f"rope_parameters.{FULL}", settings["max_position_embeddings"]
+        theta, scaling = read_rope(key, rope_by_type(settings, FULL), settings["rope_theta"], positions)
+        older = settings.get("rope_scaling")
+        return read_rope("rope_scaling", older, theta, positions) if older else (theta, scaling)
 
     def write(self, c: Hyperparameters) -> dict[str, Any]:
-        own = {**c.own, "layer_types": _layer_types(c), "hidden_activation": "gelu_pytorch_tanh"}
-        # mlx-lm and llama.cpp read only the pattern.
-        pattern = (
-            own["layer_types"].index(FULL) + 1 if FULL in own["layer_types"] else c.num_hidden_layers + 1
-        )
-        if _repeating(own["layer_types"]) in (_pattern(pattern), [SLIDING]):
-            own["sliding_window_pattern"] = pattern
+        own = {**c.own, "layer_types": by_layer(c, "layer_types"), "hidden_activation": "gelu_pytorch_tanh"}
+        if period := period_of(own["layer_types"]):  # mlx-lm and llama.cpp read only this
+            own["sliding_window_pattern"] = period
         return super().write(c) | own
-
-
-def _rope_of(settings: Settings, layer_type: str) -> Any:
-    by_type = settings.get("rope_parameters") or {}
-    if not isinstance(by_type, Mapping) or by_type.keys() - {FULL, SLIDING}:
-        raise not_implemented("rope_parameters", by_type)
-    return by_type.get(layer_type)
-
-
-def _pattern(length: int) -> list[str]:
-    return [*[SLIDING] * (min(length, 2048) - 1), FULL]
-
-
-def _repeating(types: list[str]) -> list[str]:
-    """The shortest beginning that gives them all when it is repeated."""
-    return next((types[:n] for n in range(1, len(types)) if types[n:] == types[:-n]), types)
-
-
-def _layer_types(c: Hyperparameters) -> list[str]:
-    if "layer_types" not in c.own:
-        raise Error("a Gemma 3 model has settings of its own; load its shape from a config.json")
-    period = c.own["layer_types"]
-    return [period[index % len(period)] for index in range(c.num_hidden_layers)]

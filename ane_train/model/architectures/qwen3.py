@@ -2,19 +2,15 @@
 
 from typing import ClassVar
 
-from ane_train.model.architectures.base import Settings
-from ane_train.model.architectures.llama import Llama
+from ane_train.model.architectures.qwen2 import Qwen2
+from ane_train.model.architectures.settings import Settings
 
 
-class Qwen3(Llama):
+class Qwen3(Qwen2):
     model_type = "qwen3"
     title = "Qwen3"
     transformers_class = "Qwen3ForCausalLM"
-    defaults: ClassVar[Settings] = {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "head_dim": 128,
-    }
+    defaults: ClassVar[Settings] = {**Qwen2.defaults, "head_dim": 128}
     switches: ClassVar[Settings] = {"qkv_bias": False, "qk_norm": True}
-    handled = ("sliding_window",)  # only use_sliding_window turns it on
+    handled = ("sliding_window", "use_sliding_window")
     example: ClassVar[Settings] = {"rope_theta": 1e6, "tie_word_embeddings": True}

@@ -1,0 +1,130 @@
+"""Every family with every way of running it, against transformers, peft and mlx-lm.
+
+Each family takes a few rows of each table, so that each row meets several families. The whole cross is slow.
+"""
+
+import numpy as np
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from support.export_models import byte_level_files, with_trained_adapter
+from support.generation import assert_greedy, model_pair, random_ids
+from support.gradients import assert_matches, random_tokens
+from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
+
+import ane_train
+from ane_train import formats
+from ane_train.model import ModelConfig
+
+TRAINING = [
+    {"plan": "fused", "weights": "separate", "chip": "m1", "lanes": 2},
+    {"plan": "classic", "weights": "packed", "chip": "m4"},
+    {"plan": "fused", "weights": "baked", "chip": "m3", "dw_share": 0.5, "classifier_share": 0.5},
+    {"plan": "classic", "weights": "separate", "chip": "m5", "dw_share": 1.0},
+    {"plan": "fused", "weights": "packed", "chip": "m2"},
+    {"plan": "classic", "weights": "baked", "chip": "m6"},
+]
+LORA = [
+    {"plan": "fused", "weights": "separate", "chip": "m4"},
+    {"plan": "classic", "weights": "baked", "chip": "m1"},
+    {"plan": "fused", "weights": "packed", "chip": "m3"},
+]
+GENERATION = [
+    {"prefill": "gpu"},
+    {"weights": "packed", "chip": "m1"},
+    {"weights": "baked", "plan": "classic", "chip": "m3"},
+]
+TOKENS = random_tokens(320, 2, 70)
+
+
+def cross(rows, each=1, always=0):
+    """In the default tests, a family takes the first `always` rows and `each` of the others."""
+    cases = []
+    for number, kind in enumerate(KINDS):
+        for index, row in enumerate(rows):
+            is_quick = index < always or (index - always - number * each) % (len(rows) - always) < each
+            name = "-".join(map(str, [kind, *row.values()]))
+            cases.append(pytest.param(kind, row, id=name, marks=() if is_quick else pytest.mark.slow))
+    return pytest.mark.parametrize(("kind", "options"), cases)
+
+
+def trainer_of(model, options):
+    return ane_train.Trainer(model, device="emulator", seq_len=70, batch_size=2, **options)
+
+
+def tolerance(options):
+    return 0.02 if options["chip"] in ("m1", "m3") else 0.01
+
+
+def adapted_pair(kind, folder, **placement):
+    """Our model with an adapter on its default targets, and what peft makes of its export."""
+    reference = random_reference(kind)
+    model = with_trained_adapter(load_reference(reference, folder / "base"), rank=4, alpha=12, **placement)
+    formats.export(model, folder / "adapter", "peft")
+    return model, PeftModel.from_pretrained(reference, folder / "adapter", is_trainable=True)
+
+
+@cross(TRAINING, each=2)
+def test_full_training_matches_transformers(kind, options, tmp_path):
+    reference = random_reference(kind)
+    with trainer_of(load_reference(reference, tmp_path), options) as trainer:
+        assert_matches(trainer, reference, TOKENS, tolerance=tolerance(options))
+
+
+@cross(LORA)
+def test_lora_adapts_every_projection_and_matches_peft(kind, options, tmp_path):
+    model, adapted = adapted_pair(kind, tmp_path)
+    left = [name for name, each in adapted.named_modules() if type(each) is torch.nn.Linear]
+    assert [
+        name for name in left if ".layers." in name and not name.endswith(("base_layer", "default"))
+    ] == []
+    with trainer_of(model, options) as trainer:
+        assert_matches(trainer, adapted, TOKENS, tolerance=tolerance(options))
+
+
+@cross(GENERATION, always=1)
+def test_greedy_text_is_that_of_transformers(kind, options):
+    reference, model = model_pair(kind, tie_word_embeddings=False)
+    with ane_train.Generator(model, device="emulator", **options) as generator:
+        list(generator.tokens(random_ids(9, seed=1), max_tokens=2))  # which must leave no trace
+        tokens = list(generator.tokens(prompt := random_ids(41), max_tokens=32))
+    assert len(set(tokens)) > 2
+    assert_greedy(reference, prompt, tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_export_is_the_same_model(kind, tmp_path):
+    reference = random_reference(kind)
+    model = load_reference(reference, tmp_path / "in")
+    model.save(tmp_path / "out")
+    np.testing.assert_array_equal(saved_logits(tmp_path / "out", TOKENS), reference_logits(reference, TOKENS))
+    again = ane_train.load(tmp_path / "out").config
+    assert again == model.config == ModelConfig.from_json(model.config.to_json())
+
+
+FOR_MLX_LM = {
+    "qwen2": {"head_dim": 16},  # It assumes that the heads fill the width,
+    "gemma3_text": {"hidden_size": 144},  # rounds the root of the width to bf16,
+    "mistral": {"sliding_window": None},  # ignores this window,
+    "phi3": {"original_max_position_embeddings": 32},  # and always takes LongRoPE's long factors.
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_programs_load_an_exported_adapter_on_an_exported_base(kind, tmp_path):
+    mlx_lm, mx = pytest.importorskip("mlx_lm"), pytest.importorskip("mlx.core")
+    model = load_reference(random_reference(kind, **FOR_MLX_LM.get(kind, {})), tmp_path / "in")
+    model.tokenizer_files = byte_level_files()
+    model.save(tmp_path / "base")
+    model = with_trained_adapter(ane_train.load(tmp_path / "base"))
+    for format in ("hf", "peft", "mlx"):
+        formats.export(model, tmp_path / format, format)
+    expected = saved_logits(tmp_path / "hf", TOKENS)
+    in_mlx, _ = mlx_lm.load(str(tmp_path / "base"), adapter_path=str(tmp_path / "mlx"))
+    np.testing.assert_allclose(np.array(in_mlx(mx.array(TOKENS))), expected, atol=1e-3)
+    in_peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "peft")
+    np.testing.assert_allclose(reference_logits(in_peft, TOKENS), expected, atol=1e-3)
+    for format in ("peft", "mlx"):
+        np.testing.assert_equal(
+            ane_train.load(tmp_path / format).adapter.parameters, model.adapter.parameters
+        )
