@@ -102,7 +102,7 @@ def _lines(report: dict[str, Any], options: Options) -> Iterator[str]:
     step = report["modelled_step"]
     phases = sorted(step["phases"].items(), key=lambda item: -item[1])
     yield f"\nA step, modelled from published figures and not measured, with 1/{options.accum} of an update:"
-    yield f"  {step['seconds'] * 1e3:.1f} ms, {step['tokens_per_s']:,.0f} tokens/s"
+    yield f"  {step['seconds'] * 1e3:.1f} ms, {_speed(step)} tokens/s"
     yield f"  {step['dispatches']} dispatches, {step['staged_bytes'] / 1e6:.0f} MB staged"
     device, sgemm = step["device_seconds"] * 1e3, step["sgemm_seconds"] * 1e3
     yield f"  busy: Neural Engine {device:.1f} ms, Accelerate {sgemm:.1f} ms"
@@ -134,8 +134,12 @@ def _program_row(program: dict[str, Any]) -> list[str]:
 
 def _choice_row(choice: dict[str, Any]) -> list[str]:
     shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share", "lanes"))
-    speed = f"{choice['seconds'] * 1e3:.1f}", f"{choice['tokens_per_s']:,.0f}"
+    speed = f"{choice['seconds'] * 1e3:.1f}", _speed(choice)
     return [choice["plan"], choice["weights"], *shares, *speed]
+
+
+def _speed(step: dict[str, Any]) -> str:
+    return " to ".join(f"{rate:,.10g}" for rate in step["tokens_per_s_range"])
 
 
 def _table(heading: Sequence[str], rows: list[list[str]]) -> Iterator[str]:

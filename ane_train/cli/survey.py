@@ -55,7 +55,8 @@ def describe_program(kernel: Kernel, source: mil.Source, chip: mil.Chip) -> dict
 
 
 def describe_step(estimate: StepEstimate) -> dict[str, Any]:
-    return {"seconds": estimate.seconds, "tokens_per_s": estimate.tokens_per_s, **asdict(estimate)}
+    derived = ("seconds", "tokens_per_s", "tokens_per_s_range")
+    return {name: getattr(estimate, name) for name in derived} | asdict(estimate)
 
 
 def compare_choices(config: ModelConfig, asked: Options, model: CostModel) -> Iterator[dict[str, Any]]:

@@ -12,21 +12,31 @@ from ane_train.errors import Error
 
 @dataclass(frozen=True)
 class Speed:
-    """Published timings of one member of a chip family, in seconds, FLOP/s and bytes/s."""
+    """The speed of one member of a chip family, in seconds, FLOP/s and bytes/s.
+
+    The two rates of products and the two constants of their shape are fitted to published timings, by
+    benchmarks/fit_cost_model.py. The rest are published as they stand.
+    """
 
     measured_on: str
     dispatch_seconds: float
     """One evaluation of a program that does next to nothing."""
     matmul_flops: float
-    """A large matmul whose operands both arrive at run time."""
+    """The best that a matmul does when both its operands arrive at run time."""
     baked_flops: float
-    """A large conv or matmul whose weight is in the blob."""
+    """The same for a conv or matmul whose weight is in the blob."""
     bandwidth: float
     """Streaming weights and ports from memory."""
     elementwise_bandwidth: float = 17e9
-    """Streaming through a program that has no matmul or conv."""
+    """Of the activations that go through an op which is no product."""
     kernel_seconds: float = 0.28e-3
     """The least that a kernel of training size takes."""
+    attention_flops: float = 1.8e12
+    """Attention's two products, with the softmax between them."""
+    full_rate_depth: float = 3100
+    """A deeper sum is slower in proportion."""
+    spill_exponent: float = 0.34
+    """A weight of n times the chip's buffer is slower by this power of n."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,8 @@ _SOURCES = {
     "fp32_io": f"{_MADERIX}; {_JULIA}",
     "speed.kernel_seconds": f"{_TUNED} (measured on M4 Pro; assumed for the others)",
     "speed.elementwise_bandwidth": f"{_GUIDE}, chapter 9 (10 to 24 GB/s; assumed for every chip)",
+    "speed.matmul_flops": "fitted for M3 and M4; the rest by their ratio to M4 in github.com/nace-ai/kapitsa",
+    "speed.attention_flops": f"{_GUIDE}, chapter 11 (1.7 to 1.9 TFLOPS; assumed for every chip)",
     "int8_activations": f"{_MADERIX}, ane_int8_bench.m; {_PROBES} (both on M3 and later only)",
     "fixed_point_sums": f"{_GUIDE}, chapter 3; {_MINIMAX}",
     "scales_int8_sums": f"{_PMETAL} (inferred there from an overflow); {_GUIDE}, chapter 3 (not on M1)",
@@ -106,7 +118,7 @@ _SOURCES = {
 _M1 = Chip(
     name="m1",
     architecture="h13",
-    speed=Speed("M1 family", 0.21e-3, matmul_flops=2.7e12, baked_flops=4.8e12, bandwidth=51e9),
+    speed=Speed("M1 family", 0.21e-3, matmul_flops=4.9e12, baked_flops=6.5e12, bandwidth=51e9),
     max_extent=16384,
     max_contraction=16384,
     max_conv_inputs=32512,
@@ -125,7 +137,7 @@ _M2 = replace(
     _M1,
     name="m2",
     architecture="h14",
-    speed=Speed("M2 Pro and Max", 0.15e-3, matmul_flops=3.4e12, baked_flops=3.4e12, bandwidth=60e9),
+    speed=Speed("M2 Pro and Max", 0.15e-3, matmul_flops=4.1e12, baked_flops=5.5e12, bandwidth=60e9),
     min_product=0.0,
     fp32_io=True,
     scales_int8_sums=True,
@@ -139,7 +151,7 @@ _M3 = replace(
     _M2,
     name="m3",
     architecture="h15",
-    speed=Speed("one die of M3 Ultra", 0.185e-3, matmul_flops=3.8e12, baked_flops=5.5e12, bandwidth=120e9),
+    speed=Speed("one die of M3 Ultra", 0.185e-3, matmul_flops=11e12, baked_flops=8.4e12, bandwidth=120e9),
     min_product=2.0**-14,
     matmul_overflow="zero",
     int8_activations=True,
@@ -157,7 +169,7 @@ _M3 = replace(
 _M4 = Chip(
     name="m4",
     architecture="h16",
-    speed=Speed("M4 and M4 Pro", 0.11e-3, matmul_flops=4.2e12, baked_flops=5.4e12, bandwidth=67e9),
+    speed=Speed("M4 and M4 Pro", 0.11e-3, matmul_flops=12e12, baked_flops=16e12, bandwidth=67e9),
     max_extent=65536,
     max_contraction=65536,
     max_conv_inputs=31999,
@@ -180,10 +192,10 @@ _M5 = replace(
     _M4,
     name="m5",
     architecture="h17",
-    speed=Speed("M5 Pro and Max", 0.09e-3, matmul_flops=6.9e12, baked_flops=10e12, bandwidth=145e9),
+    speed=Speed("M5 Pro and Max", 0.09e-3, matmul_flops=13e12, baked_flops=18e12, bandwidth=145e9),
     sources={
         **_SOURCES,
-        "speed": f"{_MADERIX}/issues/50; {_FORGE}; {_GUIDE}, chapter 12; matmul_flops by M3's ratio to baked",
+        "speed": f"{_MADERIX}/issues/50; {_FORGE}; {_GUIDE}, chapter 12",
         "max_conv_inputs": "not measured; assumed equal to M4",
         "fixed_point_sums": f"assumed like M4 and M6, the harsher reading; {_GUIDE}, chapter 3, disagrees",
     },

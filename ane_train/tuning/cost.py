@@ -32,6 +32,8 @@ BAKING_RATE = 2 * 2 * 85e6 / 5.75
 COMPILE_SECONDS = 47.5e-3
 """The least for one program: 15 to 80 ms."""
 
+SPEED_RANGE = (0.75, 1.6)
+"""Published training steps have run at this many times their modelled speed."""
 
 UPDATE_BYTES = 4 + 2 * 4 * 4
 """For each parameter: the norm reads its gradient, then AdamW reads and writes four fp32 arrays."""
@@ -58,6 +60,11 @@ class StepEstimate:
     @property
     def tokens_per_s(self) -> float:
         return self.tokens / self.seconds
+
+    @property
+    def tokens_per_s_range(self) -> list[float]:
+        """The least and the most to expect, to two digits."""
+        return [float(f"{factor * self.tokens_per_s:.2g}") for factor in SPEED_RANGE]
 
 
 class CostModel:
