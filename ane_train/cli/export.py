@@ -10,7 +10,7 @@ from ane_train import formats
 from ane_train.cli.terminal import one_line, say
 from ane_train.errors import Error
 from ane_train.formats import adapters, llama2c, run_folder
-from ane_train.formats.exporting import EXPORT_DTYPES, check_format
+from ane_train.formats.exporting import EXPORT_DTYPES, check_format, checked_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     check_format(arguments.format, arguments.dtype)
-    if run_folder.is_run_folder(os.path.expanduser(arguments.to)):
-        raise Error(f"{arguments.to} holds a run; export to a folder of its own")
+    checked_target(arguments.to)
     _check_base_survives(os.path.expanduser(arguments.source), arguments.to, arguments.format)
     formats.export(formats.load(arguments.source), arguments.to, arguments.format, arguments.dtype)
     say(one_line(f"wrote {arguments.to} in the format {arguments.format}"))

@@ -45,6 +45,7 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     """The closing report. A run that only restarts has none."""
     if report["status"] not in OUTCOMES:
         return []
+    folder = Path(report["folder"]) if "folder" in report else folder  # it may have been moved
     outcome, elapsed = OUTCOMES[report["status"]], report["elapsed_s"]
     lines = [f"{outcome} at step {report['step']:,} of {report['steps']:,}, after {duration(elapsed)}"]
     if report["loss"] is not None:

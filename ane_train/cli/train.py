@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace, command: str = "train") -> int:
 
             watchers = partial(callbacks_for, ranks=ranks, stack=stack)
             _, report = train({**given, "out": folder_of(given)}, ranks, timing, announce, watchers, command)
-    except RestartNeeded:
-        restart(folder_of(given), timing)
+    except RestartNeeded as needed:
+        restart(needed.folder, timing)
     except LibraryPathError as error:
         os.execve(sys.executable, sys.orig_argv, os.environ | {LIBRARY_PATH: error.search_path})
     except JobFailedError:

@@ -1,10 +1,11 @@
 """Puts an export in place whole, replacing an earlier export's files and nobody else's."""
 
+import fcntl
 import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ane_train.errors import Error
@@ -39,7 +40,8 @@ def staged(folder: Path, entry: str, reserved: Collection[str]) -> Iterator[Path
         for name in (*written, _MANIFEST):
             durable.sync_file(staging / name)
         if exists:
-            _move_into(folder, staging, written, earlier, entry)
+            with _taking_turns(folder):
+                _move_into(folder, staging, written, earlier_files(folder), entry)
         else:
             staging.rename(folder)
     except OSError as error:
@@ -69,6 +71,18 @@ def earlier_files(folder: Path) -> set[str]:
         and os.path.realpath((folder / name).parent) == str(folder.resolve() / Path(name).parent)
         and not (folder / name).is_dir()
     }
+
+
+@contextmanager
+def _taking_turns(folder: Path) -> Iterator[None]:
+    """Two exports that moved their files in at the same time would leave some of each."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # network file systems can't lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _refuse_foreign(folder: Path, names: set[str]) -> None:

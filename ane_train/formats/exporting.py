@@ -18,6 +18,7 @@ from ane_train.formats import (
     mlx,
     modelfile,
     peft,
+    run_folder,
 )
 from ane_train.formats.destination import earlier_files, staged
 from ane_train.formats.gguf_families import family_of
@@ -41,6 +42,7 @@ _FORMATS = {
     "llama2c-q8": _Format(llama2c.FILE_NAME, ()),
 }
 EXPORT_FORMATS = tuple(_FORMATS)
+ENTRY_FILES = sorted({format.entry for format in _FORMATS.values()})
 EXPORT_DTYPES = (*FLOAT_TYPES, Q8_0)
 
 _ADAPTER_WRITERS = {"peft": peft.write_adapter, "mlx": mlx.write_adapter}
@@ -77,6 +79,18 @@ def check_exportable(config: ModelConfig, has_adapter: bool, format: str, dtype:
         model_type_of(config)
 
 
+def checked_target(folder: str | os.PathLike[str]) -> Path:
+    """The absolute path of a folder that may take an export. Only training writes to a run."""
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
+        raise Error(f"expected the name of a folder to export to, not {folder!r:.80}")
+    target = Path(os.path.abspath(os.path.expanduser(folder)))
+    if owner := run_folder.owner_of(target):
+        raise Error(f"{target} is part of the run {owner}; export to a folder of its own")
+    if run_folder.is_run_folder(target):
+        raise Error(f"{target} holds a run or a checkpoint; export to a folder of its own")
+    return target
+
+
 def export(
     model: Model, folder: str | os.PathLike[str], format: str = "hf", dtype: str | None = None
 ) -> None:
@@ -85,9 +99,7 @@ def export(
     `dtype` is fp32, fp16 or bf16, or q8_0 for gguf. The default is fp32, and fp16 for gguf.
     """
     check_exportable(model.config, model.adapter is not None, format, dtype)
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
-        raise Error(f"expected the name of a folder to export to, not {folder!r:.80}")
-    target = Path(os.path.abspath(os.path.expanduser(folder)))
+    target = checked_target(folder)
     origin = os.path.realpath(model.origin) if model.adapter and model.origin else None
     # A bundled base goes with the export that it came with, so an adapter must bring it again.
     replaces_bundle = origin == os.path.realpath(target / adapters.BUNDLED_BASE)
@@ -110,10 +122,12 @@ def export(
                 _warn_if_quantised(model)
         else:
             _write_llama2c(model, staging, quantised=format == "llama2c-q8")
+        checked_target(target)  # a run may have begun there meanwhile
 
 
 def _bundle_base(model: Model, staging: Path, target: Path) -> str:
     """An adapter is useless without its base, so a base that no transformers folder holds goes with it."""
+    checked_target(target / adapters.BUNDLED_BASE)
     (staging / adapters.BUNDLED_BASE).mkdir()
     huggingface_writer.write_model(dataclasses.replace(model, adapter=None), staging / adapters.BUNDLED_BASE)
     base = target / adapters.BUNDLED_BASE

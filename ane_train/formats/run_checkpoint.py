@@ -76,6 +76,14 @@ class Checkpoint:
                 shutil.rmtree(partial, ignore_errors=True)
         return cls(path, step, checksums, notes)
 
+    @property
+    def run(self) -> tuple[str, str]:
+        """The id of the run that wrote it, and where that run was then. Empty if it did not say."""
+        match self.notes:
+            case {"run": {"id": str(run_id), "path": str(path)}}:
+                return run_id, path
+        return "", ""
+
     def with_notes(self, notes: dict[str, Any]) -> Checkpoint:
         with durable.writing(self.path / MANIFEST):
             durable.replace_file(self.path / MANIFEST, _manifest(self.step, self.checksums, notes))
@@ -91,10 +99,14 @@ class Checkpoint:
             if found != self.checksums.get(name):
                 raise DamagedError(f"{self.path / name} does not match its checksum")
 
-    def delete(self) -> None:
-        """Renamed first, so that a crash leaves nothing that looks like a damaged checkpoint."""
-        with durable.writing(self.path):
-            shutil.rmtree(self.path.rename(self.path.with_name(self.path.name + durable.PARTIAL)))
+
+def delete(path: Path) -> None:
+    """Renamed first, so that a crash leaves nothing that looks like a damaged checkpoint."""
+    with durable.writing(path):
+        if path.is_symlink():
+            path.unlink()
+        else:
+            shutil.rmtree(path.rename(path.with_name(path.name + durable.PARTIAL)))
 
 
 def write_tensors(path: Path, weights: Mapping[str, Weight]) -> str:

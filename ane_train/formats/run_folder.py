@@ -16,7 +16,7 @@ from ane_train import shell
 from ane_train.errors import Error
 from ane_train.formats import durable, huggingface_tokenizer, run_checkpoint
 from ane_train.formats.files import read_object, read_small_file, reading
-from ane_train.formats.run_checkpoint import WEIGHTS, Checkpoint, DamagedError
+from ane_train.formats.run_checkpoint import MANIFEST, WEIGHTS, Checkpoint, DamagedError
 from ane_train.model import Adapter, Model, ModelConfig
 
 log = logging.getLogger("ane_train")
@@ -56,6 +56,8 @@ class Description:
     """description, sources, fingerprint and rules, their version, which is 1 if it is not there."""
     command: str = "train"
     """Or "finetune", whose defaults the run then has."""
+    id: str = ""
+    """Random. The run's checkpoints carry it, so that none is taken for another run's."""
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Description:
@@ -66,7 +68,7 @@ class Description:
                 f"has format version {stored.get('version')!r:.20}, and this ane_train reads version "
                 f"{VERSION}; upgrade ane_train"
             )
-        examples, stored = vars(cls({})), {"command": "train"} | stored
+        examples, stored = vars(cls({})), {"command": "train", "id": ""} | stored
         _require(stored, **{name: type(example) for name, example in examples.items()})
         description = cls(**{name: stored[name] for name in examples})
         if model := description.model:
@@ -155,10 +157,20 @@ class RunFolder:
                 continue
             for problem in damage:
                 log.warning(f"a checkpoint is damaged: {problem}; using the one of step {checkpoint.step}")
-            return checkpoint
+            return self.own(checkpoint)
         if damage:
             raise Error(f"every checkpoint of {self.path} is damaged: {'; '.join(damage)}")
         return None
+
+    def own(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Refuses another run's checkpoint, which may need another base, configuration or tokenizer."""
+        run_id, written_in = checkpoint.run
+        if run_id and run_id != self.description().id:
+            raise Error(
+                f"{checkpoint.path} is a checkpoint of another run, which was then at {written_in}; "
+                f"move it back into that run's folder {CHECKPOINTS}/"
+            )
+        return checkpoint
 
     def model(self, checkpoint: Checkpoint, load: Loader, base_source: str | None = None) -> Model:
         """The model at a verified checkpoint. `base_source` is where an adapter's base has moved to."""
@@ -207,8 +219,18 @@ class RunFolder:
 
 
 def is_run_folder(path: PathLike) -> bool:
-    """True for a run, and for one of its checkpoints. A model folder with a stray run.json is neither."""
-    return _locate(path)[0].exists() and not os.path.exists(Path(path) / "config.json")
+    """True for a run, and for a checkpoint. A model folder with a stray run.json is neither."""
+    if _is_checkpoint(path := Path(os.path.abspath(path))):
+        return True
+    has_model = os.path.exists(path / "config.json")
+    return RunFolder(path).exists() and (not has_model or os.path.isdir(path / CHECKPOINTS))
+
+
+def owner_of(path: PathLike) -> Path | None:
+    """The run among whose checkpoints or tokenizer files `path` lies."""
+    real = Path(os.path.realpath(path))
+    parts = (each for each in (real, *real.parents) if each.name.lower() in (CHECKPOINTS, TOKENIZER))
+    return next((part.parent for part in parts if is_run_folder(part.parent)), None)
 
 
 def run_of(path: PathLike) -> RunFolder:
@@ -228,8 +250,12 @@ def read_model(path: PathLike, load: Loader) -> Model:
     """The model at the run's newest whole checkpoint, or at the checkpoint that `path` names."""
     run, named = _locate(path)
     run.description()
+    if not named and os.path.exists(run.path / "config.json"):
+        log.warning(
+            f"{run.path} is a run, so its checkpoint is used, and not the model that was saved into it"
+        )
     if named:
-        checkpoint = Checkpoint.open(named)
+        checkpoint = run.own(Checkpoint.open(named))
         checkpoint.verify(WEIGHTS)
         return run.model(checkpoint, load)
     if latest := run.latest_checkpoint(WEIGHTS):
@@ -237,11 +263,35 @@ def read_model(path: PathLike, load: Loader) -> Model:
     raise run._no_checkpoint()
 
 
+def _is_checkpoint(path: Path) -> bool:
+    if path.parent.name == CHECKPOINTS and CHECKPOINT_NAME.fullmatch(path.name) and _run_around(path):
+        return True
+    has = {name: os.path.exists(path / name) for name in (MANIFEST, WEIGHTS, "config.json")}
+    return has[MANIFEST] and has[WEIGHTS] and not has["config.json"]
+
+
+def _run_around(checkpoint: Path) -> RunFolder | None:
+    run = RunFolder(checkpoint.parent.parent)
+    return run if checkpoint.parent.name == CHECKPOINTS and run.exists() else None
+
+
 def _locate(path: PathLike) -> tuple[RunFolder, Path | None]:
-    absolute = Path(os.path.abspath(path))
-    if absolute.parent.name == CHECKPOINTS and CHECKPOINT_NAME.fullmatch(absolute.name):
-        return RunFolder(absolute.parent.parent), absolute
-    return RunFolder(absolute), None
+    """The run, and the checkpoint if `path` is one: in the run's folder, linked to, or copied out."""
+    if not _is_checkpoint(absolute := Path(os.path.abspath(path))):
+        return RunFolder(absolute), None
+    if run := _run_around(absolute.resolve()) or _run_around(absolute):
+        return run, absolute
+    checkpoint = Checkpoint.open(absolute)
+    run_id, written_in = checkpoint.run
+    writer = RunFolder(written_in)
+    if run_id and writer.exists() and writer.description().id == run_id:
+        return writer, absolute
+    gone = f", which is no longer at {written_in}" if written_in else ""
+    raise Error(
+        f"{absolute} is a checkpoint without its run{gone}. "
+        "It holds only weights, and the run has the configuration and the tokenizer. Put it back in the run "
+        f"as {CHECKPOINTS}/step-{checkpoint.step:08}, and export it from there"
+    )
 
 
 def _require(stored: dict[str, Any], /, **kinds: Any) -> None:

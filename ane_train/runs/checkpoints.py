@@ -16,11 +16,17 @@ from ane_train.runs.trainer import Trainer, TrainerState
 
 
 def save(
-    folder: RunFolder, trainer: Trainer, state: TrainerState, progress: Progress, val_loss: float | None
+    folder: RunFolder,
+    run_id: str,
+    trainer: Trainer,
+    state: TrainerState,
+    progress: Progress,
+    val_loss: float | None,
 ) -> Checkpoint:
     """`val_loss` is that of these very weights, if it is known."""
     path = folder.checkpoint_path(trainer.steps_done)
     notes: dict[str, Any] = {
+        "run": {"id": run_id, "path": str(folder.path)},
         "val_loss": val_loss,
         "layout": _layout(trainer.model),
         "trainer": state.values,
@@ -50,20 +56,39 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> Progress:
         raise Error(f"{checkpoint.path} holds a state that cannot be restored: {error!r}") from error
 
 
-def best(folder: RunFolder) -> Checkpoint | None:
-    """The one with the lowest validation loss."""
-    validated = [
-        checkpoint for checkpoint in folder.checkpoints() if checkpoint.notes["val_loss"] is not None
-    ]
-    return min(validated, key=lambda checkpoint: checkpoint.notes["val_loss"], default=None)
+class Kept:
+    """The whole checkpoints of a run, remembered so that saving one does not read all the others."""
 
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._val_losses: dict[int, float | None] = {}
 
-def prune(folder: RunFolder, keep: int) -> None:
-    """Deletes all but the best and the last `keep`."""
-    spared = best(folder)
-    for checkpoint in list(folder.checkpoints())[:-keep]:
-        if spared is None or checkpoint.step != spared.step:
-            checkpoint.delete()
+    def read(self) -> None:
+        for checkpoint in self._folder.checkpoints():
+            if checkpoint.path == self._folder.checkpoint_path(checkpoint.step):
+                self.add(checkpoint)
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        self._val_losses[checkpoint.step] = checkpoint.notes["val_loss"]
+
+    def best(self) -> int | None:
+        """The step with the lowest validation loss."""
+        validated = sorted((loss, step) for step, loss in self._val_losses.items() if loss is not None)
+        return next((step for _, step in validated if self._exists(step)), None)
+
+    def surplus(self, keep: int) -> list[int]:
+        """All steps but the best and the last `keep`. Those that the user has deleted do not count."""
+        if len(self._val_losses) <= keep:
+            return []
+        best = self.best()
+        return [step for step in sorted(filter(self._exists, self._val_losses))[:-keep] if step != best]
+
+    def delete(self, step: int) -> None:
+        run_checkpoint.delete(self._folder.checkpoint_path(step))
+        del self._val_losses[step]
+
+    def _exists(self, step: int) -> bool:
+        return self._folder.checkpoint_path(step).exists()
 
 
 def _layout(model: Model) -> str:

@@ -17,6 +17,7 @@ from ane_train.runs import health
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
 from ane_train.runs.comparison import Question
 from ane_train.runs.energy import EnergyAccount
+from ane_train.runs.folder_lock import LostFolderError
 from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
@@ -80,7 +81,8 @@ class Loop:
                 except BaseException as error:
                     return self._end_early(error)
                 return self._end(status)
-        except RestartNeeded:
+        except RestartNeeded as needed:
+            needed.folder = str(self.recorder.folder.path) if self.recorder else ""
             if self._signals.received is not None:  # it came at the last moment, and a restart would lose it
                 signal.raise_signal(self._signals.received)
             raise
@@ -273,6 +275,8 @@ class Loop:
         alone = self.trainer.ranks.size == 1  # other ranks are somewhere else, and can't be waited for
         status, outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error
         self.progress.rewind(self.trainer.steps_done)
+        if isinstance(error, LostFolderError):
+            self.recorder = None
         try:
             if isinstance(error, CompileBudgetError) and alone and self.recorder:
                 if self._has_advanced:

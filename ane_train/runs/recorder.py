@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import os
+import secrets
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
-
-import filelock
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from ane_train.errors import Error
 from ane_train.formats import durable, run_checkpoint, run_folder
+from ane_train.formats.exporting import ENTRY_FILES
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.runs import checkpoints
 from ane_train.runs.callbacks import Record, Report
 from ane_train.runs.curves import Curves
+from ane_train.runs.folder_lock import LOCK, FolderLock, LostFolderError
 from ane_train.runs.metrics import MetricsLog, Progress
 
 if TYPE_CHECKING:
@@ -26,7 +29,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("ane_train")
 
-LOCK = ".lock"
 SECONDS_BETWEEN_PICTURES = 60
 CONTENTS = (
     run_folder.METRICS,
@@ -39,38 +41,56 @@ CONTENTS = (
 )
 
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _in_locked_folder(write: Callable[Concatenate[Recorder, P], T]) -> Callable[Concatenate[Recorder, P], T]:
+    """Follows the folder first, and writes again if the folder was moved from under the write."""
+
+    @functools.wraps(write)
+    def following(recorder: Recorder, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        recorder.follow()
+        while True:
+            try:
+                return write(recorder, *arguments, **keywords)
+            except Error:
+                if not recorder.follow():
+                    raise
+
+    return following
+
+
 class Recorder:
     """Holds the folder's lock while it is entered. A new run that fails before its first step is removed."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._lock = filelock.FileLock(folder.path / LOCK)
         self._created: list[Path] = []
         self._is_new = False
         self._description: Description | None = None
         self._log: MetricsLog | None = None
+        self._kept = checkpoints.Kept(folder)
         self._curves = Curves(folder.path / run_folder.METRICS)
         self._drawn_at = time.monotonic()
 
     def __enter__(self) -> Self:
         path = self.folder.path
+        if owner := run_folder.owner_of(path):
+            raise Error(f"{path} is part of the run {owner}; choose another --out")
         with durable.writing(path):
             self._created = list(itertools.takewhile(lambda part: not part.exists(), [path, *path.parents]))
             if path.exists() and not path.is_dir():
                 raise Error(f"{path} is a file; --out takes a folder")
             path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise Error(
-                    f"another process is training in {path}; stop it, or choose another --out"
-                ) from None
+            self._lock = FolderLock(path)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._log:
             self._log.close()
         with suppress(OSError, Error):
+            self.follow()
             if isinstance(error, Exception) and self._is_new and not self._has_steps():
                 self._clear()
                 (self.folder.path / run_folder.DESCRIPTION).unlink(missing_ok=True)
@@ -80,6 +100,18 @@ class Recorder:
                     path.rmdir()
         self._lock.release()
 
+    def follow(self) -> bool:
+        """Points `folder` to where the locked folder is now, and tells whether it has moved."""
+        before = self.folder.path
+        path = self.folder.path = self._lock.find(before)
+        if self._description and not self.folder.exists():
+            raise LostFolderError(f"{path / run_folder.DESCRIPTION} was deleted during training")
+        if path != before:
+            log.warning(f"the run folder {before} was moved to {path}, and the run goes on there")
+            self._created, self._curves = [], Curves(path / run_folder.METRICS)
+        return path != before
+
+    @_in_locked_folder
     def create(self, description: Description) -> None:
         """Claims the folder for a new run. Only a run that never took a step makes way."""
         path = self.folder.path
@@ -91,16 +123,19 @@ class Recorder:
                 )
             with durable.writing(path):
                 self._clear()
-        elif taken := [name for name in (*CONTENTS, "config.json") if os.path.lexists(path / name)]:
+        elif taken := [name for name in (*CONTENTS, *ENTRY_FILES) if os.path.lexists(path / name)]:
             raise Error(f"{path} is no run folder, but already holds {taken[0]}; choose another --out")
         self._is_new = True
         self.describe(description)
 
+    @_in_locked_folder
     def describe(self, description: Description) -> None:
+        description.id = description.id or secrets.token_hex(8)
         description.pid = os.getpid()
         self.folder.describe(description)
         self._description = description
 
+    @_in_locked_folder
     def store_tokenizer(self, files: dict[str, bytes]) -> None:
         folder = self.folder.path / run_folder.TOKENIZER
         with durable.writing(folder):
@@ -108,10 +143,12 @@ class Recorder:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 durable.replace_file(folder / name, contents)
 
+    @_in_locked_folder
     def store_base(self, parameters: run_checkpoint.Tensors) -> None:
         with durable.writing(self.folder.path / run_folder.BASE):
             run_checkpoint.write_tensors(self.folder.path / run_folder.BASE, parameters)
 
+    @_in_locked_folder
     def rewind(self, step: int, last_record: int) -> None:
         """Clears away what an earlier process wrote after the checkpoint of `step`."""
         folder = self.folder.path / run_folder.CHECKPOINTS
@@ -123,42 +160,56 @@ class Recorder:
                     names = (path.with_name(f"{path.name}.damaged-{n}") for n in itertools.count(1))
                     path.rename(next(name for name in names if not name.exists()))
             (self.folder.path / run_folder.REPORT).unlink(missing_ok=True)
+        self._kept.read()
         self._log = MetricsLog(self.folder.path / run_folder.METRICS, last_record)
 
+    @_in_locked_folder
     def record(self, record: Record) -> None:
         assert self._log
         self._log.append(record)
 
+    @_in_locked_folder
     def sample(self, step: int, prompt: str, text: str) -> None:
         durable.write_json(
             self.folder.path / run_folder.SAMPLE, {"step": step, "prompt": prompt, "text": text}
         )
 
+    @_in_locked_folder
     def save(self, trainer: Trainer, state: TrainerState, progress: Progress, val_loss: float | None) -> Path:
-        assert self._log
+        assert self._log and self._description
         self._log.sync()  # a checkpoint must never be ahead of the metrics
         try:
-            checkpoint = checkpoints.save(self.folder, trainer, state, progress, val_loss)
+            checkpoint = checkpoints.save(
+                self.folder, self._description.id, trainer, state, progress, val_loss
+            )
         except Error as error:
             earlier = max(self.folder.checkpoint_paths(), default=None)
             kept = "The run has no checkpoint" if earlier is None else f"That of step {earlier} is whole"
             raise Error(
                 f"the checkpoint of step {trainer.steps_done} was not saved: {error}. {kept}"
             ) from error
+        self._kept.add(checkpoint)
+        self.follow()
         if time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_PICTURES:  # in case the run is killed
             self._draw()
-        return checkpoint.path
+        return self.folder.checkpoint_path(checkpoint.step)
 
+    @_in_locked_folder
     def prune(self, keep: int) -> None:
-        checkpoints.prune(self.folder, keep)
+        for step in self._kept.surplus(keep):
+            self.follow()
+            self._kept.delete(step)
 
+    @_in_locked_folder
     def finish(self, report: Report) -> None:
         """Adds the checkpoints and the picture to the report, and stores it."""
         assert self._description
-        latest, best = list(self.folder.checkpoint_paths().values())[-1:], checkpoints.best(self.folder)
+        latest, best = list(self.folder.checkpoint_paths().values())[-1:], self._kept.best()
+        report["folder"] = str(self.folder.path)
         report["checkpoint"] = str(latest[0]) if latest else None
-        report["best_checkpoint"] = str(best.path) if best else None
+        report["best_checkpoint"] = None if best is None else str(self.folder.checkpoint_path(best))
         report["curves"] = None if report["status"] == "restarting" else self._draw()
+        self.follow()
         durable.write_json(self.folder.path / run_folder.REPORT, report)
         self._description.status = report["status"]
         self.describe(self._description)
@@ -172,7 +223,9 @@ class Recorder:
             self._curves.refresh()
             if not self._curves.recent:
                 return None
-            durable.replace_file(path, png(self._curves))
+            picture = png(self._curves)
+            self.follow()
+            durable.replace_file(path := self.folder.path / run_folder.CURVES, picture)
         except Exception as error:
             log.warning(f"{path} was not drawn: {error}")
             return None

@@ -37,6 +37,9 @@ class Timing:
 class RestartNeeded(CompileBudgetError):
     """The run is saved, and a new process can take it further."""
 
+    folder = ""
+    """Where the run is now, which need not be where it began."""
+
 
 def timing_of_command() -> Timing:
     """From now, or from the start of the process that this one has replaced."""
