@@ -11,10 +11,11 @@ import numpy as np
 
 from ane_train import mil
 from ane_train.device.base import fingerprint
-from ane_train.kernels.operands import ALARM, MATMUL_LIMIT, Operand, Positions, Role
+from ane_train.kernels.operands import ALARM, MATMUL_LIMIT, Operand, Positions, Role, repeated
 from ane_train.kernels.ports import Ports, packed_around_state, packed_port, separate_ports
 from ane_train.kernels.spec import Spec
 from ane_train.mil import Graph, Value
+from ane_train.mil.ir import ALIGNMENT
 
 SWAP = (0, 1, 3, 2)
 
@@ -64,11 +65,20 @@ class Scope:
 
     def vector(self, operand: Operand, offset: float = 0.0, per_head: bool = False) -> Value:
         """A bias or a norm's gain, plus `offset`: along the channels, or `per_head` along the height."""
-        graph, rows = self.graph, (1, 1, operand.rows) if per_head else (1, operand.rows, 1)
-        if self._baked and operand.can_bake:
+        graph, tokens = self.graph, self.spec.tokens
+        rows = (1, 1, operand.rows) if per_head else (1, operand.rows, 1)
+        if operand.can_bake and self.spec.weights == "baked":
+            if not self._baked:
+                return graph.reshape(self[operand], (*rows, 1))
             stored = np.asarray(self._baked(operand.name), np.float32).reshape(-1, 1)
             return graph.constant(_padded(stored + offset, operand.rows, 1).reshape(*rows, 1))
-        return graph.reshape(graph.add(self[operand], offset) if offset else self[operand], (*rows, 1))
+        block = graph.reshape(self[repeated(operand)], (*rows, ALIGNMENT))
+        block = graph.add(block, offset) if offset else block
+        if not self.spec.avoids("tiled-vector") or tokens == ALIGNMENT:
+            return graph.tile(block, (1, 1, 1, tokens // ALIGNMENT))
+        column, whole = graph.reduce_max(block, axes=(3,)), (*rows, tokens)
+        # No published program broadcasts a runtime value along two axes at once.
+        return graph.mul(self.constant(whole, lambda: np.ones(whole)), column) if per_head else column
 
     def linear(self, weight: Operand, x: Value, transpose: bool = False, steered: bool = False) -> Value:
         """A weight, or its transpose, times channel-first activations.

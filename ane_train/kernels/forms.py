@@ -13,6 +13,7 @@ from ane_train.mil import Module
 from ane_train.mil.ir import Function, Op, Quantized
 
 MADERIX = "github.com/maderix/ANE, training/"
+RUSTANE = "github.com/ncdrone/rustane, issue 9"
 FORGE = "github.com/sbryngelson/ANEForge"
 DISTILL = "github.com/elepedus/auto-distill"
 PMETAL = "github.com/Epistates/pmetal, crates/pmetal-metal/src/ane/"
@@ -45,7 +46,7 @@ _TABLE = (
     Form("clamp", "maximum or minimum with a number", r"(maximum|minimum) scalar", JULIA),
     Form("sum", "a sum over the channels or the last axis", r"reduce_sum along [cw]", MADERIX),
     Form("head-sum", "a sum over each head", r"reduce_sum along h", PMETAL),
-    Form("column", "a bias or gain of width 1", r"slice of one column|mul runtime along cw", JULIA),
+    Form("row-maximum", "the largest value along the last axis", r"reduce_max along w", JULIA),
     Form("softmax", "softmax over the last axis", r"softmax along w", MADERIX),
     Form("sigmoid", "the hardware's sigmoid", r"sigmoid", MADERIX),
     Form("reshape", "a reshape that keeps the last axis", r"reshape", MADERIX),
@@ -53,7 +54,7 @@ _TABLE = (
     Form("rows", "moving a batch's rows beside the heads", r"reshape of w|transpose 0213.*", DISTILL),
     Form("slice", "a slice at an offset on one axis", r"slice( at [cw])?|concat along c", MADERIX),
     Form("matmul", "a product of runtime values", r"matmul (FF|FT|TF)", MADERIX),
-    Form("permutation", "a constant matrix on the left", r"matmul FF of a constant", "0xCopy/ANE"),
+    Form("permutation", "a constant matrix on the right", r"matmul FT by a constant", RUSTANE),
     Form(
         "weight-left", "a weight on the left of a matmul", r"matmul FF of an input", None,
         "the activations transposed, and the weight on the right",
@@ -67,8 +68,16 @@ _TABLE = (
         "a strip of the input for each weight, and 32 channels for each level",
     ),
     Form(
+        "rope-halves", "RoPE by slicing each head in two", r"slice at h|concat along h", PMETAL,
+        "a product with a constant permutation",
+    ),
+    Form(
         "norm-by-maximum", "a head norm that divides by the largest value", r"abs|inverse|reduce_max along h",
         PMETAL, "a rough sum of squares, then an exact one",
+    ),
+    Form(
+        "tiled-vector", "a bias or gain that is tiled over the tokens", r"tile", FORGE,
+        "a reduction to one column, which is broadcast",
     ),
     Form(
         "transposed-input", "a transpose of a whole input", r"transpose 0132 of an input", DISTILL,

@@ -25,7 +25,7 @@ LARGEST_WEIGHT = min(chip.slice_clip for chip in mil.CHIPS.values() if chip.slic
 """M1 to M3 turn anything larger into inf when it is sliced out of a packed input."""
 
 GRADIENT_RMS = 32.0
-"""The loss scale steers a branch's largest gradient to 1,024."""
+"""Of a gradient that carries the loss scale."""
 
 Distribution = Callable[[np.ndarray], np.ndarray]
 """Turns standard normal noise, [rows, columns], into the values of a healthy run."""
@@ -45,6 +45,10 @@ class Scale(Enum):
     OUTPUT = "its branch's output scale"
     LOSS = "its branch's loss scale"
     DW = "its weight's dW scale"
+
+
+TARGET_PEAKS = {Scale.OUTPUT: 2.0**12, Scale.LOSS: 2.0**10, Scale.DW: 2.0**10}
+"""Each scale is steered so that the largest value that carries it lies just under this."""
 
 
 @dataclass
@@ -146,12 +150,17 @@ def repeated(vector: Operand) -> Operand:
     return dataclasses.replace(vector, shape=(1, vector.rows, 1, aligned(1)), typical=typical, repeats=True)
 
 
-def level(spec: Spec, name: str, size: float = 1.0) -> Operand:
+def level(spec: Spec, name: str, size: float = 1.0, scale: Scale = Scale.NONE) -> Operand:
     """One number, repeated for each token: a row is the broadcast that hardware is known to take."""
 
     def typical(noise: np.ndarray) -> np.ndarray:
         return np.full_like(noise, size / (1 + abs(noise[0, 0])))
 
     return Operand(
-        name=name, role=Role.LEVEL, shape=(1, 1, 1, spec.tokens), limit=LARGEST_HALF, typical=typical
+        name=name,
+        role=Role.LEVEL,
+        shape=(1, 1, 1, spec.tokens),
+        limit=LARGEST_HALF,
+        typical=typical,
+        scale=scale,
     )

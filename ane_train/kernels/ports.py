@@ -114,6 +114,4 @@ class _Strip:
 
 def _orientations(weight: Operand) -> list[tuple[int, int, bool]]:
     upright = (weight.rows, weight.columns, False)
-    return (
-        [upright] if weight.repeats or weight.columns == 1 else [upright, (weight.columns, weight.rows, True)]
-    )
+    return [upright] if weight.repeats else [upright, (weight.columns, weight.rows, True)]

@@ -92,7 +92,10 @@ def test_the_last_resort_stages_each_weight_as_its_matmul_reads_it():
     ("make", "spelling"),
     [
         (lambda g, x: g.real_div(x, g.reduce_max(x, 2)), "real_div runtime along h"),
+        (lambda g, x: g.matmul(g.constant([[[[1.0] * 32] * 32] * 2]), x), "matmul FF of a constant"),
         (lambda g, x: g.matmul(g.transpose(x, (0, 1, 3, 2)), x, True), "matmul TF of a transpose"),
+        (lambda g, x: g.slice_by_size(x, (0, 0, 0, 0), (1, 2, 32, 1)), "slice of one column"),
+        (lambda g, x: g.mul(x, g.reduce_sum(g.reduce_sum(x, 1), 3)), "mul runtime along cw"),
     ],
 )
 def test_the_forms_that_were_given_up_would_be_noticed(make, spelling):

@@ -11,6 +11,7 @@ from ane_train import mil
 from ane_train.device import Emulator
 from ane_train.kernels import BranchPlan, HostFragment, Operand, Role, Spec
 from ane_train.kernels.builder import make_kernels
+from ane_train.kernels.forms import AVOIDABLE
 from ane_train.kernels.operands import activation, normal
 from ane_train.kernels.ops import OPS
 from ane_train.kernels.ops.base import Wiring
@@ -40,7 +41,7 @@ def channels(x):
 
 
 def linear(t):
-    y = t["m.q_proj.weight"] @ t["x"] + t.get("m.q_proj.bias", 0)
+    y = t["m.q_proj.weight"] @ t["x"] + (t["m.q_proj.bias"][:, :1] if "m.q_proj.bias" in t else 0)
     if "m.q_proj.lora_A.weight" in t:
         y = y + 2 * t["m.q_proj.lora_B.weight"] @ t["m.q_proj.lora_A.weight"] @ t["x"]
     return y
@@ -139,10 +140,11 @@ def distance(ours, theirs):
     return np.linalg.norm(ours - theirs.detach().numpy()) / float(theirs.detach().norm())
 
 
+@pytest.mark.parametrize("avoid", [(), AVOIDABLE], ids=["default forms", "second forms"])
 @pytest.mark.parametrize("case", CASES)
-def test_forward_and_backward_match_autograd(case):
+def test_forward_and_backward_match_autograd(case, avoid):
     node, reference, changes = CASES[case]
-    op, arrays = wired(node, replace(SPEC, **changes)), {}
+    op, arrays = wired(node, replace(SPEC, avoid=avoid, **changes)), {}
     if isinstance(node, layers.Glu):  # far out on both sides, where a cube would overflow
         arrays["y"] = np.geomspace(1, 60, 96)[:, None] * np.random.default_rng(0).normal(size=(96, 64))
         arrays["y"] = np.where(np.abs(arrays["y"]) > 50, arrays["y"], arrays["y"] / 8).astype("f2")
@@ -164,7 +166,19 @@ def test_forward_and_backward_match_autograd(case):
     for term in terms:
         right = later[term.right.name].T if term.right else np.ones((SPEC.tokens, 1))
         gradient = term.factor * later[term.left.name].astype(float) @ right
-        assert distance(gradient, tensors[term.parameter].grad) < 5e-3, term.parameter
+        assert distance(gradient, tensors[term.parameter].grad[:, : right.shape[1]]) < 5e-3, term.parameter
+
+
+@pytest.mark.parametrize("avoid", [(), ("norm-by-maximum",)], ids=str)
+def test_a_head_norm_is_right_from_its_epsilon_to_its_limit(avoid):
+    op = wired(layers.HeadNorm((Q,), OUT, Norm("n", 1e-6)), replace(SPEC, avoid=avoid))
+    sizes = np.geomspace(1e-4, 0.99 * op.largest_input(Q), SPEC.tokens)
+    arrays = {"q": (sizes * np.random.default_rng(0).uniform(-1, 1, (96, SPEC.tokens))).astype("f2")}
+    run(op, op.forward(), [op.output], arrays)
+    split = arrays["q"].astype(float).reshape(-1, SIZE, SPEC.tokens)
+    expected = split / np.sqrt((split**2).mean(1, keepdims=True) + 1e-6) * arrays["n.weight"][:, :1]
+    errors = np.linalg.norm(arrays["out"] - expected.reshape(96, -1), axis=0)
+    assert (errors < 5e-3 * np.linalg.norm(expected, axis=(0, 1))).all()
 
 
 def test_every_kind_of_node_has_an_op_and_a_case():

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from ane_train.kernels.builder import Fragment, HostFragment, Scope
-from ane_train.kernels.operands import LARGEST_HALF, Operand, activation, level
+from ane_train.kernels.operands import LARGEST_HALF, Operand, Scale, activation, level
 from ane_train.kernels.spec import Spec
 from ane_train.model.layers import Branch, Node, Value
 
@@ -52,7 +52,7 @@ class Wiring:
         self.spec = spec
         self.branch = branch
         self.operands = {branch.input: activation(spec, branch.input, LARGEST_HALF)}
-        self.output_scale = level(spec, f"{branch.name}_scale")
+        self.output_scale = level(spec, f"{branch.name}_scale", scale=Scale.OUTPUT)
 
     def gradient(self, value: Value, through: Node | None = None) -> Operand:
         """The whole gradient, or the part of it that comes `through` one of the nodes that read the value."""

@@ -69,7 +69,7 @@ class Linear(Op[layers.Linear]):
     @property
     def dw_factor(self) -> Operand:
         """What takes the product of its operands' scales to the scale of `dw`."""
-        return level(self.spec, f"dw_{self.node.name}_factor")
+        return level(self.spec, f"dw_{self.node.name}_factor", scale=Scale.DW)
 
     def weight_gradient(self, scope: Scope) -> None:
         graph, tokens = scope.graph, self.spec.tokens
@@ -86,7 +86,7 @@ class Linear(Op[layers.Linear]):
         graph, x = scope.graph, scope[self.inputs[0]]
         if self._ends_branch and self.inputs[0].scale is not Scale.OUTPUT:
             x = graph.mul(x, scope[self.wiring.output_scale])
-        y = scope.linear(self.weight, x)
+        y = scope.linear(self.weight, x, steered=self._ends_branch)
         if self.node.bias:
             y = graph.add(y, scope.vector(self._bias))
         if self._is_adapted:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ane_train.kernels.builder import Scope
+from ane_train.kernels.builder import SWAP, Scope
 from ane_train.kernels.operands import LARGEST_HALF, Operand, Positions, Role, activation, normal
 from ane_train.kernels.ops.base import Op, Steps
 from ane_train.kernels.spec import Spec
@@ -47,7 +47,7 @@ class Rope(Op[layers.Rope]):
             return given if scale == 1 else [scope.graph.mul(table, scale) for table in given]
 
         def table(which: int, sign: int) -> np.ndarray:
-            return sign * scale * rotation.tables(np.tile(np.arange(spec.row_length), spec.rows))[which]
+            return sign * scale * _tables(rotation, np.tile(np.arange(spec.row_length), spec.rows))[which]
 
         shape = (1, 1, rotation.size, spec.tokens)
         return [scope.constant(shape, partial(table, *each)) for each in ((0, 1), (1, direction))]
@@ -55,7 +55,7 @@ class Rope(Op[layers.Rope]):
 
 def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     def table(which: int, positions: Positions) -> np.ndarray:
-        return rotation.tables(positions.of_columns)[which]
+        return _tables(rotation, positions.of_columns)[which]
 
     return [
         Operand(
@@ -70,14 +70,31 @@ def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     ]
 
 
+def _tables(rotation: Rotation, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sines carry the signs of the turn, so that a kernel only has to swap the halves."""
+    cos, sin = rotation.tables(positions)
+    return cos, sin * rotation.quarter_turn().sum(axis=1, keepdims=True)
+
+
 def _rotate(scope: Scope, rotation: Rotation, x: Value, cos: Value, sin: Value) -> Value:
-    """The halves swap through a constant matmul, because slicing a head apart is silently wrong before M4."""
     graph, (size, tokens) = scope.graph, cos.shape[2:]
-    heads = x.shape[1] // size
+    split = graph.reshape(x, (1, x.shape[1] // size, size, tokens))
+    turned = graph.add(graph.mul(split, cos), graph.mul(_swap_halves(scope, rotation, split), sin))
+    return graph.reshape(turned, x.shape)
+
+
+def _swap_halves(scope: Scope, rotation: Rotation, x: Value) -> Value:
+    """They lie along the height, because slices of the last axis are joined wrongly before M4."""
+    graph, (_, heads, size, tokens), pairs = scope.graph, x.shape, rotation.pairs
+    if not scope.spec.avoids("rope-halves"):
+        spans = (pairs, pairs), (0, pairs), (2 * pairs, rotation.passed)
+        parts = [
+            graph.slice_by_size(x, (0, 0, row, 0), (1, heads, rows, tokens)) for row, rows in spans if rows
+        ]
+        return graph.concat(parts, axis=2)
 
     def swap() -> np.ndarray:
-        return np.tile(rotation.quarter_turn(), (heads, 1, 1))
+        return np.tile(np.abs(rotation.quarter_turn()), (heads, 1, 1))
 
-    split = graph.reshape(x, (1, heads, size, tokens))
-    swapped = graph.matmul(scope.constant((1, heads, size, size), swap), split)
-    return graph.reshape(graph.add(graph.mul(split, cos), graph.mul(swapped, sin)), x.shape)
+    permutation = scope.constant((1, heads, size, size), swap)
+    return graph.transpose(graph.matmul(graph.transpose(x, SWAP), permutation, transpose_y=True), SWAP)
