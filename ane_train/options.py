@@ -102,12 +102,18 @@ class Options:
     chip: str | None = option(
         None, text("CHIP"), DEVICE, "whose rules and arithmetic to follow, m1 to m6; the host's, or else m4"
     )
+    arithmetic: str = option(
+        "auto", choice("auto", "exact", "fast"), DEVICE, "the emulator's; auto is exact if --chip is named"
+    )
     plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how a layer is cut into programs")
     weights: str = option(
         "auto", choice("auto", "packed", "separate", "baked"), DEVICE, "how weights reach a program"
     )
     activation: str = option(
         "auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU and GELU are built on"
+    )
+    avoid: tuple[str, ...] = option(
+        (), several(text("FORM")), DEVICE, "forms to do without, besides those that fail the self-test"
     )
     dw_share: float | None = option(
         None, SHARE, DEVICE, "share of the weight gradients computed on the device; chosen if not set"
@@ -183,7 +189,7 @@ class Request:
 REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
     each.name: each for each in dataclasses.fields(Request)
 }
-GENERATOR_OPTIONS = ("device", "chip", "plan", "weights", "activation", "quantize")
+GENERATOR_OPTIONS = ("device", "chip", "arithmetic", "plan", "weights", "activation", "avoid", "quantize")
 """Those of `Options` that generation takes."""
 
 CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share", "lanes")
@@ -239,6 +245,11 @@ def is_auto(options: Options, name: str) -> bool:
     return getattr(options, name) in ("auto", None)
 
 
+def is_exact(options: Options) -> bool:
+    """Whether the emulator is to have the chip's own arithmetic."""
+    return options.chip is not None if is_auto(options, "arithmetic") else options.arithmetic == "exact"
+
+
 def with_defaults(options: Options) -> Options:
     """The fixed meaning of `auto` on the emulator, so that equal runs give equal bits."""
     defaults = {
@@ -269,9 +280,10 @@ def as_flags(options: Options, other_than: Options | None = None) -> str:
     """Its choices, or those that differ from another's."""
     names = [n for n in (*CHOICES, "quantize") if getattr(options, n) != getattr(other_than, n, "none")]
     values = [getattr(options, name) for name in names]
-    return " ".join(
-        f"{flag(n)} {v if isinstance(v, str) else f'{v:g}'}" for n, v in zip(names, values, strict=True)
-    )
+    words = [f"{flag(n)} {v if isinstance(v, str) else f'{v:g}'}" for n, v in zip(names, values, strict=True)]
+    if options.avoid and options.avoid != getattr(other_than, "avoid", ()):
+        words += ["--avoid", *options.avoid]
+    return " ".join(words)
 
 
 def with_adapter(options: Options, adapter: Adapter | None, given: Collection[str] = ()) -> Options:

@@ -29,7 +29,7 @@ from ane_train.training import Evaluator
 
 OPTIONS = (
     "model tokenizer columns mask_prompt pack batch_size seq_len seed adapter quantize "
-    "device chip plan weights activation"
+    "device chip arithmetic plan weights activation avoid"
 )
 INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
 MISSES_SHOWN = 5

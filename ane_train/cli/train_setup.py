@@ -14,7 +14,7 @@ from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.model import Model
-from ane_train.options import Options, add_adapter, with_adapter, with_defaults
+from ane_train.options import Options, add_adapter, is_exact, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import finetuning, inputs, length
 from ane_train.runs.callbacks import Callback, Report
@@ -50,7 +50,7 @@ def train(
     """Either command. `given` holds only the options that the user set; `announce` shows a line."""
     with ExitStack() as stack:
         run = Run(inputs.anchored(given), ranks, stack, command)
-        with open_device(run.options.device, run.options.chip) as device:
+        with open_device(run.options.device, run.options.chip, exact=is_exact(run.options)) as device:
             announce(f"device: {device.description}")
         callbacks = callbacks_for(run.options) if ranks.rank == 0 else []
         # The length of a row may have to wait for the data, and the estimate of memory for that.
@@ -148,4 +148,6 @@ def _plan(options: Options) -> str:
     for name in ("quantize", "activation", "dw_share", "classifier_share", "lanes"):
         if (value := getattr(options, name)) != getattr(usual, name):
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
+    if options.avoid:
+        plan += f", avoiding {' and '.join(options.avoid)}"
     return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")

@@ -31,6 +31,7 @@ from ane_train.options import (
     Request,
     check_combination,
     checked_as,
+    is_exact,
     with_adapter,
     with_defaults,
 )
@@ -82,7 +83,7 @@ class Generator:
         check_combination(options, backward=False)
         self._context = checked_as("context", context, integer(1, LONGEST_SEQUENCE))
         make_prefill = _mlx_prefill() if checked_as("prefill", prefill, PREFILL) == "gpu" else None
-        self.device = open_device(options.device, options.chip)
+        self.device = open_device(options.device, options.chip, exact=is_exact(options))
         files = None if tokenizer is None else formats.read_tokenizer(tokenizer)
         self.model = model if isinstance(model, Model) else formats.load(model)
         if adapter is not None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from ane_train.checks import choice, several
 from ane_train.kernels.forms import AVOIDABLE, LAST_RESORT
 from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import ModelConfig
-from ane_train.options import Options, check_combination, with_defaults
+from ane_train.options import Options, check_combination, checked_as, with_defaults
 
 CHUNK = ALIGNMENT
 """Columns in every pass of generation. It is the narrowest that a port may be, so one token costs no less."""
@@ -54,6 +55,7 @@ class Spec:
     def of(cls, config: ModelConfig, options: Options, backward: bool = True, cache: int = 0) -> Spec:
         """For training; for evaluation with no `backward`; for generation with a `cache` too."""
         check_combination(options, backward)
+        avoid = checked_as("avoid", options.avoid, several(choice(*AVOIDABLE)))
         options = with_defaults(options)
         rank, lanes, layers = options.lora_rank, options.lanes or 1, config.num_hidden_layers
         return cls(
@@ -75,6 +77,7 @@ class Spec:
             classifier_share=0.0 if cache else options.classifier_share or 0.0,
             lanes=1 if cache else lanes,
             cache=cache,
+            avoid=tuple(sorted(avoid)),
         )
 
     @property

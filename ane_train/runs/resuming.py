@@ -24,8 +24,10 @@ STRETCHES = "the schedule stretches, so the learning rate may rise again"
 
 def stored_options(folder: RunFolder, description: Description) -> Options:
     """With the choices that `auto` made when the run began."""
+    # A run that is older than the choice of arithmetic had fast sums, whatever its chip.
+    earlier = {"arithmetic": "fast"} if description.model else {}
     with reading(folder.path / DESCRIPTION):
-        return Options.from_keywords(**description.options | description.resolved)
+        return Options.from_keywords(**earlier | description.options | description.resolved)
 
 
 def amend(folder: RunFolder, description: Description, given: Mapping[str, Any]) -> None:
@@ -58,7 +60,10 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     if rounding := [text for name, text in differences.items() if name in ROUNDING]:
         log.warning(f"{'; '.join(rounding)}: the run goes on, but its numbers are rounded differently")
         # The choices that were made for one device say nothing about another.
-        outdated = ROUNDING if "device" in changed else changed
+        outdated = set(ROUNDING if "device" in changed else changed)
+        if "chip" in changed:
+            outdated.add("arithmetic")
+            description.options.setdefault("arithmetic", "auto")
         description.resolved = {k: v for k, v in description.resolved.items() if k not in outdated}
     description.options |= changed
     if "data" in changed and description.data:

@@ -15,7 +15,7 @@ from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.kernels import Spec
 from ane_train.model import FlatParameters, Model
-from ane_train.options import Options, with_adapter
+from ane_train.options import Options, is_exact, with_adapter
 from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.batch import check_batch, check_vocabulary
 from ane_train.runtime.executor import Executor
@@ -75,7 +75,7 @@ class Evaluator:
         self, model: Model, options: Options, ranks: Ranks, vocabulary: np.ndarray | None, backward: bool
     ) -> None:
         self.model, self.options, self.ranks = model, options, ranks
-        self.device = open_device(options.device, options.chip)
+        self.device = open_device(options.device, options.chip, exact=is_exact(options))
         vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
         job = Job(model, self.device, backward, ranks, None if vocabulary is None else len(vocabulary))
         self.resolved_options = choose(job, options)

@@ -18,7 +18,7 @@ import numpy as np
 
 from ane_train import mil, shell
 from ane_train.data import Batch
-from ane_train.device import Device, TransientCompileError
+from ane_train.device import Device, Emulator, TransientCompileError
 from ane_train.device.findings import Findings
 from ane_train.device.selftest import SelfTestError
 from ane_train.errors import DeviceError, Error
@@ -118,7 +118,9 @@ def choose(job: Job, options: Options) -> Options:
             "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
         )
     chosen = settle(job, options) if job.largest(device.name == "ane")[0] else with_defaults(options)
-    return chosen.replace(device=device.name, chip=device.chip.name)
+    # With the chip filled in, an `auto` arithmetic would mean something else the next time.
+    arithmetic = "fast" if isinstance(device, Emulator) and not device.exact else "exact"
+    return chosen.replace(device=device.name, chip=device.chip.name, arithmetic=arithmetic)
 
 
 def open_values(asked: Options, usual: Options, name: str, free: tuple[Any, ...]) -> tuple[Any, ...]:

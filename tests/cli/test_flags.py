@@ -45,6 +45,8 @@ CHANGED = {
     "report_to": ["wandb"],
     "device": "emulator",
     "chip": "m1",
+    "arithmetic": "fast",
+    "avoid": ["weight-left", "dense-packing"],
     "plan": "classic",
     "weights": "baked",
     "activation": "sigmoid",
