@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -31,7 +31,9 @@ def choose_question(dataset: Dataset) -> Question | None:
         return None
     for held_out in (True, False):
         if some := list(islice(dataset.exchanges(held_out), CANDIDATES)):
-            return Question(min(some, key=lambda each: len(each.prompt_ids + each.reply_ids)), held_out)
+            shortest = min(some, key=lambda each: len(each.prompt_ids + each.reply_ids))
+            prompt = dataset.tokenizer.decode(shortest.prompt_ids, keep_special=True)
+            return Question(replace(shortest, prompt=prompt), held_out)
     batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
     ids = batch.tokens[0, : batch.targets + 1]
     if batch.segments is not None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from ane_train.data.lengths import Lengths
+from ane_train.data.lengths import ROW_MULTIPLE, USUAL_ROW, Lengths
 from ane_train.errors import Error
 from ane_train.model import Model, ModelConfig
 from ane_train.options import Options
@@ -20,9 +20,11 @@ COMMAND = "finetune"
 RANK = 16
 EPOCHS = 3.0
 
-USUAL_ROW, LONGEST_ROW = 256, 2048
-FEWEST_ROWS = 16
+LONGEST_ROW = 2048
+FEWEST_ROWS = 32
 """Little data gets shorter rows, so that an epoch still has about this many."""
+SLACK = 2 * ROW_MULTIPLE
+"""How much longer such rows may be to spare padding. With little data, updates matter more."""
 
 ENOUGH_UPDATES = 150
 """Only a run with more steps than this adds several up for an update."""
@@ -49,8 +51,12 @@ def first_defaults(options: Options, given: Collection[str]) -> Options:
 
 
 def row_length(config: ModelConfig, pack: bool, lengths: Lengths) -> int:
-    least = min(USUAL_ROW, int(lengths.tokens.sum()) // FEWEST_ROWS) if pack else 1
-    return lengths.row_length(min(LONGEST_ROW, config.max_position_embeddings), pack, max(1, least))
+    limit = min(LONGEST_ROW, config.max_position_embeddings)
+    share = int(lengths.tokens.sum()) // FEWEST_ROWS
+    if share >= USUAL_ROW:
+        return lengths.row_length(limit, pack, USUAL_ROW if pack else 1)
+    shortest = lengths.row_length(limit, pack=False, least=share if pack else 1)
+    return lengths.row_length(min(limit, shortest + SLACK), pack, shortest)
 
 
 def scaled_defaults(options: Options, given: Collection[str], model: Model, ranks: int) -> Options:
