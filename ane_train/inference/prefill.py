@@ -15,6 +15,7 @@ from ane_train.inference.decoder import Decoder
 from ane_train.inference.slots import History
 from ane_train.kernels import Kernel, Operand, Plan, Role, Site, Spec
 from ane_train.kernels.builder import Scope, quantize_rows
+from ane_train.kernels.ops.blocked_attention import AttentionSweep
 from ane_train.mil import Graph, Value
 from ane_train.model import Model
 from ane_train.model.config import EMBEDDING
@@ -106,9 +107,12 @@ class MlxPrefill:
     def _run_branch(self, site: Site, x: mx.array) -> Scope:
         scope, given = MlxScope(site.plan.spec, partial(self._operand, site)), site.plan.input
         scope[given] = cast(Value, mx.pad(x, [(0, given.padding), (0, 0)]).reshape(given.shape))
-        for kernel in site.plan.forward:
-            assert isinstance(kernel, Kernel)
-            for fragment in kernel.fragments:
+        for work in site.plan.forward:
+            if isinstance(work, AttentionSweep):
+                _attend_in_blocks(scope, work)
+                continue
+            assert isinstance(work, Kernel)
+            for fragment in work.fragments:
                 fragment(scope)
         return scope
 
@@ -128,6 +132,24 @@ class MlxPrefill:
             self._weights[name] = _padded(values, operand.rows, operand.columns)
         # fp32, so that an offset is added without rounding.
         return self._weights[name].astype(mx.float32) if operand.columns == 1 else self._weights[name]
+
+
+def _attend_in_blocks(scope: Scope, sweep: AttentionSweep) -> None:
+    """Each block of queries, against the keys that it can see. One block's scores are held at a time."""
+    node, length, block = sweep.op.node, scope.spec.tokens, sweep.op.programs.blocks.queries
+    size, window = node.result.head_size, node.window or length
+    q, k, v = (_array(scope, each).reshape(1, -1, size, length).swapaxes(2, 3) for each in sweep.reads)
+    parts = []
+    for start in range(0, length, block):
+        first, stop = max(0, start - window + 1), min(start + block, length)
+        behind = mx.arange(start, stop)[:, None] - mx.arange(first, stop)
+        own = q[:, :, start:stop], k[:, :, first:stop], v[:, :, first:stop]
+        parts.append(
+            mx.fast.scaled_dot_product_attention(*own, scale=1.0, mask=(behind >= 0) & (behind < window))
+        )
+        mx.eval(parts[-1])
+    context = mx.concatenate(parts, axis=2).swapaxes(2, 3)
+    scope[sweep.writes[0]] = cast(Value, context.reshape(sweep.writes[0].shape))
 
 
 def _array(scope: Scope, operand: Operand) -> mx.array:

@@ -72,6 +72,11 @@ _TABLE = (
         "a product with a constant permutation",
     ),
     Form(
+        "attention-blocks", "a softmax over blocks of keys, written out",
+        r"sub runtime along h|matmul FT of an input", None,
+        "attention over whole rows, whose memory grows with the square of their length",
+    ),
+    Form(
         "norm-by-maximum", "a head norm that divides by the largest value", r"abs|inverse|reduce_max along h",
         PMETAL, "a rough sum of squares, then an exact one",
     ),
@@ -107,8 +112,13 @@ FORMS = {form.name: form for form in _TABLE}
 AVOIDABLE = tuple(name for name, form in FORMS.items() if form.fallback and not form.choice)
 """What `--avoid` takes."""
 
-LAST_RESORT = (*(name for name in AVOIDABLE if FORMS[name].source is None), "norm-by-maximum")
-"""What `classic` with `packed` avoids: this package's own forms, and one that has only served inference."""
+_OWN = [name for name in AVOIDABLE if FORMS[name].source is None]
+
+LAST_RESORT = (*(name for name in _OWN if name != "attention-blocks"), "norm-by-maximum")
+"""What `classic` with `packed` avoids: this package's own forms, and one that has only served inference.
+
+It keeps attention in blocks, because the scores of a long row would not fit a packed port.
+"""
 
 
 def forms_of(found: Collection[str]) -> list[Form]:

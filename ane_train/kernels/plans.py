@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ane_train import mil
 from ane_train.errors import Error
-from ane_train.kernels.builder import Fragment, HostFragment, Kernel, make_kernels
+from ane_train.kernels.builder import Fragment, HostWork, Kernel, Sweep, make_kernels
 from ane_train.kernels.classifier import ClassifierPlan
 from ane_train.kernels.operands import Operand, Role, Scale
-from ane_train.kernels.ops import OPS
+from ane_train.kernels.ops import make_op
 from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import ResidualNorm
@@ -29,7 +29,8 @@ class BranchPlan:
 
     def __init__(self, spec: Spec, branch: Branch, layers: Sequence[int], suffix: str = "") -> None:
         self.spec, self.branch = spec, branch
-        self._wiring = wiring = Wiring(spec, branch)
+        pattern = f"{'decode_' if spec.cache else ''}{{}}{suffix}"
+        self._wiring = wiring = Wiring(spec, branch, layers, pattern)
         self._ops = _wire(wiring)
         self.input, self.output = wiring.operands[branch.input], wiring.operands[branch.output]
         self.output_scale = wiring.output_scale
@@ -50,12 +51,11 @@ class BranchPlan:
         backward = self._backward_steps() if spec.backward else []
         dw: Steps = [linear.weight_gradient for linear in self.linears] if spec.dw_share else []
         groups: dict[str, list[Fragment]] = {}
-        prefix = "decode_" if spec.cache else ""
         passes = [
-            _group(steps, f"{branch.name}{ending}", f"{prefix}{{}}{suffix}", groups)
+            _group(steps, f"{branch.name}{ending}", pattern, groups)
             for steps, ending in ((forward, ""), (backward, "_backward"), (dw, "_dw"))
         ]
-        on_host = [each for each in (*forward, *backward) if isinstance(each, HostFragment)]
+        on_host = [each for each in (*forward, *backward) if isinstance(each, HostWork)]
         never_packed = [name for name in passes[2] if isinstance(name, str)]
         self.kernels = make_kernels(spec, groups, self._host_reads(on_host), layers, self.saved, never_packed)
         self.forward, self.backward, self.dw = (
@@ -81,7 +81,7 @@ class BranchPlan:
 
         def visit(op: Op[Any]) -> None:
             for step in op.backward():
-                if isinstance(step, Cut | HostFragment):
+                if isinstance(step, Cut | HostWork):
                     sum_parts()
                 if not isinstance(step, Value):
                     steps.append(step)
@@ -97,7 +97,7 @@ class BranchPlan:
         sum_parts()
         return steps
 
-    def _host_reads(self, on_host: list[HostFragment]) -> set[str]:
+    def _host_reads(self, on_host: list[HostWork]) -> set[str]:
         reads = [self.output, *self.input_gradients, *(each for work in on_host for each in work.reads)]
         reads += [linear.dw for linear in self.linears]
         for term in self.gradient_terms:
@@ -149,7 +149,7 @@ class Plan:
             for plan in (reversed(plans.values()) if part == "backward" else plans.values())
             for work in getattr(plan, part)
         )  # fmt: skip
-        self.kernels = {work.name: work for work in in_order if isinstance(work, Kernel)}
+        self.kernels = {kernel.name: kernel for work in in_order for kernel in _kernels(work)}
         """Of the layers."""
         self.classifier = ClassifierPlan(spec, vocabulary or spec.config.vocab_size)
 
@@ -159,13 +159,25 @@ class Plan:
 
     def operands(self, role: Role) -> Iterator[tuple[Operand, int]]:
         """Each input of that role, with each layer that reads it."""
-        for kernel in self.kernels.values():
-            for slot in kernel.inputs.slots.values():
-                yield from ((slot.operand, layer) for layer in kernel.layers if slot.operand.role is role)
+        for _, layer, plan in self.sites:
+            for work in (*plan.forward, *plan.backward, *plan.dw):
+                reads = (
+                    [each.operand for each in work.inputs.slots.values()]
+                    if isinstance(work, Kernel)
+                    else work.reads
+                )
+                yield from ((operand, layer) for operand in reads if operand.role is role)
 
     def check(self, chip: mil.Chip) -> None:
         """Refuses, before anything compiles, a model or batch too large for one program on this chip."""
         spec = self.spec
+        if spec.tokens > (most := chip.max_extent):
+            fewer_rows = "a smaller --batch-size, with a higher --accum"
+            way = fewer_rows if spec.row_length <= most else f"--seq-len {most} and --batch-size 1"
+            raise Error(
+                f"this model does not fit {chip.name} at {spec.step_rows} x {spec.seq_len} tokens, "
+                f"because a program there takes up to {most:,}; try {way}"
+            )
         for kernel in self.all_kernels():
             source = kernel.source()
             try:
@@ -185,7 +197,7 @@ _shared_plan = lru_cache(maxsize=128)(BranchPlan)
 
 def _wire(wiring: Wiring) -> dict[Value, Op[Any]]:
     """The op that makes each value. A value's limit is the lowest that its maker or any reader states."""
-    ops = {node.result: OPS[type(node)](node, wiring) for node in wiring.branch.nodes}
+    ops = {node.result: make_op(node, wiring) for node in wiring.branch.nodes}
     for value, op in ops.items():
         operand = op.result()
         limits = [ops[reader.result].largest_input(value) for reader in wiring.branch.readers(value)]
@@ -195,20 +207,20 @@ def _wire(wiring: Wiring) -> dict[Value, Op[Any]]:
 
 def _group(
     steps: Steps, usual_name: str, pattern: str, groups: dict[str, list[Fragment]]
-) -> list[str | HostFragment]:
+) -> list[str | HostWork]:
     """Adds the programs of one pass to `groups`, and gives their names in order, with the host's work."""
-    order: list[str | HostFragment] = []
+    order: list[str | HostWork] = []
     name, fragments = usual_name, list[Fragment]()
     for step in (*steps, CUT):
         if isinstance(step, Program):
             name = step.name
-        elif isinstance(step, Cut | HostFragment):
+        elif isinstance(step, Cut | HostWork):
             if fragments:
                 if pattern.format(name) in groups:
                     raise ValueError(f"two programs are named {name}; tell them apart with Program")
                 groups[pattern.format(name)] = fragments
                 order.append(pattern.format(name))
-            order += [step] if isinstance(step, HostFragment) else []
+            order += [step] if isinstance(step, HostWork) else []
             name, fragments = usual_name, []
         else:
             assert not isinstance(step, Value)
@@ -216,7 +228,11 @@ def _group(
     return order
 
 
-def _operands(work: Kernel | HostFragment, written: bool) -> list[str]:
+def _kernels(work: Kernel | HostWork) -> Sequence[Kernel]:
+    return [work] if isinstance(work, Kernel) else work.kernels if isinstance(work, Sweep) else []
+
+
+def _operands(work: Kernel | HostWork, written: bool) -> list[str]:
     if isinstance(work, Kernel):
         return list((work.outputs if written else work.inputs).slots)
     return [operand.name for operand in (work.writes if written else work.reads)]

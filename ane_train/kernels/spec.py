@@ -14,6 +14,9 @@ from ane_train.options import Options, check_combination, checked_as, with_defau
 CHUNK = ALIGNMENT
 """Columns in every pass of generation. It is the narrowest that a port may be, so one token costs no less."""
 
+BLOCK = 512
+"""Published timings of attention favour blocks of about this many queries."""
+
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
@@ -50,6 +53,8 @@ class Spec:
     """Whether a row may hold several examples. Ops then learn from `Positions` where each begins."""
     avoid: tuple[str, ...] = ()
     """The forms, of the table in `forms`, whose fallbacks take their place."""
+    block: int = BLOCK
+    """The most queries in a block of attention."""
 
     @classmethod
     def of(cls, config: ModelConfig, options: Options, backward: bool = True, cache: int = 0) -> Spec:
@@ -77,6 +82,7 @@ class Spec:
             classifier_share=0.0 if cache else options.classifier_share or 0.0,
             lanes=1 if cache else lanes,
             cache=cache,
+            block=BLOCK,
             avoid=tuple(sorted(avoid)),
         )
 
@@ -93,6 +99,12 @@ class Spec:
     def tokens(self) -> int:
         """The width of every activation: the padded rows of the batch, side by side."""
         return self.rows * self.row_length
+
+    @property
+    def attends_in_blocks(self) -> bool:
+        """Shorter rows and caches are quicker in one program, and their scores are still small."""
+        is_long = self.cache > 4 * self.block if self.cache else self.row_length > 2 * self.block
+        return is_long and not self.avoids("attention-blocks")
 
     @property
     def trains_base(self) -> bool:

@@ -10,8 +10,10 @@ from functools import partial
 import numpy as np
 
 from ane_train.device import Device
-from ane_train.kernels import HostFragment, Kernel, Operand, Plan, Positions, Role
+from ane_train.kernels import HostFragment, HostWork, Kernel, Operand, Plan, Positions, Role
+from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAttention
 from ane_train.model import Model
+from ane_train.runtime.blocked_attention import BlockRunner
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Counters, Schedule
@@ -58,6 +60,7 @@ class Pipeline:
             lender.weights if lender else StagedWeights(model, plan.spec, self.workspace, counters)
         )
         self.lane = 0
+        self._block_runners: dict[BlockedAttention, BlockRunner] = {}
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
@@ -70,7 +73,15 @@ class Pipeline:
         """The same programs and weights, with activations of its own. Preparing this pipeline serves both."""
         lane = copy.copy(self)
         lane.workspace, lane.lane = self.workspace.another_lane(), self.lane + 1
+        lane._block_runners = {}
         return lane
+
+    def block_runner(self, op: BlockedAttention) -> BlockRunner:
+        if op not in self._block_runners:
+            self._block_runners[op] = BlockRunner(
+                op, self.device, self.programs, self.memory.full, self.counters
+            )
+        return self._block_runners[op]
 
     def prepare(self) -> None:
         """Brings staged and baked weights up to the model's revision."""
@@ -108,13 +119,17 @@ class Dispatcher:
         self._running: list[Call] = []
         self._written: list[Operand] = []
 
-    def start(self, order: Iterable[Kernel | HostFragment]) -> None:
+    def start(self, order: Iterable[Kernel | HostWork]) -> None:
         for work in order:
             if isinstance(work, Kernel):
                 self._start_kernel(work)
-            else:
+            elif isinstance(work, HostFragment):
                 self.finish()
                 self._add_host_work(work)
+            else:
+                assert isinstance(work, AttentionSweep)
+                self.finish()
+                self._add_sweep(work)
 
     def finish(self) -> None:
         if running := self._running:
@@ -146,6 +161,12 @@ class Dispatcher:
         self._schedule.add("device", call.start, starts=call, on_device=True)
         self._running.append(call)
         self._written += [slot.operand for slot in kernel.outputs.slots.values()]
+
+    def _add_sweep(self, sweep: AttentionSweep) -> None:
+        pipeline, layer = self._pipeline, self._layer
+        regions = [pipeline.workspace.home(each, layer) for each in (*sweep.reads, *sweep.writes)]
+        pipeline.block_runner(sweep.op).add(self._schedule, sweep, layer, regions, lambda: pipeline.positions)
+        self._written += sweep.writes
 
     def _add_host_work(self, work: HostFragment) -> None:
         pipeline = self._pipeline

@@ -24,6 +24,8 @@ WAYS = [
     ({"weights": "baked", "activation": "sigmoid"}, {}),
     ({"quantize": "int8", **LORA}, {}),
     (LAST, {}),
+    ({}, {"block": 16}),
+    (LAST, {"block": 16}),
 ]
 """Options, and changes to their spec. Add whatever makes an op emit something else."""
 
@@ -102,3 +104,8 @@ def test_the_forms_that_were_given_up_would_be_noticed(make, spelling):
     graph = mil.Graph()
     graph.output("y", make(graph, graph.input("x", (1, 2, 32, 32))))
     assert unknown(mil.parse(mil.build(graph).text)) == {spelling}
+
+
+def test_long_rows_can_do_without_blocks():
+    for avoid, has_blocks in (((), True), (("attention-blocks",), False)):
+        assert ("attention-blocks" in names(kernels(SMALL, {}, {"block": 16, "avoid": avoid}))) is has_blocks

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ane_train.kernels.ops.attention import Attention
-from ane_train.kernels.ops.base import Op
+from ane_train.kernels.ops.base import Op, Wiring
+from ane_train.kernels.ops.blocked_attention import BlockedAttention
 from ane_train.kernels.ops.elementwise import Times
 from ane_train.kernels.ops.glu import Glu
 from ane_train.kernels.ops.linear import Linear
@@ -21,3 +22,9 @@ OPS: dict[type[layers.Node], type[Op[Any]]] = {
     layers.Rope: Rope,
     layers.Times: Times,
 }
+
+
+def make_op(node: layers.Node, wiring: Wiring) -> Op[Any]:
+    if isinstance(node, layers.Attention) and wiring.spec.attends_in_blocks:
+        return BlockedAttention(node, wiring)
+    return OPS[type(node)](node, wiring)

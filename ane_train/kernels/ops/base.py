@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 
-from ane_train.kernels.builder import Fragment, HostFragment, Scope
+from ane_train.kernels.builder import Fragment, HostWork, Scope
 from ane_train.kernels.operands import LARGEST_HALF, Operand, Scale, activation, level
 from ane_train.kernels.spec import Spec
 from ane_train.model.layers import Branch, Node, Value
@@ -28,7 +29,7 @@ class Cut:
 
 CUT = Cut()
 
-Steps = list[Fragment | HostFragment | Program | Cut | Value]
+Steps = list[Fragment | HostWork | Program | Cut | Value]
 """In a backward pass, an input stands for the steps that carry its gradient further back."""
 
 
@@ -48,9 +49,14 @@ class GradientTerm:
 class Wiring:
     """The operand that holds each value of a branch on the device."""
 
-    def __init__(self, spec: Spec, branch: Branch) -> None:
+    def __init__(
+        self, spec: Spec, branch: Branch, layers: Sequence[int] = (0,), name_pattern: str = "{}"
+    ) -> None:
         self.spec = spec
         self.branch = branch
+        self.layers = layers
+        self.name_pattern = name_pattern
+        """Makes a program's name that of this branch's kernel."""
         self.operands = {branch.input: activation(spec, branch.input, LARGEST_HALF)}
         self.output_scale = level(spec, f"{branch.name}_scale", scale=Scale.OUTPUT)
 

@@ -1,0 +1,144 @@
+"""Attention over a long row or cache. The host runs small programs for each pair of blocks not hidden."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ane_train.kernels.builder import HostFragment, Sweep
+from ane_train.kernels.operands import Operand, Positions
+from ane_train.kernels.ops.attention import Attention
+from ane_train.kernels.ops.attention_blocks import BlockPrograms, Blocks
+from ane_train.kernels.ops.base import CUT, Program, Steps
+from ane_train.kernels.spec import Spec
+
+
+class Pair(NamedTuple):
+    """The numbers of a block of queries and of a block of keys."""
+
+    queries: int
+    keys: int
+
+
+class Mask(Protocol):
+    """Which keys each query sees."""
+
+    def pairs(self) -> list[Pair]:
+        """Those that some pass may need."""
+
+    def pattern(self, positions: Positions, row: int, pair: Pair) -> bytes | None:
+        """Equal for pairs with equal masks. None if no query sees any of the keys."""
+
+    def hidden(self, pattern: bytes) -> np.ndarray:
+        """Booleans, [keys, queries]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSweep(Sweep):
+    """One pass over the pairs of blocks, which `runtime/blocked_attention.py` schedules.
+
+    Forward reads queries, keys and values, and writes the context. Backward reads all four and the context's
+    gradient, and writes the other three gradients.
+    """
+
+    op: BlockedAttention
+    is_backward: bool
+
+
+class BlockedAttention(Attention):
+    @cached_property
+    def programs(self) -> BlockPrograms:
+        blocks = Blocks.of(self.spec, self.node)
+        return BlockPrograms(self.spec, blocks, self.wiring.name_pattern, self.wiring.layers)
+
+    def mask(self) -> Mask:
+        blocks = self.programs.blocks
+        if not self.spec.cache:
+            return RowMask(self.spec, blocks, self.node.window)
+        whole = self._mask_input().from_positions
+        assert whole
+        return CacheMask(self.spec, blocks, whole)
+
+    def saves(self) -> list[Operand]:
+        return [*super().saves(), self.output]
+
+    def forward(self) -> Steps:
+        queries, *keys_and_values = self.inputs
+        steps: Steps = [Program("qkv")]
+        if self.spec.cache:
+            steps += [step for step in super().forward() if isinstance(step, HostFragment)]
+            keys_and_values = list(self.cached())
+        reads, kernels = (queries, *keys_and_values), self.programs.forward
+        sweep = AttentionSweep(reads, (self.output,), kernels, op=self, is_backward=False)
+        return [*steps, sweep, Program("wo")]
+
+    def backward(self) -> Steps:
+        q, k, v = self.node.inputs
+        reads, kernels = (*self.inputs, self.output, self.d_output), self.programs.backward
+        sweep = AttentionSweep(reads, tuple(self.d_inputs), kernels, op=self, is_backward=True)
+        steps: Steps = [Program("wo_backward"), sweep]
+        if self.spec.plan != "classic":
+            return [*steps, Program("qkv_backward"), q, k, v]
+        return [*steps, Program("q_backward"), q, CUT, Program("kv_backward"), k, v]
+
+
+class RowMask:
+    """In a row, a query sees one stretch of keys: from the start of its example or window, up to itself."""
+
+    def __init__(self, spec: Spec, blocks: Blocks, window: int | None) -> None:
+        self._length = spec.row_length
+        self._segmented = spec.segmented
+        self._blocks = blocks
+        self._window = window or spec.row_length
+
+    def pairs(self) -> list[Pair]:
+        queries, keys = self._blocks.queries, self._blocks.keys
+        pairs = [
+            Pair(start // queries, block)
+            for start in range(0, self._length, queries)
+            for block in range(max(0, start - self._window + 1) // keys, start // keys + 1)
+        ]
+        # Pairs at one distance have one mask, which then stays in its surface.
+        return sorted(pairs, key=lambda pair: pair.queries * queries - pair.keys * keys)
+
+    def pattern(self, positions: Positions, row: int, pair: Pair) -> bytes | None:
+        queries, keys = self._blocks.queries, self._blocks.keys
+        places = np.arange(pair.queries * queries, min((pair.queries + 1) * queries, self._length))
+        before = positions.of_columns[row * self._length + places] if self._segmented else places
+        stretches = np.zeros((2, queries), np.int16)
+        ends = np.stack([places - np.minimum(before, self._window - 1), places + 1])
+        stretches[:, : len(places)] = np.clip(ends - pair.keys * keys, 0, keys)
+        return stretches.tobytes() if (stretches[0] < stretches[1]).any() else None
+
+    def hidden(self, pattern: bytes) -> np.ndarray:
+        first, stop = np.frombuffer(pattern, np.int16).reshape(2, -1)
+        keys = np.arange(self._blocks.keys, dtype=np.int16)[:, None]
+        hidden: np.ndarray = (keys < first) | (keys >= stop)
+        return hidden
+
+
+class CacheMask:
+    """Generation has few queries, so it works out the mask of the whole cache, once in each pass."""
+
+    def __init__(self, spec: Spec, blocks: Blocks, whole: Callable[[Positions], np.ndarray]) -> None:
+        self._count = spec.cache // blocks.keys
+        self._keys = blocks.keys
+        self._whole = whole
+        self._positions: Positions | None = None
+        self._patterns: list[bytes | None] = []
+
+    def pairs(self) -> list[Pair]:
+        return [Pair(0, block) for block in range(self._count)]
+
+    def pattern(self, positions: Positions, row: int, pair: Pair) -> bytes | None:
+        if positions is not self._positions:
+            parts = np.split(self._whole(positions).T < 0, self._count)
+            self._positions, self._patterns = positions, [None if p.all() else p.tobytes() for p in parts]
+        return self._patterns[pair.keys]
+
+    def hidden(self, pattern: bytes) -> np.ndarray:
+        return np.frombuffer(pattern, bool).reshape(self._keys, -1)
