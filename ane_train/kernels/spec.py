@@ -82,6 +82,7 @@ class Spec:
             classifier_share=0.0 if cache else options.classifier_share or 0.0,
             lanes=1 if cache else lanes,
             cache=cache,
+            segmented=options.pack and not cache,
             block=BLOCK,
             avoid=tuple(sorted(avoid)),
         )

@@ -106,3 +106,13 @@ def test_the_command_trains_on_the_neural_engine_by_default(ane_double, folder, 
     assert [(record["loaded"], record["violations"]) for record in ane_double.subprocess_records()] == [
         (0, [])
     ] * 2
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_so_do_those_of_packed_rows(ane_double, folder, pack):
+    segments = np.arange(66).reshape(2, 33) // 12
+    emulated = trainer_on("emulator", folder, chip="m4", pack=pack)
+    ane_double.machine.chip, ane_double.machine.exact = "m4", emulated.device.exact
+    with emulated, trainer_on("ane", folder, pack=pack) as bridged:
+        ours, expected = ([t.step(tokens, None, segments) for tokens in BATCHES] for t in (bridged, emulated))
+    assert ours == expected
