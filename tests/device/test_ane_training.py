@@ -8,7 +8,10 @@ from support.gradients import random_tokens
 from support.models import random_reference
 
 import ane_train
+from ane_train.device.selftest import passes_of
 from ane_train.errors import DeviceError
+from ane_train.kernels import Plan, Spec
+from ane_train.runtime.self_test import structure_key
 
 BATCHES = [random_tokens(40, 2, 32, seed) for seed in range(4)]
 # On a Mac the automatic choices may be timed, so they are fixed here.
@@ -58,6 +61,18 @@ def test_losses_and_weights_equal_the_emulators(ane_double, folder, chip, option
     np.testing.assert_array_equal(weights, expected_weights)
     assert ane_double.calls["evaluate"] > 8 * len(BATCHES)
     assert (ane_double.loaded, ane_double.staged(), ane_double.live_surfaces()) == ({}, [], 0)
+
+
+def test_long_rows_are_tested_and_run_in_blocks(ane_double, folder, small_blocks):
+    options, tokens = {"seq_len": 150, "plan": "fused", "weights": "separate"}, random_tokens(320, 2, 150)
+    results = []
+    for device in ("emulator", "ane"):
+        with trainer_on(device, folder, lanes=2, **options) as trainer:
+            results.append(trainer.loss_and_grads(tokens))
+            tested = passes_of(trainer.device)
+            kernels = Plan(Spec.of(trainer.model.config, trainer.options)).all_kernels()
+    np.testing.assert_equal(*results)
+    assert [structure_key(each, 1) in tested for each in kernels if "block" in each.name] == [True] * 3
 
 
 def test_the_file_route_and_a_passing_fault_change_no_loss(ane_double, folder):

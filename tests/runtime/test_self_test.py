@@ -28,6 +28,17 @@ SPECS = {
     "baked": Spec(QWEN3, 1, 64, weights="baked", norm_on_device=True),
     "int8": Spec(QWEN2, 1, 64, weights="baked", quantize="int8", norm_on_device=True, **LORA),
 }
+BLOCKED = {
+    "blocks": Spec(SMALL, 1, 96, block=32),
+    "packed blocks": Spec(SMALL, 1, 96, weights="packed", block=32),
+    "blocks of a cache": Spec(SMALL, 1, 32, backward=False, cache=256, block=32),
+}
+
+
+def kernels_of(name):
+    if name in SPECS:
+        return Plan(SPECS[name]).all_kernels()
+    return [kernel for kernel in Plan(BLOCKED[name]).all_kernels() if "attention_block" in kernel.name]
 
 
 def run(trial, chip="m4", inputs=None, source=None):
@@ -51,13 +62,13 @@ def assert_profiles_agree(kernels):
             assert 0 < np.abs(values).max() < 2**14, (kernel.name, name)
 
 
-@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("spec", SPECS | BLOCKED)
 def test_every_chip_passes_against_every_other_with_room_to_spare(spec):
-    assert_profiles_agree(Plan(SPECS[spec]).all_kernels())
+    assert_profiles_agree(kernels_of(spec))
 
 
 @pytest.mark.parametrize("spec", SPECS)
-def test_so_do_the_kernels_of_generation_with_the_longest_cache(spec):
+def test_so_do_the_kernels_of_generation_with_the_longest_whole_cache(spec):
     chunk = dataclasses.replace(
         SPECS[spec], rows=1, seq_len=32, backward=False, cache=2048, dw_share=0.0, norm_on_device=False
     )
@@ -80,10 +91,10 @@ def test_so_do_the_kernels_of_the_presets(preset, plan, weights):
     assert_profiles_agree(Plan(Spec(PRESETS[preset], 1, 256, plan, weights, **settings)).all_kernels())
 
 
-@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("spec", SPECS | BLOCKED)
 def test_one_rounding_in_every_input_raises_no_alarm(spec):
     random = np.random.default_rng(0)
-    for kernel in Plan(SPECS[spec]).all_kernels():
+    for kernel in kernels_of(spec):
         trial = make_trial(kernel)
         nudged = {
             port: np.nextafter(x, random.choice(np.float16([-np.inf, np.inf]), x.shape))
@@ -92,9 +103,9 @@ def test_one_rounding_in_every_input_raises_no_alarm(spec):
         assert worst(trial, run(trial, inputs=nudged), run(trial)) < TOLERANCE / 4, kernel.name
 
 
-@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("spec", SPECS | BLOCKED)
 def test_any_operand_that_does_not_arrive_shows(spec):
-    for kernel in Plan(SPECS[spec]).all_kernels():
+    for kernel in kernels_of(spec):
         trial = make_trial(kernel)
         expected = run(trial)
         for name, slot in kernel.inputs.slots.items():
