@@ -1,5 +1,7 @@
 """Reads prompts that a model is to answer. A record gives the prompt that it would give in training."""
 
+import json
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +17,8 @@ from ane_train.data.records import Chat, Completion, check_value, json_kind, to_
 from ane_train.data.rules import Rules
 from ane_train.data.text import read_text
 from ane_train.errors import Error
+
+logger = logging.getLogger("ane_train")
 
 _PROMPT_KEYS = ("messages", "conversations", "conversation", "prompt", "instruction", "question", "text")
 _MESSAGE_KEYS = _PROMPT_KEYS[:3]
@@ -54,6 +58,8 @@ def read_prompts(path: Path, columns: Columns = ()) -> list[FilePrompt]:
             raise Error(f"{path}, {place}: {error}") from None
     if not prompts:
         raise Error(f"{path} holds no prompt")
+    if odd := next((each for each in prompts if "\xa0" in json.dumps(each.prompt, ensure_ascii=False)), None):
+        logger.warning(f"{path}, {odd.place}: no-break spaces give other tokens than spaces do")
     return prompts
 
 
@@ -93,6 +99,8 @@ def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
     if key is None and is_messages(record):
         raise Error('this is one message; write a conversation as {"messages": [...]}')
     if key is None:
+        if empty := _prompt_key(record, columns):
+            raise Error(f'"{empty}" is null')
         raise Error(f"none of its keys is {_wanted(columns)}")
     named = {role: name for role, name in columns if role in ("system", "input", "tools")}
     others = _REPLY_KEYS | set(_PROMPT_KEYS)

@@ -36,6 +36,11 @@ def test_files_as_people_save_them(tmp_path, name, contents, encoding):
     assert [each.prompt for each in read(tmp_path, name, contents, encoding=encoding)] == PROMPTS
 
 
+def test_no_break_spaces_are_kept_with_a_notice(tmp_path, caplog):
+    assert read(tmp_path, "p.txt", "a b\na\xa0b")[1].prompt == "a\xa0b"
+    assert "line 2: no-break spaces" in caplog.text
+
+
 def test_parquet_and_named_columns(tmp_path):
     table = pyarrow.table({"ask": PROMPTS, "prompt": ["a", "b"], "role": ["Be brief.", None]})
     pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
@@ -69,6 +74,7 @@ def test_a_training_record_gives_its_prompt(tmp_path, record, prompt):
         ("p.txt", "a\n\0", "line 2: a zero byte"),
         ("p.jsonl", '"a"\n{"ask": "b"}', "line 2: none of its keys is prompt, .* --columns prompt=NAME"),
         ("p.jsonl", '"a"\n\n{"prompt": " "}', 'line 3: "prompt" is empty'),
+        ("p.jsonl", '{"prompt": null}', '"prompt" is null'),
         ("p.jsonl", '"a"\nb', "line 2: not valid JSON"),
         ("p.jsonl", '"\\ud800"', "half of a character"),
         ("p.jsonl", "[true]", "expected a string or an object, but found a boolean"),
