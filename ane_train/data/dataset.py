@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 
 from ane_train.data.lengths import Lengths
+from ane_train.data.reference import Reference
 from ane_train.data.rows import ExampleRows, Row, Rows
 from ane_train.data.shuffle import draw, shuffled
 from ane_train.data.summary import Summary
@@ -23,6 +24,9 @@ class Batch:
     # int32, shaped like `tokens`: a row's examples count from 1, and padding is 0. None unless packed.
     segments: np.ndarray | None = None
     examples: int = 0  # How many begin in these rows. A pair counts once, and so does a window on a stream.
+    paired: bool = False  # Whether rows come in twos: a chosen reply, then the rejected one.
+    # float64 [rows]: for DPO, the reference model's log-probability of each row's targets together.
+    reference: np.ndarray | None = None
 
     @property
     def targets(self) -> int:
@@ -57,6 +61,7 @@ class Dataset:
     _examples: tuple[ExampleRows, ...]  # The same two parts, one example at a time; none for a stream.
     _vocab_size: int
     _seed: int
+    reference: Reference | None = None  # If set, each batch carries its rows' part of it.
 
     @property
     def seq_len(self) -> int:
@@ -162,4 +167,6 @@ class Dataset:
             None if some[0].targets is None and mask.all() else mask,
             segments if self.summary.packed else None,
             sum(row.examples for row in some),
+            self.paired,
+            self.reference.look_up(tokens, mask) if self.reference else None,
         )

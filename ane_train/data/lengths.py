@@ -18,6 +18,7 @@ class Lengths:
 
     tokens: np.ndarray  # Of each example, before any truncation.
     divisible: np.ndarray  # True for plain text, which may go on in another row.
+    paired: bool = False  # Whether they are the halves of preference pairs, which are never packed.
 
     @property
     def longest(self) -> int:

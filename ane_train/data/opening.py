@@ -170,7 +170,8 @@ class _Reader:
                 f"{selection.label} has both preference pairs and other examples; a run takes one kind"
             )
         table = table[table["first_target"] != NO_TARGET]
-        self._choose(seq_len, Lengths(table["length"].copy(), table["shape"] == Shape.DIVISIBLE))
+        paired = bool((table["shape"] >= Shape.CHOSEN).any())
+        self._choose(seq_len, Lengths(table["length"].copy(), table["shape"] == Shape.DIVISIBLE, paired))
         train, *given = (
             self._in_reach(stored, inputs) for stored, inputs in zip(stores, groups, strict=True)
         )

@@ -51,6 +51,7 @@ def first_defaults(options: Options, given: Collection[str]) -> Options:
 
 
 def row_length(config: ModelConfig, pack: bool, lengths: Lengths) -> int:
+    pack = pack and not lengths.paired
     limit = min(LONGEST_ROW, config.max_position_embeddings)
     share = int(lengths.tokens.sum()) // FEWEST_ROWS
     if share >= USUAL_ROW:

@@ -16,6 +16,9 @@ from ane_train.runtime.batch import counted, for_each_target
 class Loss(ABC):
     """The loss of one batch: `total` over `count`. Accumulated steps and ranks add up both."""
 
+    usual_weight: float | None = None
+    """For a loss whose weights fade as a batch is learnt: their size before that."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
@@ -30,6 +33,10 @@ class Loss(ABC):
 
     @abstractmethod
     def total(self, logprobs: np.ndarray) -> float: ...
+
+    def metrics(self, logprobs: np.ndarray) -> dict[str, float]:
+        """Other numbers to log, as totals over `count`."""
+        return {}
 
 
 class CrossEntropy(Loss):
