@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import os
-from pathlib import Path
 
 from ane_train import formats
 from ane_train.cli.terminal import one_line, say
-from ane_train.errors import Error
-from ane_train.formats import adapters, llama2c, run_folder
 from ane_train.formats.exporting import EXPORT_DTYPES, check_format, checked_target
 
 
@@ -35,21 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     check_format(arguments.format, arguments.dtype)
     checked_target(arguments.to)
-    _check_base_survives(os.path.expanduser(arguments.source), arguments.to, arguments.format)
     formats.export(formats.load(arguments.source), arguments.to, arguments.format, arguments.dtype)
     say(one_line(f"wrote {arguments.to} in the format {arguments.format}"))
     return 0
-
-
-def _check_base_survives(source: str, to: str, format: str) -> None:
-    """A LoRA run keeps only its adapter, and finds its base again through the source that it started from."""
-    if not to or not run_folder.is_run_folder(source):
-        return
-    base = run_folder.run_of(source).description().model.get("base", {}).get("source")
-    if not base or not os.path.isabs(base):
-        return
-    place = Path(base).resolve()
-    if format in ("peft", "mlx") and (place / adapters.CONFIG).exists():
-        return  # The new adapter leads to the same base.
-    if place in (target := Path(to).expanduser().resolve(), target / llama2c.FILE_NAME):
-        raise Error(f"{to} holds the base model that the run {source} needs; export to another folder")

@@ -72,7 +72,7 @@ def train(
                 announce(f"ranks: {ranks.size}, so a step has {ranks.size * options.batch_size} rows in all")
             return trainer
 
-        return model, run.train(model, options, trainer_for, timing, callbacks, None if loaded else options)
+        return model, run.train(model, options, trainer_for, timing, callbacks, as_loaded=not loaded)
 
 
 def finetune(

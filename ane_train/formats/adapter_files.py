@@ -19,6 +19,7 @@ from ane_train.model.layers import parameter_name
 from ane_train.model.parameters import check_shapes
 
 CONFIG = "adapter_config.json"
+REVISION_KEY = "revision"
 
 
 def read_settings(folder: Folder, check: Callable[[dict[str, Any]], None] | None = None) -> dict[str, Any]:
@@ -32,6 +33,18 @@ def read_settings(folder: Folder, check: Callable[[dict[str, Any]], None] | None
         if check:
             check(settings)
     return settings
+
+
+@dataclass(frozen=True)
+class Base:
+    """What an adapter's files say of its base."""
+
+    name: str
+    revision: str | None
+    metadata: dict[str, str]
+
+    def settings(self, key: str) -> dict[str, Any]:
+        return {key: self.name} | ({REVISION_KEY: self.revision} if self.revision else {})
 
 
 @dataclass(frozen=True)
@@ -93,14 +106,14 @@ class MatrixFile:
                 matrix = np.asarray(tensor_file.read_tensor(path, self.stored_name(name)), np.float32)
                 adapter.parameters[name][...] = self._turned(matrix) / _folded_scale(name, config)
 
-    def write(self, adapter: Adapter, config: ModelConfig, folder: Path, dtype: str) -> None:
+    def write(self, adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:
         shapes = adapter.parameter_shapes(config)
         layout = {name: (FLOAT_TYPES[dtype], shape) for name, shape in self._stored_shapes(shapes).items()}
         matrices = ((name, adapter.parameters[name] * _folded_scale(name, config)) for name in shapes)
         blocks = (
             block for name, matrix in matrices for block in rounded_blocks(name, self._turned(matrix), dtype)
         )
-        tensor_file.write_tensors(folder / self.name, layout, blocks, tensor_file.FOR_PYTORCH)
+        tensor_file.write_tensors(folder / self.name, layout, blocks, tensor_file.FOR_PYTORCH | base.metadata)
 
     def _stored_shapes(self, shapes: Shapes) -> Shapes:
         return {

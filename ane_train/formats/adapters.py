@@ -3,9 +3,11 @@
 from types import ModuleType
 
 from ane_train.errors import Error
-from ane_train.formats import mlx, peft
-from ane_train.formats.adapter_files import CONFIG, read_settings
+from ane_train.formats import mlx, peft, tensor_file
+from ane_train.formats.adapter_files import CONFIG, REVISION_KEY, read_settings
+from ane_train.formats.files import reading
 from ane_train.formats.folders import Folder
+from ane_train.formats.proofs import BaseProof
 from ane_train.model import Adapter, ModelConfig
 
 BUNDLED_BASE = "base"  # the subfolder for a base model that exists nowhere else
@@ -25,6 +27,20 @@ def read_base_name(folder: Folder) -> tuple[str, str]:
             "set it to a hub id or a folder"
         )
     return reader.BASE_KEY, name
+
+
+def read_base_revision(folder: Folder) -> str | None:
+    revision = read_settings(folder).get(REVISION_KEY) or None
+    if not isinstance(revision, str | None):
+        raise Error(f"{folder.place(CONFIG)}: {REVISION_KEY} must be a commit or a branch of the base model")
+    return revision
+
+
+def read_base_proof(folder: Folder) -> BaseProof | None:
+    """Of an adapter that `read_adapter` has accepted."""
+    file = _reader_of(folder).WEIGHTS
+    with reading(folder.place(file)):
+        return BaseProof.from_metadata(tensor_file.read_metadata(folder.fetch(file)))
 
 
 def _reader_of(folder: Folder) -> ModuleType:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ane_train.errors import Error
 from ane_train.formats import (
     adapters,
+    bases,
     gguf_model,
     huggingface,
     huggingface_tokenizer,
@@ -18,9 +19,13 @@ from ane_train.formats import (
     mlx,
     modelfile,
     peft,
+    proofs,
+    run_checkpoint,
     run_folder,
 )
+from ane_train.formats.adapter_files import Base
 from ane_train.formats.destination import earlier_files, staged
+from ane_train.formats.folders import Folder
 from ane_train.formats.gguf_families import family_of
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0
@@ -100,13 +105,8 @@ def export(
     """
     check_exportable(model.config, model.adapter is not None, format, dtype)
     target = checked_target(folder)
-    origin = os.path.realpath(model.origin) if model.adapter and model.origin else None
-    # A bundled base goes with the export that it came with, so an adapter must bring it again.
-    replaces_bundle = origin == os.path.realpath(target / adapters.BUNDLED_BASE)
-    if origin == os.path.realpath(target) or (replaces_bundle and format not in _ADAPTER_WRITERS):
-        raise Error(f"{target} holds the base model that the adapter needs; export to another folder")
-    if replaces_bundle and f"{adapters.BUNDLED_BASE}/{huggingface.CONFIG}" in earlier_files(target):
-        model = dataclasses.replace(model, origin=None)
+    if model.adapter:
+        model = _with_base_kept(model, target, format)
     entry, dtypes = _FORMATS[format]
     own_files = (entry, modelfile.FILE_NAME) if format == "gguf" else huggingface_tokenizer.FILE_PATTERNS
     with staged(target, entry, {*_MODEL_FILES, *own_files}) as staging:
@@ -115,24 +115,49 @@ def export(
         elif format == "gguf":
             gguf_model.write_model(model, staging, dtype or dtypes[0], target.name)
         elif model.adapter and format in _ADAPTER_WRITERS:
-            base = model.origin or _bundle_base(model, staging, target)
+            base = _base_for_adapter(model, staging, target)
             _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging, dtype or dtypes[0])
             huggingface_tokenizer.write_files(model.tokenizer_files, staging)
-            if format == "peft" and model.origin:
+            if format == "peft" and base.name == model.origin:
                 _warn_if_quantised(model)
         else:
             _write_llama2c(model, staging, quantised=format == "llama2c-q8")
         checked_target(target)  # a run may have begun there meanwhile
 
 
-def _bundle_base(model: Model, staging: Path, target: Path) -> str:
+def _with_base_kept(model: Model, target: Path, format: str) -> Model:
+    """Refuses to replace what the model's adapter needs in order to be loaded again."""
+    real, came = Path(os.path.realpath(target)), model.provenance
+    names = [model.origin, *([came.source, came.by_way_of] if came and not came.scratch else [])]
+    needed = {Path(os.path.realpath(name)) for name in names if name and os.path.isabs(name)}
+    if format in _ADAPTER_WRITERS and (target / adapters.CONFIG).exists():
+        needed.discard(real)  # the new adapter leads to the same base
+    # A bundled base goes with the export that it came with, so an adapter must bring it again.
+    replaces_bundle = Path(os.path.realpath(target / adapters.BUNDLED_BASE)) in needed
+    replaces_bundle &= f"{adapters.BUNDLED_BASE}/{huggingface.CONFIG}" in earlier_files(target)
+    if needed & {real, real / llama2c.FILE_NAME} or (replaces_bundle and format not in _ADAPTER_WRITERS):
+        raise Error(f"{target} holds the base model that the run or adapter needs; export to another folder")
+    return dataclasses.replace(model, origin=None) if replaces_bundle else model
+
+
+def _base_for_adapter(model: Model, staging: Path, target: Path) -> Base:
     """An adapter is useless without its base, so a base that no transformers folder holds goes with it."""
-    checked_target(target / adapters.BUNDLED_BASE)
-    (staging / adapters.BUNDLED_BASE).mkdir()
-    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), staging / adapters.BUNDLED_BASE)
-    base = target / adapters.BUNDLED_BASE
-    logging.getLogger("ane_train").info("The adapter's base model is written to %s", base)
-    return str(base)
+    fingerprint, came = run_checkpoint.fingerprint(model.parameters), model.provenance
+    forms = [
+        (model.config, fingerprint),
+        *(came.made_from if came and came.fingerprint == fingerprint else ()),
+    ]
+    is_set_by_hand = model.origin and (not came or came.source != model.origin)
+    if model.origin and (is_set_by_hand or bases.is_at_origin(model, fingerprint)):
+        revision = came.revision if came and not is_set_by_hand else None
+        return Base(model.origin, revision, proofs.BaseProof(model.origin, forms).to_metadata())
+    name, bundle = str(checked_target(target / adapters.BUNDLED_BASE)), staging / adapters.BUNDLED_BASE
+    bundle.mkdir()
+    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), bundle)
+    logging.getLogger("ane_train").info("The adapter's base model is written to %s", name)
+    written = huggingface.read_model(Folder.on_disk(bundle))
+    forms.insert(0, (written.config, run_checkpoint.fingerprint(written.parameters)))
+    return Base(name, None, proofs.BaseProof(name, forms).to_metadata())
 
 
 def _warn_if_quantised(model: Model) -> None:

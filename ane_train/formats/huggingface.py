@@ -1,12 +1,13 @@
 """Reads the model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
 import logging
+import time
 from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import huggingface_tokenizer
+from ane_train.formats import huggingface_tokenizer, proofs
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.huggingface_config import parse_config, text_weight_name, wraps_text_model
@@ -16,6 +17,7 @@ from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING
 from ane_train.model.mapped import row_blocks
 from ane_train.model.parameters import check_shapes, shapes_of
+from ane_train.model.provenance import Provenance
 from ane_train.model.quantized import Weight, from_stored_tensors, release
 
 CONFIG = "config.json"
@@ -40,6 +42,7 @@ def read_storage(folder: Folder) -> Storage:
 
 def read_model(folder: Folder) -> Model:
     """The weights stay as they are stored, and the large ones stay in their files."""
+    began = time.time()
     config, storage = _read_settings(folder)
     tokenizer_files = huggingface_tokenizer.read_files(folder)
     tensors, homes = _map_files(folder)
@@ -71,6 +74,15 @@ def read_model(folder: Folder) -> Model:
             f"{EMBEDDING}; set it to false to use both"
         )
     parameters = {name: weights[name] for name in expected}
+    settings = folder.fetch(CONFIG)
+    provenance = Provenance(
+        source=folder.name,
+        place=settings.parent,
+        revision=folder.revision_of(settings),
+        stamp=proofs.stamp(
+            [settings, *(settings.parent / file for file in sorted({*homes.values()}))], began
+        ),
+    )
     return Model(
         config,
         parameters,
@@ -78,6 +90,7 @@ def read_model(folder: Folder) -> Model:
         pretrained=True,
         tokenizer_files=tokenizer_files,
         origin=origin or None,
+        provenance=provenance,
     )
 
 

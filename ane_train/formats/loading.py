@@ -11,6 +11,7 @@ from ane_train.formats import (
     huggingface_tokenizer,
     llama2c,
     llama2c_tokenizer,
+    proofs,
     run_folder,
     sentencepiece,
 )
@@ -18,6 +19,7 @@ from ane_train.formats.files import read_small_file, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.sources import Source, checkpoint_reader, locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
+from ane_train.model.provenance import Provenance
 
 
 def load(source: Source, *, seed: int = 42, scratch: bool = False) -> Model:
@@ -28,13 +30,23 @@ def load(source: Source, *, seed: int = 42, scratch: bool = False) -> Model:
     """
     if isinstance(source, str) and source in PRESETS:
         _warn_if_preset_hides_folder(source)
-        return Model.random(PRESETS[source], seed, source)
+        return load_base(source, seed)
     place = locate(source, PRESETS)
     if not scratch:
         return _read_model(place)
     config = _read_config(place)
     model = Model.random(config, seed, place.name if isinstance(place, Folder) else str(place))
     model.tokenizer_files = _tokenizer_of(place)
+    model.provenance = Provenance(source=model.name, seed=seed, scratch=True)
+    return model
+
+
+def load_base(source: str, seed: int, revision: str | None = None) -> Model:
+    """The model that a run names as its base, at the hub's commit `revision`."""
+    if source not in PRESETS:
+        return _read_model(locate(source, revision=revision))
+    model = Model.random(PRESETS[source], seed, source)
+    model.provenance = Provenance(source=source, seed=seed)
     return model
 
 
@@ -50,7 +62,9 @@ def read_adapter(source: Source, model: Model) -> Adapter:
     place = locate(source)
     if not isinstance(place, Folder):
         raise Error(f"{place} is a file; give the folder that holds {adapters.CONFIG}")
-    return _attach_adapter(place, model)
+    adapter = _attach_adapter(place, model)
+    _check_base(place, model, is_chosen=True)
+    return adapter
 
 
 def read_tokenizer(source: Source) -> dict[str, bytes]:
@@ -88,12 +102,14 @@ def _read_model(place: Folder | Path) -> Model:
         config, tokenizer_files = _read_config(place), _tokenizer_of(place)
         with reading(place):
             parameters = checkpoint_reader(place).read_parameters(place)
-        return Model(config, parameters, str(place), pretrained=True, tokenizer_files=tokenizer_files)
+        provenance = Provenance(source=str(place), place=place)
+        return Model(config, parameters, str(place), True, tokenizer_files, provenance=provenance)
     if run := _run_in(place):
-        return run_folder.read_model(run, load)
+        return run_folder.read_model(run, load_base)
     model = huggingface.read_model(place) if _has_own_weights(place) else _read_model(_weights_behind(place))
     if adapters.CONFIG in place.files:
         _attach_adapter(place, model)
+        _check_base(place, model, is_chosen=_has_own_weights(place))
         model.name = place.name
         if files := huggingface_tokenizer.read_files(place):
             model.tokenizer_files = huggingface_tokenizer.with_generation_settings(
@@ -122,8 +138,9 @@ def _weights_behind(folder: Folder) -> Folder | Path:
         bundled = folder.root / adapters.BUNDLED_BASE if folder.root else None
         if bundled and Path(name).name == adapters.BUNDLED_BASE and bundled.is_dir():
             return Folder.on_disk(bundled)  # wherever the folder has moved since
+        revision = adapters.read_base_revision(folder)
         with reading(f"{folder.place(adapters.CONFIG)}: {key}"):
-            base = locate(name)
+            base = locate(name, revision=revision)
             if isinstance(base, Folder) and adapters.CONFIG in base.files:
                 raise Error(f"{name} is itself an adapter; merge it into its own base first")
         return base
@@ -139,6 +156,26 @@ def _attach_adapter(folder: Folder, model: Model) -> Adapter:
     model.adapter = adapters.read_adapter(folder, model.config)
     model.revision += 1
     return model.adapter
+
+
+def _check_base(folder: Folder, model: Model, is_chosen: bool) -> None:
+    """A base that the user has chosen may differ, with a notice. One that has changed is refused."""
+    if not (proof := adapters.read_base_proof(folder)):
+        return
+    if not is_chosen:
+        proofs.fingerprint_as_loaded(model)  # so that `mismatch` finds it remembered
+    if not (mismatch := proof.mismatch(model)):
+        if model.provenance and not is_chosen:
+            model.provenance.made_from = tuple(proof.forms[1:])
+        return
+    problem = f"{model.name} is not the base that the adapter {folder.name} was trained on: {mismatch}"
+    if is_chosen or adapters.read_base_name(folder)[1] != proof.name:
+        logging.getLogger("ane_train").warning(f"{problem}, so the outputs will differ too")
+    else:
+        raise Error(
+            f"{problem}. Put the base back as it was; or, to use this one all the same, give it as --model "
+            "and the adapter as --adapter"
+        )
 
 
 def _tokenizer_of(place: Folder | Path) -> dict[str, bytes]:

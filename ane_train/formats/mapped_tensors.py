@@ -9,10 +9,9 @@ from safetensors import SafetensorError, safe_open
 
 from ane_train.errors import Error
 from ane_train.formats.files import check_finite, read_head
-from ane_train.formats.tensor_file import DTYPES
+from ane_train.formats.tensor_file import DTYPES, STORED_TYPES
 from ane_train.model import mapped, quantized
 
-_STORED_TYPES = DTYPES | {"U32": np.dtype(np.uint32)}
 # Mapping saves little on a smaller tensor, and a copy does not depend on its file.
 _LEAST_MAPPED_BYTES = 1 << 20
 
@@ -32,13 +31,13 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
     tensors = {}
     for name in names:
         entry = header[name]
-        if entry["dtype"] not in _STORED_TYPES:
+        if entry["dtype"] not in STORED_TYPES:
             raise Error(
                 f"tensor {name} is {entry['dtype']}; only {', '.join(DTYPES)} and MLX's codes are read"
             )
         try:
             tensor = file.array(
-                start + entry["data_offsets"][0], _STORED_TYPES[entry["dtype"]], entry["shape"]
+                start + entry["data_offsets"][0], STORED_TYPES[entry["dtype"]], entry["shape"]
             )
         except ValueError as error:
             raise Error(f"tensor {name} cannot be read ({error})") from error

@@ -8,6 +8,7 @@ from ane_train.errors import Error
 from ane_train.formats import tensor_file
 from ane_train.formats.adapter_files import (
     CONFIG,
+    Base,
     MatrixFile,
     adapted_layers,
     adapter_for,
@@ -64,9 +65,9 @@ def _first_layer(settings: dict[str, Any], config: ModelConfig) -> int:
     return config.num_hidden_layers - count if count > 0 else 0
 
 
-def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path, dtype: str) -> None:
+def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:
     settings = {
-        BASE_KEY: base,
+        **base.settings(BASE_KEY),
         "fine_tune_type": "lora",
         "num_layers": len(adapted_layers(adapter, config)),
         "lora_parameters": {
@@ -77,4 +78,4 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
         },
     }
     (folder / CONFIG).write_bytes(json_bytes(settings))
-    _MATRICES.write(adapter, config, folder, dtype)
+    _MATRICES.write(adapter, config, base, folder, dtype)

@@ -9,6 +9,8 @@ from ane_train.errors import Error
 from ane_train.formats import tensor_file
 from ane_train.formats.adapter_files import (
     CONFIG,
+    REVISION_KEY,
+    Base,
     MatrixFile,
     Module,
     adapted_layers,
@@ -32,12 +34,11 @@ _ADVICE = "merge the adapter with PEFT's merge_and_unload() and load the saved r
 _UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *(BASE_KEY, "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
+    *(BASE_KEY, REVISION_KEY, "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config"),  # inert by themselves
 }
 _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
-    "revision": ("main",),
     # The other initialisations, such as PiSSA, also change the base model's weights.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
@@ -96,11 +97,11 @@ def _adapted_modules(settings: dict[str, Any], config: ModelConfig, stored: list
     ]
 
 
-def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path, dtype: str) -> None:
+def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        BASE_KEY: base,
+        **base.settings(BASE_KEY),
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
         "lora_dropout": 0.0,
@@ -111,4 +112,4 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: str, folder: Path
     if (layers := adapted_layers(adapter, config)).start:
         settings |= {"layers_to_transform": list(layers), "layers_pattern": "layers"}
     (folder / CONFIG).write_bytes(json_bytes(settings))
-    _MATRICES.write(adapter, config, folder, dtype)
+    _MATRICES.write(adapter, config, base, folder, dtype)

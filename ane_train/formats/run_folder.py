@@ -7,17 +7,22 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ane_train import shell
 from ane_train.errors import Error
-from ane_train.formats import durable, huggingface_tokenizer, run_checkpoint
+from ane_train.formats import durable, huggingface_tokenizer, proofs, run_checkpoint
 from ane_train.formats.files import read_object, read_small_file, reading
 from ane_train.formats.run_checkpoint import MANIFEST, WEIGHTS, Checkpoint, DamagedError
 from ane_train.model import Adapter, Model, ModelConfig
+from ane_train.model.provenance import Provenance
+from ane_train.model.quantized import from_stored_tensors
 
 log = logging.getLogger("ane_train")
 
@@ -34,8 +39,10 @@ BASE = "base.safetensors"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
 
 PathLike = str | os.PathLike[str]
-Loader = Callable[..., Model]
-"""`formats.load`, for an adapter's base, which may be any source."""
+Loader = Callable[[str, int, str | None], Model]
+"""`loading.load_base`. An adapter's base may be any source, and so another run."""
+
+_awaiting_base: ContextVar[tuple[Path, ...]] = ContextVar("awaiting_base", default=())
 
 
 @dataclass
@@ -78,6 +85,7 @@ class Description:
                 _require(model, adapter=dict, base=dict)
                 _require(model["adapter"], rank=int, alpha=int | float, targets=list)
                 _require(model["base"], source=str | None, scratch=bool, seed=int, fingerprint=str)
+                _require({"revision": ""} | model["base"], revision=str)
         return description
 
     def to_json(self) -> dict[str, Any]:
@@ -172,42 +180,63 @@ class RunFolder:
             )
         return checkpoint
 
-    def model(self, checkpoint: Checkpoint, load: Loader, base_source: str | None = None) -> Model:
-        """The model at a verified checkpoint. `base_source` is where an adapter's base has moved to."""
-        stored, config = self.description().model, self.config()
-        tensors = run_checkpoint.read_tensors(checkpoint.path / WEIGHTS)
-        files = self.tokenizer_files()
+    def model(self, checkpoint: Checkpoint, load: Loader, base: dict[str, Any] | None = None) -> Model:
+        """The model at a verified checkpoint. `base` stands in for the entry of that name in run.json."""
+        stored, config, files = self.description().model, self.config(), self.tokenizer_files()
         if "adapter" not in stored:
+            model = _model_in(checkpoint.path / WEIGHTS, config)
+        else:
+            frozen, shape = self._base(base or stored["base"], config, load), stored["adapter"]
+            tensors = run_checkpoint.read_tensors(checkpoint.path / WEIGHTS)
             with reading(checkpoint.path / WEIGHTS):
-                return Model(config, tensors, stored["name"], True, files)
-        base = self._base(stored["base"], config, load, base_source)
-        with reading(checkpoint.path / WEIGHTS):
-            shape = stored["adapter"]
-            adapter = Adapter(
-                shape["rank"], shape["alpha"], shape["targets"], tensors, shape.get("last_layers")
-            )
-            return Model(config, base.parameters, stored["name"], True, files, adapter, base.origin)
+                adapter = Adapter(
+                    shape["rank"], shape["alpha"], shape["targets"], tensors, shape.get("last_layers")
+                )
+                model = dataclasses.replace(frozen, config=config, adapter=adapter)
+        model.name, model.pretrained, model.tokenizer_files = stored["name"], True, files
+        return model
 
-    def _base(self, stored: dict[str, Any], config: ModelConfig, load: Loader, moved_to: str | None) -> Model:
-        source = moved_to or stored["source"]
-        advice = "put it back, or give its new place as --model when you resume"
+    def _base(self, stored: dict[str, Any], config: ModelConfig, load: Loader) -> Model:
+        source, advice = stored["source"], "put it back, or give its new place as --model when you resume"
+        waiting = _awaiting_base.set((*_awaiting_base.get(), self.path.resolve()))
         try:
-            if source is None:
-                base = Model(config, run_checkpoint.read_tensors(self.path / BASE))
-            elif is_run_folder(source) and _locate(source)[0].path == self.path:
+            if self.path.resolve() in _awaiting_base.get()[:-1]:
                 raise Error("a run cannot be its own base")
-            else:
-                base = load(source, seed=stored["seed"], scratch=stored["scratch"])
+            candidates = self._possible_bases(stored, config, load)
+            base = next(
+                (m for m in candidates if proofs.fingerprint_as_loaded(m) == stored["fingerprint"]), None
+            )
         except Error as error:
             raise Error(
                 f"{self.path} holds an adapter whose base cannot be loaded: {error}; {advice}"
             ) from error
-        if run_checkpoint.fingerprint(base.parameters) != stored["fingerprint"]:
+        finally:
+            _awaiting_base.reset(waiting)
+        if base is None:
             raise Error(
                 f"the base model {source or self.path / BASE} has changed: its weights are not those that "
                 f"the adapter in {self.path} was trained on; {advice}"
             )
+        if changes := proofs.config_changes(config, base.config):
+            log.warning(f"the configuration of {source} has changed ({changes}); {self.path} keeps its own")
+        assert base.provenance
+        base.provenance.by_way_of = source
         return base
+
+    def _possible_bases(self, stored: dict[str, Any], config: ModelConfig, load: Loader) -> Iterator[Model]:
+        source, seed = stored["source"], stored["seed"]
+        if source is None:
+            yield _model_in(self.path / BASE, config)
+        elif stored["scratch"]:
+            provenance = Provenance(source=source, seed=seed, scratch=True)
+            yield dataclasses.replace(Model.random(config, seed), provenance=provenance)
+        else:
+            yield load(source, seed, stored.get("revision"))
+            # The first release named a run as the base, and that run may have gone on since.
+            is_run = os.path.isabs(source) and RunFolder(source).exists()
+            for earlier in list(RunFolder(source).checkpoint_paths().values())[-2::-1] if is_run else ():
+                with suppress(Error):
+                    yield load(str(earlier), seed, None)
 
     def _optional(self, name: str) -> dict[str, Any] | None:
         with reading(self.path / name):
@@ -261,6 +290,13 @@ def read_model(path: PathLike, load: Loader) -> Model:
     if latest := run.latest_checkpoint(WEIGHTS):
         return run.model(latest, load)
     raise run._no_checkpoint()
+
+
+def _model_in(path: Path, config: ModelConfig) -> Model:
+    began, tensors = time.time(), run_checkpoint.read_tensors(path)
+    with reading(path):
+        weights: dict[str, Any] = from_stored_tensors(tensors, config.parameter_shapes())
+        return Model(config, weights, provenance=Provenance(place=path, stamp=proofs.stamp([path], began)))
 
 
 def _is_checkpoint(path: Path) -> bool:

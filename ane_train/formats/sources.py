@@ -19,8 +19,11 @@ _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _FILE_SUFFIXES = (".bin", ".json", ".model", ".safetensors", ".gguf", *PICKLE_SUFFIXES)
 
 
-def locate(source: Source, presets: Iterable[str] = ()) -> Folder | Path:
-    """A folder on disk or on the hub, or else a file. `presets` are suggested for a mistyped name."""
+def locate(source: Source, presets: Iterable[str] = (), revision: str | None = None) -> Folder | Path:
+    """A folder on disk or on the hub, or else a file. `presets` are suggested for a mistyped name.
+
+    `revision` is the commit to take from the hub, in place of the newest.
+    """
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise Error(f"expected a path or a name, not {source!r:.80}")
     text = os.fspath(source)
@@ -30,7 +33,7 @@ def locate(source: Source, presets: Iterable[str] = ()) -> Folder | Path:
     if os.path.exists(path):
         return Path(os.path.abspath(path))
     if isinstance(source, str) and _HUB_ID.fullmatch(text) and not text.endswith(_FILE_SUFFIXES):
-        return Folder.on_hub(text)
+        return Folder.on_hub(text, revision)
     message = f"{text}: no such file or folder"
     if presets and os.sep not in text:
         close = difflib.get_close_matches(text.lower(), presets, n=1)

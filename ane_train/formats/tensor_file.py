@@ -43,6 +43,12 @@ def read_shapes(path: Path) -> Shapes:
     return shapes
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    """Of a file whose shapes have been read."""
+    with safe_open(path, "np") as file:
+        return file.metadata() or {}
+
+
 def read_tensor(path: Path, name: str) -> np.ndarray:
     # Mapping the file anew for each tensor keeps its pages from piling up beside the copies.
     try:

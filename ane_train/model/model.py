@@ -10,6 +10,7 @@ from ane_train.errors import Error
 from ane_train.model.adapter import Adapter
 from ane_train.model.config import EVERY_PROJECTION, ModelConfig
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
+from ane_train.model.provenance import Provenance
 
 
 @dataclass(eq=False, repr=False)
@@ -22,10 +23,11 @@ class Model:
     pretrained: bool = False
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
     adapter: Adapter | None = None
-    # The hub id or transformers folder that holds these very weights; an exported adapter points to it.
+    # The hub id or transformers folder that the weights came from; an exported adapter points to it.
     origin: str | None = None
     # Whoever changes weights adds 1, so that staged copies are refreshed.
     revision: int = 0
+    provenance: Provenance | None = field(default=None, kw_only=True)
     _flat: tuple[Adapter | None, FlatParameters] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -66,7 +68,7 @@ class Model:
             raise Error(f"{self.name} has no adapter to merge")
         for name in self.parameters:
             self.parameters[name] = self._merged(name)
-        self.adapter = self.origin = self._flat = None
+        self.adapter = self.origin = self.provenance = self._flat = None
         self.revision += 1
 
     def trainable(self) -> FlatParameters:
@@ -75,7 +77,7 @@ class Model:
             tensors, shapes = self.adapter.parameters, self.adapter.parameter_shapes(self.config)
         else:
             tensors, shapes = self.parameters, self.config.parameter_shapes()
-            self.origin = None
+            self.origin = self.provenance = None
         if self._flat is None or self._flat[0] is not self.adapter:
             self._flat = (self.adapter, FlatParameters(shapes))
         flat = self._flat[1]

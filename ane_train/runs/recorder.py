@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from ane_train.errors import Error
-from ane_train.formats import durable, run_checkpoint, run_folder
+from ane_train.formats import bases, durable, run_folder
 from ane_train.formats.exporting import ENTRY_FILES
 from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.model import Model
 from ane_train.runs import checkpoints
 from ane_train.runs.callbacks import Record, Report
 from ane_train.runs.curves import Curves
@@ -144,9 +145,8 @@ class Recorder:
                 durable.replace_file(folder / name, contents)
 
     @_in_locked_folder
-    def store_base(self, parameters: run_checkpoint.Tensors) -> None:
-        with durable.writing(self.folder.path / run_folder.BASE):
-            run_checkpoint.write_tensors(self.folder.path / run_folder.BASE, parameters)
+    def store_base(self, model: Model, fingerprint: str) -> None:
+        bases.hold(model, fingerprint, self.folder.path / run_folder.BASE)
 
     @_in_locked_folder
     def rewind(self, step: int, last_record: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,8 +41,11 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
         for name, value in given.items()
         if value not in (getattr(asked, name), getattr(used, name))
     }
+    for name in ("model", "adapter", "tokenizer"):  # the same command, after what it names was deleted
+        if changed.get(name) and os.path.abspath(os.path.expanduser(changed[name])) == getattr(used, name):
+            del changed[name]
     # Data and an adapter's base may have moved: they are compared by content when they are opened.
-    movable = {"data"} | ({"model"} if description.model.get("base", {}).get("source") else set())
+    movable = {"data"} | ({"model"} if "base" in description.model else set())
     longer = changed.get("steps", 0) > used.steps
     # Only the data tells how many steps the epochs are, so `check_length` has the last word on them.
     allowed = HARMLESS | ROUNDING | movable | {"epochs"} | ({"steps"} if longer else set())
@@ -70,6 +74,7 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
         description.data["sources"] = list(changed["data"])
     if "model" in changed:
         description.model["base"]["source"] = changed["model"]
+        description.model["base"].pop("revision", None)
 
 
 def check_data(folder: RunFolder, description: Description, dataset: Dataset) -> None:

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ane_train import formats
 from ane_train.data import Dataset
 from ane_train.errors import Error
-from ane_train.formats import run_checkpoint
+from ane_train.formats import bases, proofs
+from ane_train.formats.loading import load_base
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
-from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.formats.run_folder import BASE, Description, RunFolder
 from ane_train.model import Model
 from ane_train.options import Options, check_length
 from ane_train.parallel.ranks import Ranks
@@ -106,7 +106,6 @@ class Run:
         self.description.command = command
         self.checkpoint: Checkpoint | None = None
         self.recorder: Recorder | None = None
-        self._restored: Model | None = None
         agreement.check_folder(ranks, self.folder, self.options.resume)
         if not self.folder:
             return
@@ -135,9 +134,7 @@ class Run:
     def restored_model(self) -> Model:
         """The model at the checkpoint that the run resumes from."""
         assert self.folder and self.checkpoint
-        base_source = self.description.model.get("base", {}).get("source")
-        self._restored = self.folder.model(self.checkpoint, formats.load, base_source)
-        return self._restored
+        return self.folder.model(self.checkpoint, load_base, self.description.model.get("base"))
 
     def train(
         self,
@@ -146,19 +143,19 @@ class Run:
         trainer_for: Callable[[Dataset, Options], Trainer],
         timing: Timing,
         callbacks: Sequence[Callback],
-        loaded_with: Options | None = None,
+        as_loaded: bool = False,
     ) -> Report:
         """Checks the model, opens the data, restores the trainer and runs the loop.
 
-        `loaded_with` are the options that would load an adapter's base again.
+        `as_loaded` says that no program has had the chance to edit the model.
         """
-        base = None
-        if model is not self._restored:
-            base = _base_of(model, loaded_with) if model.adapter and self.folder else None
-            self._check_model(model, base)
+        base = bases.describe(model, as_loaded) if model.adapter and self.folder else None
+        self._check_model(model, base)
         agreement.check_options(self.ranks, options)
         dataset = self._open_data(model, options)
         options = self._settled(options, model, dataset)
+        if base and self.recorder:
+            self._keep_base(self.recorder, model, base)  # before the trainer quantises it
         trainer = trainer_for(dataset, options)
         progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
         # It also holds rank 0 back until every rank has read the checkpoint.
@@ -190,21 +187,33 @@ class Run:
             log.warning(f"the run in {folder.path} has no checkpoint yet, so it starts from step 1")
 
     def _check_model(self, model: Model, base: dict[str, Any] | None) -> None:
-        """A model from elsewhere than the checkpoint must be the one that the run was made with."""
+        """The model must be the one that the run was made with."""
         if not self.folder or not (stored := self.description.model):
             return
-        now = _described(model, base)
-        # Read and written again, so that a field which the run is older than has its default on both sides.
-        stored = stored | {"config": json.loads(self.folder.config().to_json())}
-        for part in ("config", "adapter"):
-            then, found = stored.get(part, {}), now.get(part, {})
-            if names := [name for name in {**then, **found} if then.get(name) != found.get(name)]:
-                differences = "; ".join(
-                    f"{name} was {then.get(name)} and is now {found.get(name)}" for name in names
-                )
-                raise Error(f"cannot resume {self.folder.path} with another model: {differences}")
+        then, now = stored.get("adapter", {}), _described(model, base).get("adapter", {})
+        changes = [proofs.config_changes(self.folder.config(), model.config)] + [
+            f"{name} was {then.get(name)} and is now {now.get(name)}"
+            for name in then | now
+            if then.get(name) != now.get(name)
+        ]
+        if differences := "; ".join(filter(None, changes)):
+            raise Error(f"cannot resume {self.folder.path} with another model: {differences}")
         if base and base["fingerprint"] != stored["base"]["fingerprint"]:
-            raise Error(f"cannot resume {self.folder.path}: its adapter was trained on other base weights")
+            if self.checkpoint:
+                raise Error(
+                    f"cannot resume {self.folder.path}: its adapter was trained on other base weights"
+                )
+            log.warning(f"{model.name} has changed since the run began, and is taken as it is now")
+            self.description.id = ""  # any copy of an earlier checkpoint belongs to the earlier base
+
+    def _keep_base(self, recorder: Recorder, model: Model, base: dict[str, Any]) -> None:
+        """Stores a base that no source has. A run that holds its base goes on holding it."""
+        stored = self.description.model.get("base", {})
+        is_held = stored.get("fingerprint") == base["fingerprint"] and (recorder.folder.path / BASE).exists()
+        if is_held:
+            base["source"] = None
+        if base["source"] is None and not (is_held and stored["source"] is None):
+            recorder.store_base(model, base["fingerprint"])
 
     def _open_data(self, model: Model, options: Options) -> Dataset:
         if not self.folder or not self.description.data:
@@ -227,10 +236,10 @@ class Run:
         description, model = self.description, trainer.model
         if not description.model:
             recorder.store_tokenizer(model.tokenizer_files)
-            if base and base["source"] is None:
-                recorder.store_base(model.parameters)
             description.options = options.replace(resume=False).to_json()
             description.model = _described(model, base)
+        if base:
+            description.model["base"] = base
         chosen, asked = trainer.resolved_options.to_json(), trainer.options.to_json()
         description.resolved |= {
             name: chosen[name] for name in resuming.ROUNDING if chosen[name] != asked[name]
@@ -244,13 +253,6 @@ class Run:
         description.status, description.device = "running", trainer.device.description
         description.ranks = self.ranks.size
         recorder.describe(description)
-
-
-def _base_of(model: Model, options: Options | None) -> dict[str, Any]:
-    """How to find the frozen weights again. With no source, the run folder holds a copy."""
-    how = options or Options(model=model.origin)
-    fingerprint = run_checkpoint.fingerprint(model.parameters)
-    return {"source": how.model, "scratch": how.scratch, "seed": how.seed, "fingerprint": fingerprint}
 
 
 def _described(model: Model, base: dict[str, Any] | None) -> dict[str, Any]:

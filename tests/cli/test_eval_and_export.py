@@ -78,8 +78,8 @@ def test_refusals(shop, refusal):
     assert "has changed" in refusal(["eval", "--model", run])
 
 
-@pytest.mark.parametrize(("start", "format"), [("peft", "hf"), ("llama2c", "llama2c")])
-def test_an_export_never_replaces_what_a_lora_run_started_from(start, format, shop, refusal):
+@pytest.mark.parametrize(("start", "base"), [("peft", "base"), ("llama2c", "start")])
+def test_an_export_never_replaces_the_base_of_a_lora_run(start, base, shop, refusal):
     ane_train.load("tiny").save("base")
     model = ane_train.load("base")
     model.add_adapter(2)
@@ -87,9 +87,9 @@ def test_an_export_never_replaces_what_a_lora_run_started_from(start, format, sh
     np.arange(33, dtype=np.uint16).tofile("ids.bin")
     flags = "--model start --data ids.bin --lora-rank 2 --steps 1 --seq-len 32 --device emulator --out lora"
     assert main(["train", *flags.split()]) == 0
-    assert "holds the base model that the run" in refusal(
-        ["export", "lora", "--to", "start", "--format", format]
-    )
+    assert "holds the base model that the run" in refusal(["export", "lora", "--to", base])
+    with pytest.raises(ane_train.Error, match="holds the base model that the run"):
+        ane_train.load("lora").save(base)
     assert "at least 1" in refusal(["eval", "--model", "lora", "--eval-batches", "0"])
     assert "give a run as --model" in refusal(
         ["generate", "--model", "base", "--adapter", "lora", "--prompt", "a"]

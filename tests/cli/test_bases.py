@@ -1,0 +1,275 @@
+"""A run or an adapter holds its base, or can prove that it has the right one."""
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import numpy as np
+import pytest
+from support import runs
+
+import ane_train
+from ane_train import Error, Trainer, formats
+from ane_train.cli.main import main
+from ane_train.formats import proofs, run_checkpoint
+from ane_train.model import Model
+from ane_train.model.quantized import QuantizedWeight, quantize_parameters
+
+LORA = {"scratch": None, "lora_rank": 2, "steps": 3}
+EDITED = "model.layers.0.mlp.up_proj.weight"
+
+
+def state_of(model):
+    """All that decides its outputs."""
+    weights = {name: model.plain_weight(name).round(5) for name in model.parameters}
+    return dataclasses.replace(model.config, residual_scale=1.0), weights
+
+
+def assert_loads_as(source, model):
+    (config, weights), (expected_config, expected) = state_of(ane_train.load(source)), state_of(model)
+    assert config == expected_config
+    for name, weight in expected.items():
+        np.testing.assert_allclose(weights[name], weight, atol=2e-5)
+
+
+def base_entry(run):
+    return json.loads((run / "run.json").read_text())["model"]["base"]
+
+
+def fit_lora(shop, model, **options):
+    with Trainer(model, lora_rank=2, steps=3, **runs.SETTINGS) as trainer:
+        trainer.fit(shop.data, **options)
+
+
+def set_in_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def set_rope_theta(folder):
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(text.replace('"rope_theta": 10000.0', '"rope_theta": 500.0'))
+
+
+def adapted(source):
+    model = ane_train.load(source)
+    for matrix in model.add_adapter(2).parameters.values():
+        matrix += 0.05
+    return model
+
+
+def edit_in_place(model, shop):
+    model.parameters[EDITED] *= 3
+
+
+def replace_array(model, shop):
+    model.parameters[EDITED] = model.parameters[EDITED] * 3
+
+
+def edit_config(model, shop):
+    model.config = dataclasses.replace(model.config, rope_theta=500.0)
+
+
+def overwrite_origin(model, shop):
+    runs.small_model(seed=1).save(shop.model)
+
+
+@pytest.mark.parametrize("change", [edit_in_place, replace_array, edit_config, overwrite_origin])
+def test_a_base_that_its_folder_does_not_have_is_stored(shop, change, caplog):
+    model = ane_train.load(shop.model)
+    change(model, shop)
+    fit_lora(shop, model, out="run")
+    formats.export(model, "adapter", "peft")
+    assert "base is stored with the adapter" in caplog.text
+    shutil.rmtree(shop.model)
+    assert_loads_as("run", model)
+    assert_loads_as("adapter", model)
+
+
+def test_an_unedited_base_is_only_named(shop, caplog):
+    model = ane_train.load(shop.model)
+    fit_lora(shop, model, out="run")
+    formats.export(model, "adapter", "peft")
+    assert base_entry(shop.root / "run")["source"] == str(shop.model)
+    assert not (shop.root / "run/base.safetensors").exists() and not (shop.root / "adapter/base").exists()
+    assert "stored with the adapter" not in caplog.text
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_a_base_from_another_run_outlives_it(shop, monkeypatch, can_link):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+
+    if not can_link:
+        monkeypatch.setattr(os, "link", refuse)
+    pre = shop.train("pre", steps=3, keep_checkpoints=1)
+    lora = shop.train("lora", model="pre", **LORA)
+    assert (lora / "base.safetensors").samefile(runs.checkpoint(pre) / "weights.safetensors") == can_link
+    trained = ane_train.load(lora)
+    shop.resume("pre", steps=9)
+    assert runs.saved_steps(pre) == [9]
+    assert_loads_as(lora, trained)
+    shutil.rmtree(pre)
+    shop.train("lora", model="pre", resume=True, **LORA | {"steps": 6})
+    assert runs.saved_steps(lora)[-1] == 6
+
+
+@pytest.mark.parametrize("base", ["small model", "pre", "tiny"])
+def test_an_adapter_that_went_on_from_another_names_the_real_base(shop, base):
+    if base == "pre":
+        shop.train("pre", steps=1)
+    first = shop.train("first", model=base, **LORA)
+    second = shop.train("second", model="first", **LORA)
+    trained = ane_train.load(second)
+    assert base_entry(second) == base_entry(first)
+    shutil.rmtree(first)
+    assert main(["export", "second", "--to", "adapter", "--format", "peft"]) == 0
+    assert_loads_as("adapter", trained)
+
+
+def test_a_run_of_the_first_release_finds_its_base_among_the_checkpoints_and_then_holds_it(shop):
+    pre = shop.train("pre", steps=3)
+    lora = shop.train("lora", model="pre", **LORA)
+    description = json.loads((lora / "run.json").read_text())
+    description["model"]["base"]["source"] = str(pre)
+    (lora / "run.json").write_text(json.dumps(description))
+    (lora / "base.safetensors").unlink()
+    shop.resume("pre", steps=6)
+    trained = ane_train.load(shop.resume("lora", steps=4))
+    shutil.rmtree(pre)
+    assert_loads_as(lora, trained)
+
+
+def test_a_lora_run_without_a_checkpoint_starts_again_on_its_base_as_that_is_now(shop, capsys):
+    shop.train("pre", steps=3)
+    lora = shop.train("lora", model="pre", **LORA)
+    shutil.rmtree(lora / "checkpoints")
+    shop.resume("pre", steps=6)
+    shop.resume("lora")
+    assert "has changed since the run began" in capsys.readouterr().err
+    np.testing.assert_equal(ane_train.load(lora).parameters, ane_train.load("pre").parameters)
+
+
+def test_runs_that_name_each_other_as_base_are_refused(shop):
+    runs.small_model().save("other")
+    shop.train("a", **LORA)
+    shop.train("b", model="other", **LORA)
+    for run, base in (("a", shop.root / "other"), ("b", shop.model)):
+        shutil.rmtree(base)
+        (shop.root / run).rename(base)
+    with pytest.raises(Error, match="its own base"):
+        ane_train.load("other")
+
+
+def test_a_quantised_base_is_stored_as_it_is(shop):
+    model = Model.random(dataclasses.replace(runs.CONFIG, hidden_size=64))
+    quantize_parameters(model.parameters, 4)
+    fit_lora(shop, model, out="run")
+    loaded = ane_train.load(shop.resume("run", steps=4))
+    assert isinstance(loaded.parameters[EDITED], QuantizedWeight)
+    assert run_checkpoint.fingerprint(loaded.parameters) == run_checkpoint.fingerprint(model.parameters)
+
+
+@pytest.mark.parametrize("format", ["peft", "mlx"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(runs.small_model(seed=1).save, "its weights differ"), (set_rope_theta, "rope_theta was 10000.0")],
+)
+def test_an_adapter_refuses_a_base_that_has_changed(shop, caplog, format, change, cause):
+    formats.export(adapted(shop.model), "adapter", format)
+    formats.read_adapter("adapter", ane_train.load(shop.model))
+    assert not caplog.text
+    change(shop.model)
+    with pytest.raises(Error, match=f"not the base that the adapter .* was trained on.*{cause}"):
+        ane_train.load("adapter")
+    formats.read_adapter("adapter", ane_train.load(shop.model))
+    assert cause in caplog.text
+
+
+def test_an_adapter_may_be_pointed_to_another_base_with_a_notice(shop, caplog):
+    formats.export(adapted(shop.model), "adapter", "peft")
+    settings = shop.root / "adapter/adapter_config.json"
+    set_in_json(settings, base_model_name_or_path=str(shop.model.rename("moved")))
+    ane_train.load("adapter")
+    assert not caplog.text
+    runs.small_model(seed=1).save("other")
+    set_in_json(settings, base_model_name_or_path="other")
+    ane_train.load("adapter")
+    assert "outputs will differ" in caplog.text
+
+
+def test_an_adapter_with_a_bundled_base_also_knows_the_model_that_it_was_trained_on(shop, caplog):
+    formats.export(adapted("tiny"), "adapter", "peft")
+    formats.read_adapter("adapter", ane_train.load("tiny"))
+    assert "WARNING" not in caplog.text
+
+
+def test_a_run_keeps_its_configuration_when_that_of_its_base_changes(shop, caplog):
+    trained = ane_train.load(shop.train("run", **LORA))
+    set_rope_theta(shop.model)
+    assert_loads_as("run", trained)
+    assert "rope_theta was 10000.0 and is now 500.0" in caplog.text
+    assert main(["export", "run", "--to", "adapter", "--format", "peft"]) == 0
+    assert_loads_as("adapter", trained)
+
+
+def test_unchanged_files_are_hashed_once_and_any_change_is_seen(shop, monkeypatch):
+    run, hashed = shop.train("run", **LORA), []
+    monkeypatch.setattr(proofs, "fingerprint", lambda w: hashed.append(1) or run_checkpoint.fingerprint(w))
+    monkeypatch.setattr(proofs, "_TICK_SECONDS", 1000)
+    for _ in range(2):
+        ane_train.load(run)
+    assert len(hashed) == 2, "files that are too young to be trusted"
+    monkeypatch.setattr(proofs, "_TICK_SECONDS", 0)
+    for _ in range(2):
+        ane_train.load(run)
+    assert len(hashed) == 3
+    weights = shop.model / "model.safetensors"
+    before = weights.stat()
+    runs.flip_a_bit(weights, -4)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(Error, match="has changed"):
+        ane_train.load(run)
+
+
+@pytest.fixture
+def hub(shop, monkeypatch):
+    """Stands in for the hub's client. "owner/model" has two commits, of which `main` is the newest."""
+    state = SimpleNamespace(main="a" * 40, online=True)
+    snapshots = shop.root / "hub/snapshots"
+    for seed, commit in enumerate("ab"):
+        runs.small_model(seed).save(snapshots / (commit * 40))
+
+    def model_info(repository, timeout, revision=None):
+        if not state.online:
+            raise ConnectionError("no route")
+        names = os.listdir(snapshots / (revision or state.main))
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+
+    def download(repository, file, revision=None):
+        return str(snapshots / (revision or state.main) / file)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", download)
+    return state
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_a_hub_model_is_taken_at_the_revision_that_was_trained_on(shop, hub, online):
+    run = shop.train("run", model="owner/model", **LORA)
+    fitted = ane_train.load("owner/model")
+    fit_lora(shop, fitted, out="fitted")
+    hub.main, hub.online = "b" * 40, online
+    assert_loads_as("fitted", fitted)
+    trained = ane_train.load(shop.resume("run", steps=4))
+    assert base_entry(run) == base_entry(shop.root / "fitted")
+    assert (base_entry(run)["source"], base_entry(run)["revision"]) == ("owner/model", "a" * 40)
+    for format, key in (("peft", "base_model_name_or_path"), ("mlx", "model")):
+        formats.export(trained, format, format)
+        settings = json.loads((shop.root / format / "adapter_config.json").read_text())
+        assert (settings[key], settings["revision"]) == ("owner/model", "a" * 40)
+        assert_loads_as(format, trained)
