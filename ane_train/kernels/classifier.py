@@ -20,7 +20,8 @@ class ClassifierPlan:
 
     def __init__(self, spec: Spec, vocabulary: int) -> None:
         self.vocabulary = vocabulary
-        self.tokens = min(spec.tokens, max(256, aligned(LOGITS_HELD // spec.config.vocab_size)))
+        spans = -(-spec.tokens // max(256, aligned(LOGITS_HELD // spec.config.vocab_size)))
+        self.tokens = aligned(-(-spec.tokens // spans))
         """Whose logits are held at once, so that memory does not grow as vocabulary times tokens."""
         self.device_rows = round(vocabulary * spec.classifier_share)
         """The leading rows of the vocabulary, which the device takes in nearly equal chunks."""

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from ane_train import native
-from ane_train.kernels import Operand, Site
+from ane_train.kernels import Site
 from ane_train.model.config import EMBEDDING
 from ane_train.model.layers import Norm
 from ane_train.runtime.forward import ForwardPass, gain_name
 from ane_train.runtime.pipeline import Dispatcher
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
 from ane_train.runtime.streaming import WeightStream
-from ane_train.runtime.surfaces import Region
 from ane_train.runtime.weight_gradients import GradientWork, WeightGradients
+
+MOST_PARTS = 3
+"""Of a gradient that one pass through a norm can add up."""
 
 
 class BackwardPass:
@@ -28,7 +31,8 @@ class BackwardPass:
         self._forward = forward
         self._work = work
         self._config = pipeline.plan.spec.config
-        self.d_features, self._d_residual, self._d_normalised = (pipeline.stream() for _ in range(3))
+        self.d_features, self._d_residual = pipeline.stream(), pipeline.stream()
+        self._spare: np.ndarray | None = None
         self._norm_cost = Cost(normalised=self.d_features.size)
         self._layer_done: Callable[[int], None] | None = None
 
@@ -36,7 +40,9 @@ class BackwardPass:
         self.schedule.add("norms", self._final_norm, self._norm_cost)
         self._weights = WeightGradients(pipeline, self.schedule, work)
         self._add_layers()
-        self._weights.finish()
+        self._weights.collect()
+        # The layers' products may run on. The classifier's read the features, and may write the embedding's.
+        self.schedule.add("dw_wait", work.wait_for_table, awaits=work.table_slots)
         if EMBEDDING in work.gradients:
             self.schedule.add("embedding", self._embedding, Cost(moved=3 * self.d_features.nbytes))
 
@@ -53,17 +59,20 @@ class BackwardPass:
         repeats = [sites if index and plan.spec.recompute else [] for index, sites in enumerate(layers)]
         order = [site for again, sites in zip(repeats, layers, strict=True) for site in again + sites[::-1]]
         stream = WeightStream(self._pipeline, self.schedule, order, held=plan.sites)
+        fed = False
         for again, sites in zip(repeats, layers, strict=True):
             if again:
                 self._weights.collect()  # It reads the saved values of the layer above.
                 self._forward.repeat(again, self.schedule, stream)
             for site in reversed(sites):
-                self._add_branch(site, stream)
+                self._add_branch(site, stream, fed)
+                fed = self._add_norm(site)
 
     def _final_norm(self) -> None:
         self._d_residual.fill(0)
-        x = self._forward.residuals[-1]
-        self._norm_backward(self._config.network.final_norm, None, self.d_features, x, self._d_residual)
+        x, inverse_rms = self._forward.residuals[-1], self._forward.inverse_rms[-2]
+        norm = self._config.network.final_norm
+        self._norm_backward(norm, None, self.d_features, x, inverse_rms, self._d_residual)
 
     def _embedding(self) -> None:
         if (scale := self._config.network.embedding_scale) != 1:
@@ -71,16 +80,25 @@ class BackwardPass:
         native.embed_backward(self._d_residual, self._forward.tokens, self._work.gradients[EMBEDDING])
 
     def _norm_backward(
-        self, norm: Norm, layer: int | None, dy: np.ndarray, x: np.ndarray, dx: np.ndarray
+        self,
+        norm: Norm,
+        layer: int | None,
+        dy: np.ndarray,
+        x: np.ndarray,
+        inverse_rms: np.ndarray,
+        dx: np.ndarray,
     ) -> None:
-        """Adds to dx. The last norm to run forward must have been this one."""
-        forward, d_gain = self._forward, self._work.gradients.get(gain_name(norm, layer))
-        native.rmsnorm_backward(dy, x, forward.gain(norm, layer), forward.inverse_rms, dx, d_gain)
+        """Adds to dx."""
+        d_gain = self._work.gradients.get(gain_name(norm, layer))
+        native.rmsnorm_backward(dy, x, self._forward.gain(norm, layer), inverse_rms, dx, d_gain)
 
-    def _add_branch(self, site: Site, stream: WeightStream) -> None:
+    def _add_branch(self, site: Site, stream: WeightStream, is_fed: bool) -> None:
+        """As far as its input's gradient, on the device. `is_fed` if its output's is there already."""
         (number, layer, plan), schedule, scales = site, self.schedule, self._work.scales.loss
-        x, norm, factor = self._forward.residuals[number], plan.branch.norm, self._config.residual_scale
-        incoming = self._pipeline.workspace.home(plan.output.gradient(), layer)
+        incoming, factor = (
+            self._pipeline.workspace.home(plan.output.gradient(), layer),
+            self._config.residual_scale,
+        )
         d_output = (
             self._add_post_norm(site, plan.branch.post_norm) if plan.branch.post_norm else self._d_residual
         )
@@ -88,46 +106,78 @@ class BackwardPass:
         def feed() -> None:
             scales.see(number, incoming.write(d_output, scales.values[number] * factor))
 
-        def read(operand: Operand, region: Region, base: np.ndarray | None) -> None:
-            scales.watch(number, operand, region.read(self._d_normalised, 1 / scales.values[number], base))
-
-        schedule.add("staging", feed, conversion(incoming.nbytes))
+        if not is_fed:
+            schedule.add("staging", feed, conversion(incoming.nbytes))
         dispatcher = Dispatcher(self._pipeline, schedule, layer, stream.next_branch())
         dispatcher.start(plan.backward)
 
-        normalised = self._weights.begin(site, d_output, factor)
+        self._weights.begin(site, d_output, factor)
         # The layer that had the queue's operands before this one now has all of its products done.
         above = layer + self._pipeline.plan.spec.queued_layers
         if plan.branch == self._config.network.layers[layer][0] and above < self._config.num_hidden_layers:
             schedule.add("reduce", partial(self._announce, above))
-        schedule.add("norms", partial(self._forward.normalise, norm, layer, x, normalised), self._norm_cost)
         dispatcher.finish()
-
         dispatcher.audit(scales, number, but_for=plan.input_gradients)
-        for index, operand in enumerate(plan.input_gradients):
-            region, base = (
-                self._pipeline.workspace.home(operand, layer),
-                self._d_normalised if index else None,
-            )
-            schedule.add(
-                "staging", partial(read, operand, region, base), conversion(region.nbytes, index > 0)
-            )
         self._weights.start_on_device()
-        through_norm = partial(self._norm_backward, norm, layer, self._d_normalised, x, self._d_residual)
-        schedule.add("norms", through_norm, self._norm_cost)
+
+    def _add_norm(self, site: Site) -> bool:
+        """Takes the gradient through the branch's norm, and says whether the branch below is then fed too."""
+        (number, layer, plan), forward, scales = site, self._forward, self._work.scales.loss
+        norm, home, below = (
+            plan.branch.norm,
+            self._pipeline.workspace.home,
+            self._pipeline.plan.sites[number - 1],
+        )
+        feeds = number > 0 and below.plan.spec.backward and not below.plan.branch.post_norm
+        incoming = home(below.plan.output.gradient(), below.layer) if feeds else None
+        parts = [home(operand, layer) for operand in plan.input_gradients]
+        x, dx, normalised = forward.residuals[number], self._d_residual, self._weights.normalised_input(site)
+        d_gain = self._work.gradients.get(gain_name(norm, layer))
+
+        def run() -> None:
+            with ExitStack() as locks:
+                for surface in dict.fromkeys(part.surface for part in parts):
+                    locks.enter_context(surface.locked(write=False))
+                if incoming:
+                    locks.enter_context(incoming.surface.locked(write=True))
+                for first in range(0, len(parts), MOST_PARTS):
+                    peak, fed = native.add_rmsnorm_backward(
+                        [part.values for part in parts[first : first + MOST_PARTS]],
+                        1 / scales.values[number],
+                        x,
+                        forward.gain(norm, layer),
+                        forward.inverse_rms[number],
+                        dx,
+                        dx,
+                        d_gain,
+                        incoming.values if incoming else None,
+                        scales.values[number - 1] * self._config.residual_scale,
+                        normalised,
+                    )
+                    scales.watch(number, plan.input_gradients[first], peak)
+            if incoming:
+                scales.see(number - 1, fed)
+
+        staged = sum(region.nbytes for region in (*parts, incoming) if region)
+        moved = staged + (0 if normalised is None else normalised.nbytes)
+        self.schedule.add("norms", run, Cost(staged, moved, normalised=x.size))
+        return feeds
 
     def _add_post_norm(self, site: Site, norm: Norm) -> np.ndarray:
         """Gives the array that will hold the gradient of the branch's output, before that norm."""
         number, layer, plan = site
         saved, scales = self._pipeline.workspace.home(plan.output, layer), self._work.scales.output
-        # Both are free here: the final norm has used the first, and the branch has yet to fill the second.
-        d_output, output = self.d_features, self._d_normalised
+        if self._spare is None:
+            self._spare = self._pipeline.stream()
+        d_output, output = self.d_features, self._spare  # The final norm is done with the first.
 
         def run() -> None:
             saved.read(output, 1 / scales.values[number])
             self._forward.normalise(norm, layer, output, d_output)
             d_output.fill(0)
-            self._norm_backward(norm, layer, self._d_residual, output, d_output)
+            self._norm_backward(
+                norm, layer, self._d_residual, output, self._forward.inverse_rms[-1], d_output
+            )
 
         self.schedule.add(
             "norms", run, Cost(saved.nbytes, moved=5 * saved.nbytes, normalised=2 * output.size)

@@ -71,6 +71,11 @@ class Classifier:
                 self.stage(index, region)
         self._revision = pipeline.model.revision
 
+    def mark_frozen(self, before: int) -> None:
+        """The model has changed since that revision, but not this table."""
+        if self._revision == before:
+            self._revision = self.pipeline.model.revision
+
     def rows_of(self, targets: np.ndarray) -> np.ndarray:
         """In the table."""
         if self._vocabulary is None:
@@ -87,7 +92,7 @@ class Classifier:
         return work.gradients[self.name] if self._vocabulary is None else self._d_compact
 
     def complete(self, work: GradientWork) -> None:
-        """Once the queue is empty, moves a compact vocabulary's gradient to the rows that it belongs to."""
+        """Once its products are done, moves a compact vocabulary's gradient to its own rows."""
         if self._vocabulary is not None and self.name in work.gradients:
             work.gradients[self.name][self._vocabulary] += self._d_compact
             self._d_compact.fill(0)
@@ -139,6 +144,8 @@ class ClassifierPass:
         rows = plan.vocabulary - plan.device_rows * (self._d_table is None)
         self._logits = [pipeline.memory.full((rows, plan.tokens)) for _ in range(buffers)]
         self._slots = [QueueSlot(work.queue) for _ in range(buffers)] if work else []
+        if work:
+            work.table_slots.extend(self._slots)
         self._spans = spans
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 

@@ -101,13 +101,16 @@ class Executor:
             return self._classify(batch, counted(batch), gradient=False)
 
     def backward(
-        self, batch: Batch, weigh: Weigh, layer_done: Callable[[int], None] | None = None
+        self, batch: Batch, weigh: Weigh, layer_done: Callable[[int], None] | None = None, wait: bool = True
     ) -> tuple[np.ndarray, bool]:
         """Adds the gradient of -(weights * logprobs).sum(), times `token_weight`, and adapts the scales.
 
-        Gives the log-probabilities, and whether the gradient can be trusted.
+        Gives the log-probabilities, and whether the gradient can be trusted. Without `wait`, the last layers'
+        products run on into the next pass, and the gradients must be left alone until `wait_for_gradients`.
         """
         logprobs = self._run_both(batch, weigh, self._passes % WINDOW == WINDOW - 1, layer_done)
+        if wait:
+            self.wait_for_gradients()
         self._passes += 1
         self.scales.output.follow()
         trusted = not self._gradients_overflowed
@@ -126,6 +129,7 @@ class Executor:
         slack = self._slack
         for tries_left in reversed(range(MOST_TRIES)):
             logprobs = self._run_both(batch, weigh, not self._calibrated, None)
+            self.wait_for_gradients()
             overflowed = self._gradients_overflowed
             moved = tries_left and any([self.scales.loss.centre(slack), self.scales.dw.centre(slack)])
             if not moved and not overflowed:
@@ -134,6 +138,18 @@ class Executor:
             for gradient in self._work.gradients.values():
                 gradient.fill(0)
         raise Error("the gradients overflow fp16 at every loss scale; the model's weights have diverged")
+
+    def wait_for_gradients(self) -> None:
+        if self._work:
+            with self.counters.timed("dw_wait"):
+                self._work.queue.wait_all()
+
+    def mark_updated(self) -> None:
+        """For an optimizer that has changed what is trained, and restaged that in the layers."""
+        before = self._model.revision
+        self.pipeline.mark_updated(baked_too=self.spec.trains_base)
+        if self._work and self.classifier.name not in self._work.gradients:
+            self.classifier.mark_frozen(before)
 
     def schedules(self) -> list[list[list[Schedule]]]:
         """A step whose targets all count: its parts in order, and in each part what each lane runs."""
@@ -186,6 +202,8 @@ class Executor:
         )
         self.classifier = Classifier(self.pipeline, self._vocabulary)
         self._lanes: list[_Lane] = []
+        if self._work:
+            self._work.table_slots.clear()
         for index in range(self.spec.lanes):
             forward = ForwardPass(
                 self.pipeline.another_lane() if index else self.pipeline, self.scales.output

@@ -32,7 +32,8 @@ class ForwardPass:
         self._scales = output_scales
         self._config = plan.spec.config
         self.tokens = memory.full((plan.spec.tokens,), dtype=np.int32)
-        self.inverse_rms = memory.full((plan.spec.tokens,))
+        self.inverse_rms = memory.full((len(plan.sites) + 2, plan.spec.tokens))
+        """What a norm's backward needs: of each residual, and last of whatever `normalise` was given."""
         self.features = pipeline.stream()
         self.residuals = self._make_residuals()
         """The input of each branch and of the final norm. Only those that backward needs are kept apart."""
@@ -43,11 +44,10 @@ class ForwardPass:
         self._add_position_inputs()
         self.schedule.add("embedding", self._embed, Cost(moved=2 * self.features.nbytes))
         stream = WeightStream(pipeline, self.schedule, plan.sites)
-        for site in plan.sites:
-            dispatcher = self._add_branch(site, self.schedule, stream)
-            self._add_result(site, self.schedule)
+        for before, site in zip([None, *plan.sites], plan.sites, strict=False):
+            dispatcher = self._add_branch(before, site, self.schedule, stream)
             dispatcher.audit(self._scales, site.number, but_for=[site.plan.output])
-        self.schedule.add("norms", self._final_norm, Cost(normalised=self.features.size))
+        self._add_final_norm(plan.sites[-1])
 
     def place(self, positions: Positions) -> None:
         """Says where the next passes' columns lie in their sequence."""
@@ -60,17 +60,14 @@ class ForwardPass:
 
     def repeat(self, sites: Sequence[Site], schedule: Schedule, stream: WeightStream) -> None:
         """Adds one layer's branches to the backward pass, which has kept only that layer's input."""
-        for site in sites:
-            self._add_branch(site, schedule, stream)
-            if site is not sites[-1]:
-                self._add_result(site, schedule)
+        for before, site in zip([None, *sites], sites, strict=False):
+            self._add_branch(before, site, schedule, stream)
 
     def gain(self, norm: Norm, layer: int | None) -> np.ndarray:
         return self.pipeline.weights.on_host(gain_name(norm, layer), norm.offset)
 
     def normalise(self, norm: Norm, layer: int | None, x: np.ndarray, out: np.ndarray) -> None:
-        """It leaves in `inverse_rms` what the norm's backward needs."""
-        native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms, out)
+        native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms[-1], out)
 
     def _make_residuals(self) -> list[np.ndarray]:
         pipeline, sites = self.pipeline, self.pipeline.plan.sites
@@ -114,14 +111,23 @@ class ForwardPass:
         if (scale := self._config.network.embedding_scale) != 1:
             x *= np.float32(scale)
 
-    def _final_norm(self) -> None:
-        self.normalise(self._config.network.final_norm, None, self.residuals[-1], self.features)
+    def _add_final_norm(self, last: Site) -> None:
+        norm = self._config.network.final_norm
+        run, cost = self._residual_norm(last, last.number + 1, norm, None, self.features, self.schedule)
+        self.schedule.add("norms", run, cost)
 
-    def _add_branch(self, site: Site, schedule: Schedule, stream: WeightStream) -> Dispatcher:
-        """As far as its output, on the device."""
-        (number, layer, plan), x = site, self.residuals[site.number]
+    def _add_branch(
+        self, before: Site | None, site: Site, schedule: Schedule, stream: WeightStream
+    ) -> Dispatcher:
+        """From the output of the branch `before`, or else from its residual, to its own on the device."""
+        number, layer, plan = site
         scale_input = LevelInput(self.pipeline.workspace.home(plan.output_scale, layer))
-        feed = self._scaled_feed(site, plan.device_norm, x) if plan.device_norm else self._feed(site, x)
+        if plan.device_norm:
+            if before:
+                self._add_result(before, schedule)
+            feed, cost = self._scaled_feed(site, plan.device_norm), Cost(normalised=self.features.size)
+        else:
+            feed, cost = self._feed(before, site, schedule)
 
         def begin() -> None:
             scale_input.set(self._scales.values[number])
@@ -129,10 +135,46 @@ class ForwardPass:
 
         staged = self.pipeline.workspace.home(plan.output, layer).nbytes
         dispatcher = Dispatcher(self.pipeline, schedule, layer, stream.next_branch())
-        schedule.add("norms", begin, Cost(staged, normalised=x.size))
+        schedule.add("norms", begin, cost._replace(staged=cost.staged + staged))
         dispatcher.start(plan.forward)
         dispatcher.finish()
         return dispatcher
+
+    def _residual_norm(
+        self,
+        before: Site | None,
+        number: int,
+        norm: Norm,
+        layer: int | None,
+        out: np.ndarray,
+        schedule: Schedule,
+    ) -> tuple[Callable[[], float], Cost]:
+        """Normalises that residual into `out`, and gives the peak there.
+
+        The same pass makes the residual from the output of the branch `before`, unless that has a norm too.
+        """
+        y, inverse_rms, scales = self.residuals[number], self.inverse_rms[number], self._scales
+        if before and before.plan.branch.post_norm:
+            self._add_result(before, schedule)
+            before = None
+
+        def normalise() -> float:
+            return native.rmsnorm_forward(y, self.gain(norm, layer), norm.epsilon, inverse_rms, out)
+
+        if not before:
+            return normalise, Cost(normalised=y.size)
+        x, output = self.residuals[number - 1], self.pipeline.workspace.home(before.plan.output, before.layer)
+
+        def add_and_normalise() -> float:
+            scale, gain = self._config.residual_scale / scales.values[number - 1], self.gain(norm, layer)
+            with output.surface.locked(write=False):
+                added, peak = native.add_rmsnorm(
+                    x, output.values, scale, y, gain, norm.epsilon, inverse_rms, out
+                )
+            scales.see(number - 1, added)
+            return peak
+
+        return add_and_normalise, Cost(output.nbytes, moved=3 * output.nbytes, normalised=y.size)
 
     def _add_result(self, site: Site, schedule: Schedule) -> None:
         """Adds the branch's output to the residual stream."""
@@ -156,24 +198,29 @@ class ForwardPass:
         else:
             schedule.add("staging", add, conversion(output.nbytes, adding=True))
 
-    def _feed(self, site: Site, x: np.ndarray) -> Callable[[], None]:
+    def _feed(self, before: Site | None, site: Site, schedule: Schedule) -> tuple[Callable[[], None], Cost]:
         number, layer, plan = site
-        region, norm = self.pipeline.workspace.home(plan.input, layer), plan.branch.norm
+        region = self.pipeline.workspace.home(plan.input, layer)
+        normalise, cost = self._residual_norm(
+            before, number, plan.branch.norm, layer, region.values, schedule
+        )
 
         def write() -> None:
-            peak = region.write_normalised(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms)
-            self._scales.watch(number, plan.input, peak)
+            with region.surface.locked(write=True):
+                self._scales.watch(number, plan.input, normalise())
 
-        return write
+        return write, cost
 
-    def _scaled_feed(self, site: Site, norm: ResidualNorm, x: np.ndarray) -> Callable[[], None]:
+    def _scaled_feed(self, site: Site, norm: ResidualNorm) -> Callable[[], None]:
         """For a norm on the device: scales the residual so that no token's sum of squares can overflow."""
         region = self.pipeline.workspace.home(norm.residual, site.layer)
         floor_input = LevelInput(self.pipeline.workspace.home(norm.floor, site.layer))
-        floor, squares = len(x) * site.plan.branch.norm.epsilon, self.inverse_rms
+        x, inverse_rms = self.residuals[site.number], self.inverse_rms[site.number]
+        floor = len(x) * site.plan.branch.norm.epsilon
 
         def write() -> None:
-            np.einsum("ct,ct->t", x, x, out=squares)
+            squares = np.einsum("ct,ct->t", x, x)
+            inverse_rms[:] = ((squares + floor) / len(x)) ** -0.5
             least, most = float(squares.min()) + floor, float(squares.max()) + floor
             scale = 1.0
             if math.isfinite(most) and least > 0:

@@ -42,15 +42,6 @@ class Region:
         finally:
             self.surface.unlock(True)
 
-    def write_normalised(
-        self, x: np.ndarray, gain: np.ndarray, epsilon: float, inverse_rms: np.ndarray
-    ) -> float:
-        self.surface.lock(True)
-        try:
-            return native.rmsnorm_forward(x, gain, epsilon, inverse_rms, self.values)
-        finally:
-            self.surface.unlock(True)
-
     def read(self, target: np.ndarray, scale: float = 1.0, base: np.ndarray | None = None) -> float:
         """target = base + scale * values."""
         self.surface.lock(False)
@@ -63,7 +54,7 @@ class Region:
         with source.surface.locked(write=False), self.surface.locked(write=True):
             return native.copy_half(source.values, self.values)
 
-    def fill(self, value: float) -> None:
+    def fill(self, value: float | np.ndarray) -> None:
         with self.surface.locked(write=True):
             self.values[...] = value
 
@@ -278,7 +269,8 @@ class StagedWeights:
         values = as_matrix(self.stored(name))
         for copy in copies:
             if copy.slot.operand.repeats:
-                peak = copy.region.write(np.repeat(to_float32(values), copy.slot.columns, axis=1))
+                peak = expand(values, column := np.empty(values.shape, np.float16))
+                copy.region.fill(column)
             elif copy.slot.transposed:
                 peak = copy.region.write(values if _is_ready(values) else to_float32(values), transpose=True)
             else:

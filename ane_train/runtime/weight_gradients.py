@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +31,12 @@ class GradientWork:
     gradients: Mapping[str, np.ndarray]
     scales: Scales
     queue: native.GemmQueue
+    table_slots: list[QueueSlot] = field(default_factory=list)
+    """Those of the classifier's gradient."""
+
+    def wait_for_table(self) -> None:
+        for slot in self.table_slots:
+            slot.wait()
 
 
 class Product(NamedTuple):
@@ -86,15 +92,19 @@ class WeightGradients:
         """By dW site: the scale that the device's gradient really has."""
         self._current: tuple[Site, Dispatcher] | None = None
 
-    def begin(self, site: Site, d_output: np.ndarray, factor: float) -> np.ndarray:
-        """While the branch's kernels run. Gives the array that the caller must put its input in."""
+    def begin(self, site: Site, d_output: np.ndarray, factor: float) -> None:
+        """While the branch's kernels run."""
         self.collect()
         self._current = site, Dispatcher(self._pipeline, self._schedule, site.layer)
         self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
         if any(term.left == (left := site.plan.output.gradient()) for term in self._host_terms(site)):
             keep = partial(np.multiply, d_output, np.float32(factor), self._array(site, left))
             self._schedule.add("staging", keep, Cost(moved=2 * d_output.nbytes))
-        return self._array(site, site.plan.input)
+
+    def normalised_input(self, site: Site) -> np.ndarray | None:
+        """If the queue needs the branch's input: the array that the caller must put it in, after `begin`."""
+        is_read = any(term.right == site.plan.input for term in self._host_terms(site))
+        return self._array(site, site.plan.input) if is_read else None
 
     def start_on_device(self) -> None:
         """After the branch's kernels have finished."""
@@ -104,10 +114,6 @@ class WeightGradients:
             factor = LevelInput(self._pipeline.workspace.home(linear.dw_factor, site.layer))
             self._schedule.add("staging", partial(self._set_factor, site, dw_site, linear, factor))
         dispatcher.start(site.plan.dw if self._on_device(site) else [])
-
-    def finish(self) -> None:
-        self.collect()
-        self._schedule.add("dw_wait", self._work.queue.wait_all, awaits=[self._work.queue])
 
     def collect(self) -> None:
         """Of the branch before, while the next one's kernels run."""

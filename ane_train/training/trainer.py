@@ -115,6 +115,7 @@ class Trainer(Evaluator):
             loss, buffer = self._loss(tokens, mask, segments, weights), self._gradients.buffer
             if not loss.count:
                 raise Error(NO_TARGET)
+            self._executor.wait_for_gradients()
             accumulated = buffer.copy() if self._group.steps else 0
             levels = self._executor.levels_to_json()
             try:
@@ -143,6 +144,7 @@ class Trainer(Evaluator):
         optimizer, group = self._optimizer, self._group
         arrays = {name: flat.buffer for name, flat in optimizer.state.items()}
         if group.steps:
+            self._executor.wait_for_gradients()
             arrays["gradient"] = self.ranks.total(self._gradients.buffer)
         values = {
             "steps_done": self.steps_done,
@@ -167,6 +169,7 @@ class Trainer(Evaluator):
         except (KeyError, TypeError, ValueError) as problem:
             raise Error(f"the stored state does not fit this trainer: {problem}") from None
         self.steps_done, optimizer.updates, self.skipped_updates = counts
+        self._executor.wait_for_gradients()
         if "gradient" not in targets and self._group.steps:
             self._gradients.buffer.fill(0)
         self._group = group
@@ -242,7 +245,7 @@ class Trainer(Evaluator):
         """The mean loss and its count over all ranks, and whether the gradient can be trusted."""
         if self.steps_done:
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
-            logprobs, trusted = self._executor.backward(loss.batch, loss.weights, overlap)
+            logprobs, trusted = self._executor.backward(loss.batch, loss.weights, overlap, wait=closes)
         else:
             logprobs, trusted = self._executor.calibrate(loss.batch, loss.weights), True
         total, count = loss.total(logprobs), loss.count
@@ -274,12 +277,13 @@ class Trainer(Evaluator):
                 if isinstance(error, WeightRangeError):
                     raise health.diverged(self.steps_done, str(error), self.options.lr) from None
                 raise
-            executor.pipeline.mark_updated(baked_too=executor.spec.trains_base)
+            executor.mark_updated()
         return norm
 
     def _reset_group(self, clear: bool) -> None:
         self._group = _Accumulation()
         if clear:
+            self._executor.wait_for_gradients()
             self._gradients.buffer.fill(0)
 
 

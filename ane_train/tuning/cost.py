@@ -6,7 +6,7 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ane_train import mil, native
+from ane_train import mil
 from ane_train.kernels import Kernel, Spec
 from ane_train.runtime.programs import Call
 from ane_train.runtime.schedule import Action, Schedule, Turns, take_turns
@@ -90,9 +90,9 @@ class CostModel:
     def step(self, spec: Spec, accum: int = 1, vocabulary: int | None = None) -> StepEstimate:
         """With 1 / `accum` of an update. `vocabulary` is the size of a compact one."""
         dry, time = DryRun(spec, vocabulary), Timeline(self)
-        for part in dry.schedules:
-            take_turns([time.replay(schedules) for schedules in part])
+        time.run(dry.schedules)
         if spec.backward:
+            time.finish_queue(dry.schedules, accum)
             time.work("update", _update_bytes(dry) / HOST_BANDWIDTH / accum)
         for kernel in dry.executor.pipeline.plan.kernels.values() if spec.trains_base else ():
             baking = max(kernel.baked_bytes / BAKING_RATE, COMPILE_SECONDS) * bool(kernel.baked)
@@ -121,6 +121,20 @@ class Timeline:
         self._now = self._device_free = self._queue_free = 0.0
         self._done_at: dict[object, float] = {}
 
+    def run(self, parts: list[list[list[Schedule]]]) -> None:
+        for part in parts:
+            take_turns([self.replay(schedules) for schedules in part])
+
+    def finish_queue(self, parts: list[list[list[Schedule]]], passes: int) -> None:
+        """The update waits for the queue. Other passes leave it to run on, which may hold up the next."""
+        behind, waited = max(0.0, self._queue_free - self._now), 0.0
+        if behind and passes > 1:
+            following = Timeline(self._model)
+            following._queue_free = behind
+            following.run(parts)
+            waited = max(0.0, following._now - self._now)
+        self.work("dw_wait", (behind + (passes - 1) * waited) / passes)
+
     def replay(self, schedules: list[Schedule]) -> Turns:
         for action in (action for schedule in schedules for action in schedule.actions):
             if action.pauses:
@@ -134,8 +148,7 @@ class Timeline:
     def _take(self, action: Action) -> None:
         phase, cost = action.phase, action.cost
         for awaited in action.awaits:
-            whole_queue = isinstance(awaited, native.GemmQueue)
-            self._wait(phase, self._queue_free if whole_queue else self._done_at.get(awaited, 0.0))
+            self._wait(phase, self._done_at.get(awaited, 0.0))
         self.staged_bytes += cost.staged
         arithmetic = cost.normalised * NORM_SECONDS + cost.exponentials * EXP_SECONDS
         self.work(phase, cost.moved / HOST_BANDWIDTH + arithmetic)
@@ -159,7 +172,8 @@ class Timeline:
 def _update_bytes(dry: DryRun) -> int:
     """The optimizer writes one staged copy as it goes; each other copy reads the weights again."""
     targets = dry.executor.pipeline.weights.update_targets
-    moved = sum(3 * region.nbytes for region in dry.executor.classifier.staged)
+    classifier = dry.executor.classifier
+    moved = sum(3 * region.nbytes for region in classifier.staged if classifier.name in dry.trained)
     for name, tensor in dry.trained.items():
         direct, others = targets.get(name, (None, []))
         moved += UPDATE_BYTES * tensor.size + (direct.nbytes if direct else 0)

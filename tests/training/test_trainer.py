@@ -412,3 +412,50 @@ def test_a_rare_hard_batch_among_learnt_ones_is_not_skipped(options, folder):
     losses = [trainer.step(easy) for _ in range(200)]
     assert losses[-1] < 0.01 and trainer.step(hard) > 3
     assert trainer.skipped_updates == 0
+
+
+def test_a_frozen_classifier_is_staged_once():
+    tokens = np.random.default_rng(0).integers(0, 2048, (1, 33))
+    options = {"seq_len": 32, "accum": 1, "lora_rank": 2, "device": "emulator", "classifier_share": 1.0}
+    with ane_train.Trainer(model := ane_train.load("tiny"), **options) as trainer:
+        trainer.step(tokens)
+        before = trainer.counters.weight_bytes
+        loss = trainer.step(tokens)
+        assert trainer.counters.weight_bytes - before == 2 * model.trainable().buffer.size
+        model.parameters[model.config.classifier_name][...] = 0
+        model.revision += 1
+        assert loss != trainer.step(tokens) == pytest.approx(np.log(2048), abs=1e-4)
+
+
+def test_products_that_run_on_into_the_next_step_change_no_bit(monkeypatch):
+    """The queue here does nothing until somebody waits, which is as late as a real one can be."""
+
+    class Late:
+        def __init__(self):
+            self.products, self.done = [], 0
+            queues.append(self)
+
+        def submit(self, *product):
+            self.products.append(product)
+            return len(self.products)
+
+        def wait(self, ticket):
+            for product in self.products[self.done : ticket]:
+                ane_train.native.gemm(*product)
+            self.done = max(self.done, ticket)
+
+        def wait_all(self):
+            self.wait(len(self.products))
+
+    def train():
+        batches = np.random.default_rng(0).integers(0, 2048, (5, 2, 33))
+        options = {"seq_len": 32, "batch_size": 2, "lanes": 2, "accum": 3, "device": "emulator"}
+        with ane_train.Trainer(ane_train.load("tiny"), **options) as trainer:
+            losses = [trainer.step(tokens) for tokens in batches]
+            assert all(queue.done < len(queue.products) for queue in queues[-1:])
+            return losses, trainer.state().arrays["gradient"].tobytes()
+
+    queues = []
+    expected = train()
+    monkeypatch.setattr(ane_train.native, "GemmQueue", Late)
+    assert train() == expected and queues
