@@ -107,7 +107,16 @@ class Options:
     )
     plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how a layer is cut into programs")
     weights: str = option(
-        "auto", choice("auto", "packed", "separate", "baked"), DEVICE, "how weights reach a program"
+        "auto",
+        choice("auto", "packed", "separate", "baked", "streamed"),
+        DEVICE,
+        "how weights reach a program",
+    )
+    recompute: str = option(
+        "auto",
+        choice("auto", "on", "off"),
+        DEVICE,
+        "run each layer forward twice, to save memory; auto: to fit",
     )
     activation: str = option(
         "auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU and GELU are built on"
@@ -227,16 +236,22 @@ def check_length(given: Mapping[str, Any]) -> None:
 def check_combination(options: Options, backward: bool) -> None:
     if options.quantize != "none" and backward and not options.lora_rank:
         raise Error("--quantize is for frozen weights: add --lora-rank, or train without it")
-    if options.quantize != "none" and options.weights not in ("auto", "baked"):
+    forms = ("baked",)
+    if options.quantize != "none" and options.weights not in ("auto", *forms):
         raise Error(
-            f"--quantize bakes the weights into the programs, so it excludes --weights {options.weights}"
+            f"--quantize {options.quantize} needs weights that are {' or '.join(forms)}, "
+            f"so it excludes --weights {options.weights}"
         )
+    if options.weights == "streamed" and backward and not options.lora_rank:
+        raise Error("--weights streamed is for frozen weights: add --lora-rank, or train without it")
     if options.lanes == 2 and options.batch_size % 2:
         raise Error(
             f"--lanes 2 splits the batch in half, which --batch-size {options.batch_size} does not allow"
         )
     if options.lanes == 2 and options.weights == "packed":
-        raise Error("--lanes 2 needs weights that both halves can read: use --weights separate or baked")
+        raise Error(
+            "--lanes 2 needs weights that both halves can read: use --weights separate, streamed or baked"
+        )
     if options.dw_share and backward and options.lora_rank:
         raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
 
@@ -255,6 +270,7 @@ def with_defaults(options: Options) -> Options:
     defaults = {
         "plan": "fused",
         "weights": "separate" if options.quantize == "none" else "baked",
+        "recompute": "off",
         "activation": "exp",
         "dw_share": 0.0,
         "classifier_share": 0.0,
@@ -279,6 +295,7 @@ def check_lora_options(options: Options) -> None:
 def as_flags(options: Options, other_than: Options | None = None) -> str:
     """Its choices, or those that differ from another's."""
     names = [n for n in (*CHOICES, "quantize") if getattr(options, n) != getattr(other_than, n, "none")]
+    names += ["recompute"] if options.recompute == "on" != getattr(other_than, "recompute", "off") else []
     values = [getattr(options, name) for name in names]
     words = [f"{flag(n)} {v if isinstance(v, str) else f'{v:g}'}" for n, v in zip(names, values, strict=True)]
     if options.avoid and options.avoid != getattr(other_than, "avoid", ()):
@@ -305,7 +322,7 @@ def with_adapter(options: Options, adapter: Adapter | None, given: Collection[st
 
 
 def add_adapter(model: Model, options: Options) -> None:
-    """Gives a model that has none the adapter that the options ask for, if any."""
+    """Gives a model that has none the adapter that the options ask for, if any, to be trained with them."""
     if options.lora_rank and model.adapter is None:
         shape = options.lora_rank, options.lora_alpha, options.lora_targets
         model.add_adapter(*shape, options.seed, options.lora_layers)

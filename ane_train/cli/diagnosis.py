@@ -34,7 +34,7 @@ TRAINING: dict[str, dict[str, Any]] = {
 EXTRAS: dict[str, dict[str, Any]] = {
     "dW and classifier": {"dw_share": 1.0, "classifier_share": 1.0},
     "baked": {"weights": "baked"},
-    "LoRA on int8": {"lora_rank": 8, "quantize": "int8"},
+    "LoRA on int8": {"lora_rank": 8, "quantize": "int8", "weights": "baked"},
 }
 
 MOST_FAULTS = 5
@@ -139,7 +139,7 @@ def _slope_errors(trainer: Trainer, tokens: np.ndarray, gradients: dict[str, np.
         if not 0 < slope < math.inf:
             yield math.inf
             continue
-        start, losses = {name: model.parameters[name].copy() for name in direction}, []
+        start, losses = {name: np.array(model.parameters[name]) for name in direction}, []
         for sign in (1, -1, 0):
             for name, gradient in direction.items():
                 model.parameters[name][...] = start[name] + sign * LOSS_CHANGE / slope * gradient

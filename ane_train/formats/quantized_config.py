@@ -1,12 +1,22 @@
 """What config.json says of how the weights are stored: their type, or MLX's quantisation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ane_train.errors import Error
-from ane_train.model.config import Shapes
-from ane_train.model.quantized import BITS, FLOAT_TYPES, GROUP_SIZE, is_quantizable
+from ane_train.model.config import EMBEDDING, Shapes
+from ane_train.model.mapped import is_mapped
+from ane_train.model.quantized import (
+    BITS,
+    FLOAT_TYPES,
+    GROUP_SIZE,
+    QuantizedWeight,
+    Weight,
+    is_quantizable,
+    stored_tensors,
+)
 
 QUANTIZATION_KEYS = ("quantization", "quantization_config")
 
@@ -30,6 +40,29 @@ class Storage:
     dtype: str = "float32"
     quantization: Quantization | None = None
     modules: dict[str, Quantization | None] = field(default_factory=dict)
+    is_mapped: bool = False
+    """Whether they stay in a file, so that they take memory only while they are read."""
+    rounded_to: int | None = None
+    """The `base_bits` of the model's adapter."""
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Weight]) -> "Storage":
+        """That of a loaded model."""
+        modules = {
+            name.removesuffix(".weight"): Quantization(weight.bits, weight.group_size)
+            if isinstance(weight, QuantizedWeight)
+            else None
+            for name, weight in parameters.items()
+            if weight.ndim == 2
+        }
+        usual, table = next(filter(None, modules.values()), None), parameters[EMBEDDING]
+        dtype = (table.scales if isinstance(table, QuantizedWeight) else table).dtype.name
+        return cls(
+            dtype if dtype in FLOAT_TYPES else "float32",
+            usual,
+            {module: own for module, own in modules.items() if own != usual},
+            any(map(is_mapped, stored_tensors(parameters).values())),
+        )
 
     def __str__(self) -> str:
         if self.quantization is None:
@@ -62,10 +95,10 @@ def parse_storage(settings: dict[str, Any]) -> Storage:
             for module, own in mlx.items()
             if own is False or isinstance(own, dict)
         }
-        return Storage(dtype, usual, modules)
+        return Storage(dtype, usual, modules, is_mapped=True)
     if other := settings.get("quantization_config"):
         raise Error(f"quantization_config: {_scheme_of(other)} are not read; {_ADVICE}")
-    return Storage(dtype)
+    return Storage(dtype, is_mapped=True)
 
 
 def _parse_affine(key: str, settings: object, defaults: dict[str, int]) -> Quantization:

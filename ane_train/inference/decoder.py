@@ -18,6 +18,7 @@ from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.levels import FIRST_SLACK, Scales, overflow
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.schedule import Counters, take_turns
+from ane_train.runtime.streaming import HostTable
 from ane_train.tuning.autotuner import Job, choose
 
 LONGEST_SEQUENCE = 2048
@@ -119,9 +120,10 @@ class Decoder:
     def logits(self, columns: Sequence[int]) -> np.ndarray:
         """What follows these columns of the last pass, [columns, vocabulary]."""
         with self._counters.timed("classifier"):
-            table = self.pipeline.weights.on_host(self.plan.spec.config.classifier_name)
+            weights, name = self.pipeline.weights, self.plan.spec.config.classifier_name
+            table = weights.stored(name) if self.plan.spec.streams else weights.on_host(name)
             logits = np.empty((len(table), len(columns)), np.float32)
-            native.gemm(table, self._forward.features.take(columns, axis=1), logits)
+            self._host_table.multiply(table, self._forward.features.take(columns, axis=1), logits)
             if not np.isfinite(logits).all():
                 raise Error("the logits are not finite, so the model's weights have diverged")
             return np.ascontiguousarray(logits.T)
@@ -157,4 +159,5 @@ class Decoder:
         self.capacity = capacity
         self.cache = {place: self.pipeline.workspace.home(*place) for place in self.plan.operands(Role.STATE)}
         self.scales = Scales(self.plan)
+        self._host_table = HostTable(self.pipeline, self.plan.spec.streams)
         self._forward = ForwardPass(self.pipeline, self.scales.output)

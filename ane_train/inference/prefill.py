@@ -20,6 +20,7 @@ from ane_train.mil import Graph, Value
 from ane_train.model import Model
 from ane_train.model.config import EMBEDDING
 from ane_train.model.layers import Norm, parameter_name
+from ane_train.model.quantized import Weight
 from ane_train.runtime.surfaces import as_matrix, parameter, to_float32
 
 
@@ -69,7 +70,7 @@ class MlxScope(Scope):
 
 
 class MlxPrefill:
-    """Keeps its own copy of the layers' weights, in the type in which the model stores them."""
+    """Keeps its own copy of the layers' weights, in their stored type, unless they are streamed."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -82,16 +83,18 @@ class MlxPrefill:
             self._weights, self._revision = {}, self._model.revision
         config, tokens, count = self._model.config, history.tokens, len(history.tokens)
         # The prompt is a whole sequence, so it takes the forward pass of evaluation.
+        decoding_spec, stored = decoder.plan.spec, decoder.pipeline.weights.stored
+        weights = "streamed" if decoding_spec.streams else "separate"
         spec = dataclasses.replace(
-            decoder.plan.spec, seq_len=count, cache=0, plan="fused", weights="separate", avoid=()
+            decoding_spec, seq_len=count, cache=0, plan="fused", weights=weights, avoid=()
         )
-        embedded = to_float32(self._model.parameters[EMBEDDING][np.asarray(tokens)]).T
+        embedded = to_float32(stored(EMBEDDING)[np.asarray(tokens)]).T
         residual = _padded(embedded, config.hidden_size, spec.tokens) * config.network.embedding_scale
 
         largest_outputs: list[float] = []
         for site, decoding in zip(Plan(spec).sites, decoder.plan.sites, strict=True):
             layer, branch = site.layer, site.plan.branch
-            scope = self._run_branch(site, self._normalised(branch.norm, layer, residual))
+            scope = self._run_branch(site, stored, self._normalised(branch.norm, layer, residual))
             output = _array(scope, site.plan.output)
             normalised = self._normalised(branch.post_norm, layer, output) if branch.post_norm else output
             residual = residual + config.residual_scale * normalised
@@ -99,13 +102,15 @@ class MlxPrefill:
             peak = output[:, :count].abs().max()
             mx.eval(list(made.values()), peak, residual)
             largest_outputs.append(float(peak))
+            if spec.streams:
+                self._weights.clear()
             # MLX cannot compute into memory that it does not own. Its own is read in place, as it turns fp16.
             for state, values in made.items():
                 decoder.store(history, state, layer, np.asarray(values)[:, :count])
         decoder.note_outputs(largest_outputs)
 
-    def _run_branch(self, site: Site, x: mx.array) -> Scope:
-        scope, given = MlxScope(site.plan.spec, partial(self._operand, site)), site.plan.input
+    def _run_branch(self, site: Site, stored: Callable[[str], Weight], x: mx.array) -> Scope:
+        scope, given = MlxScope(site.plan.spec, partial(self._operand, site, stored)), site.plan.input
         scope[given] = cast(Value, mx.pad(x, [(0, given.padding), (0, 0)]).reshape(given.shape))
         for work in site.plan.forward:
             if isinstance(work, AttentionSweep):
@@ -120,12 +125,12 @@ class MlxPrefill:
         gain = to_float32(parameter(self._model, parameter_name(layer, norm.path))) + norm.offset
         return mx.fast.rms_norm(x.T, mx.array(gain), norm.epsilon).T
 
-    def _operand(self, site: Site, operand: Operand) -> mx.array:
+    def _operand(self, site: Site, stored: Callable[[str], Weight], operand: Operand) -> mx.array:
         if operand.role is Role.LEVEL:
             return mx.ones(operand.shape)
         name = parameter_name(site.layer, operand.name)
         if name not in self._weights:
-            values = np.asarray(as_matrix(parameter(self._model, name)))
+            values = np.asarray(as_matrix(stored(name)))
             if site.plan.spec.quantize == "int8" and operand.can_bake and operand.columns > 1:
                 codes, scales = quantize_rows(values.astype(np.float32))
                 values = codes * scales[:, None]

@@ -63,7 +63,7 @@ class Samples:
             self._decoder = None
         if self._decoder is None:
             options, model, device = self._options, training.model, training.device
-            lender = training if options.weights == "separate" else None
+            lender = training if options.weights in ("separate", "streamed") else None
             if options.weights == "baked":
                 # Baked programs would spend the compile budget again after every update.
                 options = options.replace(weights="auto", quantize="none")

@@ -81,6 +81,7 @@ class Spec:
             dw_share=(options.dw_share or 0.0) * backward,
             classifier_share=0.0 if cache else options.classifier_share or 0.0,
             lanes=1 if cache else lanes,
+            recompute=backward and options.recompute == "on",
             cache=cache,
             segmented=options.pack and not cache,
             block=BLOCK,

@@ -23,6 +23,8 @@ class Adapter:
     parameters: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
     last_layers: int | None = None
     """Only that many layers, counted from the last, are adapted."""
+    base_bits: int | None = None
+    """If it learnt with `--quantize`: the bits that its base is rounded to wherever it is used."""
 
     def __post_init__(self) -> None:
         self.rank = integer(1, _LARGEST_RANK).check("the LoRA rank", self.rank)
@@ -30,6 +32,8 @@ class Adapter:
         self.targets = _in_block_order(self.targets)
         if self.last_layers is not None:
             self.last_layers = integer(1).check("the number of layers to adapt", self.last_layers)
+        if self.base_bits not in (None, 4, 8):
+            raise Error(f"an adapter's base is rounded to 4 or 8 bits, not {self.base_bits!r:.20}")
 
     @property
     def scale(self) -> float:

@@ -65,6 +65,10 @@ def release_pages(array: np.ndarray) -> None:
         file._release(*byte_bounds(array))
 
 
+def is_mapped(array: np.ndarray) -> bool:
+    return _file_of(array) is not None
+
+
 def check_unchanged(array: np.ndarray) -> None:
     """Refuses a mapped array whose file was written into: it would give other values, or a bus error."""
     if (file := _file_of(array)) is not None and file._current_stamp() != file._stamp:

@@ -13,6 +13,8 @@ from ane_train.errors import Error
 from ane_train.model import mapped
 
 BITS = (2, 3, 4, 5, 6, 8)
+BITS_OF = {"int4": 4, "int8": 8}
+"""By the value of `--quantize`."""
 GROUP_SIZE = 64
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
 
@@ -158,7 +160,7 @@ def is_quantizable(shape: tuple[int, ...], group_size: int = GROUP_SIZE) -> bool
     return len(shape) == 2 and shape[1] % group_size == 0
 
 
-def quantize_parameters(parameters: MutableMapping[str, Any], bits: int) -> None:
+def quantize_parameters(parameters: MutableMapping[str, Weight], bits: int) -> None:
     """Quantises a model's weights one by one, in place. Those that are quantised already stay as they are."""
     for name, weight in parameters.items():
         if isinstance(weight, np.ndarray) and is_quantizable(weight.shape):

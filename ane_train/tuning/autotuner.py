@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -35,7 +36,7 @@ from ane_train.runtime.programs import ANE_COMPILE_BUDGET, program_structures
 from ane_train.runtime.schedule import Counters
 from ane_train.runtime.self_test import Structure, Verifier
 from ane_train.tuning.cost import CostModel, StepEstimate
-from ane_train.tuning.memory import estimate_memory
+from ane_train.tuning.memory import Budget
 
 logger = logging.getLogger("ane_train")
 
@@ -86,6 +87,10 @@ class Job:
     """For generation: the positions in the KV cache."""
     _structures: dict[Options, list[Structure]] = field(default_factory=dict, init=False)
 
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.model, self.backward, self.cache)
+
     def spec(self, options: Options) -> Spec:
         return Spec.of(self.model.config, options, self.backward, self.cache)
 
@@ -110,6 +115,7 @@ def choose(job: Job, options: Options) -> Options:
 
     All of the job's ranks must call it, and get the same choices.
     """
+    options = _within_memory(job, options)
     device, spec = job.device, job.spec(options)
     if not job.cache:
         Plan(spec).check(device.chip)
@@ -121,6 +127,16 @@ def choose(job: Job, options: Options) -> Options:
     # With the chip filled in, an `auto` arithmetic would mean something else the next time.
     arithmetic = "fast" if isinstance(device, Emulator) and not device.exact else "exact"
     return chosen.replace(device=device.name, chip=device.chip.name, arithmetic=arithmetic)
+
+
+def _within_memory(job: Job, asked: Options) -> Options:
+    """With streaming and recomputation where they are called for, on all ranks if on any."""
+    ways = job.budget.ladder(asked)
+    options = ways[int(job.largest(ways.index(job.budget.choose(asked)))[0])]
+    job.budget.warn_if_quantizing_is_in_vain(options)
+    if not job.cache:  # A decoder may be built many times, and beside a trainer.
+        job.budget.warn_of_swapping(options, is_loaded=True)
+    return options
 
 
 def open_values(asked: Options, usual: Options, name: str, free: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -207,7 +223,7 @@ def _advice(job: Job, verifier: Verifier, usual: Options, failed: list[Options])
     on_host = usual.replace(dw_share=0.0, classifier_share=0.0, lanes=1)
     bases = [on_host, on_host.replace(quantize="none")]
     for options in dict.fromkeys(options for base in bases for options in _variations(base, list(SAFER))):
-        valid = options.quantize == "none" or options.weights == "baked"
+        valid = options.quantize == "none" or options.weights == usual.weights
         if valid and options not in failed and failure(job, verifier, options) is None:
             return f"It passes with {as_flags(options, usual)}"
     return (
@@ -324,13 +340,11 @@ class Autotuner:
 
 def _fits(job: Job, usual: Options, options: Options) -> bool:
     """The caller has made sure that the usual choice fits in memory."""
-    config = job.model.config
     if options.weights == "baked" != usual.weights:
         kernels = Plan(job.spec(options)).kernels.values()
         if sum(len(kernel.layers) * kernel.baked_bytes for kernel in kernels) > MOST_BAKED_BYTES:
             return False
-    estimate = estimate_memory(config, options, job.backward)
-    return estimate.total <= estimate.available
+    return job.budget.estimate(options).fits
 
 
 def _subject(job: Job, asked: Options) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -13,20 +14,18 @@ from ane_train.model import Adapter, Model
 from ane_train.model.config import Shapes
 from ane_train.runtime.executor import Executor
 from ane_train.runtime.pipeline import HostMemory
+from ane_train.runtime.schedule import Schedule
 
 
 class DryRun:
     """An executor that can never run. `vocabulary` is the size of a compact one."""
 
     def __init__(self, spec: Spec, vocabulary: int | None = None) -> None:
-        config, adapter = spec.config, None
-        if spec.lora_rank:
-            layers = config.num_hidden_layers - spec.first_adapted
-            adapter = Adapter(spec.lora_rank, 1.0, spec.lora_targets, last_layers=layers)
-            adapter.parameters = _hollow_tensors(adapter.parameter_shapes(config))
-        model = Model(config, _hollow_tensors(config.parameter_shapes()), adapter=adapter)
-        self.model = model
-        self.trained = (adapter or model).parameters if spec.backward else {}
+        weights, adapter = _hollow_tensors(spec.config.parameter_shapes()), _adapter_of(spec)
+        if adapter:
+            adapter.parameters = _hollow_tensors(adapter_shapes(spec))
+        model = Model(spec.config, dict(weights), adapter=adapter)
+        self.trained = (adapter.parameters if adapter else weights) if spec.backward else {}
         self.device, self.memory = _CountingDevice(), _CountingMemory()
         self.executor = Executor(
             model,
@@ -36,7 +35,19 @@ class DryRun:
             vocabulary=np.arange(vocabulary) if vocabulary else None,
             memory=self.memory,
         )
-        self.schedules = self.executor.schedules()
+
+    @cached_property
+    def schedules(self) -> list[list[list[Schedule]]]:
+        return self.executor.schedules()
+
+
+def adapter_shapes(spec: Spec) -> Shapes:
+    return adapter.parameter_shapes(spec.config) if (adapter := _adapter_of(spec)) else {}
+
+
+def _adapter_of(spec: Spec) -> Adapter | None:
+    layers = spec.config.num_hidden_layers - spec.first_adapted
+    return Adapter(spec.lora_rank, 1.0, spec.lora_targets, last_layers=layers) if spec.lora_rank else None
 
 
 class _CountingMemory(HostMemory):

@@ -53,6 +53,7 @@ CHANGED = {
     "dw_share": 0.25,
     "classifier_share": 1,
     "lanes": 2,
+    "recompute": "on",
     "compile_budget": 50,
 }
 

@@ -68,7 +68,7 @@ def test_every_packed_program_has_one_input_and_one_output():
 
 def test_int8_computes_with_the_rounded_weights():
     reference, model = model_pair("qwen2")
-    decoder = open_decoder(model, quantize="int8")
+    decoder = open_decoder(model, quantize="int8", weights="baked")
     against_exact = worst_error(decoder, reference)
     for name, weight in reference.named_parameters():
         if name.endswith("_proj.weight"):

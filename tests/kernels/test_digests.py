@@ -40,7 +40,7 @@ def digests(model):
     config, keywords = MODELS[model]
     forms = {f"{plan}, {weights}": Options(plan=plan, weights=weights, **keywords) for plan, weights in FORMS}
     if "lora_rank" in keywords:
-        forms["int8"] = Options(quantize="int8", **keywords)
+        forms["int8"] = Options(quantize="int8", weights="baked", **keywords)
     found = {}
     for form, options in forms.items():
         jobs = {

@@ -207,7 +207,9 @@ def test_lora_on_an_int8_base_matches_peft_on_the_same_rounded_weights(tmp_path)
             if name.endswith("base_layer.weight"):
                 step = (weight.abs().amax(1, keepdim=True) / 127).half().float()
                 weight.copy_((weight / step).round() * step)
-    assert_matches(emulated(model, seq_len=64, quantize="int8"), adapted, random_tokens(320, 1, 64))
+    assert_matches(
+        emulated(model, seq_len=64, quantize="int8", weights="baked"), adapted, random_tokens(320, 1, 64)
+    )
 
 
 @pytest.mark.parametrize(("weights", "lanes"), [("packed", 1), ("separate", 2), ("baked", 1)])

@@ -16,9 +16,9 @@ def test_a_run_that_cannot_fit_is_refused_with_options_that_do(monkeypatch):
 
 
 def test_it_says_when_several_options_are_needed_or_none_will_do(monkeypatch):
-    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "5")
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "3.3")
     with pytest.raises(Error, match=r"all of --batch-size 1.*--lora-rank 8"):
-        check_memory(QWEN, Options(batch_size=16))
+        check_memory(QWEN, Options(batch_size=64))
     monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "1")
     with pytest.raises(Error, match="smaller model"):
         check_memory(QWEN, Options())
