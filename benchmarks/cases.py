@@ -11,7 +11,7 @@ from typing import Any
 class Case:
     name: str
     runner: str
-    """`ane_train`, `torch-cpu`, `torch-mps`, `mlx-lm`, `python-time` or `corpus`."""
+    """`ane_train`, `torch-cpu`, `torch-mps`, `mlx-lm`, `python-time`, `corpus` or `peak`."""
     model: str
     batch_size: int = 1
     seq_len: int = 256
@@ -69,4 +69,27 @@ def scaling_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     return [base.but("auto"), tenfold, *corpora], []
 
 
-SUITES = {"step": step_suite, "plans": plan_suite, "large": large_suite, "scaling": scaling_suite}
+def memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    """Each LoRA run is given the memory that it has to stay within, and the rest is left to `auto`."""
+
+    def peak(model: str, bits: int, seq_len: int, limit_gb: float | None, lora_rank: int = 8) -> Case:
+        options = {"bits": bits, "limit_gb": limit_gb, "lora_rank": lora_rank, "quick": False} | base.options
+        name = f"{'LoRA' if lora_rank else 'every weight'}, {bits} bits"
+        return Case(name, "peak", model, 1, seq_len, 1, options)
+
+    return [
+        peak("SmolLM2-135M", 16, 256, None, lora_rank=0),
+        peak("Llama-3.2-1B", 4, 256, 2.0),
+        peak("Llama-3.2-3B", 16, 1024, 9.0),
+        peak("Llama-3.1-8B", 4, 1024, 7.5),
+        peak("SmolLM2-135M", 16, 8192, 3.0),
+    ], []
+
+
+SUITES = {
+    "memory": memory_suite,
+    "step": step_suite,
+    "plans": plan_suite,
+    "large": large_suite,
+    "scaling": scaling_suite,
+}

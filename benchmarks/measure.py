@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 from cases import Case
+from peaks import measure_peak
 
 import ane_train
 from ane_train import _native, native
@@ -156,9 +157,11 @@ def peak_memory() -> int:
 
 def main() -> None:
     case = Case(**json.loads(sys.argv[1]))
-    runners = {"ane_train": ours, "python-time": python_time, "corpus": corpus}
+    runners = {"ane_train": ours, "python-time": python_time, "corpus": corpus, "peak": measure_peak}
     try:
         result = runners.get(case.runner, peer)(case) | {"peak_bytes": peak_memory()}
+        if (limit := case.options.get("limit_gb")) and result["peak_bytes"] > limit * 1e9:
+            result["error"] = f"its peak of {result['peak_bytes'] / 1e9:.2f} GB is over {limit} GB"
     except ane_train.Error as error:
         result = {"error": str(error)}
     print(json.dumps(result))

@@ -57,6 +57,11 @@ def _detail(row: Row) -> str:
         return f"FAILED: {row['error']}"
     if "python_s" in row:
         return f"{row['python_s'] * 1e3:.2f} ms a step in Python, outside native calls"
+    if "estimate_bytes" in row:
+        peak, estimate, choice = row["peak_bytes"] / 1e9, row["estimate_bytes"] / 1e9, row["choice"]
+        how = f"weights {choice['weights']}, recompute {choice['recompute']}"
+        how += ", with the device's arithmetic left out" if row["options"]["quick"] else ""
+        return f"peak {peak:.2f} GB, estimated {estimate:.2f} ({estimate / peak - 1:+.0%}); {how}"
     if "tokenise_s" in row:
         batch, peak = row["batch_s"] * 1e6, row["peak_bytes"] / 1e9
         return f"{row['tokenise_s']:.1f} s to tokenise, {batch:.0f} us a batch, peak {peak:.2f} GB"

@@ -35,7 +35,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--probes", nargs="*", choices=[*probes.PROBES], help="run these hardware probes, or all of them"
     )
-    parser.add_argument("--quick", action="store_true", help="try the probes at their smallest sizes")
+    parser.add_argument(
+        "--quick", action="store_true", help="the smallest probes; memory with no emulated arithmetic"
+    )
     parser.add_argument("--model", help=f"default: {MODEL}; for the suite finetune, {tasks.MODEL}")
     parser.add_argument("--data", type=Path, help="chats for the suite finetune; made-up ones if not given")
     parser.add_argument("--batch-size", type=int, default=1)
@@ -51,8 +53,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--batch-size, --seq-len and --steps must be at least 1")
     if arguments.probes is not None and "probes" not in arguments.suite:
         arguments.suite.append("probes")
-    if arguments.quick and "probes" not in arguments.suite:
-        parser.error("--quick goes with --probes")
+    if arguments.quick and not {"probes", "memory"} & set(arguments.suite):
+        parser.error("--quick goes with --probes or --suite memory")
     return arguments
 
 
@@ -120,6 +122,8 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
             run_finetune(arguments, options, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
+        if suite == "memory" and arguments.quick and emulated:
+            cases = [case.but(case.name, options={"quick": True}) for case in cases]
         rows = []
         for index, case in enumerate(cases, 1):
             print(
@@ -134,8 +138,9 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
         path.write_text(json.dumps(header | {"suite": suite, "results": rows}, indent=2) + "\n")
         notes.append(f"wrote {path}")
         try:
-            report.plot(rows, title, path.with_suffix(".png"))
-            notes.append(f"wrote {path.with_suffix('.png')}")
+            if any("step_s" in row for row in rows):
+                report.plot(rows, title, path.with_suffix(".png"))
+                notes.append(f"wrote {path.with_suffix('.png')}")
         except ModuleNotFoundError:
             notes.append("there is no plot: pip install matplotlib")
         console.print("\n".join(notes))

@@ -20,11 +20,12 @@ from ane_train.kernels import Plan, Spec
 from ane_train.options import CHOICES, Options, as_flags, with_defaults
 from ane_train.runtime.self_test import made_up_source
 from ane_train.tuning.cost import CostModel
+from ane_train.tuning.memory import Budget, MemoryEstimate
 
 FORMAT_VERSION = 1
 OPTIONS = (
     "model batch_size seq_len accum lora_rank lora_alpha lora_targets lora_layers quantize "
-    "chip plan weights activation dw_share classifier_share lanes"
+    "chip plan weights activation recompute dw_share classifier_share lanes"
 )
 
 
@@ -43,9 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
     asked = Options.from_keywords(**given_options(arguments))
     if asked.model is None:
         raise Error("--model is needed: a preset, a Hugging Face id or folder, a model file or a run folder")
-    chip, options = mil.chip(asked.chip or _own_chip()), with_defaults(asked)
-    check_size(options, chip)
+    chip = mil.chip(asked.chip or _own_chip())
+    check_size(with_defaults(asked), chip)
     config = formats.peek_config(asked.model)
+    budget = Budget(config, formats.peek_storage(asked.model))
+    memory = budget.estimate(fitted := budget.choose(asked))
+    options = with_defaults(fitted)
     spec, costs = Spec.of(config, options), CostModel(chip)
     kernels = Plan(spec).all_kernels()
     sources = {kernel.name: made_up_source(kernel) for kernel in kernels}
@@ -59,17 +63,26 @@ def run(arguments: argparse.Namespace) -> int:
         "layers": config.num_hidden_layers,
         "chip": chip.name,
         "options": {
-            n: getattr(options, n) for n in (*CHOICES, "batch_size", "seq_len", "accum", "lora_rank")
+            n: getattr(options, n)
+            for n in (*CHOICES, "recompute", "batch_size", "seq_len", "accum", "lora_rank")
+        },
+        "memory_bytes": memory.total,
+        "memory": {
+            "stored_as": str(budget.storage),
+            "parts": memory.parts,
+            "limit_bytes": memory.available,
+            "fits": memory.fits,
+            "advice": None if memory.fits else budget.advice(asked),
         },
         "passes_rules": not any(program["violations"] for program in programs),
         "programs": programs,
         "modelled_step": describe_step(costs.step(spec, options.accum)),
     }
     if arguments.compare:
-        report["modelled_choices"] = list(compare_choices(config, asked, costs))
+        report["modelled_choices"] = list(compare_choices(config, fitted, costs))
     if arguments.save is not None:
         _save(Path(arguments.save).expanduser(), sources)
-    say(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, options)))
+    say(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, options, memory)))
     return 0
 
 
@@ -88,10 +101,12 @@ def _save(folder: Path, sources: dict[str, mil.Source]) -> None:
         raise Error(f"cannot save the programs in {folder}: {error.strerror}") from None
 
 
-def _lines(report: dict[str, Any], options: Options) -> Iterator[str]:
+def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> Iterator[str]:
     programs, chip = report["programs"], report["chip"]
     yield f"{one_line(report['model'])}: {report['parameters']:,} parameters, {report['layers']} layers"
-    yield f"{options.batch_size} x {options.seq_len} tokens on {chip}, with {as_flags(options)}\n"
+    yield f"{options.batch_size} x {options.seq_len} tokens on {chip}, with {as_flags(options)}"
+    yield f"Memory, estimated for weights in {report['memory']['stored_as']}: {memory}"
+    yield "It fits.\n" if memory.fits else f"It does not fit. {report['memory']['advice']}.\n"
     heading = ("program", "ops", "inputs", "in MB", "out MB", "blob MB", "GFLOP", "modelled ms", "rules")
     yield from _table(heading, [_program_row(program) for program in programs])
     for program in programs:

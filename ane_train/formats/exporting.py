@@ -118,8 +118,10 @@ def export(
             base = _base_for_adapter(model, staging, target)
             _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging, dtype or dtypes[0])
             huggingface_tokenizer.write_files(model.tokenizer_files, staging)
-            if format == "peft" and base.name == model.origin:
-                _warn_if_quantised(model)
+            if bits := not _is_quantised(model) and model.adapter.base_bits:
+                _warn_of_rounded_base(base.name, bits, format)
+            elif format == "peft" and base.name == model.origin and _is_quantised(model):
+                _warn_of_quantised_base()
         else:
             _write_llama2c(model, staging, quantised=format == "llama2c-q8")
         checked_target(target)  # a run may have begun there meanwhile
@@ -160,12 +162,27 @@ def _base_for_adapter(model: Model, staging: Path, target: Path) -> Base:
     return Base(name, None, proofs.BaseProof(name, forms).to_metadata())
 
 
-def _warn_if_quantised(model: Model) -> None:
-    if any(isinstance(weight, QuantizedWeight) for weight in model.parameters.values()):
-        logging.getLogger("ane_train").warning(
-            "The adapter belongs to weights that are quantised as in MLX, which PEFT cannot load. On the "
-            "unquantised model its outputs will differ a little; the formats hf and mlx keep them."
-        )
+def _is_quantised(model: Model) -> bool:
+    return any(isinstance(weight, QuantizedWeight) for weight in model.parameters.values())
+
+
+def _warn_of_quantised_base() -> None:
+    logging.getLogger("ane_train").warning(
+        "The adapter belongs to weights that are quantised as in MLX, which PEFT cannot load. On the "
+        "unquantised model its outputs will differ a little; the formats hf and mlx keep them."
+    )
+
+
+def _warn_of_rounded_base(base: str, bits: int, format: str) -> None:
+    way = (
+        f"give mlx-lm what `mlx_lm.convert -q --q-bits {bits}` makes of it"
+        if format == "mlx"
+        else "export with the format hf"
+    )
+    logging.getLogger("ane_train").warning(
+        f"The adapter learnt on {base} rounded to {bits} bits, so on that model as it is its outputs will "
+        f"differ a little. To keep them, {way}."
+    )
 
 
 def _write_llama2c(model: Model, staging: Path, quantised: bool) -> None:

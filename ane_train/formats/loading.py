@@ -2,6 +2,8 @@
 
 import logging
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ane_train.errors import Error
@@ -17,6 +19,7 @@ from ane_train.formats import (
 )
 from ane_train.formats.files import read_small_file, reading
 from ane_train.formats.folders import Folder
+from ane_train.formats.quantized_config import Storage
 from ane_train.formats.sources import Source, checkpoint_reader, locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
 from ane_train.model.provenance import Provenance
@@ -57,6 +60,13 @@ def peek_config(source: Source) -> ModelConfig:
     return _read_config(locate(source, PRESETS))
 
 
+def peek_storage(source: Source, scratch: bool = False) -> Storage:
+    """How the weights that `load` would give are stored, without reading or downloading them."""
+    if scratch or (isinstance(source, str) and source in PRESETS):
+        return Storage()
+    return _read_storage(locate(source, PRESETS))
+
+
 def read_adapter(source: Source, model: Model) -> Adapter:
     """Read a PEFT or mlx-lm adapter, from a folder or the hub, and attach it to `model`."""
     place = locate(source)
@@ -95,6 +105,20 @@ def _read_config(place: Folder | Path) -> ModelConfig:
     if huggingface.CONFIG in place.files:
         return huggingface.read_config(place)
     return _read_config(_weights_behind(place))
+
+
+def _read_storage(place: Folder | Path) -> Storage:
+    if isinstance(place, Path):
+        return Storage()
+    if run := _run_in(place):
+        stored, storage = run_folder.run_of(run).description().model, Storage(is_mapped=True)
+        if (base := stored.get("base")) and base["source"]:
+            with suppress(Error, RecursionError):  # Loading the run says what has become of its base.
+                storage = peek_storage(base["source"], base["scratch"])
+        return replace(storage, rounded_to=stored.get("adapter", {}).get("base_bits"))
+    if huggingface.CONFIG in place.files:
+        return huggingface.read_storage(place)
+    return _read_storage(_weights_behind(place))
 
 
 def _read_model(place: Folder | Path) -> Model:

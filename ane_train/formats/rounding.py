@@ -109,7 +109,7 @@ class MergedWeights:
         config = self._model.config
         scale = np.float32(config.residual_scale if config.writes_to_residual(name) else 1)
         base, change = (
-            np.asarray(self._model.parameters[name][rows], np.float32) * scale,
+            np.asarray(self._model.frozen_weight(name)[rows], np.float32) * scale,
             change[rows] * scale,
         )
         before, after = (_decode(_encode(values, dtype), dtype) for values in (base, merged[rows]))

@@ -1,7 +1,7 @@
 """A model: its configuration, weights, tokenizer files and adapter."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ from ane_train.model.adapter import Adapter
 from ane_train.model.config import EVERY_PROJECTION, ModelConfig
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 from ane_train.model.provenance import Provenance
+from ane_train.model.quantized import QuantizedWeight, Weight, quantize_parameters
 
 
 @dataclass(eq=False, repr=False)
@@ -18,7 +19,7 @@ class Model:
     """Weights are [out, in] under transformers' names, in their stored dtype until they are trained."""
 
     config: ModelConfig
-    parameters: dict[str, np.ndarray]
+    parameters: dict[str, Weight]
     name: str = "model"
     pretrained: bool = False
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
@@ -29,6 +30,7 @@ class Model:
     revision: int = 0
     provenance: Provenance | None = field(default=None, kw_only=True)
     _flat: tuple[Adapter | None, FlatParameters] | None = field(default=None, init=False)
+    _rounded: tuple[int, int, dict[str, Weight]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         check_shapes(shapes_of(self.parameters), self.config.parameter_shapes())
@@ -66,6 +68,8 @@ class Model:
         """Add the adapter into the weights, in fp32, and drop it."""
         if not self.adapter:
             raise Error(f"{self.name} has no adapter to merge")
+        self.parameters.update(self.frozen_weights())
+        self._rounded = self.adapter.base_bits = None
         for name in self.parameters:
             self.parameters[name] = self._merged(name)
         self.adapter = self.origin = self.provenance = self._flat = None
@@ -73,6 +77,7 @@ class Model:
 
     def trainable(self) -> FlatParameters:
         """The adapter's parameters, or else all, in one fp32 buffer that the model's arrays then view."""
+        tensors: dict[str, Weight] | dict[str, np.ndarray]
         if self.adapter:
             tensors, shapes = self.adapter.parameters, self.adapter.parameter_shapes(self.config)
         else:
@@ -83,6 +88,33 @@ class Model:
         flat = self._flat[1]
         flat.adopt(tensors)
         return flat
+
+    def frozen_weights(self, bits: int | None = None) -> Mapping[str, Weight]:
+        """Those to compute with: the model's own, or a copy in the adapter's `base_bits`, or else in `bits`.
+
+        The copy is made once for each revision. Weights that are mapped from a file then take no memory.
+        """
+        if not (bits := self._base_bits or bits):
+            return self.parameters
+        if self._rounded is None or self._rounded[:2] != (bits, self.revision):
+            self._rounded, weights = None, dict(self.parameters)
+            if not self._is_quantized:
+                quantize_parameters(weights, bits)
+            self._rounded = bits, self.revision, weights
+        return self._rounded[2]
+
+    def frozen_weight(self, name: str) -> Weight:
+        """One of them, made for the occasion."""
+        weights = {name: self.parameters[name]}
+        if self._base_bits and not self._is_quantized:
+            quantize_parameters(weights, self._base_bits)
+        return weights[name]
+
+    def mark_updated(self) -> None:
+        """After a change to the trainable parameters alone."""
+        if self.adapter and self._rounded and self._rounded[1] == self.revision:
+            self._rounded = self._rounded[0], self.revision + 1, self._rounded[2]
+        self.revision += 1
 
     def plain_weight(self, name: str) -> np.ndarray:
         """A parameter in fp32 for a program that knows neither adapters nor the residual scale."""
@@ -97,9 +129,17 @@ class Model:
 
         export(self, folder, "hf")
 
-    def _merged(self, name: str) -> np.ndarray:
+    @property
+    def _base_bits(self) -> int | None:
+        return self.adapter.base_bits if self.adapter else None
+
+    @property
+    def _is_quantized(self) -> bool:
+        return any(isinstance(weight, QuantizedWeight) for weight in self.parameters.values())
+
+    def _merged(self, name: str) -> Weight:
         change = self.adapter.change_to(name) if self.adapter else None
         if change is None:
-            return self.parameters[name]
-        change += np.asarray(self.parameters[name], np.float32)
+            return self.frozen_weight(name)
+        change += np.asarray(self.frozen_weight(name), np.float32)
         return change

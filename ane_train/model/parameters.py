@@ -1,12 +1,14 @@
 """Named tensors in one buffer, and their first values."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, MutableMapping
+from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
 from ane_train.model.config import ModelConfig, Shapes, deepnet_scale
+from ane_train.model.quantized import Weight
 
 _INITIAL_DEVIATION = 0.02
 
@@ -26,7 +28,7 @@ class FlatParameters:
     def zeros_like(self) -> "FlatParameters":
         return FlatParameters({name: array.shape for name, array in self.arrays.items()})
 
-    def adopt(self, tensors: dict[str, np.ndarray]) -> None:
+    def adopt(self, tensors: MutableMapping[str, Any]) -> None:
         """Copy tensors in and rebind the dict to the views, one by one, so that each original is freed."""
         check_shapes(shapes_of(tensors), shapes_of(self.arrays))
         for name, view in self.arrays.items():
@@ -35,7 +37,7 @@ class FlatParameters:
                 tensors[name] = view
 
 
-def shapes_of(tensors: Mapping[str, np.ndarray]) -> Shapes:
+def shapes_of(tensors: Mapping[str, Weight]) -> Shapes:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
@@ -73,12 +75,12 @@ def uniform(random: np.random.Generator, shape: tuple[int, ...], bound: float) -
     return values
 
 
-def initial_parameters(config: ModelConfig, seed: int) -> dict[str, np.ndarray]:
+def initial_parameters(config: ModelConfig, seed: int) -> dict[str, Weight]:
     """GPT-2's variances, drawn uniformly because that is several times quicker than a normal draw."""
     random = generator(seed)
     # Each branch starts at 1/sqrt(2L), through the residual scale or else through its last matrix.
     branch = deepnet_scale(config.num_hidden_layers) / config.residual_scale
-    parameters = {}
+    parameters: dict[str, Weight] = {}
     for name, parameter in config.parameters().items():
         if len(shape := parameter.shape) == 1:
             parameters[name] = np.full(shape, parameter.start, np.float32)

@@ -97,7 +97,7 @@ class Pipeline:
 
     def mark_updated(self, baked_too: bool) -> None:
         """For an optimizer that has changed the model and restaged what it changed."""
-        self.model.revision += 1
+        self.model.mark_updated()
         self._staged_revision = self.model.revision
         if not baked_too:
             self._baked_revision = self.model.revision

@@ -156,7 +156,7 @@ class Programs:
             yield mil.build(*graphs), f"kernel {kernel.name} of layers {layers[0]} to {layers[-1]}"
 
     def _weight(self, layer: int, path: str) -> np.ndarray:
-        return self._model.parameters[parameter_name(layer, path)]
+        return np.asarray(self._model.frozen_weights()[parameter_name(layer, path)])
 
     def _check_budget(self, needed: int) -> None:
         used, budget = self._device.compiles, self._budget

@@ -17,7 +17,7 @@ from ane_train.kernels import Kernel, Operand, Role, Slot, Spec
 from ane_train.kernels.ports import Ports
 from ane_train.model import Model, mapped
 from ane_train.model.layers import parameter_name
-from ane_train.model.quantized import Weight, expand
+from ane_train.model.quantized import BITS_OF, Weight, expand
 from ane_train.runtime.schedule import Counters
 
 Stored = TypeVar("Stored", bound=Weight)
@@ -216,6 +216,7 @@ class StagedWeights:
 
     def __init__(self, model: Model, spec: Spec, workspace: Workspace, counters: Counters) -> None:
         self._model = model
+        self._bits = BITS_OF.get(spec.quantize) if spec.streams else None
         self._counters = counters
         self._on_host: dict[str, np.ndarray] = {}
         self.copies: dict[str, list[StagedCopy]] = {}
@@ -234,8 +235,11 @@ class StagedWeights:
         """For each parameter, a copy that the optimizer can write as it goes, and those left to stage."""
 
     def stored(self, name: str) -> Weight:
-        """The parameter that the passes compute with."""
-        weight = parameter(self._model, name)
+        """The parameter that the passes compute with: the model's own, or what `--quantize` makes of it."""
+        model = self._model
+        weight = (
+            model.frozen_weights(self._bits)[name] if name in model.parameters else parameter(model, name)
+        )
         if isinstance(weight, np.ndarray):
             mapped.check_unchanged(weight)
         return weight

@@ -69,7 +69,7 @@ def check_trainer(trainer: ane_train.Trainer, tokens: np.ndarray, first_loss: fl
     """The loss must have fallen by more than its tolerance, or programs with stale weights would pass."""
     if trainer.skipped_updates:
         raise ane_train.Error(f"{trainer.skipped_updates} updates were skipped, which flatters the times")
-    config, weights = trainer.model.config, trainer.model.parameters
+    config, weights = trainer.model.config, trainer.model.trainable().arrays
     loss, gradients = trainer.loss_and_grads(tokens)
     expected = llama_loss(config, weights, tokens[0])
     if not abs(loss - expected) <= LOSS_TOLERANCE:

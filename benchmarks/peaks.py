@@ -1,0 +1,71 @@
+"""The peak memory of a whole `train` command, beside the estimate that it starts with."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from cases import Case
+from random_checkpoints import write_checkpoint
+
+from ane_train import Error, formats
+from ane_train.cli.main import main
+from ane_train.device.emulator.device import EmulatorRequest
+from ane_train.options import Options, flag, with_defaults
+from ane_train.tuning.memory import LIMIT_VARIABLE, Budget
+
+
+def measure_peak(case: Case) -> dict[str, Any]:
+    """One step with its update and its checkpoint, from a file of random weights."""
+    settings = dict(case.options)
+    bits, limit, quick = (settings.pop(name) for name in ("bits", "limit_gb", "quick"))
+    settings |= {"batch_size": case.batch_size, "seq_len": case.seq_len}
+    if limit:
+        os.environ[LIMIT_VARIABLE] = str(limit)
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        write_checkpoint(folder, case.model, bits)
+        config = formats.peek_config(folder)
+        estimate = Budget(config, formats.peek_storage(folder)).check(Options(**settings))
+        tokens = np.random.default_rng(0).integers(min(config.vocab_size, 2**16), size=64 * case.seq_len)
+        tokens.astype(np.uint16).tofile(folder / "tokens.bin")
+        settings |= {"model": folder, "data": folder / "tokens.bin", "out": folder / "run"}
+        settings |= {"steps": 1, "eval_batches": 0}
+        words = [
+            str(word) for key, value in settings.items() if value is not None for word in (flag(key), value)
+        ]
+        if quick:
+            stack.enter_context(_without_arithmetic())
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        start = time.process_time()
+        if main(["train", *words]):
+            raise Error("the train command failed")
+    chosen = with_defaults(estimate.options)
+    return {
+        "estimate_bytes": estimate.total,
+        "parts": estimate.parts,
+        "choice": {"weights": chosen.weights, "recompute": chosen.recompute},
+        "cpu_s": time.process_time() - start,
+    }
+
+
+def _without_arithmetic() -> contextlib.AbstractContextManager[object]:
+    """The emulator computes each program once. After that it only fills the outputs, with zeros."""
+    computed: set[object] = set()
+    run = EmulatorRequest.run
+
+    def run_once(request: EmulatorRequest) -> None:
+        if (program := request._program) not in computed:
+            computed.add(program)
+            run(request)
+        for name in next(iter(program.module.functions.values())).outputs:
+            request._ports[name].data.fill(0)
+
+    return patch.object(EmulatorRequest, "run", run_once)

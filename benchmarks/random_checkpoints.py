@@ -1,0 +1,77 @@
+"""Writes checkpoints of real models' shapes with random weights, a few rows at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ane_train.formats import peek_config, tensor_file
+from ane_train.model.mapped import row_blocks
+from ane_train.model.parameters import uniform
+from ane_train.model.quantized import GROUP_SIZE, group_names
+
+BOUND = 0.02 * math.sqrt(3)
+"""Of uniform weights with the usual deviation of 0.02."""
+
+
+def _llama(
+    width: int, inner: int, layers: int, heads: tuple[int, int], words: int, tied: bool
+) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "vocab_size": words,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 8192,
+        "torch_dtype": "bfloat16",
+    }
+
+
+SHAPES = {
+    "Llama-3.2-1B": _llama(2048, 8192, 16, (32, 8), 128256, tied=True),
+    "Llama-3.2-3B": _llama(3072, 8192, 28, (24, 8), 128256, tied=True),
+    "Llama-3.1-8B": _llama(4096, 14336, 32, (32, 8), 128256, tied=False),
+    "SmolLM2-135M": _llama(576, 1536, 30, (9, 3), 49152, tied=True),
+}
+
+
+def write_checkpoint(folder: Path, shape: str, bits: int) -> None:
+    """In bf16 if `bits` is 16, and else as mlx-lm quantises."""
+    settings = dict(SHAPES[shape])
+    if bits != 16:
+        settings["quantization"] = {"bits": bits, "group_size": GROUP_SIZE}
+    (folder / "config.json").write_text(json.dumps(settings))
+    layout: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for name, size in peek_config(folder).parameter_shapes().items():
+        if bits == 16 or len(size) == 1:
+            layout[name] = "BF16", size
+        else:
+            layout[name] = "U32", (size[0], size[1] * bits // 32)
+            layout |= dict.fromkeys(group_names(name), ("BF16", (size[0], size[1] // GROUP_SIZE)))
+    tensor_file.write_tensors(folder / "model.safetensors", layout, _blocks(layout, bits))
+
+
+def _blocks(layout: tensor_file.Layout, bits: int) -> Iterator[np.ndarray]:
+    random, bf16 = np.random.default_rng(0), tensor_file.DTYPES["BF16"]
+    # Drawing every weight would take minutes, so each block is a piece of one long draw.
+    floats, codes = (
+        uniform(random, (1 << 24,), BOUND).astype(bf16),
+        random.integers(0, 2**32, 1 << 24, np.uint32),
+    )
+    constants = {"scales": 2 * BOUND / (2**bits - 1), "biases": -BOUND}
+    for name, (kind, shape) in layout.items():
+        if len(shape) == 1 or name.endswith(tuple(constants)):
+            yield np.full(shape, constants.get(name.rpartition(".")[2], 1.0), bf16)
+            continue
+        for rows in row_blocks(shape):
+            draw, count = codes if kind == "U32" else floats, (rows.stop - rows.start) * shape[1]
+            yield draw[random.integers(len(draw) - count) :][:count]
