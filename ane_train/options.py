@@ -31,6 +31,8 @@ def option(default: Any, kind: Kind, group: str, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "group": group, "help": help})
 
 
+BETA = real("a number from 0.0001 to 100", lambda x: 1e-4 <= x <= 100)
+
 INPUT, RATE, LORA, RUN, DEVICE = "model and data", "optimization", "LoRA", "the run", "device"
 
 
@@ -57,6 +59,13 @@ class Options:
         False, SWITCH, INPUT, "take the softmax over the tokens in the data only, which is a different loss"
     )
 
+    loss: str = option(
+        "auto",
+        choice("auto", "sft", "dpo", "orpo"),
+        RATE,
+        "auto is dpo for chosen and rejected replies, else sft",
+    )
+    beta: float = option(0.1, BETA, RATE, "the weight of the preference in the loss of dpo or orpo")
     steps: int = option(10000, integer(1), RATE, "a step is one batch, forward and backward")
     epochs: float | None = option(None, POSITIVE, RATE, "passes over the training data, in place of --steps")
     warmup: int = option(100, integer(0), RATE, "steps of linear warm-up, before the cosine decay to a tenth")
@@ -140,6 +149,11 @@ class Options:
     def __post_init__(self) -> None:
         for name in FIELDS:
             object.__setattr__(self, name, checked(name, getattr(self, name)))
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether the loss takes rows in twos."""
+        return self.loss in ("dpo", "orpo")
 
     @classmethod
     def from_keywords(cls, /, **keywords: Any) -> Options:
@@ -244,6 +258,12 @@ def check_combination(options: Options, backward: bool) -> None:
         )
     if options.weights == "streamed" and backward and not options.lora_rank:
         raise Error("--weights streamed is for frozen weights: add --lora-rank, or train without it")
+    if backward and options.is_paired and options.batch_size % (step := 2 * (options.lanes or 1)):
+        halves = ", and each of --lanes 2 takes whole pairs" if options.lanes == 2 else ""
+        raise Error(
+            f"a preference pair takes two rows{halves}, so --batch-size must be a multiple of {step}, "
+            f"not {options.batch_size}"
+        )
     if options.lanes == 2 and options.batch_size % 2:
         raise Error(
             f"--lanes 2 splits the batch in half, which --batch-size {options.batch_size} does not allow"
@@ -281,7 +301,7 @@ def with_defaults(options: Options) -> Options:
 
 def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
     """Those that `asked` leaves open, and that its batch and these weights allow."""
-    most = 2 if asked.batch_size % 2 == 0 and weights != "packed" else 1
+    most = 2 if asked.batch_size % (4 if asked.is_paired else 2) == 0 and weights != "packed" else 1
     return tuple(count for count in range(1, most + 1) if asked.lanes in (None, count))
 
 

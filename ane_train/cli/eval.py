@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ane_train import formats
@@ -20,19 +20,27 @@ from ane_train.data.dataset import Exchange
 from ane_train.data.summary import shortened
 from ane_train.errors import Error
 from ane_train.formats import run_folder
+from ane_train.formats.run_folder import REFERENCE
+from ane_train.formats.run_reference import read_reference
 from ane_train.inference import Generator
 from ane_train.inference.exact_match import find_misses
 from ane_train.model import Model
 from ane_train.options import GENERATOR_OPTIONS, Options, checked
-from ane_train.runs import inputs
+from ane_train.runs import inputs, preferences
+from ane_train.runs.validation import add_up
 from ane_train.training import Evaluator
 
 OPTIONS = (
-    "model tokenizer columns mask_prompt pack batch_size seq_len seed adapter quantize "
+    "model tokenizer columns mask_prompt pack loss beta batch_size seq_len seed adapter quantize "
     "device chip arithmetic plan weights activation avoid"
 )
 INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
 MISSES_SHOWN = 5
+OF_TOKENS = "loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens"
+OF_PAIRS = (
+    "{name} loss {loss:.4f}  reward margin {reward_margin:.3f}  accuracy {reward_accuracy:.1%}  "
+    "perplexity of the chosen {perplexity:.2f}  over {pairs:,} pairs"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,11 +72,16 @@ def run(arguments: argparse.Namespace) -> int:
     limit = sys.maxsize if arguments.limit is None else checked("eval_batches", arguments.limit)
     stored = run_folder.run_of(source).description().options if is_run else {}
     options = Options.from_keywords(**{name: stored[name] for name in INHERITED if name in stored} | given)
+    if stored.get("loss") == "sft" and "loss" not in given:
+        options = options.replace(loss="sft")
 
     model = formats.load(source, seed=options.seed)
     if options.adapter:
         formats.read_adapter(options.adapter, model)
     dataset, held_out = _open_data(source, model, options), not options.data
+    if dataset.paired:
+        options, dataset = _for_pairs(source, model, options, dataset, stored, given)
+    options = preferences.with_loss(options, given, dataset)
     label = f"the held-out part of {dataset.description}" if held_out else dataset.description
     if held_out:
         batches = dataset.validation_batches(options.batch_size, limit)
@@ -81,18 +94,19 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             say(one_line(f"device: {device}"))
             say(one_line(f"data: {label}"))
-        loss_sum, targets, examples = 0.0, 0, 0
+        parts, targets, examples = [], 0, 0
         for batch in batches:
-            total, count = evaluator.evaluate(batch)
-            loss_sum, targets, examples = loss_sum + total, targets + count, examples + batch.examples
-    if not targets:
+            parts.append(evaluator.measure(batch))
+            targets, examples = targets + batch.targets, examples + batch.examples
+    sums, count = add_up(parts)
+    if not count:
         raise Error(f"there is nothing to measure in {label}")
-    loss = loss_sum / targets
-    if not loss < math.log(sys.float_info.max):
+    result: dict[str, Any] = {name: total / count for name, total in sums.items()}
+    if not (loss := result.get("chosen_loss", result["loss"])) < math.log(sys.float_info.max):
         raise Error(f"the loss of {source} is {loss}, so its weights have diverged")
-    result: dict[str, Any] = {"loss": loss, "perplexity": math.exp(loss), "tokens": int(targets)}
+    result |= {"perplexity": math.exp(loss), "tokens": targets} | ({"pairs": count} if dataset.paired else {})
     if not arguments.json:
-        say("loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens".format(**result))
+        say((OF_PAIRS if dataset.paired else OF_TOKENS).format(name=options.loss.upper(), **result))
     if arguments.exact_match:
         exchanges = itertools.islice(
             dataset.exchanges(held_out), None if arguments.limit is None else examples
@@ -101,6 +115,31 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         say(json.dumps(result | {"model": source, "data": label, "device": device}))
     return 0
+
+
+def _for_pairs(
+    source: str,
+    model: Model,
+    options: Options,
+    dataset: Dataset,
+    stored: dict[str, Any],
+    given: dict[str, Any],
+) -> tuple[Options, Dataset]:
+    """With a run's own loss, and with DPO's reference if only the run has it."""
+    if options.loss == "sft":
+        raise Error(
+            "the held-out split is of pairs; to measure only chosen replies with --loss sft, give --data"
+        )
+    own = {name: stored[name] for name in ("loss", "beta") if name in stored and name not in given}
+    options = options.replace(**own)
+    if options.loss == "orpo" or model.adapter:
+        return options, dataset
+    if options.data or stored.get("loss") != "dpo":
+        raise Error(
+            f"DPO's loss needs a reference, and {source} has no adapter to turn off. --loss orpo ranks the "
+            "replies by their own probabilities, and --loss sft measures the chosen ones"
+        )
+    return options, replace(dataset, reference=read_reference(run_folder.run_of(source).path / REFERENCE))
 
 
 def _exact_match(

@@ -52,6 +52,8 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         lines.append(f"  loss             {number(report['loss'])}")
     if report["val_loss"] is not None:
         lines.append(f"  validation loss  {_validations(report)}")
+    if ranked := _preference(report, "val_"):
+        lines.append(f"  held-out pairs   {ranked.strip()}")
     lines.append(
         f"  tokens/s         {report['tokens_per_s']:,.0f} in training steps, optimizer included; "
         f"{report['overall_tokens_per_s']:,.0f} over the whole run"
@@ -83,6 +85,14 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     if folder and report["status"] not in ("finished", "failed"):
         lines.append(f"to go on: {shell.command('train', '--resume', '--out', _nearby(folder))}")
     return [one_line(line) for line in lines]
+
+
+def _preference(values: Record, prefix: str = "") -> str:
+    """How the pairs of a step, or of a validation, were ranked. Empty for other data."""
+    if values.get(f"{prefix}reward_accuracy") is None:
+        return ""
+    margin, accuracy = (values[f"{prefix}reward_{name}"] for name in ("margin", "accuracy"))
+    return f"reward margin {number(margin, 3)}  accuracy {accuracy:.0%}  "
 
 
 def _validations(report: Report) -> str:
@@ -132,12 +142,14 @@ class Lines(Callback):
             say(one_line(f"run: {_nearby(run.folder)}{resumed}"))
 
     def on_step(self, record: Record) -> None:
+        self._show_held_out_pairs(record)
         step, steps = record["step"], self.run.options.steps
         is_due = step in (1, steps) or step % math.ceil(steps / LINES_IN_A_RUN) == 0
         if is_due or time.monotonic() - self._printed_at >= MOST_SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
             say(
-                f"step {step}/{steps}  loss {number(record['loss'])}  lr {record['lr']:.2e}  "
+                f"step {step}/{steps}  loss {number(record['loss'])}  {_preference(record)}"
+                f"lr {record['lr']:.2e}  "
                 f"{record['tokens_per_s']:,.0f} tokens/s  {_rate(record['examples_per_s'])} examples/s  "
                 f"{record['target_tokens_per_s']:,.0f} target tokens/s  "
                 f"{duration(seconds_left(record, steps))} left"
@@ -145,6 +157,10 @@ class Lines(Callback):
 
     def on_evaluation(self, step: int, val_loss: float) -> None:
         say(f"validation loss {number(val_loss)} {_moment(step)}")
+
+    def _show_held_out_pairs(self, record: Record) -> None:
+        if ranked := _preference(record, "val_"):
+            say(f"held-out pairs: {ranked.strip()} {_moment(record['step'])}")
 
     def on_sample(self, step: int, text: str) -> None:
         say(one_line(f"sample {_moment(step)}: {text}"))
@@ -180,6 +196,7 @@ class Bar(Lines):
         self._bar.start()
 
     def on_step(self, record: Record) -> None:
+        self._show_held_out_pairs(record)
         left = duration(seconds_left(record, self.run.options.steps))
         summary = f"loss {number(record['loss'], 3)}  {record['tokens_per_s']:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=record["step"], description=summary)

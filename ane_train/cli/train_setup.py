@@ -16,7 +16,7 @@ from ane_train.errors import Error
 from ane_train.model import Model
 from ane_train.options import Options, add_adapter, is_exact, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import finetuning, inputs, length
+from ane_train.runs import finetuning, inputs, length, preferences
 from ane_train.runs.callbacks import Callback, Report
 from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
@@ -56,12 +56,13 @@ def train(
         # The length of a row may have to wait for the data, and the estimate of memory for that.
         waits = run.is_finetuning and "seq_len" not in run.given
         model, options = _open_model(run, (lambda _: None) if waits else announce, loaded)
+        first_rows = options.batch_size
 
         def trainer_for(dataset: Dataset, options: Options) -> Trainer:
             announce(f"data: {dataset.description}")
             for label, text in dataset.summary.lines():
                 announce(f"  {label:<12}{text}")
-            if waits:
+            if waits or options.batch_size != first_rows:
                 announce(f"memory: {check_memory(model.config, options)}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None
             trainer = stack.enter_context(Trainer(model, options, ranks=ranks, vocabulary=vocabulary))
@@ -116,7 +117,7 @@ def finetune(
 
 def _open_model(run: Run, announce: Callable[[str], None], loaded: Model | None) -> tuple[Model, Options]:
     """A run that cannot fit is refused before any weight is read."""
-    options, given = run.options, run.given
+    options, given = preferences.with_whole_pairs(run.options, run.given), run.given
     if run.folder and run.checkpoint and not loaded:
         announce(f"memory: {check_memory(run.folder.config(), options)}")
         return run.restored_model(), options
@@ -150,4 +151,5 @@ def _plan(options: Options) -> str:
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid:
         plan += f", avoiding {' and '.join(options.avoid)}"
+    plan += f"; {options.loss.upper()} with beta {options.beta:g}" if options.is_paired else ""
     return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")

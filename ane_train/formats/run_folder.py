@@ -36,6 +36,7 @@ CURVES = "curves.png"
 TOKENIZER = "tokenizer"
 CHECKPOINTS = "checkpoints"
 BASE = "base.safetensors"
+REFERENCE = "reference.safetensors"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
 
 PathLike = str | os.PathLike[str]

@@ -14,6 +14,10 @@ log = logging.getLogger("ane_train")
 
 DIVERGED_RATIO = 1.5
 DIVERGED_STEPS = 10
+DPO_CEILING = 3 * math.log(2)
+"""Three times the loss of a model that prefers neither reply."""
+DPO_LARGEST, DPO_MEMORY = 10 * math.log(2), 0.95
+"""The most that a step adds to the running mean, and the share of that mean which each step keeps."""
 SLOWDOWN_RATIO = 2.5
 SLOWDOWN_WINDOW_STEPS = 30
 
@@ -30,9 +34,25 @@ def note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
     progress.diverging_steps = 0 if loss <= ceiling else progress.diverging_steps + 1
 
 
+def note_dpo_loss(progress: Progress, loss: float, chosen_loss: float, vocab_size: int) -> None:
+    """A wrecked model still ranks half of the pairs right, with no loss, and a sound one misses some by far.
+
+    So a step counts if the loss is high on average, or if `note_loss` counts the chosen replies' own.
+    """
+    before = progress.diverging_steps
+    note_loss(progress, chosen_loss, vocab_size)
+    recent = math.log(2) if progress.recent_dpo_loss is None else progress.recent_dpo_loss
+    progress.recent_dpo_loss = DPO_MEMORY * recent + (1 - DPO_MEMORY) * min(DPO_LARGEST, loss)
+    if progress.recent_dpo_loss > DPO_CEILING:
+        progress.diverging_steps = before + 1
+
+
 def note_last_validation(progress: Progress, val_loss: float, vocab_size: int, lr: float) -> None:
     """The last updates may wreck the weights too late for `check_divergence` to see it."""
-    if (first := progress.initial_val_loss) is not None and val_loss > _ceiling(first, vocab_size):
+    if (first := progress.initial_val_loss) is None:
+        return
+    is_dpo = progress.recent_dpo_loss is not None
+    if val_loss > (max(DPO_CEILING, DIVERGED_RATIO * first) if is_dpo else _ceiling(first, vocab_size)):
         log.warning(
             f"the validation loss ends at {val_loss:.4g}, far above the first ({first:.4g}): training has "
             f"diverged. Try a lower --lr (it is {lr:g}) or a longer --warmup in a new run"
@@ -48,6 +68,12 @@ def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: 
         problem = "the gradients overflow fp16 even at the lowest loss scale"
     elif progress.loss is None and (last or progress.diverging_steps >= DIVERGED_STEPS):
         problem = "the loss is not finite"
+    elif progress.diverging_steps >= DIVERGED_STEPS and (recent := progress.recent_dpo_loss) is not None:
+        problem = (
+            f"the loss has risen to {recent:.3g} or more on average, far above the 0.693 of no preference"
+            if recent > DPO_CEILING
+            else f"for {progress.diverging_steps} steps the chosen replies have been less likely than noise"
+        )
     elif progress.diverging_steps >= DIVERGED_STEPS:
         problem = (
             f"the loss is {progress.loss:.4g}, and has been far above the first ({progress.first_loss:.4g}) "

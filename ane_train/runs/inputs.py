@@ -149,7 +149,7 @@ def read_data(
         rules=rules,
         columns=options.columns,
         pack=options.pack,
-        pairs=False,
+        pairs=options.loss != "sft",
     )
 
 

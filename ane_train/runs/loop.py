@@ -22,7 +22,7 @@ from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
-from ane_train.runs.validation import validation_loss
+from ane_train.runs.validation import validate
 
 if TYPE_CHECKING:
     from ane_train.data import Batch, Dataset
@@ -136,6 +136,7 @@ class Loop:
         record: Record = {
             "step": trainer.steps_done,
             "loss": finite(last.loss),
+            **{name: finite(value) for name, value in last.metrics.items()},
             "lr": float(last.lr),
             **progress.count_step(last.step, int(last.tokens), seconds, content, options.accum),
             "loss_scale": float(last.loss_scale),
@@ -145,12 +146,17 @@ class Loop:
         if trainer.steps_done == 1 and progress.initial_val_loss is not None:
             record["initial_val_loss"] = progress.initial_val_loss
             if not last.updated:
-                record["val_loss"] = progress.initial_val_loss
+                record |= {"val_loss": progress.initial_val_loss, **progress.val_metrics}
         progress.loss, progress.unwritten = record["loss"], record
         self._state_is_whole = self._has_advanced = True
 
         self._slowdown.observe(trainer.steps_done, seconds)
-        health.note_loss(progress, last.loss, trainer.model.config.vocab_size)
+        if options.loss == "dpo":
+            health.note_dpo_loss(
+                progress, last.loss, last.metrics["chosen_loss"], trainer.model.config.vocab_size
+            )
+        else:
+            health.note_loss(progress, last.loss, trainer.model.config.vocab_size)
         try:
             is_last = trainer.steps_done == options.steps
             health.check_divergence(progress, trainer.steps_done, is_last, last.scale_at_floor, options.lr)
@@ -178,7 +184,7 @@ class Loop:
         is_best = False
         if ending or _is_due(step, options.eval_every):
             if "val_loss" not in record and (val_loss := self._validate()) is not None:
-                record["val_loss"] = val_loss
+                record |= {"val_loss": val_loss, **progress.val_metrics}
             if (val_loss := record.get("val_loss")) is not None:
                 self._validated_step = step
                 if ending:
@@ -217,13 +223,14 @@ class Loop:
         if not self.options.eval_batches:
             return None
         with self._phase("validation"):
-            measured = validation_loss(self.trainer, self.dataset, self.options.eval_batches)
-        if measured is None:
+            means = validate(self.trainer, self.dataset, self.options.eval_batches)
+        if (measured := means.pop("loss", None)) is None:
             return None
         if finite(measured) is None:
             log.warning(f"the validation loss at step {self.trainer.steps_done} is not finite")
             return None
         self.progress.val_loss, self._has_advanced = measured, True
+        self.progress.val_metrics = {f"val_{name}": finite(value) for name, value in means.items()}
         self.progress.val_step = self.trainer.steps_done
         self._tell("on_evaluation", self.trainer.steps_done, measured)
         return measured
@@ -323,6 +330,7 @@ class Loop:
             "loss": progress.loss,
             "initial_val_loss": progress.initial_val_loss,
             "val_loss": progress.val_loss,
+            **progress.val_metrics,
             "val_step": progress.val_step,
             "best_val_loss": progress.best_val_loss,
             **self._totals(),

@@ -47,8 +47,12 @@ class Progress:
     first_loss: float | None = None
     loss: float | None = None
     diverging_steps: int = 0
+    recent_dpo_loss: float | None = None
+    """A running mean, which the check for divergence watches."""
     initial_val_loss: float | None = None
     val_loss: float | None = None
+    val_metrics: dict[str, float | None] = field(default_factory=dict)
+    """Those that came with `val_loss`, under their names in a record."""
     val_step: int | None = None
     """After which `val_loss` was measured."""
     first_answer: str | None = None

@@ -36,6 +36,7 @@ CONTENTS = (
     run_folder.CHECKPOINTS,
     run_folder.TOKENIZER,
     run_folder.BASE,
+    run_folder.REFERENCE,
     run_folder.SAMPLE,
     run_folder.REPORT,
     run_folder.CURVES,

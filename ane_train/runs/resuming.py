@@ -41,6 +41,8 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
         for name, value in given.items()
         if value not in (getattr(asked, name), getattr(used, name))
     }
+    if (changed.get("loss"), used.loss) == ("auto", "dpo"):
+        del changed["loss"]
     for name in ("model", "adapter", "tokenizer"):  # the same command, after what it names was deleted
         if changed.get(name) and os.path.abspath(os.path.expanduser(changed[name])) == getattr(used, name):
             del changed[name]

@@ -7,19 +7,22 @@ import logging
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ane_train.data import Dataset
+from ane_train.data.reference import Reference
 from ane_train.errors import Error
 from ane_train.formats import bases, proofs
 from ane_train.formats.loading import load_base
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
-from ane_train.formats.run_folder import BASE, Description, RunFolder
+from ane_train.formats.run_folder import BASE, REFERENCE, Description, RunFolder
+from ane_train.formats.run_reference import read_reference, write_reference
 from ane_train.model import Model
 from ane_train.options import Options, check_length
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import agreement, checkpoints, finetuning, inputs, length, resuming
+from ane_train.runs import agreement, checkpoints, finetuning, inputs, length, preferences, resuming
 from ane_train.runs.callbacks import Callback, History, Record, Report
 from ane_train.runs.comparison import choose_question
 from ane_train.runs.loop import Loop
@@ -160,6 +163,8 @@ class Run:
         progress = checkpoints.restore(trainer, self.checkpoint) if self.checkpoint else Progress()
         # It also holds rank 0 back until every rank has read the checkpoint.
         agreement.check_start(self.ranks, trainer, dataset)
+        if options.loss == "dpo" and not model.adapter:
+            dataset = replace(dataset, reference=self._reference(trainer, dataset))
         if self.recorder:
             self._describe(self.recorder, trainer, options, dataset, base)
             self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))
@@ -168,14 +173,27 @@ class Run:
 
     def _settled(self, options: Options, model: Model, dataset: Dataset) -> Options:
         """With all that follows from the data."""
+        options = preferences.with_loss(options, self.given, dataset)
         options = length.with_steps(options.replace(seq_len=dataset.seq_len), dataset, self.ranks.size)
         if self.folder and self.description.model:
             resuming.check_length(self.folder, self.description, options)
         elif self.is_finetuning:
             options = finetuning.scaled_defaults(options, self.given, model, self.ranks.size)
+        scales_rate = self.is_finetuning if model.adapter else model.pretrained  # `train` has a fixed one.
+        if scales_rate:
+            options = preferences.with_rate(options, self.given)
         if not self.checkpoint:
             length.check_warmup(options)
         return options
+
+    def _reference(self, trainer: Trainer, dataset: Dataset) -> Reference:
+        """Full training leaves no copy of the first weights, so the run keeps what they made of the data."""
+        if self.folder and self.checkpoint:
+            return read_reference(self.folder.path / REFERENCE)
+        reference = preferences.compute_reference(trainer, dataset)
+        if self.recorder:
+            write_reference(self.recorder.folder.path / REFERENCE, reference)
+        return reference
 
     def _reopen(self, folder: RunFolder, given: Mapping[str, Any]) -> None:
         self.description = folder.description()

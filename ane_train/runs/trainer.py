@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +29,8 @@ class StepReport:
     grad_norm: float | None
     loss_scale: float
     scale_at_floor: bool
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Besides the loss, such as the reward margin of preference pairs."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,9 @@ class Trainer(Protocol):
 
     def step(self, tokens: Batch) -> float: ...
 
-    def evaluate(self, tokens: Batch) -> tuple[float, int]: ...
+    def measure(self, tokens: Batch) -> tuple[dict[str, float], int]: ...
+
+    def reply_logprobs(self, batches: Iterable[Batch]) -> list[np.ndarray]: ...
 
     def sample(self, prompt: str | list[int], max_tokens: int = ...) -> str: ...
 

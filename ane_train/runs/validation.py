@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 if TYPE_CHECKING:
-    from ane_train.data import Batch, Dataset
+    from collections.abc import Iterable
+
+    from ane_train.data import Dataset
     from ane_train.runs.trainer import Trainer
 
-
-def total_loss(evaluate: Callable[[Batch], tuple[float, int]], batches: Iterable[Batch]) -> tuple[float, int]:
-    """The sum of the losses, and the number of targets."""
-    loss, targets = 0.0, 0
-    for batch in batches:
-        batch_loss, batch_targets = evaluate(batch)
-        loss, targets = loss + batch_loss, targets + batch_targets
-    return loss, targets
+Measured = tuple[dict[str, float], int]
+"""The sums of a loss and of its metrics, and how many targets or pairs they are over."""
 
 
-def validation_loss(trainer: Trainer, dataset: Dataset, limit: int) -> float | None:
-    """None if nothing is held out. The ranks share the batches."""
+def add_up(parts: Iterable[Measured]) -> Measured:
+    sums: dict[str, float] = defaultdict(float)
+    count = 0
+    for part, part_count in parts:
+        count += part_count
+        for name, value in part.items():
+            sums[name] += value
+    return dict(sums), count
+
+
+def validate(trainer: Trainer, dataset: Dataset, limit: int) -> dict[str, float]:
+    """The means of the loss and its metrics; none if nothing is held out. The ranks share the batches."""
     ranks = trainer.ranks
     batches = dataset.validation_batches(trainer.options.batch_size, limit)
-    own = total_loss(trainer.evaluate, itertools.islice(batches, ranks.rank, None, ranks.size))
-    loss, targets = ranks.total(np.array(own, np.float64))
-    return float(loss / targets) if targets else None
+    own = add_up(map(trainer.measure, itertools.islice(batches, ranks.rank, None, ranks.size)))
+    sums, count = add_up(ranks.gather(own))
+    return {name: value / count for name, value in sums.items() if count}

@@ -101,14 +101,20 @@ class Executor:
             return self._classify(batch, counted(batch), gradient=False)
 
     def backward(
-        self, batch: Batch, weigh: Weigh, layer_done: Callable[[int], None] | None = None, wait: bool = True
+        self,
+        batch: Batch,
+        weigh: Weigh,
+        layer_done: Callable[[int], None] | None = None,
+        wait: bool = True,
+        usual_weight: float | None = None,
     ) -> tuple[np.ndarray, bool]:
         """Adds the gradient of -(weights * logprobs).sum(), times `token_weight`, and adapts the scales.
 
         Gives the log-probabilities, and whether the gradient can be trusted. Without `wait`, the last layers'
         products run on into the next pass, and the gradients must be left alone until `wait_for_gradients`.
+        A batch whose weights are all far below `usual_weight` is learnt, like one whose targets are likely.
         """
-        logprobs = self._run_both(batch, weigh, self._passes % WINDOW == WINDOW - 1, layer_done)
+        logprobs = self._run_both(batch, weigh, self._passes % WINDOW == WINDOW - 1, layer_done, usual_weight)
         if wait:
             self.wait_for_gradients()
         self._passes += 1
@@ -258,7 +264,12 @@ class Executor:
         return logprobs.reshape(spec.step_rows, -1)[: len(weights), : weights.shape[1]]
 
     def _run_both(
-        self, batch: Batch, weigh: Weigh, audit: bool, layer_done: Callable[[int], None] | None
+        self,
+        batch: Batch,
+        weigh: Weigh,
+        audit: bool,
+        layer_done: Callable[[int], None] | None,
+        usual_weight: float | None = None,
     ) -> np.ndarray:
         assert self._work
         scales, asked = self.scales, list[np.ndarray]()
@@ -271,13 +282,14 @@ class Executor:
             self._run_forward(batch, self._ranks, audit)
             scales.loss.clear()
             scales.dw.clear()
-            logprobs = self._classify(batch, weigh(logprobs_first), gradient=True)
+            logprobs = self._classify(batch, weights := weigh(logprobs_first), gradient=True)
             # A layer's gradient is complete when the last lane is done with it.
             *leading, last = (lane.backward for lane in self._lanes if lane.backward)
             take_turns([*(each.turns(audit, None) for each in leading), last.turns(audit, layer_done)])
             self.classifier.complete(self._work)
         with self.counters.timed("reduce"):  # this waits behind the sums that backward began
             miss = -float(np.expm1(logprobs.min()))
+            miss *= min(1.0, float(np.abs(weights).max()) / usual_weight) if usual_weight else 1.0
             *scales.loss.peaks, self._worst_miss = _agree(self._ranks, [*scales.loss.peaks, miss])
             scales.dw.peaks[:] = _agree(self._ranks, scales.dw.peaks)
         return asked[0] if asked else logprobs

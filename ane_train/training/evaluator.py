@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -17,10 +17,11 @@ from ane_train.kernels import Spec
 from ane_train.model import FlatParameters, Model
 from ane_train.options import Options, is_exact, with_adapter
 from ane_train.parallel.ranks import Ranks
-from ane_train.runtime.batch import check_batch, check_vocabulary
+from ane_train.runtime.batch import as_array, check_batch, check_vocabulary
 from ane_train.runtime.executor import Executor
 from ane_train.runtime.schedule import Counters
-from ane_train.training.losses import CrossEntropy
+from ane_train.training.losses import CrossEntropy, Loss
+from ane_train.training.preferences import Dpo, Orpo
 from ane_train.tuning.autotuner import Job, choose
 
 
@@ -39,9 +40,17 @@ class Evaluator:
         self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, segments: ArrayLike | None = None
     ) -> tuple[float, int]:
         """The sum of the losses, and the number of targets. Training goes on as if it had not been called."""
+        totals, count = self.measure(tokens, mask, segments)
+        return totals["loss"], count
+
+    def measure(
+        self, tokens: ArrayLike | Batch, mask: ArrayLike | None = None, segments: ArrayLike | None = None
+    ) -> tuple[dict[str, float], int]:
+        """The sums of the loss and of its metrics, and the number of targets, or of preference pairs."""
         with self._in_use():
-            loss = CrossEntropy(self._batch(tokens, mask, segments, may_be_smaller=True))
-            return loss.total(self._logprobs(loss.batch)), loss.count
+            loss = self._own_loss(self._batch(tokens, mask, segments, may_be_smaller=True))
+            logprobs = self._logprobs(loss.batch)
+            return {"loss": loss.total(logprobs), **loss.metrics(logprobs)}, loss.count
 
     def logprobs(
         self, tokens: ArrayLike | Batch, segments: ArrayLike | None = None, adapter: bool = True
@@ -54,9 +63,13 @@ class Evaluator:
             batch = self._batch(tokens, None, segments, may_be_smaller=True)
             if not adapter and not self.model.adapter:
                 raise Error("adapter=False gives the base under a LoRA adapter, and this model has none")
-            self._executor.prepare()
-            with nullcontext() if adapter else self._executor.pipeline.weights.without_adapter():
-                return self._logprobs(batch)
+            return self._logprobs(batch) if adapter else self._base_logprobs(batch)
+
+    def reply_logprobs(self, batches: Iterable[Batch]) -> list[np.ndarray]:
+        """For each batch, the sums of its rows' `logprobs`, as DPO's reference holds them."""
+        with self._in_use(), self._keeping_scales():  # Each batch starts from scales that suited the last.
+            checked = (self._batch(batch, None, None, may_be_smaller=True) for batch in batches)
+            return [self._executor.logprobs(batch).sum(axis=1, dtype=np.float64) for batch in checked]
 
     def close(self) -> None:
         """Unloads the programs. The model stays usable."""
@@ -114,10 +127,42 @@ class Evaluator:
         self._executor.admit(batch)
         return batch
 
+    def _own_loss(self, batch: Batch) -> Loss:
+        """The one that the options name."""
+        name, beta = self.options.loss, self.options.beta
+        if name == "orpo":
+            return Orpo(batch, beta)
+        if name == "sft" or (name == "auto" and not batch.paired):
+            return CrossEntropy(batch)
+        if batch.reference is not None:
+            reference = as_array("reference", batch.reference)
+            if reference.shape != batch.tokens.shape[:1] or reference.dtype.kind != "f":
+                raise Error("reference must hold a float for each row: its targets' summed log-probability")
+            return Dpo(batch, beta, reference)
+        if not self.model.adapter:
+            raise Error(
+                "DPO needs a reference, and this model has no adapter to turn off. Train with fit, which "
+                "computes one, or give a Batch whose reference holds each row's summed log-probability"
+            )
+        return Dpo(batch, beta, self._base_logprobs(batch).sum(axis=1, dtype=np.float64))
+
+    def _base_logprobs(self, batch: Batch) -> np.ndarray:
+        self._executor.prepare()
+        pipeline = self._executor.pipeline
+        with pipeline.weights.without_adapter():
+            logprobs = self._logprobs(batch)
+        # A pass that had to build other programs has staged the adapter in those.
+        return logprobs if self._executor.pipeline is pipeline else self._base_logprobs(batch)
+
     def _logprobs(self, batch: Batch) -> np.ndarray:
+        with self._keeping_scales():
+            return self._executor.logprobs(batch)
+
+    @contextmanager
+    def _keeping_scales(self) -> Iterator[None]:
         scales = self._executor.scales.output
         before = scales.to_json()
         try:
-            return self._executor.logprobs(batch)
+            yield
         finally:
             scales.restore(before)

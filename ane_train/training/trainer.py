@@ -25,7 +25,7 @@ from ane_train.runtime.batch import token_weight
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.surfaces import WeightRangeError
 from ane_train.training.evaluator import Evaluator
-from ane_train.training.losses import CrossEntropy, Loss, Weighted
+from ane_train.training.losses import Loss, Weighted
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
 from ane_train.training.reduction import GradientReduction
 from ane_train.tuning.memory import check_memory
@@ -192,7 +192,7 @@ class Trainer(Evaluator):
         if mask is not None and weights is not None:
             raise Error("weights take the place of mask; give a target that does not count the weight 0")
         batch = self._batch(tokens, mask, segments)
-        loss = CrossEntropy(batch) if weights is None else Weighted(batch, weights)
+        loss = self._own_loss(batch) if weights is None else Weighted(batch, weights)
         if not loss.count and self.ranks.size == 1:
             raise Error(NO_TARGET)
         return loss
@@ -204,7 +204,7 @@ class Trainer(Evaluator):
         if not group.steps or group.first_levels is None:
             group.first_levels = self._executor.levels_to_json()
         try:
-            loss, count, trusted = self._accumulate(objective, closes)
+            means, count, trusted = self._accumulate(objective, closes)
         except CompileBudgetError:
             raise
         except BaseException:
@@ -212,7 +212,7 @@ class Trainer(Evaluator):
             self._reset_group(clear=True)
             self._executor.restore_levels(group.first_levels)
             raise
-        self.steps_done = step
+        self.steps_done, loss = step, means.pop("loss")
         group.steps, group.targets, group.trusted = (
             group.steps + 1,
             group.targets + count,
@@ -231,6 +231,7 @@ class Trainer(Evaluator):
             grad_norm=norm,
             loss_scale=executor.loss_scale,
             scale_at_floor=not trusted and executor.loss_scale <= executor.scales.loss.least,
+            metrics=means,
         )
         return loss
 
@@ -241,21 +242,24 @@ class Trainer(Evaluator):
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
-    def _accumulate(self, loss: Loss, closes: bool) -> tuple[float, int, bool]:
-        """The mean loss and its count over all ranks, and whether the gradient can be trusted."""
+    def _accumulate(self, loss: Loss, closes: bool) -> tuple[dict[str, float], int, bool]:
+        """The mean loss and metrics over all ranks, their count, and whether to trust the gradient."""
         if self.steps_done:
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
-            logprobs, trusted = self._executor.backward(loss.batch, loss.weights, overlap, wait=closes)
+            logprobs, trusted = self._executor.backward(
+                loss.batch, loss.weights, overlap, closes, loss.usual_weight
+            )
         else:
             logprobs, trusted = self._executor.calibrate(loss.batch, loss.weights), True
-        total, count = loss.total(logprobs), loss.count
-        if self.ranks.size == 1:
-            return total / count, count, trusted
-        with self.counters.timed("reduce"):
-            if closes:
-                self._reduction.complete()
-            total, count = self.ranks.total(np.array([total, count], np.float64)).tolist()
-        return total / max(count, 1), int(count), trusted
+        totals = {"loss": loss.total(logprobs), **loss.metrics(logprobs)}
+        sums = np.array([*totals.values(), loss.count], np.float64)
+        if self.ranks.size > 1:
+            with self.counters.timed("reduce"):
+                if closes:
+                    self._reduction.complete()
+                sums = self.ranks.total(sums)
+        count = int(sums[-1])
+        return dict(zip(totals, (sums[:-1] / max(count, 1)).tolist(), strict=True)), count, trusted
 
     def _update(self, lr: float) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""

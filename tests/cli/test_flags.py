@@ -14,6 +14,8 @@ CHANGED = {
     "tokenizer": "words",
     "mask_prompt": False,
     "compact_vocab": True,
+    "loss": "orpo",
+    "beta": 0.5,
     "steps": 7,
     "epochs": 2.5,
     "pack": True,

@@ -179,7 +179,7 @@ def test_callbacks_hear_everything_in_order(text, tmp_path, monkeypatch):
 
 
 def test_the_best_checkpoint_and_the_last_few_are_kept(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "validation_loss", lambda trainer, *_: 1.0 + abs(trainer.steps_done - 3))
+    monkeypatch.setattr(loop, "validate", lambda trainer, *_: {"loss": 1.0 + abs(trainer.steps_done - 3)})
     history = make_trainer().fit(text, out="run", eval_every=1, save_every=2, keep_checkpoints=2)
     assert runs.saved_steps(tmp_path / "run") == [3, 8, 10]
     assert history.report["best_checkpoint"] == str(runs.checkpoint(tmp_path / "run", 3))
