@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ane_train.device import Device
-from ane_train.device.selftest import WrongNumbersError, relative_error
+from ane_train.device import Device, TransientCompileError
 from ane_train.errors import Error
 from ane_train.formats.huggingface_config import parse_config
 from ane_train.kernels import Kernel, Plan, Spec
+from ane_train.kernels.forms import AVOIDABLE, FORMS, Form, forms_of
 from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
 from ane_train.model.architectures import ARCHITECTURES, Architecture
 from ane_train.model.architectures.base import SIZES
 from ane_train.options import Options
-from ane_train.runtime.self_test import Verifier, structure_key
+from ane_train.runtime.programs import ANE_COMPILE_BUDGET
+from ane_train.selftest import (
+    Investigation,
+    SelfTestError,
+    Verdicts,
+    Verifier,
+    WrongNumbersError,
+    relative_error,
+    structure_key,
+)
+from ane_train.selftest.blame import spellings_of, without
 from ane_train.training.trainer import Trainer
 
 SMALL = replace(PRESETS["tiny"], num_hidden_layers=2, num_key_value_heads=2, vocab_size=256)
@@ -33,6 +43,7 @@ TRAINING: dict[str, dict[str, Any]] = {
 
 EXTRAS: dict[str, dict[str, Any]] = {
     "dW and classifier": {"dw_share": 1.0, "classifier_share": 1.0},
+    "second forms": {"avoid": AVOIDABLE},
     "baked": {"weights": "baked"},
     "LoRA on int8": {"lora_rank": 8, "quantize": "int8", "weights": "baked"},
 }
@@ -55,35 +66,77 @@ class Check:
     """`passed`, `failed` or `skipped`."""
     difference: float | None = None
     problem: str | None = None
+    forms: dict[str, str] = field(default_factory=dict)
+    """Each form that is to blame, and how its smallest program failed."""
 
 
 def check_kernels(device: Device, config: ModelConfig, options: Options) -> Iterator[Check]:
     """Whatever the cache says. A program that several groups share is run once."""
     done: dict[str, Check] = {}
-    faults = 0
+    checker = _KernelChecker(device)
     for group, kernels in _groups(config, options):
         for kernel in kernels:
             functions = 2 if kernel.baked else 1
-            key = structure_key(kernel, functions)
-            if key not in done and faults >= MOST_FAULTS:
-                done[key] = Check("", "", "skipped", problem=f"not tried after {faults} faults")
-            elif key not in done:
-                try:
-                    with Verifier(device) as verifier:
-                        done[key] = Check("", "", "passed", verifier.test(kernel, functions))
-                except Error as error:
-                    faults += not isinstance(error, WrongNumbersError)
-                    done[key] = Check("", "", "failed", problem=str(error))
+            if (key := structure_key(kernel, functions)) not in done:
+                done[key] = checker.check(kernel, functions)
             yield replace(done[key], group=group, name=kernel.name)
 
 
+class _KernelChecker:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._investigation = Investigation(device, ANE_COMPILE_BUDGET)
+        self._guilty: dict[Form, bool] = {}
+        """For each form that has failed, whether its program did not even run."""
+        self._faults = 0
+        self._unexplained = 0
+
+    def check(self, kernel: Kernel, functions: int) -> Check:
+        if self._faults >= MOST_FAULTS:
+            return Check("", "", "skipped", problem=f"not tried after {self._faults} faults")
+        forms = forms_of(spellings_of(kernel))
+        if refused := [form.name for form in forms if self._guilty.get(form)]:
+            return Check("", "", "skipped", problem=f"it has the form {refused[0]}")
+        try:
+            with Verifier(self._device) as verifier:
+                difference = verifier.test(kernel, functions)
+        except Error as error:
+            is_fault = not isinstance(error, WrongNumbersError)
+            self._faults += is_fault
+            is_new = isinstance(error, SelfTestError) and self._guilty.keys().isdisjoint(forms)
+            verdicts = self._blame(kernel) if is_new else {}
+            self._guilty |= dict.fromkeys(verdicts, is_fault)
+            return Check(
+                "", "", "failed", problem=str(error), forms={form.name: verdicts[form] for form in verdicts}
+            )
+        for form in forms:
+            if form.fallback and form not in self._guilty:
+                self._investigation.acquit(form)
+        return Check("", "", "passed", difference)
+
+    def _blame(self, kernel: Kernel) -> Verdicts:
+        """Where the search comes to nothing twice, the fault is not one of forms."""
+        if self._unexplained >= 2:
+            return {}
+        try:
+            verdicts = self._investigation.blame(kernel, lambda _: True)
+        except TransientCompileError:
+            verdicts = {}
+        self._unexplained += not verdicts
+        return verdicts
+
+
 def check_gradients(device: Device, kernels: list[Check]) -> list[Check]:
-    """With the best choice whose kernels all passed."""
+    """With the best choice whose kernels all passed, or else with the fallbacks of the forms that failed."""
     failed = {check.group for check in kernels if check.status != "passed"}
-    group = next((name for name in reversed(TRAINING) if name not in failed), None)
-    if group is None:
+    guilty = [FORMS[name] for check in kernels for name in check.forms]
+    options = Options(seq_len=32, device=device.name, chip=device.chip.name, arithmetic="exact")
+    if group := next((name for name in reversed(TRAINING) if name not in failed), None):
+        options = options.replace(**TRAINING[group])
+    elif guilty:
+        group, options = "with the fallbacks", without(options.replace(plan="fused"), guilty)
+    else:
         return [Check("any plan", "gradients", "skipped", problem="the kernels of no plan passed")]
-    options = Options(seq_len=32, device=device.name, chip=device.chip.name, **TRAINING[group])
     tokens = np.random.default_rng(0).integers(SMALL.vocab_size, size=(1, options.seq_len + 1))
     try:
         with Trainer(_small_model(), options) as trainer:

@@ -20,8 +20,11 @@ from ane_train.cli.terminal import say
 from ane_train.device import open_device
 from ane_train.device.ane import framework_report
 from ane_train.device.ane.system import Mac
-from ane_train.device.selftest import TOLERANCE
-from ane_train.options import Options
+from ane_train.device.arithmetic import measure_arithmetic
+from ane_train.kernels.forms import FORMS
+from ane_train.options import Options, as_flags
+from ane_train.selftest import TOLERANCE
+from ane_train.selftest.blame import without
 from ane_train.version import version
 
 FORMAT_VERSION = 1
@@ -48,21 +51,30 @@ def run(arguments: argparse.Namespace) -> int:
     for line in _framework_lines(framework):
         show(line)
 
-    with open_device(options.device, options.chip) as device:
+    with open_device(options.device, options.chip, exact=True) as device:
         check_size(options, device.chip)
         show(f"device: {device.description}")
+        show(f"\narithmetic, against the profile of {device.chip.name}:")
+        for measurement in (arithmetic := measure_arithmetic(device)):
+            show(f"  {measurement}")
+        if differing := [measurement.name for measurement in arithmetic if measurement.differs]:
+            show(f"  This Mac differs from its profile in: {', '.join(differing)}. Please report it.")
         reference = "the emulator" if device.name == "ane" else "the emulator run op by op"
         show(f"\nkernels against {reference}, within {TOLERANCE:.0%}:")
         kernels = _shown(check_kernels(device, config, options), show)
         show(f"\ngradients of a small model, within {GRADIENT_TOLERANCE:.0%}:")
         gradients = _shown(iter(check_gradients(device, kernels)), show)
 
+    forms = [_form_report(*each) for check in kernels for each in check.forms.items()]
     problems = [check.problem for check in kernels + gradients if check.status == "failed"]
     if options.device != "emulator" and _is_shut_out(framework):
         problems.insert(0, framework["unavailable_reason"])
     problems = list(dict.fromkeys(problems))
     for problem in problems:
         show(f"\n{problem}")
+    for form in forms:
+        show(f"\nTraced to the form {FORMS[form['name']]}, in this smallest program:\n{form['problem']}")
+        show(f"With {form['flags']}, its place is taken by {form['fallback']}; auto does that by itself.")
     show(f"\n{_verdict(device.name, len(problems))}")
     if arguments.json:
         report = {
@@ -71,12 +83,20 @@ def run(arguments: argparse.Namespace) -> int:
             "platform": system,
             "framework": framework,
             "device": {"name": device.name, "chip": device.chip.name, "description": device.description},
+            "arithmetic": [asdict(each) | {"differs": each.differs} for each in arithmetic],
+            "forms": forms,
             "kernels": [asdict(check) for check in kernels],
             "gradients": [asdict(check) for check in gradients],
             "problems": problems,
         }
         say(json.dumps(report, indent=2))
     return 1 if problems else 0
+
+
+def _form_report(name: str, problem: str) -> dict[str, Any]:
+    form = FORMS[name]
+    flags = as_flags(without(Options(), [form]), Options())
+    return {"name": name, "what": form.what, "problem": problem, "fallback": form.fallback, "flags": flags}
 
 
 def _platform() -> dict[str, str]:

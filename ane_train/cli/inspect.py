@@ -18,7 +18,7 @@ from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Spec
 from ane_train.options import CHOICES, Options, as_flags, with_defaults
-from ane_train.runtime.self_test import made_up_source
+from ane_train.selftest.trials import made_up_source
 from ane_train.tuning.cost import CostModel
 from ane_train.tuning.memory import Budget, MemoryEstimate
 

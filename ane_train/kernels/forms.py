@@ -33,6 +33,8 @@ class Form:
     """What takes its place. An op asks `scope.spec.avoids(name)`, unless there is a `choice`."""
     choice: tuple[str, str] | None = None
     """The option and the value that bring the fallback."""
+    regroups: bool = False
+    """Whether the fallback makes other programs of the layer, so that it cannot be tried on one node."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.what})"
@@ -74,7 +76,7 @@ _TABLE = (
     Form(
         "attention-blocks", "a softmax over blocks of keys, written out",
         r"sub runtime along h|matmul FT of an input", None,
-        "attention over whole rows, whose memory grows with the square of their length",
+        "attention over whole rows, whose memory grows with the square of their length", regroups=True,
     ),
     Form(
         "norm-by-maximum", "a head norm that divides by the largest value", r"abs|inverse|reduce_max along h",

@@ -12,7 +12,7 @@ from typing import Any
 
 from ane_train.errors import Error
 from ane_train.kernels import Operand, Plan, Scale
-from ane_train.kernels.operands import ALARM
+from ane_train.kernels.operands import ALARM, TARGET_PEAKS
 
 MOST_TRIES = 12
 FIRST_SLACK = 2.0
@@ -24,16 +24,14 @@ WINDOW = 50
 
 
 class Levels:
-    """A factor for each site, steered so that the largest value there lies just under `target`."""
+    """A factor for each site, steered so that the largest value there lies just under its target."""
 
-    def __init__(
-        self, scale: Scale, sites: int, *, start: float, target: float, least: float, most: float
-    ) -> None:
+    def __init__(self, scale: Scale, sites: int, *, start: float, least: float, most: float) -> None:
         self._scale = scale
         self.values = [start] * sites
         self.peaks = [0.0] * sites
         self.least = least
-        self._target = target
+        self._target = TARGET_PEAKS[scale]
         self._most = most
         self._recent = [0.0] * sites
         self._passes = 0
@@ -112,15 +110,11 @@ class Scales:
         self._sites = plan.sites
         branches = len(plan.sites)
         weights = sum(len(site.plan.linears) for site in plan.sites) if plan.spec.dw_share else 0
-        self.output = Levels(
-            Scale.OUTPUT, branches, start=2.0**-3, target=2.0**12, least=2.0**-12, most=2.0**6
-        )
+        self.output = Levels(Scale.OUTPUT, branches, start=2.0**-3, least=2.0**-12, most=2.0**6)
         """One for each branch: its last projection runs times this, and the host undoes it."""
-        self.loss = Levels(
-            Scale.LOSS, branches + 1, start=2.0**8, target=2.0**10, least=2.0**-10, most=2.0**40
-        )
+        self.loss = Levels(Scale.LOSS, branches + 1, start=2.0**8, least=2.0**-10, most=2.0**40)
         """At which gradients reach the device: one for each branch, and last the classifier's."""
-        self.dw = Levels(Scale.DW, weights, start=2.0**6, target=2.0**10, least=2.0**-20, most=2.0**40)
+        self.dw = Levels(Scale.DW, weights, start=2.0**6, least=2.0**-20, most=2.0**40)
         """One for each weight: at which the device gives its gradient."""
 
     def of(self, operand: Operand) -> Levels | None:

@@ -15,7 +15,7 @@ from ane_train.kernels import Kernel
 from ane_train.model import Model
 from ane_train.model.layers import parameter_name
 from ane_train.runtime.schedule import Counters
-from ane_train.runtime.self_test import Structure, Verifier, function_name
+from ane_train.selftest import Structure, Verifier, function_name
 
 logger = logging.getLogger("ane_train")
 

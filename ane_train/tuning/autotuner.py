@@ -10,37 +10,37 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from ane_train import mil, shell
+from ane_train import mil
 from ane_train.data import Batch
-from ane_train.device import Device, Emulator, TransientCompileError
+from ane_train.device import Emulator
 from ane_train.device.findings import Findings
-from ane_train.device.selftest import SelfTestError
-from ane_train.errors import DeviceError, Error
+from ane_train.errors import Error
 from ane_train.kernels import Plan, Positions, Spec
+from ane_train.kernels.forms import Form, forms_of
 from ane_train.model import Model
 from ane_train.options import CHOICES, Options, add_adapter, as_flags, is_auto, lane_counts, with_defaults
-from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.batch import counted
 from ane_train.runtime.executor import Executor
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.levels import Scales
 from ane_train.runtime.pipeline import Pipeline
-from ane_train.runtime.programs import ANE_COMPILE_BUDGET, program_structures
+from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.schedule import Counters
-from ane_train.runtime.self_test import Structure, Verifier
+from ane_train.selftest import Verifier
+from ane_train.selftest.blame import spellings_of
 from ane_train.tuning.cost import CostModel, StepEstimate
-from ane_train.tuning.memory import Budget
+from ane_train.tuning.fallbacks import failure, first_that_passes
+from ane_train.tuning.job import Job
 
 logger = logging.getLogger("ane_train")
 
-VERSION = 2
+VERSION = 3
 """Of the candidates and of the way they are timed. Winners of another version do not count."""
 
 SECONDS_ALLOWED = 5.0
@@ -59,55 +59,6 @@ TRAINED_DEPTH = 4
 """Enough for the sgemm queue to fill, and for a quarter of the layers to send their dW to the device."""
 
 REPEATS = 3
-
-SAFER: dict[str, tuple[Any, ...]] = {
-    "activation": ("exp", "sigmoid"),
-    "weights": ("separate", "packed"),
-    "plan": ("fused", "classic"),
-}
-"""Best first. The activation changes last, because it alone costs accuracy."""
-
-SIGMOID_COST = (
-    "The hardware's sigmoid is a coarse table: in a simulation of SmolLM2-135M it put an error of 3% into "
-    "the median gradient and 33% into the worst, against 0.4% and 5% with exp"
-)
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the choices are for."""
-
-    model: Model
-    device: Device
-    backward: bool = True
-    ranks: Ranks = field(default_factory=Ranks)
-    vocabulary: int | None = None
-    """The size of a compact vocabulary."""
-    cache: int = 0
-    """For generation: the positions in the KV cache."""
-    _structures: dict[Options, list[Structure]] = field(default_factory=dict, init=False)
-
-    @cached_property
-    def budget(self) -> Budget:
-        return Budget.of(self.model, self.backward, self.cache)
-
-    def spec(self, options: Options) -> Spec:
-        return Spec.of(self.model.config, options, self.backward, self.cache)
-
-    def structures(self, options: Options) -> list[Structure]:
-        if options not in self._structures:
-            plan = Plan(self.spec(options), self.vocabulary)
-            in_layers = program_structures(list(plan.kernels.values()), options.compile_budget)
-            self._structures[options] = [
-                *in_layers,
-                *((each, 1) for each in plan.classifier.kernels.values()),
-            ]
-        return self._structures[options]
-
-    def largest(self, *values: float) -> list[float]:
-        """Over the ranks. Every decision goes through here, so that all of them decide alike."""
-        array = np.array(values, np.float64)
-        return list((self.ranks.maximum(array) if self.ranks.size > 1 else array).tolist())
 
 
 def choose(job: Job, options: Options) -> Options:
@@ -183,60 +134,9 @@ def _remembered_or_timed(job: Job, verifier: Verifier, asked: Options) -> tuple[
     usual, notices = first_that_passes(job, verifier, asked)
     tuner = Autotuner(job, asked, usual)
     winner = tuner.winner(verifier)
-    choices = {name: getattr(winner, name) for name in CHOICES}
+    choices = {name: getattr(winner, name) for name in (*CHOICES, "avoid")}
     findings.record(subject, {"choices": choices, "notices": notices})
     return winner, notices + tuner.notices
-
-
-def failure(job: Job, verifier: Verifier, options: Options) -> Error | None:
-    """Why these choices cannot be used on one of the ranks."""
-    found: Error | None = None
-    try:
-        verifier.require(job.structures(options))
-    except Error as error:
-        found = error
-    failed, is_passing = job.largest(found is not None, isinstance(found, TransientCompileError))
-    if is_passing:  # It says nothing against these choices, so no other is taken and remembered for it.
-        raise found or DeviceError("the compiler failed in another process of this run")
-    if failed:
-        return found or DeviceError("the self-test failed in another process of this run")
-    return None
-
-
-def first_that_passes(job: Job, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
-    """The best choices that are right on this machine, and a notice if they are not the usual ones."""
-    usual = with_defaults(asked)
-    if (problem := failure(job, verifier, usual)) is None:
-        return usual, []
-    free = [
-        name for name in SAFER if is_auto(asked, name) and (name != "weights" or asked.quantize == "none")
-    ]
-    allowed = list(_variations(usual, free))
-    for options in allowed:
-        if options != usual and failure(job, verifier, options) is None:
-            cost = f". {SIGMOID_COST}" if options.activation != usual.activation else ""
-            return options, [f"{problem}\nUsing {as_flags(options, usual)} instead, which passed{cost}"]
-    raise SelfTestError(f"{problem}\n{_advice(job, verifier, usual, allowed)}")
-
-
-def _advice(job: Job, verifier: Verifier, usual: Options, failed: list[Options]) -> str:
-    on_host = usual.replace(dw_share=0.0, classifier_share=0.0, lanes=1)
-    bases = [on_host, on_host.replace(quantize="none")]
-    for options in dict.fromkeys(options for base in bases for options in _variations(base, list(SAFER))):
-        valid = options.quantize == "none" or options.weights == usual.weights
-        if valid and options not in failed and failure(job, verifier, options) is None:
-            return f"It passes with {as_flags(options, usual)}"
-    return (
-        "No other choice passes either. --device emulator runs on the CPU, and "
-        f"`{shell.command('doctor')}` writes a report for a bug"
-    )
-
-
-def _variations(options: Options, names: list[str]) -> Iterator[Options]:
-    """The options themselves, then ever safer ones."""
-    values = [dict.fromkeys((getattr(options, name), *SAFER[name])) for name in names]
-    for combination in itertools.product(*values):
-        yield options.replace(**dict(zip(names, combination, strict=True)))
 
 
 class Autotuner:
@@ -335,7 +235,13 @@ class Autotuner:
 
     def _pass_over(self, options: Options, problem: Error) -> None:
         if not any(str(problem) in notice for notice in self.notices):
-            self.notices.append(f"{problem}\nSo auto does not take {as_flags(options)}")
+            usual = self._forms(self._usual)
+            new = [form.name for form in self._forms(options) if form not in usual]
+            forms = f", which adds the forms {', '.join(new)}" if new else ""
+            self.notices.append(f"{problem}\nSo auto does not take {as_flags(options)}{forms}")
+
+    def _forms(self, options: Options) -> list[Form]:
+        return forms_of(set().union(*(spellings_of(*each) for each in self._job.structures(options))))
 
 
 def _fits(job: Job, usual: Options, options: Options) -> bool:

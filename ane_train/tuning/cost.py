@@ -10,7 +10,7 @@ from ane_train import mil
 from ane_train.kernels import Kernel, Spec
 from ane_train.runtime.programs import Call
 from ane_train.runtime.schedule import Action, Schedule, Turns, take_turns
-from ane_train.runtime.self_test import made_up_source
+from ane_train.selftest.trials import made_up_source
 from ane_train.tuning.dry_run import DryRun
 
 # docs/cost-model.md derives each constant, and names who measured it. None is fitted to this package.

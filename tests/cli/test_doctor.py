@@ -3,11 +3,13 @@ import re
 from pathlib import Path
 
 import pytest
+from support.double import has_form
 
 from ane_train import mil, native
 from ane_train.cli import diagnosis
 from ane_train.cli.main import main
-from ane_train.device import open_device
+from ane_train.device import arithmetic, open_device
+from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 
 QUICK = ["doctor", "--seq-len", "32"]
 
@@ -19,6 +21,7 @@ def report(capsys, *flags):
 
 def test_without_a_neural_engine_it_says_so_and_checks_the_emulator(capsys, monkeypatch):
     monkeypatch.setattr("ane_train.device.ane.system.this_mac", lambda: None)
+    monkeypatch.setattr(diagnosis, "ARCHITECTURES", {})
     assert main(QUICK) == 0
     text = capsys.readouterr().out
     assert "no Neural Engine to use" in text and "No Neural Engine was tested" in text
@@ -26,19 +29,22 @@ def test_without_a_neural_engine_it_says_so_and_checks_the_emulator(capsys, monk
 
 
 def test_a_healthy_mac_passes_and_its_passes_are_cached(ane_double, capsys, cache_root):
+    ane_double.machine.exact = True
     code, found = report(capsys)
     assert (code, found["ok"], found["problems"], found["device"]["name"]) == (0, True, [], "ane")
     assert "_ANEInMemoryModel" in found["framework"]["classes"]
     assert {check["status"] for check in found["kernels"] + found["gradients"]} == {"passed"}
     assert len(found["gradients"]) == 2
-    assert len(list((cache_root / "self-test").iterdir())) == ane_double.calls["compile"] < 60
+    assert found["forms"] == [] and not any(each["differs"] for each in found["arithmetic"])
+    passes = len(list((cache_root / "self-test").iterdir()))
+    assert passes + arithmetic.COMPILES == ane_double.calls["compile"] <= ANE_COMPILE_BUDGET
     assert not ane_double.loaded
 
 
 @pytest.mark.slow
 def test_wrong_numbers_fail_it_whatever_is_cached_and_the_mil_is_saved(ane_double, capsys, cache_root):
     main(["doctor", "--seq-len", "32", "--json"])
-    passes = len(list((cache_root / "self-test").iterdir()))
+    passes = set((cache_root / "self-test").iterdir())
     capsys.readouterr()
     ane_double.fail("evaluate", "wrong numbers", matching=r"= exp\(")
     assert main(QUICK) == 1
@@ -49,7 +55,25 @@ def test_wrong_numbers_fail_it_whatever_is_cached_and_the_mil_is_saved(ane_doubl
     assert re.search(r"sigmoid\n +against finite differences +passed", text)
     saved = re.findall("MIL: (.*)", text)
     assert saved and all("= exp(" in Path(path).read_text() for path in saved)
-    assert len(list((cache_root / "self-test").iterdir())) == passes - len(saved)
+    assert len(passes - set((cache_root / "self-test").iterdir())) == len(saved) - 1
+    assert "Traced to the form exp" in text
+
+
+def test_it_names_a_refused_form_saves_its_node_and_says_how_the_arithmetic_differs(
+    ane_double, capsys, monkeypatch
+):
+    monkeypatch.setattr(diagnosis, "EXTRAS", {})
+    monkeypatch.setattr(diagnosis, "ARCHITECTURES", {})
+    ane_double.fail("compile", "refused", matching=has_form("rope-halves"))
+    assert main(QUICK) == 1
+    text = capsys.readouterr().out
+    assert "differs from its profile in: " in text  # this double has fast sums
+    named = text.partition("Traced to the form rope-halves (RoPE by slicing each head in two)")[2]
+    assert "With --avoid rope-halves" in named
+    smallest = Path(re.search("MIL: (.*)", named)[1]).read_text()
+    assert has_form("rope-halves")(smallest) and "matmul" not in smallest
+    assert re.search(r"with the fallbacks\n +against finite differences +passed", text)
+    assert len(ane_double.sleeps) <= 4
 
 
 def test_it_stops_compiling_when_everything_is_refused(ane_double, capsys):
@@ -61,6 +85,7 @@ def test_it_stops_compiling_when_everything_is_refused(ane_double, capsys):
 
 def test_a_changed_framework_fails_but_a_virtual_machine_does_not(ane_double, capsys, monkeypatch):
     monkeypatch.setattr(diagnosis, "EXTRAS", {})
+    monkeypatch.setattr(diagnosis, "ARCHITECTURES", {})
     ane_double.redeclare("_ANEIOSurfaceObject", "+objectWithIOSurface:", None)
     code, found = report(capsys)
     assert code == 1 and "objectWithIOSurface:] is missing" in found["problems"][0]
@@ -71,7 +96,7 @@ def test_a_changed_framework_fails_but_a_virtual_machine_does_not(ane_double, ca
 
 @pytest.mark.parametrize("chip", mil.CHIPS)
 def test_the_gradient_check_passes_on_every_chip_with_room_to_spare(chip):
-    (check,) = diagnosis.check_gradients(open_device("emulator", chip), [])
+    (check,) = diagnosis.check_gradients(open_device("emulator", chip, exact=True), [])
     assert check.difference < diagnosis.GRADIENT_TOLERANCE / 3
 
 

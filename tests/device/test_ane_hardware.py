@@ -10,8 +10,8 @@ from ane_train import Model, Trainer, mil
 from ane_train.device import open_device
 from ane_train.device.ane import NeuralEngine, framework_report, unavailable_reason
 from ane_train.device.power import PowerMeter
-from ane_train.device.selftest import relative_error
 from ane_train.model import PRESETS
+from ane_train.selftest import relative_error
 
 routes = pytest.mark.parametrize("route", ["memory", "file"])
 

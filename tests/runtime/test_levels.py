@@ -5,7 +5,7 @@ from ane_train.runtime.levels import WINDOW, Levels
 
 
 def levels():
-    return Levels(Scale.LOSS, 2, start=1.0, target=1024.0, least=2.0**-8, most=2.0**20)
+    return Levels(Scale.LOSS, 2, start=1.0, least=2.0**-8, most=2.0**20)
 
 
 def observe(levels, *unscaled):

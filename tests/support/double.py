@@ -31,7 +31,9 @@ from support import double_build
 from support.double_daemon import DOMAIN, Daemon, Fault, Machine
 
 import ane_train
+from ane_train import mil
 from ane_train.device.ane import device, framework, loader, system
+from ane_train.kernels.forms import forms_of, spellings
 from ane_train.tuning import autotuner
 
 CALLBACK = ctypes.CFUNCTYPE(
@@ -68,7 +70,7 @@ class Double(Daemon):
         `call` is one of Daemon's `on_` names: compile, load, evaluate, unload, surface, lock, ...
         `how` is one of FAILURES; `nil` is NO, nil or NULL with no NSError. `route` is memory or file.
         The last three are the compiler's: its verdict on a program, and two failures that pass.
-        `matching` is a regular expression that the program's MIL must contain.
+        `matching` is a regular expression that the program's MIL must contain, or a test of that text.
         """
         assert hasattr(self, f"on_{call}") and how in FAILURES
         self.faults.append(Fault(call, how, times, after, route, matching, domain, code, text))
@@ -210,6 +212,11 @@ def installed(folder):
     with Double(folder, double_build.build("ANE_DOUBLE_SANITIZE" in os.environ)) as double:
         yield double
     assert not double.violations
+
+
+def has_form(*names):
+    """For `matching`: whether a program has one of these forms of the table."""
+    return lambda text: any(form.name in names for form in forms_of(spellings(mil.parse(text))))
 
 
 def install_from_environment():

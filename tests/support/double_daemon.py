@@ -7,6 +7,7 @@ import re
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -131,7 +132,8 @@ class Daemon:
         for fault in self.faults:
             if fault.call != question["call"] or fault.route not in (None, question.get("route")):
                 continue
-            if fault.times == 0 or (fault.matching and not re.search(fault.matching, self._text(question))):
+            matches = fault.matching if callable(fault.matching) else partial(re.search, fault.matching)
+            if fault.times == 0 or (fault.matching and not matches(self._text(question))):
                 continue
             if fault.after:
                 fault.after -= 1

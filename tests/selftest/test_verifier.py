@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ane_train import Error, Model, Trainer, mil
+from ane_train import Error, Model, Trainer, mil, selftest
 from ane_train.data import Batch
-from ane_train.device import open_device, selftest
+from ane_train.device import open_device
 from ane_train.kernels import Spec
 from ane_train.model import PRESETS
 from ane_train.runtime.executor import Executor
+from ane_train.selftest import verifier
 from ane_train.training.evaluator import Evaluator
 
 CONFIG = dataclasses.replace(
@@ -60,7 +61,7 @@ def test_a_pass_holds_for_one_chip_os_build_program_and_version(ane_double, monk
     assert evaluations_before_the_first_step(ane_double) == 6
     ane_double.machine.processor = "Apple M4 Max"
     assert evaluations_before_the_first_step(ane_double) == 6
-    monkeypatch.setattr(selftest, "VERSION", selftest.VERSION + 1)
+    monkeypatch.setattr(verifier, "VERSION", verifier.VERSION + 1)
     assert evaluations_before_the_first_step(ane_double) == 6
 
 

@@ -9,10 +9,13 @@ import pytest
 
 from ane_train import mil
 from ane_train.device import Emulator
-from ane_train.device.selftest import TOLERANCE, differences, relative_error
-from ane_train.kernels import Plan, Spec
+from ane_train.kernels import Plan, Role, Scale, Spec
+from ane_train.kernels.forms import AVOIDABLE
+from ane_train.kernels.operands import TARGET_PEAKS
 from ane_train.model import PRESETS, PROJECTION_PATHS
-from ane_train.runtime.self_test import make_trial
+from ane_train.selftest import sampling
+from ane_train.selftest.comparison import TOLERANCE, differences, relative_error
+from ane_train.selftest.trials import make_trial
 
 SMALL = dataclasses.replace(
     PRESETS["tiny"], hidden_size=96, intermediate_size=172, num_attention_heads=6, num_key_value_heads=2,
@@ -24,6 +27,7 @@ LORA = {"lora_rank": 4, "lora_scale": 2.0, "lora_targets": tuple(PROJECTION_PATH
 SPECS = {
     "classic": Spec(SMALL, 1, 64, "classic", "packed", "sigmoid"),
     "fused": Spec(QWEN3, 2, 40, dw_share=1.0, classifier_share=1.0),
+    "second forms": Spec(QWEN3, 1, 64, avoid=AVOIDABLE),
     "lora": Spec(QWEN2, 1, 64, "fused", "packed", **LORA),
     "baked": Spec(QWEN3, 1, 64, weights="baked", norm_on_device=True),
     "int8": Spec(QWEN2, 1, 64, weights="baked", quantize="int8", norm_on_device=True, **LORA),
@@ -41,8 +45,8 @@ def kernels_of(name):
     return [kernel for kernel in Plan(BLOCKED[name]).all_kernels() if "attention_block" in kernel.name]
 
 
-def run(trial, chip="m4", inputs=None, source=None):
-    with Emulator(mil.chip(chip)) as device:
+def run(trial, chip="m4", inputs=None, source=None, exact=False):
+    with Emulator(mil.chip(chip), exact=exact) as device:
         return device.compile(source or trial.source, strict=False).evaluate(inputs or trial.inputs)
 
 
@@ -54,12 +58,12 @@ def worst(trial, actual, expected):
 def assert_profiles_agree(kernels):
     for kernel in kernels:
         trial = make_trial(kernel)
-        results = [run(trial, chip) for chip in mil.CHIPS]
+        results = [run(trial, chip, exact=True) for chip in mil.CHIPS]
         assert max(worst(trial, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
             kernel.name
         )
         for name, values in trial.values(results[0]).items():
-            assert 0 < np.abs(values).max() < 2**14, (kernel.name, name)
+            assert 0 < np.abs(values).max() < kernel.outputs.slots[name].operand.limit, (kernel.name, name)
 
 
 @pytest.mark.parametrize("spec", SPECS | BLOCKED)
@@ -167,6 +171,56 @@ def test_a_grouped_program_that_runs_the_wrong_function_shows():
         found = differences(device.compile(mil.Source(swapped, trial.source.blobs)), trial, reference)
     assert found["ffn_out of main"] == 0
     assert min(found["ffn_out of main_001"], found["ffn_out of main_002"]) > 0.5
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_scaled_values_are_at_the_levels_that_training_steers_to(spec):
+    for kernel in Plan(SPECS[spec]).all_kernels():
+        trial, peaks = make_trial(kernel), {}
+        for ports, arrays in ((kernel.inputs, trial.inputs), (kernel.outputs, run(trial))):
+            for slot in (slot for slot in ports.slots.values() if slot.operand.role is Role.ACTIVATION):
+                rows = arrays[slot.port].reshape(-1, arrays[slot.port].shape[-1])
+                peak = np.abs(rows[slot.row : slot.row + slot.rows, : slot.columns]).max()
+                peaks.setdefault(slot.operand.scale, []).append(float(peak))
+        for scale in {slot.operand.scale for slot in kernel.outputs.slots.values()} - {Scale.NONE}:
+            assert TARGET_PEAKS[scale] / 2 < max(peaks[scale]) <= 4 * TARGET_PEAKS[scale], kernel.name
+
+
+def test_an_int8_sum_that_overflows_at_the_steered_level_shows(monkeypatch):
+    monkeypatch.setattr("ane_train.kernels.builder._int8_shrink", lambda *_: 1.0)
+    trial = make_trial(Plan(SPECS["int8"]).kernels["ffn"])
+    assert worst(trial, run(trial, exact=True), run(trial)) > TOLERANCE
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_a_sample_has_the_very_numbers_of_the_whole_program(spec, monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_PRODUCTS", 1)
+    for kernel in Plan(SPECS[spec]).all_kernels():
+        trial = make_trial(kernel)
+        whole, sample = run(trial, exact=True), run(trial, source=trial.sample, exact=True)
+        assert trial.stride >= 4
+        for port, values in whole.items():
+            assert np.array_equal(values[..., :: trial.stride], sample[port]), kernel.name
+
+
+def test_a_large_kernel_costs_the_emulator_a_fraction_of_its_work():
+    graph = Plan(Spec(PRESETS["qwen3-0.6b"], 1, 2048)).kernels["ffn"].graph()
+    whole, stride = mil.build(graph), sampling.stride_for([graph])
+    sampling.keep_sample(graph, stride)
+    flops = [
+        mil.estimate(mil.parse(s.text).functions["main"], mil.chip("m4")).flops
+        for s in (whole, mil.build(graph))
+    ]
+    assert flops[1] < flops[0] / 16
+
+
+def test_an_overflow_outside_the_sample_shows(monkeypatch):
+    monkeypatch.setattr(sampling, "MOST_PRODUCTS", 1)
+    kernel = Plan(SPECS["fused"]).kernels["ffn"]
+    trial = make_trial(kernel)
+    trial.inputs[kernel.inputs.slots["ffn_in"].port][..., 1] = 6e4
+    with Emulator(mil.chip("m4")) as device, Emulator(mil.chip("m4")) as reference:
+        assert max(differences(device.compile(trial.source), trial, reference).values()) == np.inf
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])

@@ -1,64 +1,49 @@
-"""No kernel runs on a Neural Engine before it has matched the emulator there, on a healthy run's values.
-
-The weights are made up too. A real model's can be so sharp that one rounding changes its attention, and
-the test would then blame the chip.
-"""
+"""Tests kernels on a device, and remembers those that passed."""
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Collection, Iterable
-from functools import partial
 from typing import Self
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from ane_train import mil
 from ane_train.device import Device, Program, TransientCompileError
-from ane_train.device.selftest import Arrays, SelfTestError, Trial, compare, passes_of
+from ane_train.device.findings import Findings
 from ane_train.errors import DeviceError
-from ane_train.kernels import Kernel, Operand, Slot
+from ane_train.kernels import Kernel
+from ane_train.selftest.comparison import SelfTestError, compare
+from ane_train.selftest.trials import make_trial
+
+VERSION = 3
+"""Of the test itself: its inputs and its comparison. Passes of another version do not count."""
 
 Structure = tuple[Kernel, int]
 """A kernel and the number of functions in its program: all that decides the program but baked weights."""
 
 
-def function_name(index: int) -> str:
-    """They sort in the order of the text, whichever of the two a procedure index follows."""
-    return f"main_{index:03d}" if index else "main"
+class Passes:
+    """The programs that have passed on one chip and OS build."""
+
+    def __init__(self, device: Device) -> None:
+        self._findings = Findings(device, "self-test", VERSION)
+        self._known: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._known or self._findings.recall(key) is not None
+
+    def add(self, key: str, label: str, error: float) -> None:
+        self._known.add(key)
+        self._findings.record(key, {"program": label, "difference": error})
+
+    def discard(self, key: str) -> None:
+        self._known.discard(key)
+        self._findings.forget(key)
 
 
-def made_up_source(kernel: Kernel, functions: int = 1) -> mil.Source:
-    """Each function of a baked kernel has other weights, so that running the wrong one shows."""
-    graphs = [kernel.graph(function_name(i), partial(_baked_weight, kernel, i)) for i in range(functions)]
-    return mil.build(*graphs)
+_passes: WeakKeyDictionary[Device, Passes] = WeakKeyDictionary()
 
 
-def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
-    inputs = {port: np.zeros(kind.shape, np.float16) for port, kind in kernel.inputs.types.items()}
-    for slot in kernel.inputs.slots.values():
-        values = realistic(slot.operand)
-        _window(inputs, slot)[...] = values.T if slot.transposed else values.reshape(slot.rows, slot.columns)
-
-    def cut(outputs: Arrays) -> Arrays:
-        return {name: _window(outputs, slot) for name, slot in kernel.outputs.slots.items()}
-
-    return Trial(f"kernel {kernel.name}", made_up_source(kernel, functions), inputs, cut)
-
-
-def realistic(operand: Operand, seed: int = 0) -> np.ndarray:
-    """[rows, columns]. No two operands are alike, so that swapped ones show."""
-    random = np.random.default_rng([seed, zlib.crc32(operand.name.encode())])
-    return operand.typical(random.standard_normal((operand.rows, operand.columns), np.float32))
-
-
-def _baked_weight(kernel: Kernel, function: int, name: str) -> np.ndarray:
-    return realistic(kernel.baked[name], seed=function)
-
-
-def _window(ports: Arrays, slot: Slot) -> np.ndarray:
-    rows = ports[slot.port].reshape(-1, ports[slot.port].shape[-1])
-    return rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns]
+def passes_of(device: Device) -> Passes:
+    return _passes.setdefault(device, Passes(device))
 
 
 def structure_key(kernel: Kernel, functions: int) -> str:
@@ -112,6 +97,19 @@ class Verifier:
             self._passes.add(key, trial.label, difference)
         return difference
 
+    def untested(self, structures: Iterable[Structure]) -> list[Structure]:
+        """Those that have never passed on this Mac."""
+        on_mac = self.device.name == "ane"
+        return [each for each in structures if on_mac and structure_key(*each) not in self._passes]
+
+    def has_failed(self, structure: Structure) -> bool:
+        return structure_key(*structure) in self._failures
+
+    def release(self, keep: Iterable[Structure] = ()) -> None:
+        """Unloads all that it holds but these."""
+        for key in self._held.keys() - {structure_key(*each) for each in keep}:
+            self._held.pop(key).close()
+
     def compiles_needed(self, structures: Iterable[Structure]) -> int:
         """To test and run them. A baked one is tested with made-up weights, so it compiles twice."""
         keyed = {structure_key(*structure): structure[0] for structure in structures}
@@ -123,12 +121,8 @@ class Verifier:
             if program := self._held.pop(structure_key(*structure), None):
                 self.device.keep_loaded(program)
 
-    def close(self) -> None:
-        while self._held:
-            self._held.popitem()[1].close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.release()

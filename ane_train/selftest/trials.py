@@ -1,0 +1,131 @@
+"""Makes up a kernel's inputs, as they look in a healthy run and at the levels that training steers to.
+
+The weights are made up too. A real model's can be so sharp that one rounding changes its attention, and
+the test would then blame the chip.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ane_train import mil
+from ane_train.device import Emulator
+from ane_train.kernels import Kernel, Operand, Role, Scale, Slot
+from ane_train.kernels.operands import ALARM, TARGET_PEAKS
+from ane_train.selftest.sampling import keep_sample, stride_for
+
+Arrays = Mapping[str, np.ndarray]
+
+STEERING_CHIP = mil.chip("m5")
+"""It has the widest limits, and its fast sums show every overflow as an inf."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A kernel's program, and the inputs that every one of its functions gets."""
+
+    kernel: Kernel
+    source: mil.Source
+    inputs: Arrays
+    sample: mil.Source
+    """The program that gives every `stride`-th column of the outputs."""
+    stride: int
+
+    @property
+    def label(self) -> str:
+        return f"kernel {self.kernel.name}"
+
+    def values(self, outputs: Arrays) -> Arrays:
+        """Cuts the outputs into named values, to be compared one by one: a large one hides a small one."""
+        return {name: _window(outputs, slot) for name, slot in self.kernel.outputs.slots.items()}
+
+
+def function_name(index: int) -> str:
+    """They sort in the order of the text, whichever of the two a procedure index follows."""
+    return f"main_{index:03d}" if index else "main"
+
+
+def made_up_graphs(kernel: Kernel, functions: int = 1) -> list[mil.Graph]:
+    """Each function of a baked kernel has other weights, so that running the wrong one shows."""
+    return [kernel.graph(function_name(i), partial(_baked_weight, kernel, i)) for i in range(functions)]
+
+
+def made_up_source(kernel: Kernel) -> mil.Source:
+    return mil.build(*made_up_graphs(kernel))
+
+
+def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
+    graphs = made_up_graphs(kernel, functions)
+    source = sample = mil.build(*graphs)
+    if (stride := stride_for(graphs)) > 1:
+        for graph in graphs:
+            keep_sample(graph, stride)
+        sample = mil.build(*graphs)
+    inputs = {port: np.zeros(kind.shape, np.float16) for port, kind in kernel.inputs.types.items()}
+    for slot in kernel.inputs.slots.values():
+        values = realistic(slot.operand)
+        _window(inputs, slot)[...] = values.T if slot.transposed else values.reshape(slot.rows, slot.columns)
+    return _steered(Trial(kernel, source, inputs, sample, stride))
+
+
+def realistic(operand: Operand, seed: int = 0) -> np.ndarray:
+    """[rows, columns]. No two operands are alike, so that swapped ones show."""
+    random = np.random.default_rng([seed, zlib.crc32(operand.name.encode())])
+    return operand.typical(random.standard_normal((operand.rows, operand.columns), np.float32))
+
+
+def _steered(trial: Trial) -> Trial:
+    """A scaled result is linear in the inputs that carry its scale, so one run gives their factor."""
+    kernel = trial.kernel
+    scales = {slot.operand.scale for slot in kernel.outputs.slots.values()} & TARGET_PEAKS.keys()
+    if not scales:
+        return trial
+    with Emulator(STEERING_CHIP) as emulator:
+        program = emulator.compile(trial.sample, trial.label, strict=False)
+        peaks = _peaks(trial, program.evaluate(trial.inputs))
+        factors = {
+            scale: 2.0 ** math.floor(math.log2(TARGET_PEAKS[scale] / peaks[scale]))
+            for scale in scales
+            if 0 < peaks[scale] < math.inf
+        }
+        for share in (1, 1 / 8):  # An odd shape of adapter can overflow inside, before a result shows it.
+            raised = _raised(trial, {scale: share * factor for scale, factor in factors.items()})
+            if max(_peaks(raised, program.evaluate(raised.inputs)).values()) < math.inf:
+                return raised
+    return trial
+
+
+def _peaks(trial: Trial, outputs: Arrays) -> dict[Scale, float]:
+    """As the levels see them in training."""
+    peaks = dict.fromkeys(Scale, 0.0)
+    for ports, arrays in ((trial.kernel.inputs, trial.inputs), (trial.kernel.outputs, outputs)):
+        for slot in ports.slots.values():
+            if (operand := slot.operand).role is Role.ACTIVATION:
+                peak = float(np.abs(_window(arrays, slot), dtype=np.float32).max()) * ALARM / operand.limit
+                peaks[operand.scale] = max(peaks[operand.scale], math.inf if math.isnan(peak) else peak)
+    return peaks
+
+
+def _raised(trial: Trial, factors: Mapping[Scale, float]) -> Trial:
+    inputs = dict(trial.inputs)
+    slots = [slot for slot in trial.kernel.inputs.slots.values() if slot.operand.scale in factors]
+    inputs |= {port: inputs[port].copy() for port in {slot.port for slot in slots}}
+    for slot in slots:
+        with np.errstate(over="ignore"):
+            _window(inputs, slot)[...] *= np.float32(factors[slot.operand.scale])
+    return replace(trial, inputs=inputs)
+
+
+def _baked_weight(kernel: Kernel, function: int, name: str) -> np.ndarray:
+    return realistic(kernel.baked[name], seed=function)
+
+
+def _window(ports: Arrays, slot: Slot) -> np.ndarray:
+    rows = ports[slot.port].reshape(-1, ports[slot.port].shape[-1])
+    return rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns]
