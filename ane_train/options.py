@@ -26,6 +26,9 @@ from ane_train.errors import Error
 from ane_train.model import Adapter, Model
 from ane_train.model.config import EVERY_PROJECTION, LORA_TARGETS
 
+LONGEST_SEQUENCE = 65536
+"""In training and in generation. It is the widest tensor that any chip takes."""
+
 
 def option(default: Any, kind: Kind, group: str, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "group": group, "help": help})
@@ -71,7 +74,7 @@ class Options:
     warmup: int = option(100, integer(0), RATE, "steps of linear warm-up, before the cosine decay to a tenth")
     accum: int = option(10, integer(1), RATE, "steps for each update of the weights")
     batch_size: int = option(1, integer(1, 4096), RATE, "rows in a step, for each process")
-    seq_len: int = option(256, integer(1, 2**20), RATE, "tokens in a row")
+    seq_len: int = option(256, integer(1, LONGEST_SEQUENCE), RATE, "tokens in a row")
     lr: float = option(3e-4, NOT_NEGATIVE, RATE, "peak learning rate of AdamW")
     clip: float = option(1.0, NOT_NEGATIVE, RATE, "largest norm of the gradient; 0 turns clipping off")
     weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "weight decay of AdamW; norms have none")

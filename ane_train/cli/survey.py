@@ -32,7 +32,7 @@ def check_size(options: Options, chip: mil.Chip) -> None:
             f"a batch of {tokens:,} tokens is wider than any chip takes ({chip.name}: {chip.max_extent:,}); "
             "use a smaller --batch-size or a shorter --seq-len"
         )
-    if MASK_BYTES * length**2 > available_memory():
+    if "attention-blocks" in options.avoid and MASK_BYTES * length**2 > available_memory():
         raise Error(f"the attention mask of --seq-len {options.seq_len} does not fit in memory; shorten it")
 
 

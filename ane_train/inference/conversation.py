@@ -8,11 +8,10 @@ from typing import Any
 
 from ane_train import shell
 from ane_train.errors import Error
-from ane_train.inference.decoder import LONGEST_SEQUENCE
 from ane_train.inference.generator import Generator, require_tokenizer
 from ane_train.inference.sampling import with_model_sampling
 from ane_train.inference.text import check_stops, encode_prompt
-from ane_train.options import Request
+from ane_train.options import LONGEST_SEQUENCE, Request
 
 logger = logging.getLogger("ane_train")
 

@@ -21,14 +21,13 @@ from ane_train.runtime.schedule import Counters, take_turns
 from ane_train.runtime.streaming import HostTable
 from ane_train.tuning.autotuner import Job, choose
 
-LONGEST_SEQUENCE = 2048
 SMALLEST_CACHE = 128
 
 
 class Decoder:
     """Holds sequences of up to `length` tokens in all. With a `lender` it reads that one's staged weights.
 
-    Its KV cache is a surface for each layer's keys and values, which attention reads in place.
+    Its KV cache is a surface for each layer's keys and values, which attention reads in place or in blocks.
     """
 
     def __init__(

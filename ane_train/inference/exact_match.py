@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from ane_train.data.dataset import Exchange
 from ane_train.errors import Error
-from ane_train.inference.decoder import LONGEST_SEQUENCE
 from ane_train.inference.generator import Generator, reply_text, require_tokenizer
+from ane_train.options import LONGEST_SEQUENCE
 
 logger = logging.getLogger("ane_train")
 

@@ -16,7 +16,7 @@ from ane_train.data import Tokenizer
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.formats.sources import Source
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
+from ane_train.inference.decoder import Decoder
 from ane_train.inference.sampling import Sampler, warn_of_idle_filters
 from ane_train.inference.scheduler import Continuation, Scheduler
 from ane_train.inference.slots import History
@@ -26,6 +26,7 @@ from ane_train.model import Model
 from ane_train.options import (
     DEFAULT_TOKENS,
     GENERATOR_OPTIONS,
+    LONGEST_SEQUENCE,
     REQUEST_FIELDS,
     Options,
     Request,
@@ -44,6 +45,9 @@ logger = logging.getLogger("ane_train")
 
 SETUP = ("tokenizer", "adapter", "prefill", "context", *GENERATOR_OPTIONS)
 PREFILL = choice("device", "gpu")
+
+SHARED_CACHE = 2048
+"""The cache grows no further to let prompts run side by side; only one long sequence makes it larger."""
 
 T = TypeVar("T")
 Ids = Sequence[int] | np.ndarray
@@ -234,7 +238,7 @@ class Generator:
         if lengths[-1] > (positions := self.model.config.max_position_embeddings):
             logger.warning("the text may pass the %d positions that this model is made for", positions)
         self._requests += 1
-        most = min(sum(lengths[-CHUNK:]), LONGEST_SEQUENCE)
+        most = max(min(sum(lengths[-CHUNK:]), SHARED_CACHE), lengths[-1])
         # Each growth compiles all baked programs again, so those get their whole cache at once.
         first = most if with_defaults(self.options).weights == "baked" else lengths[-1]
         decoder = self._decoder_for(max(first, self._context), reuse_cache)

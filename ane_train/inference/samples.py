@@ -6,13 +6,13 @@ import logging
 
 from ane_train.checks import integer
 from ane_train.data import Tokenizer
-from ane_train.inference.decoder import LONGEST_SEQUENCE, Decoder
+from ane_train.inference.decoder import Decoder
 from ane_train.inference.generator import check_prompt, require_tokenizer
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.scheduler import Continuation, Scheduler
 from ane_train.inference.text import decode_stream, encode_prompt
 from ane_train.model import Model
-from ane_train.options import Options, Request, checked_as
+from ane_train.options import LONGEST_SEQUENCE, Options, Request, checked_as
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.schedule import Counters
 

@@ -116,7 +116,7 @@ def test_a_run_folder_gives_the_text_of_its_last_sample(tmp_path, generate):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--max-tokens", 5000], "up to 2,048 tokens"),
+        (["--max-tokens", 70000], "up to 65,536 tokens"),
         (["--temperature", "hot"], "--temperature"),
         (["--top-p", 2], "--top-p must be"),
         (["--max-token", 2], "did you mean --max-tokens"),

@@ -116,8 +116,8 @@ def test_going_past_the_positions_of_the_model_gives_a_notice(caplog):
 @pytest.mark.parametrize(
     ("prompt", "keywords", "message"),
     [
-        ([1] * 2048, {}, "up to 2,048 tokens, and the prompt has 2,048; shorten"),
-        ([1] * 2000, {"max_tokens": 49}, "--max-tokens can be at most 48, not 49"),
+        ([1] * 65536, {}, "up to 65,536 tokens, and the prompt has 65,536; shorten"),
+        ([1] * 65488, {"max_tokens": 49}, "--max-tokens can be at most 48, not 49"),
         ([], {}, "prompt is empty"),
         ([1, 320], {}, "token 320 at position 1 .* vocabulary of 320"),
         ([-1], {}, "token -1 at position 0"),
@@ -143,7 +143,7 @@ def test_a_bad_request_is_refused_before_anything_compiles(prompt, keywords, mes
         ({"temprature": 1}, "no option temprature; did you mean temperature"),
         ({"lr": 1}, "no option lr"),
         ({"prefill": "cpu"}, "--prefill must be one of device, gpu"),
-        ({"context": 4096}, "context must be a whole number from 1 to 2,048"),
+        ({"context": 65537}, "context must be a whole number from 1 to 65,536"),
         ({"quantize": "int8", "weights": "packed"}, "excludes --weights packed"),
         ({"chat": True}, "no chat template"),
         ({"system": "Be brief."}, "no chat template"),

@@ -71,7 +71,7 @@ def test_32_prompts_share_their_passes_and_their_common_beginning(passes):
 
 
 def test_in_a_full_cache_the_newest_sequence_gives_way_and_goes_on_later(passes, monkeypatch):
-    monkeypatch.setattr(generator_module, "LONGEST_SEQUENCE", 128)
+    monkeypatch.setattr(generator_module, "SHARED_CACHE", 128)
     prompts = [random_ids(5, seed) for seed in range(6)]
     assert_all_greedy(model_pair(), prompts, [50] * 6)
     assert sum(map(sum, passes)) > 6 * 54 and len(passes) < 3 * 54
