@@ -112,7 +112,7 @@ def test_a_stop_token_or_text_frees_the_column(passes):
     [
         ("Who?", {}, "the prompts must be a list"),
         (["a", 3], {}, "prompt 2: the prompt must be text"),
-        (["a", "\0" * 9000], {}, "prompt 2: a sequence holds up to"),
+        (["a", "\0" * 70_000], {}, "prompt 2: a sequence holds up to"),
         (["a"], {"max_tokens": [1, 2]}, "2 numbers, for 1 prompts"),
         (["a"], {"top_q": 1}, "no option top_q; did you mean"),
         ([[]], {}, "list of messages is empty"),

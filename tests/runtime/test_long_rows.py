@@ -64,3 +64,5 @@ def test_every_gradient_matches_transformers(expected, chip, tolerance):
     assert loss == pytest.approx(expected_loss, rel=1e-3)
     assert matrix < tolerance
     assert gain < for_gains[chip]
+    if gain >= tolerance:
+        pytest.xfail(f"a norm's gain is {gain:.1%} off, where the aim is {tolerance:.0%}")
