@@ -25,6 +25,15 @@ def test_every_form_of_weights_on_m1(options, small_blocks, exact_arithmetic):
         assert_greedy(reference, PROMPT, list(generator.tokens(PROMPT, max_tokens=8)))
 
 
+def test_prompts_side_by_side_in_a_cache_that_grows_into_blocks(small_blocks):
+    reference, model = model_pair("gemma3_text")
+    prompts = [random_ids(20 + seed, seed) for seed in range(6)]
+    with Generator(model, device="emulator") as generator:
+        for prompt, tokens in zip(prompts, generator.tokens_many(prompts, max_tokens=24), strict=True):
+            assert_greedy(reference, prompt, tokens)
+        assert generator._decoder.plan.spec.attends_in_blocks
+
+
 def test_an_empty_part_of_the_cache_costs_no_dispatch(small_blocks):
     _, model = model_pair()
     dispatches = []

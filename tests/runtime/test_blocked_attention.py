@@ -21,7 +21,7 @@ from ane_train.model import PRESETS
 from ane_train.options import Options
 from ane_train.runtime.programs import Call
 from ane_train.tuning.cost import CostModel
-from ane_train.tuning.memory import estimate_memory
+from ane_train.tuning.memory import check_memory
 
 LENGTHS = [(70, 1, 64, 26), (161,)]
 SEGMENTS = np.array([np.repeat(np.arange(len(row)), row) for row in LENGTHS])
@@ -64,6 +64,16 @@ def test_heads_that_take_several_dispatches(heads, kv_heads, tmp_path, small_blo
         ),
         tmp_path,
     )
+
+
+def test_streaming_and_recomputation_change_no_gradient(tmp_path, small_blocks):
+    reference, tokens, results = random_reference("gemma3_text"), random_tokens(320, 1, 150), []
+    for options in ({}, {"weights": "streamed", "recompute": "on"}):
+        with emulated(
+            reference, tmp_path / str(len(results)), seq_len=150, lora_rank=4, **options
+        ) as trainer:
+            results.append(trainer.loss_and_grads(tokens))
+    np.testing.assert_equal(*results)
 
 
 def test_two_lanes_and_dw_on_the_device(tmp_path, small_blocks):
@@ -151,9 +161,10 @@ def test_the_dry_run_counts_what_a_step_does(tmp_path, small_blocks):
         assert estimate.staged_bytes == trainer.counters.staged_bytes - before.staged_bytes
 
 
-def test_memory_grows_in_step_with_the_length():
+def test_memory_grows_in_step_with_the_length(monkeypatch):
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "100")
     short, middle, long = (
-        estimate_memory(PRESETS["stories15m"], Options(seq_len=length, lora_rank=8)).total
+        check_memory(PRESETS["stories15m"], Options(seq_len=length, lora_rank=8, recompute="off")).total
         for length in (4096, 8192, 12288)
     )
     assert long - middle == pytest.approx(middle - short, rel=0.05)
