@@ -1,5 +1,6 @@
 // A blocked matmul that reads fp16 in any layout. It widens while it packs, and rounds as it stores.
 #include <algorithm>
+#include <cstring>
 
 #include "emulator/steps.h"
 #include "host/parallel.h"
@@ -66,6 +67,27 @@ class Prefetcher {
   Index lines_per_call_, row_ = 0, column_ = 0;
 };
 
+// The steps of depth outside which a packed panel holds only zeros.
+struct Span {
+  Index begin, end;
+};
+
+// It looks at eight steps at a time, which is how a panel is packed.
+Span nonzero_steps(const float* panel, Index width, Index depth) {
+  const auto are_zero = [&](Index step) {
+    std::uint32_t any = 0, bits;
+    for (Index i = 0; i < 8 * width; ++i) {
+      std::memcpy(&bits, panel + step * width + i, sizeof bits);
+      any |= bits;
+    }
+    return any << 1 == 0;
+  };
+  Index begin = 0, end = pieces(depth, 8) * 8;
+  while (begin < end && are_zero(end - 8)) end -= 8;
+  while (begin < end && are_zero(begin)) begin += 8;
+  return {begin, std::min(end, depth)};
+}
+
 // left is [rows, depth] and right is [columns, depth].
 void multiply_part(const Patch& left, const Patch& right, const Patch& result, const Context& context) {
   const Kernels& kernels = context.kernels;
@@ -84,12 +106,19 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
   for (Index step = 0; step < depth; step += kPanelDepth) {
     const bool first = step == 0, last = step + kPanelDepth >= depth;
     kernels.pack_right(part(right, 0, right.rows, step, kPanelDepth), packed_right, right_norms);
+    const Index steps = std::min(kPanelDepth, depth - step);
+    Span left_spans[kRowsPackedAtOnce / kNarrowestPanel], right_spans[kTaskColumns / 8];
+    for (Index j = 0; j < right_panels; ++j)
+      right_spans[j] = nonzero_steps(packed_right + j * panel_floats(tile_columns), tile_columns, steps);
     for (Index row = 0; row < left.rows; row += kRowsPackedAtOnce) {
       const Patch rows = part(left, row, kRowsPackedAtOnce, step, kPanelDepth);
       const Index first_panel = row / tile_rows, left_panels = pieces(rows.rows, tile_rows);
       kernels.pack_left(rows, packed_left, left_norms + first_panel);
-      for (Index i = 0; accumulator.prepare && i < left_panels; ++i)
-        accumulator.prepare(packed_left + i * panel_floats(tile_rows), rows.columns);
+      for (Index i = 0; i < left_panels; ++i) {
+        float* const panel = packed_left + i * panel_floats(tile_rows);
+        left_spans[i] = nonzero_steps(panel, tile_rows, steps);
+        if (accumulator.prepare) accumulator.prepare(panel, steps);
+      }
 
       const bool more_rows = row + kRowsPackedAtOnce < left.rows;
       Prefetcher prefetcher(
@@ -101,9 +130,14 @@ void multiply_part(const Patch& left, const Patch& right, const Patch& result, c
           prefetcher.advance();
           float* const tile_sums =
               sums + (first && last ? 0 : ((first_panel + i) * right_panels + j) * tile_floats);
-          const Tile tile = {packed_left + i * panel_floats(tile_rows),
-                             packed_right + j * panel_floats(tile_columns), rows.columns, tile_sums, first};
           const bool harmless = left_norms[first_panel + i] * right_norms[j] < safe;
+          // Zeros times finite values change no sum. Masked attention and padded adapters have many.
+          const Index end = harmless ? std::min(left_spans[i].end, right_spans[j].end) : steps;
+          const Index begin =
+              harmless ? std::min(std::max(left_spans[i].begin, right_spans[j].begin), end) : 0;
+          const Tile tile = {packed_left + i * panel_floats(tile_rows) + begin * tile_rows,
+                             packed_right + j * panel_floats(tile_columns) + begin * tile_columns,
+                             end - begin, tile_sums, first};
           (harmless ? accumulator.multiply : accumulator.multiply_guarded)(tile, context.arithmetic);
           if (last) {
             const Patch destination =

@@ -94,3 +94,18 @@ def test_programs_share_one_arena_and_reuse_it():
         g.output("y", value)
         device.compile(mil.build(g))
     assert device.arena_bytes == 2 * 32 * 32 * 2
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+def test_skipping_runs_of_zeros_changes_no_bit(chip, exact):
+    """Small whole numbers have exact sums. Each band of rows or columns is zero outside a span of its own."""
+    random, depth = np.random.default_rng(0), 544
+    spans = np.sort(random.integers(0, depth + 1, (2, 6, 2)), axis=-1).repeat(16, axis=1)
+    inside = (spans[..., :1] <= np.arange(depth)) & (np.arange(depth) < spans[..., 1:])
+    left, right = (random.integers(-2, 3, inside.shape) * inside).astype(np.float32)[:, None, None]
+    g = mil.Graph()
+    g.output("y", g.matmul(g.input("a", left.shape), g.input("b", right.shape), transpose_y=True))
+    program = Emulator(mil.chip(chip), exact=exact).compile(mil.build(g))
+    product = program.evaluate({"a": left.astype(np.float16), "b": right.astype(np.float16)})["y"]
+    np.testing.assert_array_equal(product, left @ right.swapaxes(-1, -2))
