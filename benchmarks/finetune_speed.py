@@ -77,6 +77,7 @@ def measure(source: str, data: Path | None, steps: int, options: dict[str, Any])
     return {
         "model": source,
         "peft": turns.peft.description,
+        "batch_size": turns.run.options.batch_size,
         "seq_len": seq_len,
         "padding_share": open_dataset(chats, tokenizer=tokenizer, pack=True, **shape).summary.padding_share,
         "ours": ours,
@@ -94,5 +95,5 @@ def lines(result: dict[str, Any]) -> list[str]:
         f"finetune, for each example: {both(result['ours'], ' s')}",
         f"{result['peft']}: {both(result['theirs'], ' s')}",
         f"our time over peft's: {both(result['time_over_peft'], '')}",
-        f"{result['padding_share']:.1%} of our rows of {result['seq_len']} is padding",
+        f"{result['padding_share']:.1%} of our {result['batch_size']} x {result['seq_len']} is padding",
     ]

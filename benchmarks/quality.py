@@ -35,7 +35,9 @@ def measure(trainer: str, task: str, options: dict[str, Any]) -> dict[str, Any]:
 
 class UpdateCounter(ane_train.Callback):
     def on_start(self, run: Any) -> None:
-        self.seen = {name: getattr(run.options, name) for name in ("seq_len", "accum", "warmup", "lr")}
+        self.seen = {
+            name: getattr(run.options, name) for name in ("batch_size", "seq_len", "accum", "warmup", "lr")
+        }
 
     def on_end(self, report: dict[str, Any]) -> None:
         self.seen |= {name: report[name] for name in ("updates", "skipped_updates")}

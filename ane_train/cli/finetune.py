@@ -14,6 +14,7 @@ DEFAULTS = {
     "epochs": f"{finetuning.EPOCHS:g}",
     "steps": "from --epochs",
     "seq_len": "from the data",
+    "batch_size": "from the data",
     "lora_rank": str(finetuning.RANK),
     "sample_tokens": str(finetuning.SAMPLE_TOKENS),
     **dict.fromkeys(("lr", "warmup", "accum", "eval_every", "save_every"), "scaled to the run"),

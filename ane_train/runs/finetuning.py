@@ -7,7 +7,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from ane_train.data.lengths import ROW_MULTIPLE, USUAL_ROW, Lengths
+from ane_train.data import Dataset
+from ane_train.data.lengths import ROW_MULTIPLE, Lengths
 from ane_train.errors import Error
 from ane_train.model import Model, ModelConfig
 from ane_train.options import Options
@@ -21,10 +22,11 @@ RANK = 16
 EPOCHS = 3.0
 
 LONGEST_ROW = 2048
-FEWEST_ROWS = 32
-"""Little data gets shorter rows, so that an epoch still has about this many."""
+STEP_TOKENS = 256
+FEWEST_STEPS = 32
+"""Little data gets smaller steps, so that an epoch still has about this many."""
 SLACK = 2 * ROW_MULTIPLE
-"""How much longer such rows may be to spare padding. With little data, updates matter more."""
+"""How much longer than such a step a row may be, to spare padding. There, updates matter more."""
 
 ENOUGH_UPDATES = 150
 """Only a run with more steps than this adds several up for an update."""
@@ -51,13 +53,18 @@ def first_defaults(options: Options, given: Collection[str]) -> Options:
 
 
 def row_length(config: ModelConfig, pack: bool, lengths: Lengths) -> int:
-    pack = pack and not lengths.paired
-    limit = min(LONGEST_ROW, config.max_position_embeddings)
-    share = int(lengths.tokens.sum()) // FEWEST_ROWS
-    if share >= USUAL_ROW:
-        return lengths.row_length(limit, pack, USUAL_ROW if pack else 1)
-    shortest = lengths.row_length(limit, pack=False, least=share if pack else 1)
-    return lengths.row_length(min(limit, shortest + SLACK), pack, shortest)
+    """As short as little padding allows, because attention's work grows with the square of a row."""
+    pack, limit = pack and not lengths.paired, min(LONGEST_ROW, config.max_position_embeddings)
+    if (wanted := _step_tokens(lengths)) < STEP_TOKENS:
+        limit = min(limit, lengths.row_length(limit, pack=False, least=wanted) + SLACK)
+    return lengths.row_length(limit, pack)
+
+
+def with_batch_size(options: Options, given: Collection[str], dataset: Dataset) -> Options:
+    """Several short rows make a step, in a multiple of the rows that the loss and the lanes need."""
+    unit = max(options.batch_size, options.lanes or 1)
+    multiple = max(1, round(_step_tokens(dataset.lengths) / (unit * dataset.seq_len)))
+    return _unless_given(options, given, batch_size=unit * multiple)
 
 
 def scaled_defaults(options: Options, given: Collection[str], model: Model, ranks: int) -> Options:
@@ -79,6 +86,10 @@ def scaled_defaults(options: Options, given: Collection[str], model: Model, rank
     rate = RATE * math.sqrt(min(1, RATE_WIDTH / model.config.hidden_size))
     rate *= min(1, ENOUGH_UPDATES / updates) ** 0.25
     return _unless_given(options, given, lr=float(f"{max(rate, LEAST_RATE):.2g}"))
+
+
+def _step_tokens(lengths: Lengths) -> int:
+    return min(STEP_TOKENS, int(lengths.tokens.sum()) // FEWEST_STEPS)
 
 
 def _unless_given(options: Options, given: Collection[str], **defaults: Any) -> Options:

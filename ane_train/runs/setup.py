@@ -174,6 +174,8 @@ class Run:
     def _settled(self, options: Options, model: Model, dataset: Dataset) -> Options:
         """With all that follows from the data."""
         options = preferences.with_loss(options, self.given, dataset)
+        if self.is_finetuning:
+            options = finetuning.with_batch_size(options, self.given, dataset)
         options = length.with_steps(options.replace(seq_len=dataset.seq_len), dataset, self.ranks.size)
         if self.folder and self.description.model:
             resuming.check_length(self.folder, self.description, options)

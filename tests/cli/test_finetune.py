@@ -160,7 +160,7 @@ def test_plain_text_is_continued_before_and_after(tune, shop):
 def test_a_long_run_accumulates_and_lowers_its_rate(tune):
     short, long = (stored(tune(f"run{n}", steps=n, max_time=1e-6))["options"] for n in (100, 100_000))
     assert short["accum"] == 1
-    assert 2048 < long["accum"] * long["seq_len"] <= 4096
+    assert 2048 < long["accum"] * long["batch_size"] * long["seq_len"] <= 4096
     assert long["lr"] < short["lr"]
     assert long["warmup"] % long["accum"] == long["eval_every"] % long["accum"] == 0
 
@@ -212,3 +212,13 @@ def test_a_validation_loss_says_when_it_was_measured(shop):
 def test_bad_options_leave_no_folder(tune, capsys, options, message):
     assert not tune("run", code=1, **options).exists()
     assert message in capsys.readouterr().err
+
+
+def test_short_examples_get_several_short_rows_in_a_step(shop):
+    question = "cat" + "-" * (63 - len(TOKENIZER.encode_prompt("cat", True)) - 4)
+    chats = [{"messages": conversation(question, f"{n:03}")} for n in range(140)]
+    for batch_size, expected in ((None, (4, 64)), (1, (1, 64))):
+        options = {"steps": 1, "sample_tokens": 1, "quiet": True} | ({"batch_size": 1} if batch_size else {})
+        ane_train.finetune(base(), chats, out=f"run{batch_size}", **options)
+        chosen = stored(shop.root / f"run{batch_size}")["options"]
+        assert (chosen["batch_size"], chosen["seq_len"]) == expected

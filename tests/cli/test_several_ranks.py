@@ -55,7 +55,13 @@ def test_two_ranks_match_one_process_with_twice_the_batch(shop, accum, masked, l
 
 
 def test_two_ranks_fine_tune_packed_rows_like_one_process_and_resume_exactly(shop):
-    options = {"data": completions(shop.root / "pairs.jsonl"), "steps": None, "epochs": 0.2, "seq_len": 96}
+    options = {
+        "data": completions(shop.root / "pairs.jsonl"),
+        "steps": None,
+        "epochs": 0.2,
+        "seq_len": 96,
+        "batch_size": 1,
+    }
     options |= {"accum": 1}  # A stop inside an accumulation sums the ranks in another order.
 
     def flags(run, **changes):
