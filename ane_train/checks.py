@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
+from ane_train.synonyms import our_names
 
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -118,5 +119,7 @@ SWITCH = Kind("true or false", "", lambda value: bool(_accept(value, isinstance(
 
 def suggestion(word: str, candidates: Iterable[str]) -> str:
     """The end of a message about a misspelt word; empty if nothing is like it."""
-    close = difflib.get_close_matches(word.lower(), list(candidates), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    known = list(candidates)
+    close = [name for name in our_names(word) if name in known]
+    close = close or difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {' or '.join(close)}?" if close else ""

@@ -24,6 +24,7 @@ from ane_train.formats.run_folder import REFERENCE
 from ane_train.formats.run_reference import read_reference
 from ane_train.inference import Generator
 from ane_train.inference.exact_match import find_misses
+from ane_train.long_phases import Phase
 from ane_train.model import Model
 from ane_train.options import GENERATOR_OPTIONS, Options, checked
 from ane_train.runs import inputs, preferences
@@ -89,13 +90,13 @@ def run(arguments: argparse.Namespace) -> int:
         batches = itertools.islice(dataset.all_batches(options.batch_size), limit)
     if arguments.exact_match and not next(dataset.exchanges(held_out), None):
         raise Error(f"--exact-match needs prompts with replies, and there are none in {label}")
-    with closing(Evaluator(model, options)) as evaluator:
+    with closing(Evaluator(model, options)) as evaluator, evaluator.evaluating():
         device = evaluator.device.description
         if not arguments.json:
             say(one_line(f"device: {device}"))
             say(one_line(f"data: {label}"))
         parts, targets, examples = [], 0, 0
-        for batch in batches:
+        for batch in Phase("Evaluating", unit="batches").over(batches):
             parts.append(evaluator.measure(batch))
             targets, examples = targets + batch.targets, examples + batch.examples
     sums, count = add_up(parts)

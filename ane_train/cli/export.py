@@ -7,6 +7,7 @@ import argparse
 from ane_train import formats
 from ane_train.cli.terminal import one_line, say
 from ane_train.formats.exporting import EXPORT_DTYPES, check_format, checked_target
+from ane_train.runs.process import exiting_on_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     check_format(arguments.format, arguments.dtype)
     checked_target(arguments.to)
-    formats.export(formats.load(arguments.source), arguments.to, arguments.format, arguments.dtype)
+    model = formats.load(arguments.source)
+    with exiting_on_signals():  # so that the files written so far are removed
+        formats.export(model, arguments.to, arguments.format, arguments.dtype)
     say(one_line(f"wrote {arguments.to} in the format {arguments.format}"))
     return 0

@@ -12,8 +12,10 @@ from collections.abc import Sequence
 from ane_train import shell
 from ane_train.checks import suggestion
 from ane_train.cli.flags import Parser
-from ane_train.cli.terminal import printable, showing_notices
+from ane_train.cli.terminal import showing_notices
 from ane_train.errors import Error
+from ane_train.interrupts import held_for_imports
+from ane_train.printable import printable
 from ane_train.version import version
 
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
@@ -32,6 +34,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.stderr is None:  # it was closed, and the next file to be opened would take its place
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (it lasts as long as the process)
+    if sys.stdout is None:
+        return _fail(f"standard output is closed; to see nothing of it, send it to {os.devnull}")
     try:
         with showing_notices():
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -66,7 +72,8 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         hint = suggestion(name, COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
         raise Error(f"there is no command {name}{hint}")
-    command = importlib.import_module(f"ane_train.cli.{name}")
+    with held_for_imports():
+        command = importlib.import_module(f"ane_train.cli.{name}")
     parser = Parser(prog=shell.command(name), description=COMMANDS[name])
     command.add_arguments(parser)
     arguments: argparse.Namespace = parser.parse_strictly(argv[1:])

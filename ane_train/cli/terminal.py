@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# Controls but for tab and newline, the marks that reorder or break a line, and halves of surrogate pairs.
-UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` with each character that a terminal would act on spelled out, as in \\x1b."""
-    return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+from ane_train.printable import UNSAFE, printable
 
 
 def one_line(text: str) -> str:
@@ -55,7 +48,7 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "notice: " if record.levelno >= logging.WARNING else ""
         # sys.stderr is looked up each time, because a live display replaces it to keep lines above itself.
-        print(label + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(label + record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextmanager

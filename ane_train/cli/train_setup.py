@@ -17,7 +17,7 @@ from ane_train.model import Model
 from ane_train.options import Options, add_adapter, is_exact, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import finetuning, inputs, length, preferences
-from ane_train.runs.callbacks import Callback, Report
+from ane_train.runs.callbacks import Callback, Report, checked_callbacks
 from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
 from ane_train.runs.setup import Run, exit_if_terminated
@@ -89,6 +89,7 @@ def finetune(
     `source` is what `load` takes, or a Model, which is then trained in place. `data` is paths or names,
     a list of records, a `datasets.Dataset`, or a dictionary of splits. With `quiet` it prints nothing.
     """
+    callbacks = checked_callbacks(callbacks)
     loaded = source if isinstance(source, Model) else None
     if "model" in options:
         raise Error("give the model as the first argument of finetune, not as model=")

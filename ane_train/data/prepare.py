@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -20,10 +19,10 @@ from ane_train.data.rules import Rules
 from ane_train.data.store import Stored, Writer, load_or_build
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
+from ane_train.long_phases import Phase
 
 SAMPLE_CHARACTERS = 1 << 22
 _LEAST_SAMPLE_OF_A_FILE = 1 << 12
-_PROGRESS_SECONDS = 10
 
 T = TypeVar("T")
 logger = logging.getLogger("ane_train")
@@ -93,12 +92,10 @@ def _examples(
 
 
 def _reporting(items: Iterable[T], writer: Writer) -> Iterator[T]:
-    reported = time.monotonic()
+    phase = Phase("Tokenising", unit="tokens")
     for item in items:
         yield item
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            logger.info("Tokenising: %s tokens so far", f"{writer.count:,}")
-            reported = time.monotonic()
+        phase.reach(writer.count)
 
 
 def _texts(item: Input, rules: Rules) -> Iterator[tuple[str, bool]]:

@@ -105,6 +105,7 @@ def export(
     """
     check_exportable(model.config, model.adapter is not None, format, dtype)
     target = checked_target(folder)
+    model.check_arrays()
     if model.adapter:
         model = _with_base_kept(model, target, format)
     entry, dtypes = _FORMATS[format]

@@ -13,6 +13,7 @@ from ane_train.formats.folders import Folder
 from ane_train.formats.huggingface_config import parse_config, text_weight_name, wraps_text_model
 from ane_train.formats.mapped_tensors import map_tensors, require_finite
 from ane_train.formats.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
+from ane_train.long_phases import Phase
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING
 from ane_train.model.mapped import row_blocks
@@ -64,7 +65,7 @@ def read_model(folder: Folder) -> Model:
         if spare is not None:
             weights.setdefault(EMBEDDING, spare)
         check_shapes(shapes_of(weights), expected)
-    for name, tensor in tensors.items():
+    for name, tensor in Phase(f"Reading {folder.name}", len(tensors)).over(tensors.items()):
         if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
             with reading(folder.place(homes[name])):
                 require_finite(name, tensor)

@@ -16,6 +16,7 @@ from ane_train.errors import Error
 from ane_train.formats import durable, mapped_tensors, tensor_file
 from ane_train.formats.files import json_bytes, read_object, reading
 from ane_train.formats.tensor_file import STORED_TYPES, bytes_of, read_shapes, read_tensor
+from ane_train.long_phases import Phase
 from ane_train.model.parameters import check_shapes, shapes_of
 from ane_train.model.quantized import Weight, release, stored_tensors
 
@@ -123,7 +124,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     """As `map_tensors`, after checking that every value is finite."""
     tensors = map_tensors(path)
     with reading(path):
-        for name, tensor in tensors.items():
+        for name, tensor in Phase(f"Reading {path.name}", len(tensors)).over(tensors.items()):
             if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
                 mapped_tensors.require_finite(name, tensor)
     return tensors
@@ -144,8 +145,8 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def fingerprint(weights: Mapping[str, Weight]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(stored_tensors(weights).items()):
+    digest, tensors = hashlib.sha256(), stored_tensors(weights)
+    for name, tensor in Phase("Fingerprinting the weights", len(tensors)).over(sorted(tensors.items())):
         digest.update(f"{name} {DTYPE_NAMES[tensor.dtype]} {list(tensor.shape)}".encode())
         digest.update(bytes_of(tensor))
         release(tensor)

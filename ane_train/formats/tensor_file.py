@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from ane_train.errors import Error
 from ane_train.formats.files import check_finite, read_head
+from ane_train.long_phases import Phase
 from ane_train.model.config import Shapes
 
 DTYPES: dict[str, np.dtype] = {
@@ -69,9 +70,12 @@ def write_tensors(
 
     `arrays` come in the order and the types of `layout`. `on_write` sees every byte, for a checksum.
     """
+    header = _header(layout, metadata)
+    size = sum(STORED_TYPES[dtype].itemsize * math.prod(shape) for dtype, shape in layout.values())
+    phase = Phase(f"Writing {path.name}", len(header) + size)
     with path.open("wb") as file:
-        for part in itertools.chain([memoryview(_header(layout, metadata))], map(bytes_of, arrays)):
-            file.write(part)
+        for part in itertools.chain([memoryview(header)], map(bytes_of, arrays)):
+            phase.advance(file.write(part))
             if on_write:
                 on_write(part)
 

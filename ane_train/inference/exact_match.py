@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ane_train.data.dataset import Exchange
 from ane_train.errors import Error
 from ane_train.inference.generator import Generator, reply_text, require_tokenizer
+from ane_train.long_phases import Phase
 from ane_train.options import LONGEST_SEQUENCE
 
 logger = logging.getLogger("ane_train")
@@ -36,7 +37,7 @@ def find_misses(generator: Generator, exchanges: Iterable[Exchange]) -> tuple[li
     limits = [min(len(e.reply_ids) + SPARE_TOKENS, LONGEST_SEQUENCE - len(e.prompt_ids)) for e in tried]
     replies = generator.tokens_many([each.prompt_ids for each in tried], max_tokens=limits)
     misses = []
-    for each, tokens in zip(tried, replies, strict=True):
+    for each, tokens in zip(tried, Phase("Generating replies", len(tried)).over(replies), strict=True):
         if (text := reply_text(tokenizer, each.prompt_ids, tokens, ()).strip()) != each.reply.strip():
             misses.append(Miss(each.prompt, each.reply.strip(), text))
     return misses, len(tried)

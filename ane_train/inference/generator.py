@@ -90,6 +90,7 @@ class Generator:
         self.device = open_device(options.device, options.chip, exact=is_exact(options))
         files = None if tokenizer is None else formats.read_tokenizer(tokenizer)
         self.model = model if isinstance(model, Model) else formats.load(model)
+        self.model.check_arrays()
         if adapter is not None:
             formats.read_adapter(adapter, self.model)
         files = files or self.model.tokenizer_files

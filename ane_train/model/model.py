@@ -33,6 +33,7 @@ class Model:
     _rounded: tuple[int, int, dict[str, Weight]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        self.check_arrays()
         check_shapes(shapes_of(self.parameters), self.config.parameter_shapes())
         if self.adapter:
             check_shapes(shapes_of(self.adapter.parameters), self.adapter.parameter_shapes(self.config))
@@ -64,10 +65,24 @@ class Model:
         self.revision += 1
         return adapter
 
+    def check_arrays(self) -> None:
+        """Turns a weight that a program has given as a list or a PyTorch tensor into an array."""
+        for tensors in (self.parameters, self.adapter.parameters if self.adapter else {}):
+            for name, tensor in tensors.items():
+                if hasattr(tensor, "detach") or not hasattr(tensor, "shape"):
+                    try:
+                        tensors[name] = np.asarray(tensor, np.float32)
+                    except (RuntimeError, TypeError, ValueError):
+                        raise Error(
+                            f"the weight {name} is a {type(tensor).__name__}, not a NumPy array; "
+                            "for one of PyTorch, give weight.detach().float().cpu().numpy()"
+                        ) from None
+
     def merge_adapter(self) -> None:
         """Add the adapter into the weights, in fp32, and drop it."""
         if not self.adapter:
             raise Error(f"{self.name} has no adapter to merge")
+        self.check_arrays()
         self.parameters.update(self.frozen_weights())
         self._rounded = self.adapter.base_bits = None
         for name in self.parameters:
@@ -77,6 +92,7 @@ class Model:
 
     def trainable(self) -> FlatParameters:
         """The adapter's parameters, or else all, in one fp32 buffer that the model's arrays then view."""
+        self.check_arrays()
         tensors: dict[str, Weight] | dict[str, np.ndarray]
         if self.adapter:
             tensors, shapes = self.adapter.parameters, self.adapter.parameter_shapes(self.config)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ane_train.errors import Error
 from ane_train.options import Options
 
 Record = dict[str, Any]
@@ -52,6 +54,20 @@ class Callback:
 
     def on_end(self, report: Report) -> None:
         """However the loop ends; `report["status"]` says how."""
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    """Any object with Callback's members will do."""
+    if not isinstance(callbacks, Iterable):
+        raise Error(f"callbacks takes a list, as in callbacks=[MyCallback()], not {callbacks!r:.80}")
+    members = [name for name in vars(Callback) if not name.startswith("_")]
+    for each in (given := list(callbacks)):
+        if isinstance(each, type) or not all(hasattr(each, name) for name in members):
+            raise Error(
+                f"{each!r:.80} is no callback; subclass ane_train.Callback, override a method such as "
+                "on_step, and give an instance"
+            )
+    return given
 
 
 class History(list[Record]):

@@ -7,6 +7,8 @@ import math
 import statistics
 from collections import deque
 
+import numpy as np
+
 from ane_train.errors import Error
 from ane_train.runs.metrics import Progress
 
@@ -82,6 +84,13 @@ def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: 
     else:
         return
     raise diverged(step, problem, lr)
+
+
+def check_weights(step: int, weights: np.ndarray, lr: float) -> None:
+    """The update that wrecks them may be the last, so that no loss shows it."""
+    peak = float(np.maximum(weights.max(), -weights.min()))
+    if not peak <= float(np.finfo(np.float16).max):
+        raise diverged(step, f"the weights have grown to {peak:.3g}, which fp16 cannot hold", lr)
 
 
 def diverged(step: int, problem: str, lr: float) -> DivergenceError:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
 
 from ane_train.errors import CompileBudgetError, DeviceError, Error
+from ane_train.long_phases import Stopped, stopping_when
 from ane_train.options import Options
 from ane_train.runs import health
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
@@ -22,7 +23,7 @@ from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
-from ane_train.runs.validation import validate
+from ane_train.runs.validation import CutShort, validate
 
 if TYPE_CHECKING:
     from ane_train.data import Batch, Dataset
@@ -77,7 +78,9 @@ class Loop:
         try:
             with self._signals, staying_awake(), closing(self._energy):
                 try:
-                    status = self._train()
+                    # Ranks can only stop where they agree to.
+                    with stopping_when(lambda: self._is_signalled() and self.trainer.ranks.size == 1):
+                        status = self._train()
                 except BaseException as error:
                     return self._end_early(error)
                 return self._end(status)
@@ -98,23 +101,20 @@ class Loop:
             self.callbacks.append(callback)
             callback.on_start(info)
         if trainer.steps_done == 0 and progress.initial_val_loss is None:
-            progress.initial_val_loss = self._validate()
+            with suppress(CutShort):
+                progress.initial_val_loss = self._validate()
             self._sample(0)
-        if trainer.steps_done == 0 and self._question:
+        if trainer.steps_done == 0 and self._question and not self._is_signalled():
             progress.first_answer = self._answer(self._question)
         stop = self._agreed_stop(timed=False)
         if progress.unwritten:
-            stop = self._agreed_stop()
-            self._finish_step(progress.unwritten, stop)
+            stop = self._finish_step(progress.unwritten)
             self._save_if_new()
         while not stop and trainer.steps_done < self.options.steps:
-            record = self._take_step()
-            stop = self._agreed_stop()
-            self._finish_step(record, stop)
-            # Validating and saving take time, in which a callback or a signal may have asked to stop.
-            stop = stop or self._agreed_stop(timed=False)
+            stop = self._finish_step(self._take_step())
         self._save_if_new()
-        status = "finished" if trainer.steps_done >= self.options.steps and stop != "terminated" else stop
+        is_done = trainer.steps_done >= self.options.steps and not progress.unwritten
+        status = "finished" if is_done and stop != "terminated" else stop
         if self._question and stop not in ("interrupted", "terminated"):
             self._comparison = self._question.to_json(progress.first_answer, self._answer(self._question))
         return status
@@ -177,7 +177,18 @@ class Loop:
         counts = {name: getattr(self.progress, name) for name in ("tokens", "examples", "target_tokens")}
         return counts | {"updates": self.trainer.updates}
 
-    def _finish_step(self, record: Record, stop: str) -> None:
+    def _finish_step(self, record: Record) -> str:
+        """Gives the reason to stop, if there is one."""
+        stop = self._agreed_stop()
+        try:
+            self._validate_and_save(record, stop)
+        except CutShort:
+            self._write(record)
+            self.progress.unwritten = record  # a resumed run validates, and writes the line anew
+        # Validating and saving take time, in which a callback or a signal may have asked to stop.
+        return max(stop, self._agreed_stop(timed=False), key=STOPS.index)
+
+    def _validate_and_save(self, record: Record, stop: str) -> None:
         """What follows a step. After a restart in the middle of it, what is done is not done again."""
         step, options, progress = record["step"], self.options, self.progress
         ending = step == options.steps or stop in ("stopped", "time_limit")
@@ -203,7 +214,7 @@ class Loop:
             self._save()
 
     def _write(self, record: Record) -> None:
-        progress = self.progress
+        progress, is_news = self.progress, "elapsed_s" not in record
         self._lap("logging")
         record |= {
             "skipped_updates": self.trainer.skipped_updates,
@@ -217,13 +228,14 @@ class Loop:
         if self.recorder:
             self.recorder.record(record)
         progress.unwritten, self._has_advanced = None, True
-        self._tell("on_step", record)
+        if is_news:
+            self._tell("on_step", record)
 
     def _validate(self) -> float | None:
         if not self.options.eval_batches:
             return None
         with self._phase("validation"):
-            means = validate(self.trainer, self.dataset, self.options.eval_batches)
+            means = validate(self.trainer, self.dataset, self.options.eval_batches, self._is_signalled)
         if (measured := means.pop("loss", None)) is None:
             return None
         if finite(measured) is None:
@@ -237,7 +249,7 @@ class Loop:
 
     def _sample(self, step: int) -> None:
         prompt = self.options.sample_prompt
-        if prompt is None or self.trainer.ranks.rank != 0:
+        if prompt is None or self.trainer.ranks.rank != 0 or self._is_signalled():
             return
         with self._phase("sample"):
             text = self.trainer.sample(prompt, self.options.sample_tokens)
@@ -255,6 +267,7 @@ class Loop:
             self._save()
 
     def _save(self) -> None:
+        health.check_weights(self.trainer.steps_done, self.trainer.model.trainable().buffer, self.options.lr)
         step = self._saved_step = self.trainer.steps_done
         state = self.trainer.state()
         if self.recorder:
@@ -265,6 +278,9 @@ class Loop:
                 path = self.recorder.save(self.trainer, state, self.progress, val_loss)
                 self.recorder.prune(self.options.keep_checkpoints)
             self._tell("on_checkpoint", step, path)
+
+    def _is_signalled(self) -> bool:
+        return self._signals.received is not None
 
     def _agreed_stop(self, timed: bool = True) -> str:
         limit, received = self.options.max_time, self._signals.received
@@ -284,11 +300,14 @@ class Loop:
         self.progress.rewind(self.trainer.steps_done)
         if isinstance(error, LostFolderError):
             self.recorder = None
+        if isinstance(error, Stopped):
+            self._save_if_new()
+            return self._end(self._agreed_stop(timed=False))
         try:
             if isinstance(error, CompileBudgetError) and alone and self.recorder:
                 if self._has_advanced:
                     self._save()
-                if self._signals.received is not None:
+                if self._is_signalled():
                     return self._end(self._agreed_stop(timed=False))
                 if self._has_advanced:  # or else a new process would get no further
                     status, outcome = "restarting", RestartNeeded(str(error))
@@ -314,7 +333,7 @@ class Loop:
 
     def _is_unwanted(self, error: BaseException) -> bool:
         """Whether a checkpoint would hold diverged weights, or hold up a second Ctrl-C."""
-        impatient = isinstance(error, KeyboardInterrupt) and self._signals.received is not None
+        impatient = isinstance(error, KeyboardInterrupt) and self._is_signalled()
         return impatient or isinstance(error, health.DivergenceError)
 
     def _end(self, status: str, error: str | None = None) -> Report:

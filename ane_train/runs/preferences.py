@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import time
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from ane_train.data import Batch, Dataset
 from ane_train.data.notes import counted
 from ane_train.data.reference import Reference, row_keys
 from ane_train.errors import Error
+from ane_train.long_phases import Phase
 from ane_train.options import Options
 
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ log = logging.getLogger("ane_train")
 
 DPO_RATE_SHARES = {"adapter": 0.2, "all weights": 0.1}
 """Of the rate that suits cross-entropy. DPO's loss does not mind if both replies become unlikely."""
-
-SECONDS_BETWEEN_NEWS = 30
 
 
 def with_loss(options: Options, given: Collection[str], dataset: Dataset) -> Options:
@@ -69,7 +67,7 @@ def compute_reference(trainer: Trainer, dataset: Dataset) -> Reference:
     if ranks.rank == 0:
         pairs = counted((dataset.rows_per_epoch + dataset.validation_rows) // 2, "pair")
         log.info(f"Computing DPO's reference for {pairs}, once, from the weights as they are now")
-        batches = _with_news(batches, len(own))
+        batches = Phase("DPO's reference", len(own)).over(batches)
     own[...] = np.reshape(trainer.reply_logprobs(batches), own.shape)
     return Reference.of_rows(keys, ranks.total(logprobs.ravel()))
 
@@ -77,12 +75,3 @@ def compute_reference(trainer: Trainer, dataset: Dataset) -> Reference:
 def _mask(batch: Batch) -> np.ndarray:
     assert batch.mask is not None
     return batch.mask
-
-
-def _with_news(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
-    told = time.monotonic()
-    for done, batch in enumerate(batches):
-        if time.monotonic() - told >= SECONDS_BETWEEN_NEWS:
-            told = time.monotonic()
-            log.info(f"DPO's reference: {done / count:.0%} done")
-        yield batch

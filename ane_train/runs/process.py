@@ -9,10 +9,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 log = logging.getLogger("ane_train")
 
@@ -27,24 +27,36 @@ class StopSignals:
     def __init__(self) -> None:
         self.received: int | None = None
         self._received_at = 0.0
-        self._handlers: dict[int, Any] = {}
+        self._handling = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-                self._handlers[number] = signal.signal(number, self._note)
+        self._handling.enter_context(_handled_by(self._note, signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handling.close()
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if self.received is None:
             self.received, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:
             raise KeyboardInterrupt
+
+
+def exiting_on_signals() -> AbstractContextManager[None]:
+    """SIGTERM and SIGHUP raise SystemExit, so that `finally` blocks run before the process ends."""
+    return _handled_by(lambda number, _: sys.exit(128 + number), signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], None], *numbers: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                before = signal.signal(number, handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        yield
 
 
 @contextmanager

@@ -14,10 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
+from ane_train.data.reference import Reference
 from ane_train.errors import Error
 from ane_train.formats import bases, durable, run_folder
 from ane_train.formats.exporting import ENTRY_FILES
 from ane_train.formats.run_folder import Description, RunFolder
+from ane_train.formats.run_reference import write_reference
 from ane_train.model import Model
 from ane_train.runs import checkpoints
 from ane_train.runs.callbacks import Record, Report
@@ -148,6 +150,10 @@ class Recorder:
     @_in_locked_folder
     def store_base(self, model: Model, fingerprint: str) -> None:
         bases.hold(model, fingerprint, self.folder.path / run_folder.BASE)
+
+    @_in_locked_folder
+    def store_reference(self, reference: Reference) -> None:
+        write_reference(self.folder.path / run_folder.REFERENCE, reference)
 
     @_in_locked_folder
     def rewind(self, step: int, last_record: int) -> None:

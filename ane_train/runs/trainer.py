@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -67,6 +68,8 @@ class Trainer(Protocol):
     def measure(self, tokens: Batch) -> tuple[dict[str, float], int]: ...
 
     def reply_logprobs(self, batches: Iterable[Batch]) -> list[np.ndarray]: ...
+
+    def evaluating(self) -> AbstractContextManager[None]: ...
 
     def sample(self, prompt: str | list[int], max_tokens: int = ...) -> str: ...
 

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+from ane_train.long_phases import Phase
+
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable
 
     from ane_train.data import Dataset
     from ane_train.runs.trainer import Trainer
 
 Measured = tuple[dict[str, float], int]
 """The sums of a loss and of its metrics, and how many targets or pairs they are over."""
+
+
+class CutShort(Exception):
+    """A validation was stopped between two batches. Every rank raises it."""
 
 
 def add_up(parts: Iterable[Measured]) -> Measured:
@@ -26,10 +33,21 @@ def add_up(parts: Iterable[Measured]) -> Measured:
     return dict(sums), count
 
 
-def validate(trainer: Trainer, dataset: Dataset, limit: int) -> dict[str, float]:
+def validate(
+    trainer: Trainer, dataset: Dataset, limit: int, should_stop: Callable[[], bool]
+) -> dict[str, float]:
     """The means of the loss and its metrics; none if nothing is held out. The ranks share the batches."""
-    ranks = trainer.ranks
-    batches = dataset.validation_batches(trainer.options.batch_size, limit)
-    own = add_up(map(trainer.measure, itertools.islice(batches, ranks.rank, None, ranks.size)))
-    sums, count = add_up(ranks.gather(own))
+    ranks, rows = trainer.ranks, trainer.options.batch_size
+    share = range(ranks.rank, min(limit, math.ceil(dataset.validation_rows / rows)), ranks.size)
+    batches = itertools.islice(dataset.validation_batches(rows, limit), ranks.rank, None, ranks.size)
+    parts, is_cut = [], False
+    with trainer.evaluating():
+        for batch in Phase("Validating", len(share)).over(batches):
+            if is_cut := should_stop():
+                break
+            parts.append(trainer.measure(batch))
+    shares, cuts = zip(*ranks.gather((add_up(parts), is_cut)), strict=True)
+    if any(cuts):
+        raise CutShort
+    sums, count = add_up(shares)
     return {name: value / count for name, value in sums.items() if count}

@@ -12,6 +12,7 @@ from ane_train import mil
 from ane_train.device import Device, Program, Request, Surface
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.kernels import Kernel
+from ane_train.long_phases import Phase, stop_if_asked
 from ane_train.model import Model
 from ane_train.model.layers import parameter_name
 from ane_train.runtime.schedule import Counters
@@ -84,14 +85,15 @@ class Programs:
     def load(self) -> None:
         """Tests and compiles what is not loaded, or raises CompileBudgetError before it begins."""
         missing = [kernel for kernel in self._kernels if kernel.name not in self._loaded]
-        self._check_budget(sum(len(self._layer_groups[kernel]) for kernel in missing))
+        self._check_budget(needed := sum(len(self._layer_groups[kernel]) for kernel in missing))
+        phase = Phase("Compiling", needed)
         for kernel in missing:
             before = self._device.compiles
             try:
                 with self._counters.timed("compile"), Verifier(self._device) as verifier:
                     verifier.require(each for each in self._untested if each[0] is kernel)
                     self._untested = [each for each in self._untested if each[0] is not kernel]
-                    self._load(kernel)
+                    self._load(kernel, phase)
             finally:
                 self._counters.compiles += self._device.compiles - before
 
@@ -122,10 +124,11 @@ class Programs:
         for kernel in self._kernels:
             self._unload(kernel)
 
-    def _load(self, kernel: Kernel) -> None:
+    def _load(self, kernel: Kernel, phase: Phase) -> None:
         programs: list[Program] = []
         try:
-            for source, label in self._sources(kernel):
+            for source, label in phase.over(self._sources(kernel)):
+                stop_if_asked()
                 programs.append(self._device.compile(source, label))
             for call in self._calls:
                 if call.kernel is kernel:

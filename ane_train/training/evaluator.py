@@ -28,6 +28,8 @@ from ane_train.tuning.autotuner import Job, choose
 class Evaluator:
     """Gives losses and log-probabilities, with no gradients, optimizer state or backward programs."""
 
+    _is_evaluating = False
+
     def __init__(self, model: Model, options: Options | None = None, **keywords: Any) -> None:
         options = (options or Options()).replace(**keywords).replace(lora_rank=0, lora_alpha=None)
         self._open(model, with_adapter(options, model.adapter), Ranks(), None, backward=False)
@@ -67,9 +69,22 @@ class Evaluator:
 
     def reply_logprobs(self, batches: Iterable[Batch]) -> list[np.ndarray]:
         """For each batch, the sums of its rows' `logprobs`, as DPO's reference holds them."""
-        with self._in_use(), self._keeping_scales():  # Each batch starts from scales that suited the last.
+        with self.evaluating():
             checked = (self._batch(batch, None, None, may_be_smaller=True) for batch in batches)
             return [self._executor.logprobs(batch).sum(axis=1, dtype=np.float64) for batch in checked]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around many calls of `evaluate`, and no step: each starts from the fp16 scales of the last."""
+        with self._in_use():
+            scales, is_inner = self._executor.scales.output, self._is_evaluating
+            before, self._is_evaluating = scales.to_json(), True
+            try:
+                yield
+            finally:
+                self._is_evaluating = is_inner
+                if not is_inner:
+                    scales.restore(before)
 
     def close(self) -> None:
         """Unloads the programs. The model stays usable."""
@@ -87,6 +102,7 @@ class Evaluator:
     def _open(
         self, model: Model, options: Options, ranks: Ranks, vocabulary: np.ndarray | None, backward: bool
     ) -> None:
+        model.check_arrays()
         self.model, self.options, self.ranks = model, options, ranks
         self.device = open_device(options.device, options.chip, exact=is_exact(options))
         vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
@@ -120,6 +136,7 @@ class Evaluator:
     def _batch(self, tokens: Any, mask: Any, segments: Any, may_be_smaller: bool = False) -> Batch:
         if self.model.adapter is not self._adapter:
             raise Error("the model's adapter was added or merged after this trainer was made; make a new one")
+        self.model.check_arrays()
         if isinstance(tokens, Batch) and (mask is not None or segments is not None):
             raise Error("a Batch holds its own mask and segments; give either the Batch, or its arrays")
         batch = tokens if isinstance(tokens, Batch) else Batch(tokens, mask, segments)
@@ -155,14 +172,5 @@ class Evaluator:
         return logprobs if self._executor.pipeline is pipeline else self._base_logprobs(batch)
 
     def _logprobs(self, batch: Batch) -> np.ndarray:
-        with self._keeping_scales():
+        with self.evaluating():
             return self._executor.logprobs(batch)
-
-    @contextmanager
-    def _keeping_scales(self) -> Iterator[None]:
-        scales = self._executor.scales.output
-        before = scales.to_json()
-        try:
-            yield
-        finally:
-            scales.restore(before)

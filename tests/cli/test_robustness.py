@@ -1,0 +1,222 @@
+"""Signals, threads, closed streams and wrong arguments give the right result or one line."""
+
+import itertools
+import logging
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import runs
+
+import ane_train
+from ane_train import Callback, Error, Trainer, long_phases
+from ane_train.cli.main import main
+from ane_train.formats import tensor_file
+from ane_train.runtime.forward import ForwardPass
+from ane_train.runtime.programs import Programs
+from ane_train.training import Evaluator
+
+TOKENS = np.random.default_rng(0).integers(0, 320, (8, 1, 33))
+
+
+def make_trainer(model=None, **options):
+    return Trainer(model or runs.small_model(), **runs.SETTINGS | {"steps": 8} | options)
+
+
+class Interrupt(Callback):
+    def on_step(self, record):
+        if record["step"] == 4:
+            signal.raise_signal(signal.SIGINT)
+
+
+def signal_at_call(patch, owner, method, call, number):
+    """Gives a counter of the calls, whose next value is one more than have been made."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalling(*arguments, **keywords):
+        if next(calls) == call:
+            signal.raise_signal(number)
+        return original(*arguments, **keywords)
+
+    patch.setattr(owner, method, signalling)
+    return calls
+
+
+def test_threads_that_share_a_trainer_get_their_own_losses():
+    with make_trainer() as trainer, ThreadPoolExecutor(2) as pool:
+        alone = [trainer.evaluate(tokens) for tokens in TOKENS]
+        assert list(pool.map(trainer.evaluate, [*TOKENS] * 5)) == alone * 5
+
+
+@pytest.mark.parametrize(("batch", "step"), [(2, 0), (7, 4), (12, 8)], ids=["first", "later", "last"])
+def test_a_signal_stops_a_validation_and_resume_makes_up_for_it(shop, monkeypatch, batch, step):
+    options = {"steps": 8, "eval_every": 4, "eval_batches": 5}
+    with monkeypatch.context() as patch:
+        calls = signal_at_call(patch, Evaluator, "measure", batch, signal.SIGTERM)
+        assert main(shop.flags("run", **options)) == 128 + signal.SIGTERM
+    run = shop.root / "run"
+    assert next(calls) == batch + 1
+    assert (runs.report(run)["status"], runs.report(run)["step"]) == ("terminated", step)
+    assert runs.lines_written(run) == step and runs.report(run)["val_step"] != step
+    runs.assert_same_training(shop.resume("run"), shop.train("unbroken", **options))
+
+
+@pytest.mark.parametrize("steps_before", [0, 4])
+def test_a_signal_stops_compiling_between_programs(shop, monkeypatch, steps_before):
+    if steps_before:
+        shop.train("run", steps=steps_before, warmup=8)
+    with monkeypatch.context() as patch:
+        calls = signal_at_call(patch, Programs, "_load", 2, signal.SIGINT)
+        assert main(shop.flags("run", steps=8, warmup=8, resume=True)) == 128 + signal.SIGINT
+    assert next(calls) == 3 and runs.report(shop.root / "run")["step"] == steps_before
+    assert [record["step"] for record in runs.metrics(shop.resume("run"))] == list(range(1, 9))
+
+
+def test_a_terminated_export_leaves_nothing(shop, monkeypatch):
+    before = set(shop.root.iterdir())
+    signal_at_call(monkeypatch, tensor_file, "bytes_of", 3, signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        main(["export", str(shop.model), "--to", "out"])
+    assert set(shop.root.iterdir()) == before
+
+
+def test_long_phases_say_how_far_they_are(shop, monkeypatch, capsys):
+    shop.train("quick", steps=1)
+    assert "% done" not in capsys.readouterr().err
+    monkeypatch.setattr(long_phases, "SECONDS_BETWEEN_NEWS", 0)
+    shop.train("run", steps=1, scratch=None, lora_rank=2)
+    runs.evaluated("run")
+    assert main(["export", "run", "--to", "out"]) == 0
+    shown = capsys.readouterr().err
+    assert "Validating: 50% done" in shown and "Evaluating: 2 batches so far" in shown
+    for doing in (
+        "small model",
+        "Compiling",
+        "Fingerprinting the weights",
+        "weights.safetensors",
+        "model.safetensors",
+    ):
+        assert f"{doing}: 100% done" in shown
+
+
+def test_a_validation_fits_the_scales_once_and_leaves_them_as_they_were(shop, monkeypatch):
+    model = runs.small_model()
+    model.parameters["model.layers.0.mlp.down_proj.weight"] *= 2.0**-12
+    passes = signal_at_call(monkeypatch, ForwardPass, "turns", 0, None)
+
+    class Stop(Callback):
+        should_stop = True
+
+    with make_trainer(model) as trainer:
+        trainer.evaluate(TOKENS[0])
+        fitting, before = next(passes) - 2, trainer.state().values
+        assert fitting > 0
+        start = next(passes)
+        trainer.fit(shop.data, eval_batches=5, callbacks=[Stop()])
+        assert next(passes) - start - 1 == 5 + fitting
+        assert trainer.state().values == before
+
+
+def python(program, **settings):
+    return subprocess.run([sys.executable, "-c", program], text=True, stderr=subprocess.PIPE, **settings)
+
+
+def test_ctrl_c_during_the_imports_gives_one_line():
+    ended = python(
+        "import runpy, signal, sys\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'ane_train._native'"
+        " and signal.raise_signal(signal.SIGINT))\n"
+        "runpy.run_module('ane_train', run_name='__main__')"
+    )
+    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, "interrupted\n")
+
+
+def test_a_closed_standard_output_gives_one_line():
+    process = runs.spawn(
+        ["inspect", "--model", "tiny"], stderr=subprocess.PIPE, preexec_fn=lambda: os.close(1)
+    )
+    message = process.communicate()[1]
+    assert process.returncode == 1
+    assert message.startswith("error: standard output is closed") and message.count("\n") == 1
+
+
+def test_a_closed_standard_error_changes_no_result(shop, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["eval"]) == 1
+    sys.stderr.close()
+    assert not capsys.readouterr().out
+
+
+def test_a_pytorch_weight_is_used_or_named(tmp_path):
+    import torch
+
+    model, name = runs.small_model(), "model.layers.0.mlp.up_proj.weight"
+    with make_trainer(model) as trainer:
+        expected = trainer.evaluate(TOKENS[0])
+        tensor = torch.tensor(model.parameters[name])
+        model.parameters[name] = torch.nn.Parameter(tensor)
+        for use in (
+            lambda: trainer.step(TOKENS[0]),
+            lambda: make_trainer(model, lora_rank=2),
+            lambda: ane_train.Generator(model, device="emulator"),
+            lambda: ane_train.Model(model.config, model.parameters),
+            lambda: model.save(tmp_path),
+        ):
+            with pytest.raises(Error, match=f"{name} is a Parameter.*detach"):
+                use()
+        model.parameters[name] = tensor
+        assert trainer.evaluate(TOKENS[0]) == expected
+
+
+def test_fit_never_goes_on_unasked_in_another_run_or_over_other_steps(shop):
+    with make_trainer() as trainer, make_trainer() as other:
+        for each, out in ((trainer, "run"), (other, "other")):
+            each.fit(shop.data, out=out, callbacks=[Interrupt()])
+        other.step(TOKENS[0])
+        for each in (trainer, other):
+            with pytest.raises(Error, match="already holds a run"):
+                each.fit(shop.data, out="other")
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "eval_batches": 0}], ids=["full", "lora"])
+def test_weights_that_the_last_update_wrecks_are_reported_and_not_saved(shop, refusal, options):
+    assert "training diverged at step 2" in refusal(
+        shop.flags("run", lr=1e30, steps=2, warmup=100, **options)
+    )
+    assert runs.report(shop.root / "run")["status"] == "failed" and not runs.saved_steps(shop.root / "run")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--num-layers", "--lora-layers"),
+        ("--packing", "--pack"),
+        ("--grad-checkpoint", "--recompute"),
+        ("--learning-rate", "--lr"),
+        ("--gradient_accumulation_steps", "--accum"),
+        ("--adapter-path", "--adapter or --out"),
+    ],
+)
+def test_other_trainers_flags_lead_to_ours(refusal, theirs, ours):
+    assert f"did you mean {ours}?" in refusal(["train", theirs, "1"])
+
+
+def test_other_trainers_keywords_lead_to_ours():
+    with pytest.raises(Error, match=r"did you mean seq_len\?"):
+        make_trainer(max_length=8)
+
+
+def test_a_file_name_reaches_neither_the_log_nor_an_error_raw(shop, caplog):
+    data = shop.data.rename(shop.root / "a\x1b]0;title\x07.txt")
+    with make_trainer(steps=1) as trainer, caplog.at_level(logging.INFO, "ane_train"):
+        trainer.fit(data)
+        data.write_text("")
+        with pytest.raises(Error) as raised:
+            trainer.fit(data)
+    for text in ("".join(caplog.messages), str(raised.value)):
+        assert "\\x1b]0;title" in text and "\x1b" not in text
