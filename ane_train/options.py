@@ -25,6 +25,7 @@ from ane_train.checks import (
 from ane_train.errors import Error
 from ane_train.model import Adapter, Model
 from ane_train.model.config import EVERY_PROJECTION, LORA_TARGETS
+from ane_train.model.quantized import BITS_OF
 
 LONGEST_SEQUENCE = 65536
 """In training and in generation. It is the widest tensor that any chip takes."""
@@ -92,7 +93,9 @@ class Options:
         None, integer(1), LORA, "adapt only this many of the last layers, and stop the backward pass there"
     )
     adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT or mlx-lm adapter to start from")
-    quantize: str = option("none", choice("none", "int8"), LORA, "how frozen weights are held on the device")
+    quantize: str = option(
+        "none", choice("none", "int4", "int8"), LORA, "round frozen weights to 4 or 8 bits, to save memory"
+    )
 
     out: str | None = option(None, text("FOLDER"), RUN, "the run folder; runs/<model> if not set")
     resume: bool = option(False, SWITCH, RUN, "go on with the run in that folder, with its stored options")
@@ -253,7 +256,7 @@ def check_length(given: Mapping[str, Any]) -> None:
 def check_combination(options: Options, backward: bool) -> None:
     if options.quantize != "none" and backward and not options.lora_rank:
         raise Error("--quantize is for frozen weights: add --lora-rank, or train without it")
-    forms = ("baked",)
+    forms = ("streamed", "baked") if options.quantize == "int8" else ("streamed",)
     if options.quantize != "none" and options.weights not in ("auto", *forms):
         raise Error(
             f"--quantize {options.quantize} needs weights that are {' or '.join(forms)}, "
@@ -292,7 +295,7 @@ def with_defaults(options: Options) -> Options:
     """The fixed meaning of `auto` on the emulator, so that equal runs give equal bits."""
     defaults = {
         "plan": "fused",
-        "weights": "separate" if options.quantize == "none" else "baked",
+        "weights": "separate" if options.quantize == "none" else "streamed",
         "recompute": "off",
         "activation": "exp",
         "dw_share": 0.0,
@@ -349,6 +352,15 @@ def add_adapter(model: Model, options: Options) -> None:
     if options.lora_rank and model.adapter is None:
         shape = options.lora_rank, options.lora_alpha, options.lora_targets
         model.add_adapter(*shape, options.seed, options.lora_layers)
+    # Baking rounds only the programs' own copies, and in another way.
+    if (
+        model.adapter
+        and not model.adapter.base_bits
+        and options.quantize != "none"
+        and options.weights != "baked"
+    ):
+        model.adapter.base_bits = BITS_OF[options.quantize]
+        model.revision += 1
 
 
 def shown(value: object) -> str:

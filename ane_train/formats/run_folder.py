@@ -191,7 +191,12 @@ class RunFolder:
             tensors = run_checkpoint.read_tensors(checkpoint.path / WEIGHTS)
             with reading(checkpoint.path / WEIGHTS):
                 adapter = Adapter(
-                    shape["rank"], shape["alpha"], shape["targets"], tensors, shape.get("last_layers")
+                    shape["rank"],
+                    shape["alpha"],
+                    shape["targets"],
+                    tensors,
+                    shape.get("last_layers"),
+                    shape.get("base_bits"),
                 )
                 model = dataclasses.replace(frozen, config=config, adapter=adapter)
         model.name, model.pretrained, model.tokenizer_files = stored["name"], True, files

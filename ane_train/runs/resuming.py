@@ -15,7 +15,10 @@ from ane_train.options import DEVICE, FIELDS, RUN, Options, flag, shown
 
 log = logging.getLogger("ane_train")
 
-HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == RUN) | {"compile_budget"}
+HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == RUN) | {
+    "compile_budget",
+    "recompute",
+}
 """These change no loss."""
 ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS
 """These change only how the same mathematics is rounded, and may be the way round a device's fault."""
@@ -51,6 +54,9 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     longer = changed.get("steps", 0) > used.steps
     # Only the data tells how many steps the epochs are, so `check_length` has the last word on them.
     allowed = HARMLESS | ROUNDING | movable | {"epochs"} | ({"steps"} if longer else set())
+    # Baked and streamed weights are quantised differently, so the one is another base than the other.
+    kept = {"weights"} if used.quantize != "none" and description.model else set()
+    allowed -= kept
     differences = {
         name: f"{flag(name)} was {shown(getattr(used, name))} and is now {shown(value)}"
         for name, value in changed.items()
@@ -66,7 +72,7 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     if rounding := [text for name, text in differences.items() if name in ROUNDING]:
         log.warning(f"{'; '.join(rounding)}: the run goes on, but its numbers are rounded differently")
         # The choices that were made for one device say nothing about another.
-        outdated = set(ROUNDING if "device" in changed else changed)
+        outdated = set(ROUNDING if "device" in changed else changed) - kept
         if "chip" in changed:
             outdated.add("arithmetic")
             description.options.setdefault("arithmetic", "auto")

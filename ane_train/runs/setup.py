@@ -33,7 +33,7 @@ from ane_train.runs.trainer import Trainer
 
 log = logging.getLogger("ane_train")
 
-FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "dashboard", "report_to"} | {
+FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "recompute", "dashboard", "report_to"} | {
     "data",
     "tokenizer",
     "mask_prompt",
@@ -284,5 +284,6 @@ def _described(model: Model, base: dict[str, Any] | None) -> dict[str, Any]:
     if adapter := model.adapter:
         shape = {"rank": adapter.rank, "alpha": adapter.alpha, "targets": list(adapter.targets)}
         shape |= {"last_layers": adapter.last_layers} if adapter.last_layers else {}
+        shape |= {"base_bits": adapter.base_bits} if adapter.base_bits else {}
         described |= {"adapter": shape, "base": base}
     return described

@@ -28,7 +28,7 @@ from ane_train.training.evaluator import Evaluator
 from ane_train.training.losses import Loss, Weighted
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
 from ane_train.training.reduction import GradientReduction
-from ane_train.tuning.memory import check_memory
+from ane_train.tuning.memory import Budget
 
 NO_TARGET = "the mask leaves no target to learn from"
 
@@ -61,7 +61,7 @@ class Trainer(Evaluator):
         options = _apply_to_model(model, (options or Options()).replace(**keywords), keywords.keys())
         if options.compact_vocab != (vocabulary is not None):
             raise Error("compact_vocab=True and vocabulary=, the ids that enter the softmax, go together")
-        check_memory(model.config, options)
+        Budget.of(model).check(options)
         self.steps_done = 0
         self.skipped_updates = 0
         self.last: StepReport | None = None

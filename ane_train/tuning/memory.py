@@ -85,7 +85,7 @@ class Budget:
 
     def ladder(self, asked: Options) -> list[Options]:
         """The ways that `asked` leaves open, each slower and smaller than the one before."""
-        is_frozen = not self._spec(asked).trains_base and asked.quantize == "none"
+        is_frozen = not self._spec(asked).trains_base
         if is_frozen and is_auto(asked, "weights") and self._in_use(asked.quantize).quantization:
             asked = asked.replace(weights="streamed")
         ways = [asked]
@@ -118,6 +118,7 @@ class Budget:
             "--recompute on": {"recompute": "on"} if asked.recompute == "off" else {},
             "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": asked.lanes and 1},
             "--lora-rank 8": {} if asked.lora_rank else {"lora_rank": 8, "dw_share": None},
+            "--quantize int4": {} if self._in_use("none").quantization else {"quantize": "int4"},
             "--seq-len 256": {"seq_len": min(asked.seq_len, 256)},
         }
         useful = {name: change for name, change in changes.items() if asked.replace(**change) != asked}

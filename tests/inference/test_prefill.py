@@ -54,14 +54,14 @@ def test_greedy_text_is_the_same_with_either_prefill(kind, weights):
     assert texts[0] == texts[1] or near_ties
 
 
-@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("options", [{}, {"quantize": "int4"}, {"quantize": "int8", "weights": "baked"}])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_both_prefills_use_the_same_weights_and_residual_scale(dtype, quantize):
+def test_both_prefills_use_the_same_weights_and_residual_scale(dtype, options):
     _, model = model_pair("qwen3")
     model.config = dataclasses.replace(model.config, residual_scale=0.5)
     model.parameters = {name: array.astype(dtype) for name, array in model.parameters.items()}
-    on_device, all_dispatches = cache_after_prompt(model, quantize=quantize)
-    on_gpu, fewer = cache_after_prompt(model, quantize=quantize, prefill="gpu")
+    on_device, all_dispatches = cache_after_prompt(model, **options)
+    on_gpu, fewer = cache_after_prompt(model, prefill="gpu", **options)
     assert distance(on_gpu, on_device) < 0.002
     assert fewer < all_dispatches
 

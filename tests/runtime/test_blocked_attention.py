@@ -16,12 +16,13 @@ from support.models import KINDS, load_reference, random_reference
 
 import ane_train
 from ane_train import Error, mil
+from ane_train.formats.quantized_config import Storage
 from ane_train.kernels import Plan, Spec
 from ane_train.model import PRESETS
 from ane_train.options import Options
 from ane_train.runtime.programs import Call
 from ane_train.tuning.cost import CostModel
-from ane_train.tuning.memory import check_memory
+from ane_train.tuning.memory import Budget
 
 LENGTHS = [(70, 1, 64, 26), (161,)]
 SEGMENTS = np.array([np.repeat(np.arange(len(row)), row) for row in LENGTHS])
@@ -161,10 +162,9 @@ def test_the_dry_run_counts_what_a_step_does(tmp_path, small_blocks):
         assert estimate.staged_bytes == trainer.counters.staged_bytes - before.staged_bytes
 
 
-def test_memory_grows_in_step_with_the_length(monkeypatch):
-    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "100")
+def test_memory_grows_in_step_with_the_length():
     short, middle, long = (
-        check_memory(PRESETS["stories15m"], Options(seq_len=length, lora_rank=8, recompute="off")).total
+        Budget(PRESETS["stories15m"], Storage()).estimate(Options(seq_len=length, lora_rank=8)).total
         for length in (4096, 8192, 12288)
     )
     assert long - middle == pytest.approx(middle - short, rel=0.05)
