@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ane_train.data import Dataset
 from ane_train.data.reference import Reference
@@ -18,12 +20,12 @@ from ane_train.formats import bases, proofs
 from ane_train.formats.loading import load_base
 from ane_train.formats.run_checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run_folder import BASE, REFERENCE, Description, RunFolder
-from ane_train.formats.run_reference import read_reference, write_reference
+from ane_train.formats.run_reference import read_reference
 from ane_train.model import Model
 from ane_train.options import Options, check_length
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import agreement, checkpoints, finetuning, inputs, length, preferences, resuming
-from ane_train.runs.callbacks import Callback, History, Record, Report
+from ane_train.runs.callbacks import Callback, History, Record, Report, checked_callbacks
 from ane_train.runs.comparison import choose_question
 from ane_train.runs.loop import Loop
 from ane_train.runs.metrics import Progress
@@ -42,12 +44,14 @@ FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "recompute", "dashboard", "
     "epochs",
 }
 
+_left_off: WeakKeyDictionary[Trainer, tuple[str, int, int] | None] = WeakKeyDictionary()
+
 
 def fit(
     trainer: Trainer, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any
 ) -> History:
     """Trains for the trainer's `steps` or `epochs`. Keywords are options of the run, such as `out`."""
-    timing = Timing.from_now()
+    timing, callbacks = Timing.from_now(), checked_callbacks(callbacks)
     keywords = inputs.checked_keywords(keywords if data is None else {**keywords, "data": data})
     check_length(keywords)
     if fixed := [
@@ -63,6 +67,8 @@ def fit(
         raise Error("dashboard and report_to belong to the train command; give fit a callback instead")
     if options.resume and not options.out:
         raise Error("resume needs out, the run's folder")
+    if options.out and "resume" not in keywords and _has_left_off_in(trainer, options.out):
+        options = options.replace(resume=True)
     unset = {name for name in ("model", "data", "tokenizer", "adapter") if not getattr(options, name)}
     unset |= {"steps"} if options.epochs else set()
     given = inputs.anchored({name: value for name, value in vars(options).items() if name not in unset})
@@ -74,11 +80,28 @@ def fit(
         return trainer
 
     with ExitStack() as stack:
-        collector.history.report = Run(given, trainer.ranks, stack).train(
-            trainer.model, options.replace(**given), trainer_for, timing, [collector, *callbacks]
-        )
+        run = Run(given, trainer.ranks, stack)
+        try:
+            collector.history.report = run.train(
+                trainer.model, options.replace(**given), trainer_for, timing, [collector, *callbacks]
+            )
+        finally:
+            if run.has_begun:
+                is_over = collector.history.report.get("status") == "finished"
+                _left_off[trainer] = None if is_over else _place_of(trainer, run.description)
     exit_if_terminated(collector.history.report)
     return collector.history
+
+
+def _has_left_off_in(trainer: Trainer, out: str) -> bool:
+    """Whether this trainer's last `fit` stopped early in that run, and nothing has changed it since."""
+    folder, place = RunFolder(os.path.expanduser(out)), _left_off.get(trainer)
+    has = place is not None and folder.exists() and place == _place_of(trainer, folder.description())
+    return bool(trainer.ranks.gather(has)[0])  # only rank 0 need have the folder
+
+
+def _place_of(trainer: Trainer, description: Description) -> tuple[str, int, int]:
+    return description.id, trainer.steps_done, trainer.model.revision
 
 
 def exit_if_terminated(report: Report) -> None:
@@ -109,6 +132,7 @@ class Run:
         self.description.command = command
         self.checkpoint: Checkpoint | None = None
         self.recorder: Recorder | None = None
+        self.has_begun = False
         agreement.check_folder(ranks, self.folder, self.options.resume)
         if not self.folder:
             return
@@ -169,6 +193,7 @@ class Run:
             self._describe(self.recorder, trainer, options, dataset, base)
             self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(progress.unwritten))
         question = choose_question(dataset) if self.is_finetuning else None
+        self.has_begun = True
         return Loop(trainer, options, dataset, progress, timing, self.recorder, callbacks, question).run()
 
     def _settled(self, options: Options, model: Model, dataset: Dataset) -> Options:
@@ -194,7 +219,7 @@ class Run:
             return read_reference(self.folder.path / REFERENCE)
         reference = preferences.compute_reference(trainer, dataset)
         if self.recorder:
-            write_reference(self.recorder.folder.path / REFERENCE, reference)
+            self.recorder.store_reference(reference)
         return reference
 
     def _reopen(self, folder: RunFolder, given: Mapping[str, Any]) -> None:

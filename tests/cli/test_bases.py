@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import huggingface_hub
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from support import runs
 
 import ane_train
 from ane_train import Error, Trainer, formats
 from ane_train.cli.main import main
 from ane_train.formats import proofs, run_checkpoint
+from ane_train.formats.tensor_file import read_metadata
 from ane_train.model import Model
 from ane_train.model.quantized import QuantizedWeight, quantize_parameters
 
@@ -205,6 +207,17 @@ def test_an_adapter_with_a_bundled_base_also_knows_the_model_that_it_was_trained
     formats.export(adapted("tiny"), "adapter", "peft")
     formats.read_adapter("adapter", ane_train.load("tiny"))
     assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("wrong", [None, 2, "x", [], [3], {}, [{"config": 1, "fingerprint": 2}]], ids=repr)
+def test_a_damaged_proof_is_named(shop, wrong):
+    formats.export(adapted(shop.model), "adapter", "peft")
+    path = shop.root / "adapter/adapter_model.safetensors"
+    tensors, proof = load_file(path), json.loads(read_metadata(path)[proofs.METADATA_KEY])
+    for damaged in (wrong, proof | {"forms": wrong}, proof | {"format_version": wrong}):
+        save_file(tensors, path, {proofs.METADATA_KEY: json.dumps(damaged)})
+        with pytest.raises(Error, match=r"adapter_model\.safetensors: "):
+            ane_train.load("adapter")
 
 
 def test_a_run_keeps_its_configuration_when_that_of_its_base_changes(shop, caplog):

@@ -152,6 +152,15 @@ def test_a_closed_standard_error_changes_no_result(shop, monkeypatch, capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.parametrize("callbacks", [[print], [Callback], Callback(), print])
+def test_what_is_no_callback_is_refused_before_anything_is_written(shop, callbacks):
+    with make_trainer() as trainer, pytest.raises(Error, match="callback"):
+        trainer.fit(shop.data, out="run", callbacks=callbacks)
+    with pytest.raises(Error, match="callback"):
+        ane_train.finetune(shop.model, shop.data, out="run", callbacks=callbacks)
+    assert not (shop.root / "run").exists()
+
+
 def test_a_pytorch_weight_is_used_or_named(tmp_path):
     import torch
 
@@ -171,6 +180,19 @@ def test_a_pytorch_weight_is_used_or_named(tmp_path):
                 use()
         model.parameters[name] = tensor
         assert trainer.evaluate(TOKENS[0]) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+def test_fit_goes_on_in_its_folder_after_ctrl_c(shop, options):
+    with make_trainer(**options) as trainer:
+        first = trainer.fit(shop.data, out="run", eval_every=4, callbacks=[Interrupt()])
+        second = trainer.fit(shop.data, out="run", eval_every=4)
+        assert [record["step"] for record in first + second] == list(range(1, 9))
+        with pytest.raises(Error, match="already holds a run"):
+            trainer.fit(shop.data, out="run")
+    with make_trainer(**options) as trainer:
+        trainer.fit(shop.data, out="unbroken", eval_every=4)
+    runs.assert_same_training(shop.root / "run", shop.root / "unbroken")
 
 
 def test_fit_never_goes_on_unasked_in_another_run_or_over_other_steps(shop):
