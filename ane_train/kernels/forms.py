@@ -79,6 +79,10 @@ _TABLE = (
         "attention over whole rows, whose memory grows with the square of their length", regroups=True,
     ),
     Form(
+        "row-masks", "a mask for each packed row, added along the first axis", r"add in a batch", None,
+        "a copy of the mask for each head",
+    ),
+    Form(
         "norm-by-maximum", "a head norm that divides by the largest value", r"abs|inverse|reduce_max along h",
         PMETAL, "a rough sum of squares, then an exact one",
     ),
@@ -166,6 +170,8 @@ class _Speller:
             yield f"transpose {''.join(map(str, params['perm']))}{' of an input' * whole}"
         elif kind == "reshape":
             yield "reshape" if before[-1] == after[-1] else "reshape of w"
+        elif after[0] > 1:
+            yield f"{kind} in a batch"
         elif axes := params.get("axes", [params["axis"]] if "axis" in params else ()):
             yield f"{kind} along {''.join(_AXES[axis] for axis in axes)}"
         else:

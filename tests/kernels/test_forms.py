@@ -19,7 +19,7 @@ LORA = {"lora_rank": 4}
 WAYS = [
     ({}, {}),
     (SHARED, {"segmented": True}),
-    (SHARED, {"avoid": AVOIDABLE}),
+    (SHARED, {"avoid": AVOIDABLE, "segmented": True}),
     ({"weights": "packed", **LORA}, {}),
     ({"weights": "baked", "activation": "sigmoid"}, {}),
     ({"quantize": "int8", **LORA}, {}),
@@ -75,7 +75,7 @@ def test_a_fallback_does_without_its_form(form):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-@pytest.mark.parametrize("options", [{}, {"batch_size": 2, **LORA}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2, "pack": True, **LORA}], ids=str)
 def test_the_last_resort_has_only_forms_that_others_have_run(family, options):
     found = names(kernels(CONFIGS[family], LAST | options, {}))
     assert not found & {*LAST_RESORT, "several-ports", "transposed-input"}

@@ -23,6 +23,10 @@ CONFIG = dataclasses.replace(
 )  # fmt: skip
 TOKENS = np.random.default_rng(0).integers(0, 128, (1, 65))
 WITH_FALLBACK = [name for name, form in FORMS.items() if form.fallback]
+EMITTED_WITH = {
+    "dense-packing": {"weights": "packed"},
+    "row-masks": {"pack": True, "batch_size": 2, "lanes": 1},
+}
 ONLY_BAKED = ["baked-weights", "several-functions"]
 """`auto` meets these only in a rival that it times."""
 
@@ -35,7 +39,8 @@ def no_rivals(monkeypatch):
 def train(config=CONFIG, steps=6, **options):
     """The losses, which fall quickly on one batch, and the choices that were made."""
     with Trainer(Model.random(config), seq_len=64, accum=1, warmup=0, lr=3e-3, **options) as trainer:
-        return [trainer.step(TOKENS) for _ in range(steps)], trainer.resolved_options
+        tokens = TOKENS.repeat(trainer.options.batch_size, axis=0)
+        return [trainer.step(tokens) for _ in range(steps)], trainer.resolved_options
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +61,7 @@ def test_a_refused_form_is_named_and_swapped_alone(
     if name == "attention-blocks":
         monkeypatch.setattr("ane_train.kernels.spec.BLOCK", 16)
     ane_double.fail("compile", "refused", matching=has_form(name))
-    losses, chosen = train(**{"weights": "packed"} if name == "dense-packing" else {})
+    losses, chosen = train(**EMITTED_WITH.get(name, {}))
     assert losses == right_losses
     assert name in named(caplog.text)
     assert {FORMS[each].choice or each for each in named(caplog.text)} == {FORMS[name].choice or name}

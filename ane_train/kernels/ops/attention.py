@@ -83,7 +83,7 @@ class Attention(Op[layers.Attention]):
         scope[self.output] = self._mix(scope, probs, values)
 
     def _probabilities(self, scope: Scope, keys: Value, mask: Value) -> Value:
-        """[1, rows * heads, queries, keys]. The mask is [1, 1, queries, keys], or one for each row."""
+        """[1, rows * heads, queries, keys]. The mask is [1, 1, queries, keys], or one a row or a head."""
         graph, heads = scope.graph, self._heads(scope)
         scores = heads.ungroup(graph.matmul(heads.split_queries(scope[self.inputs[0]]), heads.split(keys)))
         rows = mask.shape[0]
@@ -122,13 +122,17 @@ class Attention(Op[layers.Attention]):
     def _row_mask(self, scope: Scope) -> Value:
         length = self.spec.row_length
         if self.spec.segmented:
-            return scope.graph.reshape(scope[self._mask_input()], (self.spec.rows, 1, length, length))
+            mask = scope[self._mask_input()]
+            return (
+                mask if mask.shape[1] > 1 else scope.graph.reshape(mask, (self.spec.rows, 1, length, length))
+            )
         return scope.constant(
             (1, 1, length, length), lambda: self._mask(np.arange(length), np.arange(length))
         )
 
     def _mask_input(self) -> Operand:
         spec, keys = self.spec, self.spec.cache or self.spec.row_length
+        copies = self.node.result.heads if spec.rows > 1 and spec.avoids("row-masks") else 1
 
         def mask(positions: Positions) -> np.ndarray:
             in_order = np.arange(keys)
@@ -137,12 +141,13 @@ class Attention(Op[layers.Attention]):
                     positions.of_columns, in_order if positions.of_slots is None else positions.of_slots
                 )
             queries = np.arange(spec.tokens) % keys
-            return self._mask(queries, in_order, first_keys=queries - positions.of_columns)
+            by_row = self._mask(queries, in_order, first_keys=queries - positions.of_columns)
+            return by_row.reshape(spec.rows, keys, keys).repeat(copies, axis=0)
 
         return Operand(
             name=f"mask_of_{self.node.window}" if self.node.window else "mask",
             role=Role.ACTIVATION,
-            shape=(1, 1, spec.tokens, keys),
+            shape=(1, spec.rows * copies, keys, keys) if copies > 1 else (1, 1, spec.tokens, keys),
             limit=LARGEST_HALF,
             typical=lambda noise: np.where((noise > 0) & (np.arange(noise.shape[1]) > 0), MASKED, 0.0),
             from_positions=mask,
