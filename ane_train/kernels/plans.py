@@ -12,7 +12,7 @@ from ane_train import mil
 from ane_train.errors import Error
 from ane_train.kernels.builder import Fragment, HostWork, Kernel, Sweep, make_kernels
 from ane_train.kernels.classifier import ClassifierPlan
-from ane_train.kernels.operands import Operand, Role, Scale
+from ane_train.kernels.operands import Operand, Role
 from ane_train.kernels.ops import make_op
 from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
 from ane_train.kernels.ops.linear import Linear
@@ -33,6 +33,8 @@ class BranchPlan:
         self._wiring = wiring = Wiring(spec, branch, layers, pattern)
         self._ops = _wire(wiring)
         self.input, self.output = wiring.operands[branch.input], wiring.operands[branch.output]
+        self.last_input = wiring.operands[branch.nodes[-1].inputs[0]]
+        """Of its last projection. The output scale multiplies it, so the host must see its peak."""
         self.output_scale = wiring.output_scale
         self.device_norm = ResidualNorm(wiring) if spec.norm_on_device else None
         self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
@@ -99,12 +101,10 @@ class BranchPlan:
 
     def _host_reads(self, on_host: list[HostWork]) -> set[str]:
         reads = [self.output, *self.input_gradients, *(each for work in on_host for each in work.reads)]
-        reads += [linear.dw for linear in self.linears]
+        reads += [self.last_input, *(linear.dw for linear in self.linears)]
         for term in self.gradient_terms:
             # The host works a branch's normalised input out again in fp32.
             reads += [each for each in (term.left, term.right) if each and each != self.input]
-        if self.spec.cache:  # An overflow in one of these can reach M3's output as zeros.
-            reads += [each for each in self._wiring.operands.values() if each.scale is Scale.OUTPUT]
         return {operand.name for operand in reads}
 
     def _check_saved(self) -> None:

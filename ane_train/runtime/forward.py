@@ -12,7 +12,8 @@ import numpy as np
 
 from ane_train import native
 from ane_train.device import Surface
-from ane_train.kernels import Operand, Positions, Role, Site
+from ane_train.kernels import Operand, Positions, Role, Scale, Site
+from ane_train.kernels.operands import ALARM, LARGEST_HALF
 from ane_train.kernels.ops.norm import LARGEST_SQUARE_SUM, ResidualNorm
 from ane_train.model.config import EMBEDDING
 from ane_train.model.layers import Norm, parameter_name
@@ -46,7 +47,14 @@ class ForwardPass:
         stream = WeightStream(pipeline, self.schedule, plan.sites)
         for before, site in zip([None, *plan.sites], plan.sites, strict=False):
             dispatcher = self._add_branch(before, site, self.schedule, stream)
-            dispatcher.audit(self._scales, site.number, but_for=[site.plan.output])
+            # The scan runs beside the next branch's kernels, unless these write the very surface.
+            if before and before.plan.last_input != site.plan.last_input:
+                self._watch_last_input(before)
+            dispatcher.finish()
+            following = plan.sites[site.number + 1 : site.number + 2]
+            if all(each.plan.last_input == site.plan.last_input for each in following):
+                self._watch_last_input(site)
+            dispatcher.audit(self._scales, site.number, but_for=[site.plan.output, site.plan.last_input])
         self._add_final_norm(plan.sites[-1])
 
     def place(self, positions: Positions) -> None:
@@ -61,7 +69,7 @@ class ForwardPass:
     def repeat(self, sites: Sequence[Site], schedule: Schedule, stream: WeightStream) -> None:
         """Adds one layer's branches to the backward pass, which has kept only that layer's input."""
         for before, site in zip([None, *sites], sites, strict=False):
-            self._add_branch(before, site, schedule, stream)
+            self._add_branch(before, site, schedule, stream).finish()
 
     def gain(self, norm: Norm, layer: int | None) -> np.ndarray:
         return self.pipeline.weights.on_host(gain_name(norm, layer), norm.offset)
@@ -119,7 +127,7 @@ class ForwardPass:
     def _add_branch(
         self, before: Site | None, site: Site, schedule: Schedule, stream: WeightStream
     ) -> Dispatcher:
-        """From the output of the branch `before`, or else from its residual, to its own on the device."""
+        """From the output of the branch `before`, or else from its residual, to the start of its kernels."""
         number, layer, plan = site
         scale_input = LevelInput(self.pipeline.workspace.home(plan.output_scale, layer))
         if plan.device_norm:
@@ -137,8 +145,19 @@ class ForwardPass:
         dispatcher = Dispatcher(self.pipeline, schedule, layer, stream.next_branch())
         schedule.add("norms", begin, cost._replace(staged=cost.staged + staged))
         dispatcher.start(plan.forward)
-        dispatcher.finish()
         return dispatcher
+
+    def _watch_last_input(self, site: Site) -> None:
+        """From M4 on a matmul reads an inf as 65,536, so small weights would hide it from the output."""
+        (number, layer, plan), scales = site, self._scales
+        operand, region = plan.last_input, self.pipeline.workspace.home(plan.last_input, layer)
+
+        def watch() -> None:
+            scales.watch(number, operand, peak := region.peak())
+            if operand.scale is not Scale.OUTPUT:  # The kernel goes on to scale it.
+                scales.see(number, peak * scales.values[number] * ALARM / LARGEST_HALF)
+
+        self.schedule.add("staging", watch, Cost(region.nbytes, moved=region.nbytes))
 
     def _residual_norm(
         self,

@@ -13,19 +13,21 @@ from support.gradients import (
     reference_loss_and_grads,
     relative_errors,
 )
-from support.models import UNLIKE_KINDS, load_reference, random_reference
+from support.int8 import round_to_int8
+from support.models import KINDS, UNLIKE_KINDS, load_reference, random_reference
 
 import ane_train
+from ane_train.kernels.forms import AVOIDABLE
 from ane_train.model import PROJECTION_PATHS
 from ane_train.training import Evaluator
 
-CHIPS = ["m1", "m2", "m3", "m4", "m5"]
+CHIPS = list(ane_train.mil.CHIPS)
 PLANS = ["classic", "fused"]
 WEIGHTS = ["packed", "separate", "baked"]
 
 
 def emulated(model, **options):
-    return ane_train.Trainer(model, device="emulator", **options)
+    return ane_train.Trainer(model, device="emulator", arithmetic="exact", **options)
 
 
 def check(reference, folder, *, rows=1, seq_len=64, mask=None, tolerance=0.01, **options):
@@ -63,13 +65,26 @@ def test_short_rows(seq_len, tmp_path):
     assert np.linalg.norm(ours - theirs) < 0.01 * np.linalg.norm(theirs)
 
 
+WAYS = {
+    "usual": {},
+    "last resort": {"plan": "classic", "weights": "packed"},
+    "baked": {"weights": "baked"},
+    "second forms": {"avoid": AVOIDABLE},
+}
+
+
 @pytest.mark.parametrize(
-    ("plan", "weights"), [("classic", "packed"), ("fused", "separate"), ("fused", "baked")]
+    ("kind", "chip", "way"),
+    [
+        pytest.param(kind, chip, way, marks=pytest.mark.slow if (k + c) % len(WAYS) != w else ())
+        for k, kind in enumerate(KINDS)
+        for c, chip in enumerate(CHIPS)
+        for w, way in enumerate(WAYS)
+    ],
 )
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
-@pytest.mark.parametrize("chip", CHIPS)
-def test_every_chip_matches(chip, kind, plan, weights, tmp_path):
-    check(random_reference(kind), tmp_path, chip=chip, plan=plan, weights=weights, tolerance=0.03)
+def test_every_chip_matches(kind, chip, way, tmp_path):
+    """Each family meets each chip, and the ways take turns. The slow tests have all the rest."""
+    check(random_reference(kind), tmp_path, chip=chip, tolerance=0.03, **WAYS[way])
 
 
 @pytest.mark.parametrize("chip", ["m1", "m3"])
@@ -93,6 +108,27 @@ def test_a_residual_past_fp16s_matmul_limit(chip, tmp_path):
     trainer = emulated(load_reference(reference, tmp_path), seq_len=64, chip=chip, weights="packed")
     loss, _ = trainer.loss_and_grads(tokens.numpy())
     assert loss == pytest.approx(reference_loss(reference, tokens).item(), abs=2e-3)
+
+
+@pytest.mark.parametrize("chip", ["m3", "m4"])
+@pytest.mark.parametrize("branch", ["feed-forward", "attention"])
+def test_an_overflow_that_small_weights_would_hide(branch, chip, tmp_path):
+    """M4's matmul reads an inf as 65,536, so the branch's output alone looks healthy."""
+    reference, tokens = random_reference(), random_tokens(320, 1, 64)
+    with torch.no_grad():
+        mlp, attention = reference.model.layers[0].mlp, reference.model.layers[0].self_attn
+        first, last = (
+            (mlp.up_proj, mlp.down_proj) if branch == "feed-forward" else (attention.v_proj, attention.o_proj)
+        )
+        first.weight *= 1200
+        last.weight /= 1200
+    with Evaluator(
+        load_reference(reference, tmp_path), seq_len=64, device="emulator", chip=chip
+    ) as evaluator:
+        logprobs = evaluator.logprobs(tokens)
+    expected = reference(torch.as_tensor(tokens[:, :-1])).logits.log_softmax(-1)
+    expected = expected.gather(2, torch.as_tensor(tokens[:, 1:, None]))[..., 0].detach()
+    np.testing.assert_allclose(logprobs, expected, atol=0.01)
 
 
 def test_masked_targets_do_not_count(tmp_path):
@@ -200,16 +236,12 @@ def test_lora_matches_peft(kind, plan, targets, weights, chip, tmp_path):
     assert_matches(trainer, adapted, random_tokens(320, 2, 64))
 
 
-def test_lora_on_an_int8_base_matches_peft_on_the_same_rounded_weights(tmp_path):
+@pytest.mark.parametrize("chip", CHIPS)
+def test_lora_on_an_int8_base_matches_peft_on_the_same_rounded_weights(chip, tmp_path):
     adapted, model = with_random_adapter("llama", tmp_path, "all-linear")
-    with torch.no_grad():
-        for name, weight in adapted.named_parameters():
-            if name.endswith("base_layer.weight"):
-                step = (weight.abs().amax(1, keepdim=True) / 127).half().float()
-                weight.copy_((weight / step).round() * step)
-    assert_matches(
-        emulated(model, seq_len=64, quantize="int8", weights="baked"), adapted, random_tokens(320, 1, 64)
-    )
+    round_to_int8(adapted)
+    trainer = emulated(model, seq_len=64, quantize="int8", weights="baked", chip=chip)
+    assert_matches(trainer, adapted, random_tokens(320, 1, 64))
 
 
 @pytest.mark.parametrize(("weights", "lanes"), [("packed", 1), ("separate", 2), ("baked", 1)])

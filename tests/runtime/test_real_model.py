@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from support.gradients import reference_loss, reference_loss_and_grads, relative_errors
+from support.int8 import round_to_int8
 
 import ane_train
 from ane_train.data import Tokenizer, open_dataset
@@ -28,9 +30,13 @@ def shakespeare():
 
 
 @pytest.fixture(scope="module")
-def expected(shakespeare):
+def tokens(shakespeare):
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(shakespeare.read_text()[:3000]).input_ids
-    tokens = np.array([ids[:257]])
+    return np.array([ids[:257]])
+
+
+@pytest.fixture(scope="module")
+def expected(tokens):
     reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     return tokens, *reference_loss_and_grads(reference, tokens)
 
@@ -39,6 +45,7 @@ def expected(shakespeare):
     ("options", "median", "worst"),
     [
         ({"chip": "m4"}, 0.01, 0.08),
+        ({"chip": "m6"}, 0.01, 0.08),
         ({"chip": "m4", "plan": "classic", "weights": "packed"}, 0.01, 0.08),
         ({"chip": "m4", "weights": "baked"}, 0.01, 0.08),
         ({"chip": "m1"}, 0.02, 0.15),
@@ -48,8 +55,29 @@ def expected(shakespeare):
     ids=str,
 )
 def test_gradients_match_transformers(options, median, worst, expected):
-    tokens, expected_loss, expected_grads = expected
-    with ane_train.Trainer(ane_train.load(NAME), device="emulator", **options) as trainer:
+    assert_close(ane_train.load(NAME), options, median, worst, *expected)
+
+
+@pytest.mark.parametrize("chip", ["m4", "m6"])
+def test_lora_on_int8_matches_peft_on_the_rounded_weights(chip, tokens, tmp_path):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(reference, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    with torch.no_grad():
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:  # At zero, it would leave A without a gradient.
+                parameter.normal_(0, 0.01)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    round_to_int8(adapted)
+    options = {"chip": chip, "quantize": "int8", "weights": "baked", "adapter": str(tmp_path)}
+    assert_close(
+        ane_train.load(NAME), options, 0.01, 0.08, tokens, *reference_loss_and_grads(adapted, tokens)
+    )
+
+
+def assert_close(model, options, median, worst, tokens, expected_loss, expected_grads):
+    with ane_train.Trainer(model, device="emulator", **options) as trainer:
+        assert trainer.device.exact
         loss, grads = trainer.loss_and_grads(tokens)
     errors = list(relative_errors(grads, expected_grads).values())
     print(
