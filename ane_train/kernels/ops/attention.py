@@ -122,17 +122,15 @@ class Attention(Op[layers.Attention]):
     def _row_mask(self, scope: Scope) -> Value:
         length = self.spec.row_length
         if self.spec.segmented:
-            mask = scope[self._mask_input()]
-            return (
-                mask if mask.shape[1] > 1 else scope.graph.reshape(mask, (self.spec.rows, 1, length, length))
-            )
+            if self.spec.rows > 1 and scope.spec.avoids("row-masks"):
+                return scope[self._mask_input(copies=self.node.result.heads)]
+            return scope.graph.reshape(scope[self._mask_input()], (self.spec.rows, 1, length, length))
         return scope.constant(
             (1, 1, length, length), lambda: self._mask(np.arange(length), np.arange(length))
         )
 
-    def _mask_input(self) -> Operand:
+    def _mask_input(self, copies: int = 1) -> Operand:
         spec, keys = self.spec, self.spec.cache or self.spec.row_length
-        copies = self.node.result.heads if spec.rows > 1 and spec.avoids("row-masks") else 1
 
         def mask(positions: Positions) -> np.ndarray:
             in_order = np.arange(keys)
