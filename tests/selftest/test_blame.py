@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,6 +160,11 @@ def test_a_run_stores_its_forms_and_resumes_with_them(ane_double, no_rivals, tmp
     ane_double.hooks["evaluate"] = lambda call: texts.append(ane_double.loaded[call["handle"]].source.text)
     assert main(["train", "--resume", "--steps", "2", "--out", str(tmp_path / "run")]) == 0
     assert texts and not any(map(has_form("weight-left"), texts))
+
+
+def test_the_manual_names_every_form_that_has_a_fallback():
+    manual = (Path(__file__).parents[2] / "docs" / "self-test.md").read_text()
+    assert [name for name in WITH_FALLBACK if f"`{name}`" not in manual] == []
 
 
 def test_a_misspelt_form_is_refused_with_the_names():
