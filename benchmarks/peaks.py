@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -15,7 +16,7 @@ import numpy as np
 from cases import Case
 from random_checkpoints import write_checkpoint
 
-from ane_train import Error, formats
+from ane_train import Error, formats, native
 from ane_train.cli.main import main
 from ane_train.device.emulator.device import EmulatorRequest
 from ane_train.options import Options, flag, with_defaults
@@ -56,8 +57,9 @@ def measure_peak(case: Case) -> dict[str, Any]:
     }
 
 
-def _without_arithmetic() -> contextlib.AbstractContextManager[object]:
-    """The emulator computes each program once. After that it only fills the outputs, with zeros."""
+@contextlib.contextmanager
+def _without_arithmetic() -> Iterator[None]:
+    """All memory is touched as usual, but the classifier and all but a program's first run give zeros."""
     computed: set[object] = set()
     run = EmulatorRequest.run
 
@@ -68,4 +70,8 @@ def _without_arithmetic() -> contextlib.AbstractContextManager[object]:
         for name in next(iter(program.module.functions.values())).outputs:
             request._ports[name].data.fill(0)
 
-    return patch.object(EmulatorRequest, "run", run_once)
+    def no_product(a: np.ndarray, b: np.ndarray, c: np.ndarray, *_: object) -> None:
+        c.fill(0)
+
+    with patch.object(EmulatorRequest, "run", run_once), patch.object(native, "gemm", no_product):
+        yield

@@ -60,7 +60,7 @@ def _detail(row: Row) -> str:
     if "estimate_bytes" in row:
         peak, estimate, choice = row["peak_bytes"] / 1e9, row["estimate_bytes"] / 1e9, row["choice"]
         how = f"weights {choice['weights']}, recompute {choice['recompute']}"
-        how += ", with the device's arithmetic left out" if row["options"]["quick"] else ""
+        how += ", with the arithmetic left out" if row["options"]["quick"] else ""
         return f"peak {peak:.2f} GB, estimated {estimate:.2f} ({estimate / peak - 1:+.0%}); {how}"
     if "tokenise_s" in row:
         batch, peak = row["batch_s"] * 1e6, row["peak_bytes"] / 1e9

@@ -22,7 +22,7 @@ from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
 from ane_train.runs.setup import Run, exit_if_terminated
 from ane_train.training import Trainer
-from ane_train.tuning.memory import check_memory
+from ane_train.tuning.memory import Budget
 
 NO_MODEL = "--model is needed: a preset such as tiny, a Hugging Face id, a folder or a file"
 
@@ -63,7 +63,7 @@ def train(
             for label, text in dataset.summary.lines():
                 announce(f"  {label:<12}{text}")
             if waits or options.batch_size != first_rows:
-                announce(f"memory: {check_memory(model.config, options)}")
+                announce(f"memory: {Budget.of(model).check(options)}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None
             trainer = stack.enter_context(Trainer(model, options, ranks=ranks, vocabulary=vocabulary))
             announce(f"model: {_summary(model)}")
@@ -120,15 +120,21 @@ def _open_model(run: Run, announce: Callable[[str], None], loaded: Model | None)
     """A run that cannot fit is refused before any weight is read."""
     options, given = preferences.with_whole_pairs(run.options, run.given), run.given
     if run.folder and run.checkpoint and not loaded:
-        announce(f"memory: {check_memory(run.folder.config(), options)}")
-        return run.restored_model(), options
+        model = run.restored_model()  # Its weights stay in their files.
+        announce(f"memory: {Budget.of(model).check(options)}")
+        return model, options
     if not (source := loaded or options.model):
         raise Error(NO_MODEL)
     if run.is_finetuning:
         options = finetuning.first_defaults(options, given)
-    config = source.config if isinstance(source, Model) else formats.peek_config(source)
-    adapter = inputs.peek_adapter(options.adapter, config) if options.adapter else None
-    announce(f"memory: {check_memory(config, with_adapter(options, adapter, given))}")
+    if isinstance(source, Model):
+        budget = Budget.of(source)
+    else:
+        budget = Budget(formats.peek_config(source), formats.peek_storage(source, options.scratch))
+    adapter = inputs.peek_adapter(options.adapter, budget.config) if options.adapter else None
+    estimate = budget.check(with_adapter(options, adapter, given))
+    announce(f"memory: {estimate}")
+    budget.warn_of_swapping(estimate.options, is_loaded=bool(loaded))
     model, options = inputs.open_model(source, options, given)
     add_adapter(model, options)
     return model, options
@@ -147,7 +153,7 @@ def _plan(options: Options) -> str:
         f"{options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
     )
     usual = with_defaults(Options())
-    for name in ("quantize", "activation", "dw_share", "classifier_share", "lanes"):
+    for name in ("quantize", "recompute", "activation", "dw_share", "classifier_share", "lanes"):
         if (value := getattr(options, name)) != getattr(usual, name):
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid:

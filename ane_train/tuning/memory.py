@@ -112,9 +112,9 @@ class Budget:
 
     def advice(self, asked: Options) -> str:
         """Which options would make a run fit."""
-        is_free = asked.weights in ("auto", "streamed")
+        leanest = "streamed" if asked.lora_rank else "auto"
         changes: dict[str, dict[str, object]] = {
-            "--weights auto": {} if is_free else {"weights": "auto"},
+            f"--weights {leanest}": {} if asked.weights == "auto" else {"weights": leanest},
             "--recompute on": {"recompute": "on"} if asked.recompute == "off" else {},
             "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": asked.lanes and 1},
             "--lora-rank 8": {} if asked.lora_rank else {"lora_rank": 8, "dw_share": None},
@@ -220,10 +220,6 @@ def _allocations(spec: Spec) -> tuple[int, int]:
     baked = 2 * sum(len(kernel.layers) * kernel.baked_bytes for kernel in kernels)
     scratch = LIVE_RESULTS * max(kernel.largest_result for kernel in kernels)
     return dry.device.nbytes + baked + scratch, dry.memory.nbytes
-
-
-def check_memory(config: ModelConfig, options: Options) -> MemoryEstimate:
-    return Budget(config, Storage()).check(options)
 
 
 def available_memory() -> int:

@@ -141,6 +141,16 @@ def test_a_quantize_that_does_little_says_so(root, caplog):
     assert "whose rows are not whole groups of 64" in caplog.text
 
 
+def test_train_counts_the_weights_as_stored_before_it_reads_any(root, tmp_path, refusal, monkeypatch):
+    settings = json.loads((root / "mlx" / "config.json").read_text()) | {"vocab_size": 2_000_000}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    flags = ["train", "--model", tmp_path, "--lora-rank", 8, "--seq-len", 32, "--out", tmp_path / "run"]
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "0.5")
+    assert "of 0.5 GB (weights 0.5," in refusal(flags)
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "1.5")
+    assert "has neither model.safetensors" in refusal(flags)
+
+
 def test_inspect_says_from_the_config_alone_whether_a_run_fits(root, tmp_path, capsys, monkeypatch):
     def memory(*flags):
         assert main(["inspect", "--model", str(tmp_path), "--json", "--lora-rank", "8", *flags]) == 0
@@ -154,4 +164,4 @@ def test_inspect_says_from_the_config_alone_whether_a_run_fits(root, tmp_path, c
     assert found["memory"]["parts"]["weights"] == pytest.approx(2 * 2e6 * 192 * 5 / 8, rel=0.01)
     staged = memory("--weights", "separate")
     assert staged["memory_bytes"] > 3e9 > found["memory_bytes"]
-    assert not staged["memory"]["fits"] and "--weights auto" in staged["memory"]["advice"]
+    assert not staged["memory"]["fits"] and "--weights streamed" in staged["memory"]["advice"]
