@@ -100,7 +100,7 @@ def run_finetune(
 def run(arguments: argparse.Namespace, console: Console) -> bool:
     model = arguments.model or MODEL
     peek_config(model)
-    with open_device(arguments.device, arguments.chip) as device:
+    with open_device(arguments.device, arguments.chip, exact=arguments.chip is not None) as device:
         description, emulated = device.description, device.name == "emulator"
     machine = describe_machine()
     title = f"{description}; {machine['cpu']}, {machine['threads']} threads, {machine['os']}"

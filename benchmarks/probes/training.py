@@ -27,6 +27,7 @@ def train(device: Device, sizes: Sizes, weights: str) -> Row:
         model,
         device=device.name,
         chip=device.chip.name,
+        arithmetic="fast",
         weights=weights,
         plan="classic",
         activation="exp",
