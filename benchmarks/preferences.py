@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import argparse
 import tempfile
+from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -34,8 +36,8 @@ def pairs(nouns: slice) -> list[dict[str, str]]:
     ]
 
 
-def accuracy(folder: str, records: list[dict[str, str]]) -> float:
-    """The share of the pairs whose chosen reply is the likelier."""
+def leads(folder: str, records: list[dict[str, str]]) -> np.ndarray:
+    """For each pair, the chosen reply's log-probability minus the rejected one's."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
@@ -44,8 +46,9 @@ def accuracy(folder: str, records: list[dict[str, str]]) -> float:
         with torch.no_grad():
             return float(model(ids[:, :-1]).logits.log_softmax(-1).gather(-1, ids[:, 1:, None]).sum())
 
-    wins = (logprob(r["prompt"] + r["chosen"]) > logprob(r["prompt"] + r["rejected"]) for r in records)
-    return sum(wins) / len(records)
+    return np.array(
+        [logprob(r["prompt"] + r["chosen"]) - logprob(r["prompt"] + r["rejected"]) for r in records]
+    )
 
 
 def main() -> None:
@@ -54,11 +57,15 @@ def main() -> None:
     parser.add_argument("--loss", default="dpo")
     arguments = parser.parse_args()
     data = {"train": pairs(slice(TRAINED_NOUNS)), "validation": pairs(slice(TRAINED_NOUNS, None))}
-    tuned = ane_train.finetune(arguments.model, data, loss=arguments.loss, eval_every=0, eval_batches=99)
+    brief: dict[str, Any] = {"epochs": 1, "eval_batches": 0, "sample_tokens": 1}
+    tuned = ane_train.finetune(arguments.model, data, loss=arguments.loss, **brief)
     with tempfile.TemporaryDirectory() as folder:
         tuned.save(folder)
-        before, after = (accuracy(source, data["validation"]) for source in (arguments.model, folder))
-    print(f"the chosen reply is likelier in {before:.0%} of the new pairs before, and in {after:.0%} after")
+        before, after = (leads(source, data["validation"]) for source in (arguments.model, folder))
+    print(
+        f"of {len(before)} new pairs, the chosen reply is the likelier in {sum(before > 0)} before training"
+    )
+    print(f"and in {sum(after > 0)} after it; the reward ranks {sum(after > before)} rightly")
 
 
 if __name__ == "__main__":
