@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import tensor_file
+from ane_train.formats import tensor_file, towers
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
 from ane_train.formats.rounding import FLOAT_TYPES, rounded_blocks
@@ -42,6 +42,8 @@ class Base:
     name: str
     revision: str | None
     metadata: dict[str, str]
+    is_wrapped: bool = False
+    """Whether its text model lies inside a larger one, whose names the adapter must use."""
 
     def settings(self, key: str) -> dict[str, Any]:
         return {key: self.name} | ({REVISION_KEY: self.revision} if self.revision else {})
@@ -81,11 +83,24 @@ def adapted_layers(adapter: Adapter, config: ModelConfig) -> range:
 
 @dataclass(frozen=True)
 class MatrixFile:
-    """How a format keeps the matrices. `stored_name` takes our name, such as PATH.lora_A.weight."""
+    """How a format keeps the matrices. `spell` takes our name, such as PATH.lora_A.weight."""
 
     name: str
-    stored_name: Callable[[str], str]
+    spell: Callable[[str], str]
     transposed: bool
+    prefix: str = towers.PLAIN
+    """What the text model's modules begin with."""
+
+    def stored_name(self, name: str) -> str:
+        return self.spell(towers.stored_name(self.prefix, name))
+
+    def as_in(self, found: Shapes) -> "MatrixFile":
+        """With the prefix that these stored names have."""
+        ways = (replace(self, prefix=prefix) for prefix in towers.PREFIXES)
+        return next((way for way in ways if any(map(way._is_text, found))), self)
+
+    def _is_text(self, stored: str) -> bool:
+        return stored.startswith(self.spell(self.prefix))
 
     def stored_modules(self, found: Shapes, config: ModelConfig) -> list[Module]:
         return [
@@ -99,7 +114,12 @@ class MatrixFile:
         paths = {module.path for module in modules}
         shapes = adapter.parameter_shapes(config)
         stored = {name: shape for name, shape in shapes.items() if name.rpartition(".lora_")[0] in paths}
-        check_shapes(tensor_file.read_shapes(path), self._stored_shapes(stored))
+        found = tensor_file.read_shapes(path)
+        others = [name for name in found if self.prefix != towers.PLAIN and not self._is_text(name)]
+        check_shapes({name: found[name] for name in found if name not in others}, self._stored_shapes(stored))
+        if others:
+            notice = "%s: %d tensors adapt other towers than the text model; exports leave them out."
+            logging.getLogger("ane_train").warning(notice, path, len(others))
         for name, shape in shapes.items():
             adapter.parameters[name] = np.zeros(shape, np.float32)
             if name in stored:

@@ -22,6 +22,7 @@ from ane_train.formats import (
     proofs,
     run_checkpoint,
     run_folder,
+    towers,
 )
 from ane_train.formats.adapter_files import Base
 from ane_train.formats.destination import earlier_files, staged
@@ -109,7 +110,10 @@ def export(
     if model.adapter:
         model = _with_base_kept(model, target, format)
     entry, dtypes = _FORMATS[format]
-    own_files = (entry, modelfile.FILE_NAME) if format == "gguf" else huggingface_tokenizer.FILE_PATTERNS
+    own_files: tuple[str, ...] = (
+        (entry, modelfile.FILE_NAME) if format == "gguf" else huggingface_tokenizer.FILE_PATTERNS
+    )
+    own_files += towers.PROCESSOR_FILES if format == "hf" and model.towers else ()
     with staged(target, entry, {*_MODEL_FILES, *own_files}) as staging:
         if format == "hf":
             huggingface_writer.write_model(model, staging, dtype or dtypes[0])
@@ -153,14 +157,16 @@ def _base_for_adapter(model: Model, staging: Path, target: Path) -> Base:
     is_set_by_hand = model.origin and (not came or came.source != model.origin)
     if model.origin and (is_set_by_hand or bases.is_at_origin(model, fingerprint)):
         revision = came.revision if came and not is_set_by_hand else None
-        return Base(model.origin, revision, proofs.BaseProof(model.origin, forms).to_metadata())
+        return Base(
+            model.origin, revision, proofs.BaseProof(model.origin, forms).to_metadata(), bool(model.towers)
+        )
     name, bundle = str(checked_target(target / adapters.BUNDLED_BASE)), staging / adapters.BUNDLED_BASE
     bundle.mkdir()
     huggingface_writer.write_model(dataclasses.replace(model, adapter=None), bundle)
     logging.getLogger("ane_train").info("The adapter's base model is written to %s", name)
     written = huggingface.read_model(Folder.on_disk(bundle))
     forms.insert(0, (written.config, run_checkpoint.fingerprint(written.parameters)))
-    return Base(name, None, proofs.BaseProof(name, forms).to_metadata())
+    return Base(name, None, proofs.BaseProof(name, forms).to_metadata(), bool(written.towers))
 
 
 def _is_quantised(model: Model) -> bool:

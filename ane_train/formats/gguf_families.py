@@ -12,8 +12,9 @@ from ane_train.errors import Error
 from ane_train.formats.huggingface_config import model_type_of
 from ane_train.formats.raw_tensors import halves_to_pairs
 from ane_train.model import ModelConfig
+from ane_train.model.architectures.gemma4 import INPUT_WIDTH
 from ane_train.model.architectures.ministral3 import GROWTH
-from ane_train.model.architectures.settings import by_layer
+from ane_train.model.architectures.settings import FULL, SLIDING, by_layer, period_of
 from ane_train.model.architectures.smollm3 import USES_ROPE
 from ane_train.model.rope import ORIGINAL_LENGTH, RopeScaling
 
@@ -50,15 +51,18 @@ class Family:
     own_settings: Callable[[ModelConfig], Settings] = lambda config: {}
     rope_types: tuple[str, ...] = ("linear", "yarn")
     has_windows: bool = False
+    own_tables: Callable[[ModelConfig], Tables] = lambda config: {}
     # Ollama runs some architectures in an engine of its own, which always applies these tokenizer rules.
     rules_in_ollama: str | None = None
 
     def tensor_name(self, name: str) -> str:
-        module, _, kind = name.rpartition(".")
         block = ""
-        if module.startswith("model.layers."):
-            layer, _, module = module.removeprefix("model.layers.").partition(".")
+        if name.startswith("model.layers."):
+            layer, _, name = name.removeprefix("model.layers.").partition(".")
             block = f"blk.{layer}."
+        if name in self.module_names:  # a parameter that is no module's weight or bias
+            return block + self.module_names[name]
+        module, _, kind = name.rpartition(".")
         return f"{block}{self.module_names.get(module) or _MODULE_NAMES[module]}.{kind}"
 
     def settings(self, config: ModelConfig) -> Settings:
@@ -150,6 +154,72 @@ def _smollm3_settings(config: ModelConfig) -> Settings:
     return {}
 
 
+def _gemma4_settings(config: ModelConfig) -> Settings:
+    own, types, sliding, full = (
+        config.own,
+        by_layer(config, "layer_types"),
+        config.head_dim,
+        config.own["global_head_dim"],
+    )
+    first = min(own["first_sharing_layer"], len(types))
+    if first < len(types) and types[:first][-2:] != [SLIDING, FULL]:
+        raise Error(
+            "llama.cpp needs layer_types with a sliding layer, then a full one, before those that share"
+        )
+    return {
+        "feed_forward_length": [layer[1].linears[0].shape[0] for layer in config.network.layers],
+        "embedding_length_per_layer_input": own[INPUT_WIDTH],
+        "final_logit_softcapping": config.network.logit_cap,
+        "attention.sliding_window": own["sliding_window"],
+        "attention.sliding_window_pattern": [kind == SLIDING for kind in types],
+        "attention.shared_kv_layers": len(types) - first,
+        **{f"attention.{name}_length": full for name in ("key", "value")},
+        **{f"attention.{name}_length_swa": sliding for name in ("key", "value")},
+        "rope.dimension_count_swa": sliding,
+        "rope.freq_base_swa": float(own["rope_local_base_freq"]),
+    }
+
+
+def _gemma4_tables(config: ModelConfig) -> Tables:
+    """A huge divisor stops the pairs that do not turn."""
+    return {"rope_freqs.weight": np.where(config.rope_frequencies() > 0, 1, 1e30).astype(np.float32)}
+
+
+def _qwen35_weights(config: ModelConfig, name: str, weight: np.ndarray) -> np.ndarray:
+    """llama.cpp wants whole gains, and has value head h read key head h % key heads."""
+    if ".linear_attn." not in name or name.endswith("norm.weight"):
+        return weight + 1 if name.endswith("norm.weight") and ".linear_attn." not in name else weight
+    heads, size = config.own["linear_num_value_heads"], config.own["linear_value_head_dim"]
+    order = np.arange(heads).reshape(config.own["linear_num_key_heads"], -1).T.ravel()
+    channels = (order[:, None] * size + np.arange(size)).ravel()
+    if name.endswith("A_log"):
+        return -np.exp(weight[order])
+    if name.endswith(("dt_bias", "in_proj_a.weight", "in_proj_b.weight")):
+        return weight[order]
+    if name.endswith("out_proj.weight"):
+        return weight[:, channels]
+    first_value = len(weight) - len(channels)
+    return weight[np.r_[:first_value, first_value + channels]].reshape(len(weight), -1)
+
+
+def _qwen35_settings(config: ModelConfig) -> Settings:
+    own, period = config.own, period_of(by_layer(config, "layer_types"))
+    if period is None:
+        raise Error("llama.cpp needs layer_types in which every Nth layer has full attention, and no other")
+    if own["linear_key_head_dim"] != own["linear_value_head_dim"]:
+        raise Error("llama.cpp needs a linear_key_head_dim that equals linear_value_head_dim")
+    pairs = len(config.rope_frequencies())
+    return {
+        "full_attention_interval": period,
+        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],  # time, height, width
+        "ssm.conv_kernel": own["linear_conv_kernel_dim"],
+        "ssm.state_size": own["linear_key_head_dim"],
+        "ssm.group_count": own["linear_num_key_heads"],
+        "ssm.time_step_rank": own["linear_num_value_heads"],
+        "ssm.inner_size": own["linear_num_value_heads"] * own["linear_value_head_dim"],
+    }
+
+
 _LLAMA = Family("llama", _pair_rope_channels, rope_types=("linear", "yarn", "llama3"))
 _PHI3_NAMES = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
 _GEMMA_NORMS = {
@@ -157,7 +227,39 @@ _GEMMA_NORMS = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+_GEMMA4_NAMES = _GEMMA_NORMS | {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight",
+}
+_QWEN35_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+}
 _FAMILIES = {
+    "gemma4_text": Family(
+        "gemma4",
+        module_names=_GEMMA4_NAMES,
+        own_settings=_gemma4_settings,
+        has_windows=True,
+        own_tables=_gemma4_tables,
+        rules_in_ollama="default",
+    ),
+    "qwen3_5_text": Family(
+        "qwen35", _qwen35_weights, _QWEN35_NAMES, _qwen35_settings, rules_in_ollama="qwen35"
+    ),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral3": Family("mistral3", _pair_rope_channels, {}, _ministral3_settings, rules_in_ollama="tekken"),

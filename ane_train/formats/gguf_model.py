@@ -88,7 +88,10 @@ def _add_settings(writer: "GGUFWriter", prefix: str, settings: dict) -> None:
 def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: str) -> None:
     import gguf
 
-    shapes, tables = model.config.parameter_shapes(), rope_tensors(model.config)
+    shapes, tables = (
+        model.config.parameter_shapes(),
+        rope_tensors(model.config) | family.own_tables(model.config),
+    )
     dtypes = {name: _stored_dtype(shape, dtype) for name, shape in shapes.items()}
     if dtype == Q8_0 and (count := list(dtypes.values()).count("fp16")):
         logging.getLogger("ane_train").warning(
@@ -99,7 +102,8 @@ def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: st
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType[_GGML_TYPES[dtypes[name]]]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
-        writer.add_tensor_info(family.tensor_name(name), shape, np.dtype(np.float32), size, raw_dtype=kind)
+        matrix = shape if len(shape) < 3 else (shape[0], math.prod(shape[1:]))
+        writer.add_tensor_info(family.tensor_name(name), matrix, np.dtype(np.float32), size, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -119,6 +123,6 @@ def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: st
 
 
 def _stored_dtype(shape: tuple[int, ...], dtype: str) -> str:
-    if len(shape) == 1:
-        return "fp32"  # llama.cpp takes gains and biases in no other type
+    if len(shape) != 2:
+        return "fp32"  # llama.cpp takes gains, biases and convolutions in no other type
     return "fp16" if dtype == Q8_0 and shape[1] % _Q8_0_GROUP else dtype

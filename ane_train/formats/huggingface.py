@@ -1,16 +1,15 @@
 """Reads the model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
-import logging
 import time
 from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import huggingface_tokenizer, proofs
+from ane_train.formats import huggingface_tokenizer, proofs, tensor_file, towers
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
-from ane_train.formats.huggingface_config import parse_config, text_weight_name, wraps_text_model
+from ane_train.formats.huggingface_config import parse_config, wraps_text_model
 from ane_train.formats.mapped_tensors import map_tensors, require_finite
 from ane_train.formats.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
 from ane_train.long_phases import Phase
@@ -47,15 +46,14 @@ def read_model(folder: Folder) -> Model:
     config, storage = _read_settings(folder)
     tokenizer_files = huggingface_tokenizer.read_files(folder)
     tensors, homes = _map_files(folder)
-    expected, origin = config.parameter_shapes(), folder.name
-    if wraps_text_model(read_object(folder.fetch(CONFIG))):
-        names = {stored: name for stored in tensors if (name := text_weight_name(stored))}
-        tensors = {name: tensors[stored] for stored, name in names.items()}
-        homes = {name: homes[stored] for stored, name in names.items()}
-        logging.getLogger("ane_train").warning(
-            "%s holds more than a text model; only the text model is used and exported", folder.name
-        )
-        origin = ""  # An adapter's names would not fit that folder, so its export brings its own base.
+    expected, files = config.parameter_shapes(), sorted({*homes.values()})
+    names, rest = {name: name for name in tensors}, None
+    if wraps_text_model(outer := read_object(folder.fetch(CONFIG))):
+        by_mlx = any(tensor_file.read_metadata(folder.fetch(file)).get("format") == "mlx" for file in files)
+        names, rest = towers.take_apart(folder, outer, config, tensors, by_mlx or bool(storage.quantization))
+    unused = towers.spare_names(config, names.values())
+    tensors = {name: tensors[stored] for stored, name in names.items() if name not in unused}
+    homes = {name: homes[stored] for stored, name in names.items()}
     with reading(folder.name):
         if not storage.quantization and (codes := [n for n, t in tensors.items() if t.dtype == np.uint32]):
             raise Error(f"tensor {codes[0]} is U32, but {CONFIG} has no quantization to say what it holds")
@@ -64,6 +62,7 @@ def read_model(folder: Folder) -> Model:
         spare = weights.pop(CLASSIFIER, None) if config.tie_word_embeddings else None
         if spare is not None:
             weights.setdefault(EMBEDDING, spare)
+        config.architecture.undo_conversion(config, weights)
         check_shapes(shapes_of(weights), expected)
     for name, tensor in Phase(f"Reading {folder.name}", len(tensors)).over(tensors.items()):
         if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
@@ -80,9 +79,7 @@ def read_model(folder: Folder) -> Model:
         source=folder.name,
         place=settings.parent,
         revision=folder.revision_of(settings),
-        stamp=proofs.stamp(
-            [settings, *(settings.parent / file for file in sorted({*homes.values()}))], began
-        ),
+        stamp=proofs.stamp([settings, *(settings.parent / file for file in files)], began),
     )
     return Model(
         config,
@@ -90,7 +87,8 @@ def read_model(folder: Folder) -> Model:
         folder.name,
         pretrained=True,
         tokenizer_files=tokenizer_files,
-        origin=origin or None,
+        origin=folder.name,
+        towers=rest,
         provenance=provenance,
     )
 

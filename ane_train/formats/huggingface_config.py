@@ -9,24 +9,11 @@ from ane_train.model.architectures import ARCHITECTURES
 # Each wrapper's text model, unless its text_config names another.
 _WRAPPERS = {each.wrapped_in: each.model_type for each in reversed(ARCHITECTURES.values()) if each.wrapped_in}
 _ALIASES = {alias: each.model_type for each in ARCHITECTURES.values() for alias in each.aliases}
-# Where such a checkpoint has its text model, as transformers 4 and 5 save it, and our names for that.
-_TEXT_PREFIXES = {
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
-    "model.language_model.": "model.",
-    "lm_head.": "lm_head.",
-}
 
 
 def wraps_text_model(settings: dict[str, Any]) -> bool:
     """Whether the checkpoint holds a text model beside towers for images or sound."""
     return str(settings.get("model_type")) in _WRAPPERS
-
-
-def text_weight_name(stored: str) -> str | None:
-    """Our name for a tensor of such a checkpoint; None if it belongs to a tower."""
-    prefix = next((prefix for prefix in _TEXT_PREFIXES if stored.startswith(prefix)), None)
-    return prefix and _TEXT_PREFIXES[prefix] + stored.removeprefix(prefix)
 
 
 def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """LoRA adapters as mlx-lm saves them: PEFT's matrices transposed, and alpha / rank as one scale."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ane_train.checks import POSITIVE
 from ane_train.errors import Error
-from ane_train.formats import tensor_file
+from ane_train.formats import tensor_file, towers
 from ane_train.formats.adapter_files import (
     CONFIG,
     Base,
@@ -44,7 +45,8 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
     settings = read_settings(folder, check_settings)
     with reading(folder.place(WEIGHTS)):
         path = folder.fetch(WEIGHTS)
-        stored = _MATRICES.stored_modules(tensor_file.read_shapes(path), config)
+        matrices = _MATRICES.as_in(found := tensor_file.read_shapes(path))
+        stored = matrices.stored_modules(found, config)
     lora = settings["lora_parameters"]
     with reading(folder.place(CONFIG)):
         # The keys' default has changed between versions, so the stored tensors name the targets.
@@ -53,7 +55,7 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
         adapter = adapter_for(modules, lora["rank"], POSITIVE.check("scale", lora["scale"]), config)
         adapter.alpha *= adapter.rank
     with reading(folder.place(WEIGHTS)):
-        _MATRICES.read_into(adapter, path, modules, config)
+        matrices.read_into(adapter, path, modules, config)
     warn_of_dropout(folder.place(CONFIG), "dropout", lora.get("dropout"))
     return adapter
 
@@ -78,4 +80,6 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Pat
         },
     }
     (folder / CONFIG).write_bytes(json_bytes(settings))
-    _MATRICES.write(adapter, config, base, folder, dtype)
+    is_wrapped = base.is_wrapped or config.architecture.is_always_wrapped
+    matrices = replace(_MATRICES, prefix=towers.IN_MLX_LM) if is_wrapped else _MATRICES
+    matrices.write(adapter, config, base, folder, dtype)

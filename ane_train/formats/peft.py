@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ane_train.errors import Error
-from ane_train.formats import tensor_file
+from ane_train.formats import tensor_file, towers
 from ane_train.formats.adapter_files import (
     CONFIG,
     REVISION_KEY,
@@ -66,17 +68,20 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
             if any(f".{table}.lora_" in name for name in found):
                 raise Error(f"LoRA on {table} is not implemented; {_ADVICE}")
     with reading(folder.place(CONFIG)):
-        modules = _adapted_modules(settings, config, _MATRICES.stored_modules(found, config))
+        matrices = _MATRICES.as_in(found)
+        modules = _adapted_modules(settings, config, matrices.stored_modules(found, config), matrices.prefix)
         adapter = adapter_for(modules, settings.get("r", 8), settings.get("lora_alpha", 8), config)
         if settings.get("use_rslora"):
             adapter.alpha *= math.sqrt(adapter.rank)  # its scale is alpha / sqrt(rank)
     with reading(folder.place(WEIGHTS)):
-        _MATRICES.read_into(adapter, path, modules, config)
+        matrices.read_into(adapter, path, modules, config)
     warn_of_dropout(folder.place(CONFIG), "lora_dropout", settings.get("lora_dropout"))
     return adapter
 
 
-def _adapted_modules(settings: dict[str, Any], config: ModelConfig, stored: list[Module]) -> list[Module]:
+def _adapted_modules(
+    settings: dict[str, Any], config: ModelConfig, stored: list[Module], prefix: str
+) -> list[Module]:
     """The modules that PEFT adapts with these settings."""
     targets, excluded = settings.get("target_modules"), settings.get("exclude_modules") or []
     if not isinstance(targets, list) or not isinstance(excluded, list):
@@ -87,12 +92,15 @@ def _adapted_modules(settings: dict[str, Any], config: ModelConfig, stored: list
     layers = layers if isinstance(layers, list) else [layers]
 
     def is_among(module: Module, endings: list[Any]) -> bool:
-        return any(f".{module.path}".endswith(f".{ending}") for ending in endings)
+        return any(f".{towers.stored_name(prefix, module.path)}".endswith(f".{ending}") for ending in endings)
 
     return [
         module
         for module in modules_of(config)
-        if (module.path in targets or (is_among(module, targets) and module.layer in layers))
+        if (
+            towers.stored_name(prefix, module.path) in targets
+            or (is_among(module, targets) and module.layer in layers)
+        )
         and not is_among(module, excluded)
     ]
 
@@ -109,7 +117,13 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Pat
         "bias": "none",
         "inference_mode": True,
     }
-    if (layers := adapted_layers(adapter, config)).start:
+    layers, matrices = adapted_layers(adapter, config), _MATRICES
+    if base.is_wrapped:  # The other towers have modules of the same names.
+        paths = (config.projection_paths[name] for name in config.adapted_projections(adapter.targets))
+        numbers, modules = "|".join(map(str, layers)), "|".join(map(re.escape, paths))
+        settings["target_modules"] = rf"model\.(language_model\.)?layers\.({numbers})\.({modules})"
+        matrices = replace(_MATRICES, prefix=towers.IN_TRANSFORMERS)
+    elif layers.start:
         settings |= {"layers_to_transform": list(layers), "layers_pattern": "layers"}
     (folder / CONFIG).write_bytes(json_bytes(settings))
-    _MATRICES.write(adapter, config, base, folder, dtype)
+    matrices.write(adapter, config, base, folder, dtype)

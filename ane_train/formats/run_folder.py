@@ -17,7 +17,7 @@ from typing import Any
 
 from ane_train import shell
 from ane_train.errors import Error
-from ane_train.formats import durable, huggingface_tokenizer, proofs, run_checkpoint
+from ane_train.formats import durable, huggingface_tokenizer, proofs, run_checkpoint, towers
 from ane_train.formats.files import read_object, read_small_file, reading
 from ane_train.formats.run_checkpoint import MANIFEST, WEIGHTS, Checkpoint, DamagedError
 from ane_train.model import Adapter, Model, ModelConfig
@@ -37,6 +37,7 @@ TOKENIZER = "tokenizer"
 CHECKPOINTS = "checkpoints"
 BASE = "base.safetensors"
 REFERENCE = "reference.safetensors"
+TOWERS = "towers.safetensors"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]+)")
 
 PathLike = str | os.PathLike[str]
@@ -200,6 +201,8 @@ class RunFolder:
                 )
                 model = dataclasses.replace(frozen, config=config, adapter=adapter)
         model.name, model.pretrained, model.tokenizer_files = stored["name"], True, files
+        if (self.path / TOWERS).exists():
+            model.towers = towers.restore(self.path / TOWERS)
         return model
 
     def _base(self, stored: dict[str, Any], config: ModelConfig, load: Loader) -> Model:

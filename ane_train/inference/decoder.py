@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from ane_train.errors import Error
 from ane_train.inference.slots import History, Slots, as_index
 from ane_train.kernels import Operand, Plan, Role
 from ane_train.kernels.spec import CHUNK
-from ane_train.model import Model
+from ane_train.model import Model, ModelConfig
 from ane_train.options import Options
 from ane_train.runtime.forward import ForwardPass
+from ane_train.runtime.host_side import no_states
 from ane_train.runtime.levels import FIRST_SLACK, Scales, overflow
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.schedule import Counters, take_turns
@@ -38,13 +40,18 @@ class Decoder:
         length: int,
         counters: Counters,
         lender: Pipeline | None = None,
+        config: ModelConfig | None = None,
     ) -> None:
+        self.config = config or model.config
+        """As the model runs sequences of the length that is wanted."""
         self._model, self._device, self._counters, self._lender = model, device, counters, lender
         self._options = options.replace(
             batch_size=1, seq_len=CHUNK, dw_share=0.0, classifier_share=0.0, lanes=1
         )
+        self.states = no_states()
+        """Of recurrent layers, which the host keeps in fp32."""
         self._build(length)
-        self.is_recurrent = not all(state.per_position for state, _ in self.cache)
+        self.is_recurrent = model.config.network.is_recurrent
         """Whether some layer sums a sequence up in one state, which can be neither rewound nor shared."""
         self._first_scales = self.scales.output.to_json()
         self._revision: int | None = None
@@ -125,6 +132,8 @@ class Decoder:
             self._host_table.multiply(table, self._forward.features.take(columns, axis=1), logits)
             if not np.isfinite(logits).all():
                 raise Error("the logits are not finite, so the model's weights have diverged")
+            if cap := self.plan.spec.config.network.logit_cap:
+                logits = cap * np.tanh(logits / cap)
             return np.ascontiguousarray(logits.T)
 
     def store(self, history: History, state: Operand, layer: int, values: np.ndarray) -> None:
@@ -133,7 +142,7 @@ class Decoder:
         if native.stage(values, halves, 1.0, False) >= state.limit:
             raise overflow(layer)
         with region.surface.locked(write=True):
-            region.values[:, as_index(history.slots) if state.per_position else slice(None)] = halves
+            region.values[:, as_index(history.slots)] = halves
 
     def note_outputs(self, largest: Sequence[float]) -> None:
         """Takes each branch's largest output for some tokens, which later scales must leave room for."""
@@ -146,7 +155,7 @@ class Decoder:
         # A power of two, so that few requests need programs that the system has not compiled before.
         capacity = max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
         job = Job(self._model, self._device, backward=False, cache=capacity)
-        self.plan = Plan(job.spec(choose(job, self._options)))
+        self.plan = Plan(replace(job.spec(choose(job, self._options)), config=self.config))
         self.pipeline = Pipeline(
             self._model,
             self._device,
@@ -155,6 +164,7 @@ class Decoder:
             budget=self._options.compile_budget,
             lender=self._lender,
         )
+        self.pipeline.host.states = self.states
         self.capacity = capacity
         self.cache = {place: self.pipeline.workspace.home(*place) for place in self.plan.operands(Role.STATE)}
         self.scales = Scales(self.plan)

@@ -13,14 +13,17 @@ import numpy as np
 
 from ane_train.inference.decoder import Decoder
 from ane_train.inference.slots import History
-from ane_train.kernels import Kernel, Operand, Plan, Role, Site, Spec
+from ane_train.kernels import Kernel, Operand, Plan, Positions, Role, Site, Spec
 from ane_train.kernels.builder import Scope, quantize_rows
+from ane_train.kernels.host import LayerWork
 from ane_train.kernels.ops.blocked_attention import AttentionSweep
 from ane_train.mil import Graph, Value
 from ane_train.model import Model
 from ane_train.model.config import EMBEDDING
 from ane_train.model.layers import Norm, parameter_name
 from ane_train.model.quantized import Weight
+from ane_train.runtime.host_side import BranchHost, HostSide
+from ane_train.runtime.pipeline import HostMemory
 from ane_train.runtime.surfaces import as_matrix, parameter, to_float32
 
 
@@ -90,14 +93,23 @@ class MlxPrefill:
         )
         embedded = to_float32(stored(EMBEDDING)[np.asarray(tokens)]).T
         residual = _padded(embedded, config.hidden_size, spec.tokens) * config.network.embedding_scale
+        host = HostSide(config.network, decoder.pipeline.weights, spec.tokens, HostMemory().full)
+        host.states, positions = decoder.states, Positions(np.arange(spec.tokens), count)
+        if host.layer_inputs:
+            host.layer_inputs.forward(
+                np.pad(tokens, (0, spec.tokens - count)), np.array(mx.contiguous(residual))
+            )
 
         largest_outputs: list[float] = []
         for site, decoding in zip(Plan(spec).sites, decoder.plan.sites, strict=True):
             layer, branch = site.layer, site.plan.branch
-            scope = self._run_branch(site, stored, self._normalised(branch.norm, layer, residual))
+            x = self._normalised(branch.norm, layer, residual) if branch.norm else residual
+            scope = self._run_branch(site, stored, x, positions, BranchHost(host, site.number, layer))
             output = _array(scope, site.plan.output)
             normalised = self._normalised(branch.post_norm, layer, output) if branch.post_norm else output
             residual = residual + config.residual_scale * normalised
+            if branch.scalar:
+                residual *= mx.array(host.weights.on_host(parameter_name(layer, branch.scalar)))
             made = {state: mx.contiguous(_array(scope, each)) for state, each in decoding.plan.cached.items()}
             peak = output[:, :count].abs().max()
             mx.eval(list(made.values()), peak, residual)
@@ -109,16 +121,20 @@ class MlxPrefill:
                 decoder.store(history, state, layer, np.asarray(values)[:, :count])
         decoder.note_outputs(largest_outputs)
 
-    def _run_branch(self, site: Site, stored: Callable[[str], Weight], x: mx.array) -> Scope:
+    def _run_branch(
+        self, site: Site, stored: Callable[[str], Weight], x: mx.array, positions: Positions, host: BranchHost
+    ) -> Scope:
         scope, given = MlxScope(site.plan.spec, partial(self._operand, site, stored)), site.plan.input
         scope[given] = cast(Value, mx.pad(x, [(0, given.padding), (0, 0)]).reshape(given.shape))
         for work in site.plan.forward:
             if isinstance(work, AttentionSweep):
                 _attend_in_blocks(scope, work)
-                continue
-            assert isinstance(work, Kernel)
-            for fragment in work.fragments:
-                fragment(scope)
+            elif isinstance(work, LayerWork):
+                _run_on_host(scope, work, positions, host)
+            else:
+                assert isinstance(work, Kernel)
+                for fragment in work.fragments:
+                    fragment(scope)
         return scope
 
     def _normalised(self, norm: Norm, layer: int, x: mx.array) -> mx.array:
@@ -137,6 +153,15 @@ class MlxPrefill:
             self._weights[name] = _padded(values, operand.rows, operand.columns)
         # fp32, so that an offset is added without rounding.
         return self._weights[name].astype(mx.float32) if operand.columns == 1 else self._weights[name]
+
+
+def _run_on_host(scope: Scope, work: LayerWork, positions: Positions, host: BranchHost) -> None:
+    given = [np.array(mx.contiguous(_array(scope, each).astype(mx.float16))) for each in work.reads]
+    made = [np.zeros((each.size, each.columns), np.float16) for each in work.writes]
+    work.run(positions, given + made, host)
+    for operand, values in zip(work.writes, made, strict=True):
+        padded = _padded(values, operand.rows, operand.columns)
+        scope[operand] = cast(Value, padded.astype(mx.float32).reshape(operand.shape))
 
 
 def _attend_in_blocks(scope: Scope, sweep: AttentionSweep) -> None:

@@ -85,8 +85,6 @@ class Operand:
     """Whether it is a vector, which the host writes into every column."""
     from_positions: Callable[[Positions], np.ndarray] | None = field(default=None, compare=False, repr=False)
     """For an input that the host works out before each pass."""
-    per_position: bool = False
-    """Whether a state has a column for each slot of the KV cache. Any other sums up a single sequence."""
 
     def __post_init__(self) -> None:
         if not 0 < self.limit < math.inf:

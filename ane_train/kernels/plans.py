@@ -12,6 +12,7 @@ from ane_train import mil
 from ane_train.errors import Error
 from ane_train.kernels.builder import Fragment, HostWork, Kernel, Sweep, make_kernels
 from ane_train.kernels.classifier import ClassifierPlan
+from ane_train.kernels.host import LayerWork, Place
 from ane_train.kernels.operands import Operand, Role
 from ane_train.kernels.ops import make_op
 from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
@@ -36,7 +37,7 @@ class BranchPlan:
         self.last_input = wiring.operands[branch.nodes[-1].inputs[0]]
         """Of its last projection. The output scale multiplies it, so the host must see its peak."""
         self.output_scale = wiring.output_scale
-        self.device_norm = ResidualNorm(wiring) if spec.norm_on_device else None
+        self.device_norm = ResidualNorm(wiring) if spec.norm_on_device and branch.norm else None
         self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
         self.cached = {state: made for op in self._ops.values() for state, made in op.cached().items()}
         self.input_gradients: list[Operand] = []
@@ -84,7 +85,9 @@ class BranchPlan:
         def visit(op: Op[Any]) -> None:
             for step in op.backward():
                 if isinstance(step, Cut | HostWork):
-                    sum_parts()
+                    cuts_here = not isinstance(step, LayerWork) or step.place is Place.HERE
+                    if cuts_here:
+                        sum_parts()
                 if not isinstance(step, Value):
                     steps.append(step)
                 elif step == branch.input:
@@ -211,7 +214,8 @@ def _group(
     """Adds the programs of one pass to `groups`, and gives their names in order, with the host's work."""
     order: list[str | HostWork] = []
     name, fragments = usual_name, list[Fragment]()
-    for step in (*steps, CUT):
+    in_place = sorted(steps, key=lambda step: step.place if isinstance(step, LayerWork) else Place.HERE)
+    for step in (*in_place, CUT):
         if isinstance(step, Program):
             name = step.name
         elif isinstance(step, Cut | HostWork):

@@ -104,6 +104,8 @@ class ModelConfig(Hyperparameters):
         """By name, in the order of the forward pass, with a layer's parameters together."""
         table = Parameter(EMBEDDING, (self.vocab_size, self.hidden_size), Kind.WEIGHT)
         found = {EMBEDDING: table}
+        if inputs := self.network.layer_inputs:
+            found |= {each.path: each for each in inputs.parameters(self.num_hidden_layers, *table.shape)}
         for index, layer in enumerate(self.network.layers):
             own = sorted((each for branch in layer for each in branch.parameters()), key=lambda p: p.kind)
             found |= {parameter_name(index, each.path): each for each in own}

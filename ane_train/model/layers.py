@@ -54,13 +54,17 @@ class Norm:
     module: str
     epsilon: float
     offset: float = 0.0
+    has_gain: bool = True
+    """Only a norm over heads may have none."""
+    usual: float = 1.0
+    """The size of its gain in a new model, and in the self-test."""
 
     @property
     def path(self) -> str:
         return f"{self.module}.weight"
 
     def gain(self, size: int, kind: Kind = Kind.GAIN) -> Parameter:
-        return Parameter(self.path, (size,), kind, start=1 - self.offset)
+        return Parameter(self.path, (size,), kind, start=self.usual - self.offset)
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ class HeadNorm(Node):
     norm: Norm
 
     def parameters(self) -> list[Parameter]:
-        return [self.norm.gain(self.result.head_size, Kind.HEAD_GAIN)]
+        return [self.norm.gain(self.result.head_size, Kind.HEAD_GAIN)] * self.norm.has_gain
 
 
 @dataclass(frozen=True)
@@ -136,9 +140,42 @@ class Attention(Node):
 
 @dataclass(frozen=True)
 class Glu(Node):
-    """activation(gate) * up, where the activation is `silu` or `gelu_tanh`."""
+    """activation(gate) * up, where the activation is `silu`, `gelu_tanh` or `sigmoid`."""
 
     activation: str
+
+
+@dataclass(frozen=True)
+class Send(Node):
+    """Gives its input back under another name, by which later layers may receive it."""
+
+
+@dataclass(frozen=True)
+class Receive(Node):
+    """The value of this name that was last sent, or the layer's own LAYER_INPUT. It has no inputs."""
+
+
+@dataclass(frozen=True)
+class DeltaRule(Node):
+    """A short convolution, the gated delta rule, and a norm over each head (see kernels/recurrence.py).
+
+    It reads the queries, keys and values as one, then each value head's strength and its rate of decay.
+    """
+
+    module: str
+    key_heads: int
+    key_size: int
+    taps: int
+    norm: Norm
+
+    def parameters(self) -> list[Parameter]:
+        heads = (self.result.heads,)
+        return [
+            Parameter(f"{self.module}.conv1d.weight", (self.inputs[0].width, 1, self.taps), Kind.WEIGHT),
+            Parameter(f"{self.module}.A_log", heads, Kind.BIAS),
+            Parameter(f"{self.module}.dt_bias", heads, Kind.BIAS, start=-3.0),  # a memory of 20 tokens
+            self.norm.gain(self.result.head_size, Kind.HEAD_GAIN),
+        ]
 
 
 @dataclass(frozen=True)
@@ -146,10 +183,12 @@ class Branch:
     """residual += post_norm(nodes(norm(residual))). Its last node is a Linear."""
 
     name: str
-    norm: Norm
+    norm: Norm | None
     input: Value
     nodes: tuple[Node, ...]
     post_norm: Norm | None = None
+    scalar: str | None = None
+    """A stored number that then multiplies the whole residual. Training leaves it as it is."""
 
     @property
     def output(self) -> Value:
@@ -164,10 +203,33 @@ class Branch:
 
     def parameters(self) -> list[Parameter]:
         gains = [norm.gain(self.input.width) for norm in (self.norm, self.post_norm) if norm]
+        gains += [Parameter(self.scalar, (1,), Kind.GAIN, start=1.0)] if self.scalar else []
         return [*(parameter for node in self.nodes for parameter in node.parameters()), *gains]
 
 
 Layer = tuple[Branch, ...]
+
+LAYER_INPUT = "layer_input"
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """`width` more numbers for each token and layer, from a second table and from the embedding:
+
+    (table[token] * sqrt(width) + norm(projection @ embedding / sqrt(the model's width))) / sqrt(2)
+    """
+
+    width: int
+    table: str
+    projection: str
+    norm: Norm
+
+    def parameters(self, layers: int, vocabulary: int, model_width: int) -> list[Parameter]:
+        return [
+            Parameter(self.table, (vocabulary, layers * self.width), Kind.WEIGHT),
+            Parameter(self.projection, (layers * self.width, model_width), Kind.WEIGHT),
+            self.norm.gain(self.width),
+        ]
 
 
 @dataclass(frozen=True)
@@ -177,6 +239,16 @@ class Network:
     layers: tuple[Layer, ...]
     final_norm: Norm
     embedding_scale: float = 1.0
+    layer_inputs: LayerInputs | None = None
+    logit_cap: float = 0.0
+    """Unless it is 0, each logit becomes cap * tanh(logit / cap)."""
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layer sums a sequence up in one state, which can be neither rewound nor shared."""
+        return any(
+            isinstance(node, DeltaRule) for layer in self.layers for each in layer for node in each.nodes
+        )
 
     def linears(self, layer: int) -> list[Linear]:
         return [linear for branch in self.layers[layer] for linear in branch.linears]
@@ -195,7 +267,7 @@ class LayerBuilder:
         self._nodes: list[Node] = []
 
     @contextmanager
-    def branch(self, name: str, norm: Norm, post_norm: Norm | None = None) -> Iterator[Value]:
+    def branch(self, name: str, norm: Norm | None, post_norm: Norm | None = None) -> Iterator[Value]:
         """Gives the normalised residual. The block must end with `output`."""
         self._nodes = []
         yield (normalised := Value(f"{name}_in", self._width))
@@ -234,8 +306,18 @@ class LayerBuilder:
         context = dataclasses.replace(queries, name="context")
         return self.add(Attention((queries, keys, values), context, window))
 
-    def glu(self, gate: Value, up: Value, activation: str) -> Value:
-        return self.add(Glu((gate, up), dataclasses.replace(up, name="hidden"), activation))
+    def glu(self, gate: Value, up: Value, activation: str, name: str = "hidden") -> Value:
+        return self.add(Glu((gate, up), dataclasses.replace(up, name=name), activation))
+
+    def send(self, x: Value, name: str) -> Value:
+        return self.add(Send((x,), dataclasses.replace(x, name=name)))
+
+    def receive(self, value: Value) -> Value:
+        return self.add(Receive((), value))
+
+    def scale_residual(self, path: str) -> None:
+        """After a branch."""
+        self.branches[-1] = dataclasses.replace(self.branches[-1], scalar=path)
 
     def add(self, node: Node) -> Value:
         earlier = [*(each for branch in self.branches for each in branch.nodes), *self._nodes]

@@ -12,6 +12,7 @@ from ane_train.model.config import EVERY_PROJECTION, ModelConfig
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 from ane_train.model.provenance import Provenance
 from ane_train.model.quantized import QuantizedWeight, Weight, quantize_parameters
+from ane_train.model.towers import Towers
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +30,8 @@ class Model:
     # Whoever changes weights adds 1, so that staged copies are refreshed.
     revision: int = 0
     provenance: Provenance | None = field(default=None, kw_only=True)
+    # What its checkpoint held beside it, for images or sound.
+    towers: Towers | None = None
     _flat: tuple[Adapter | None, FlatParameters] | None = field(default=None, init=False)
     _rounded: tuple[int, int, dict[str, Weight]] | None = field(default=None, init=False)
 

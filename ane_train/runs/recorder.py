@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, Self, TypeVar
 
 from ane_train.data.reference import Reference
 from ane_train.errors import Error
-from ane_train.formats import bases, durable, run_folder
+from ane_train.formats import bases, durable, run_folder, towers
 from ane_train.formats.exporting import ENTRY_FILES
 from ane_train.formats.run_folder import Description, RunFolder
 from ane_train.formats.run_reference import write_reference
@@ -38,6 +38,7 @@ CONTENTS = (
     run_folder.CHECKPOINTS,
     run_folder.TOKENIZER,
     run_folder.BASE,
+    run_folder.TOWERS,
     run_folder.REFERENCE,
     run_folder.SAMPLE,
     run_folder.REPORT,
@@ -150,6 +151,13 @@ class Recorder:
     @_in_locked_folder
     def store_base(self, model: Model, fingerprint: str) -> None:
         bases.hold(model, fingerprint, self.folder.path / run_folder.BASE)
+        self.store_towers(model)
+
+    @_in_locked_folder
+    def store_towers(self, model: Model) -> None:
+        """For a run that cannot get them from its base."""
+        if model.towers and not (path := self.folder.path / run_folder.TOWERS).exists():
+            towers.store(model.towers, path)
 
     @_in_locked_folder
     def store_reference(self, reference: Reference) -> None:

@@ -281,6 +281,8 @@ class Run:
         description, model = self.description, trainer.model
         if not description.model:
             recorder.store_tokenizer(model.tokenizer_files)
+            if not model.adapter:
+                recorder.store_towers(model)
             description.options = options.replace(resume=False).to_json()
             description.model = _described(model, base)
         if base:

@@ -37,6 +37,9 @@ class BackwardPass:
         self._layer_done: Callable[[int], None] | None = None
 
         self.schedule = Schedule(pipeline.counters)
+        pipeline.host.learn(work.gradients, work.scales.loss)
+        if pipeline.host.value_gradients:
+            self.schedule.add("staging", pipeline.host.clear_gradients)
         self.schedule.add("norms", self._final_norm, self._norm_cost)
         self._weights = WeightGradients(pipeline, self.schedule, work)
         self._add_layers()
@@ -44,6 +47,10 @@ class BackwardPass:
         # The layers' products may run on. The classifier's read the features, and may write the embedding's.
         self.schedule.add("dw_wait", work.wait_for_table, awaits=work.table_slots)
         if EMBEDDING in work.gradients:
+            if inputs := pipeline.host.layer_inputs:
+                embedded = forward.residuals[0]
+                run = partial(inputs.backward, pipeline.host, forward.tokens, embedded, self._d_residual)
+                self.schedule.add("embedding", run, inputs.cost(embedded, products=2))
             self.schedule.add("embedding", self._embedding, Cost(moved=3 * self.d_features.nbytes))
 
     def turns(self, audit: bool, layer_done: Callable[[int], None] | None) -> Turns:
@@ -99,6 +106,9 @@ class BackwardPass:
             self._pipeline.workspace.home(plan.output.gradient(), layer),
             self._config.residual_scale,
         )
+        if plan.branch.scalar:
+            scale = partial(self._forward.times_scalar, site, self._d_residual)
+            schedule.add("norms", scale, Cost(moved=2 * self._d_residual.nbytes))
         d_output = (
             self._add_post_norm(site, plan.branch.post_norm) if plan.branch.post_norm else self._d_residual
         )
@@ -128,7 +138,11 @@ class BackwardPass:
             self._pipeline.workspace.home,
             self._pipeline.plan.sites[number - 1],
         )
-        feeds = number > 0 and below.plan.spec.backward and not below.plan.branch.post_norm
+        if not norm:
+            self._add_plain_input(site)
+            return False
+        is_direct = not (below.plan.branch.post_norm or below.plan.branch.scalar)
+        feeds = number > 0 and below.plan.spec.backward and is_direct
         incoming = home(below.plan.output.gradient(), below.layer) if feeds else None
         parts = [home(operand, layer) for operand in plan.input_gradients]
         x, dx, normalised = forward.residuals[number], self._d_residual, self._weights.normalised_input(site)
@@ -162,6 +176,22 @@ class BackwardPass:
         moved = staged + (0 if normalised is None else normalised.nbytes)
         self.schedule.add("norms", run, Cost(staged, moved, normalised=x.size))
         return feeds
+
+    def _add_plain_input(self, site: Site) -> None:
+        """In place of `_add_norm`, for a branch that reads the residual as it is."""
+        (number, layer, plan), scales, dx = site, self._work.scales.loss, self._d_residual
+        parts = {each: self._pipeline.workspace.home(each, layer) for each in plan.input_gradients}
+        x, copy = self._forward.residuals[number], self._weights.normalised_input(site)
+
+        def run() -> None:
+            for operand, part in parts.items():
+                scales.watch(number, operand, part.read(dx, 1 / scales.values[number], dx))
+            if copy is not None:
+                copy[...] = x
+
+        self.schedule.add(
+            "staging", run, conversion(sum(part.nbytes for part in parts.values()), adding=True)
+        )
 
     def _add_post_norm(self, site: Site, norm: Norm) -> np.ndarray:
         """Gives the array that will hold the gradient of the branch's output, before that norm."""

@@ -269,7 +269,8 @@ class ClassifierPass:
                 blocks.append((own, None, own if gradient else None))
             scale = self._work.scales.loss.values[-1] if self._work else 1.0
             targets, weights, logprobs = self._targets[used], self._weights[used], self._logprobs[used]
-            _, peak = native.cross_entropy_blocks(blocks, targets, weights, scale, logprobs)
+            cap = self._classifier.pipeline.plan.spec.config.network.logit_cap
+            _, peak = native.cross_entropy_blocks(blocks, targets, weights, scale, logprobs, cap)
         if gradient and self._work:
             self._work.scales.loss.see(-1, peak)
 

@@ -44,6 +44,11 @@ class ForwardPass:
         self.schedule = Schedule(pipeline.counters)
         self._add_position_inputs()
         self.schedule.add("embedding", self._embed, Cost(moved=2 * self.features.nbytes))
+        if inputs := pipeline.host.layer_inputs:
+            embedded = self.residuals[0]
+            self.schedule.add(
+                "embedding", partial(inputs.forward, self.tokens, embedded), inputs.cost(embedded)
+            )
         stream = WeightStream(pipeline, self.schedule, plan.sites)
         for before, site in zip([None, *plan.sites], plan.sites, strict=False):
             dispatcher = self._add_branch(before, site, self.schedule, stream)
@@ -76,6 +81,11 @@ class ForwardPass:
 
     def normalise(self, norm: Norm, layer: int | None, x: np.ndarray, out: np.ndarray) -> None:
         native.rmsnorm_forward(x, self.gain(norm, layer), norm.epsilon, self.inverse_rms[-1], out)
+
+    def times_scalar(self, site: Site, stream: np.ndarray) -> None:
+        """In place, for the residual after a branch that has one, or for its gradient."""
+        assert site.plan.branch.scalar
+        stream *= self.pipeline.weights.on_host(parameter_name(site.layer, site.plan.branch.scalar))
 
     def _make_residuals(self) -> list[np.ndarray]:
         pipeline, sites = self.pipeline, self.pipeline.plan.sites
@@ -163,7 +173,7 @@ class ForwardPass:
         self,
         before: Site | None,
         number: int,
-        norm: Norm,
+        norm: Norm | None,
         layer: int | None,
         out: np.ndarray,
         schedule: Schedule,
@@ -173,9 +183,11 @@ class ForwardPass:
         The same pass makes the residual from the output of the branch `before`, unless that has a norm too.
         """
         y, inverse_rms, scales = self.residuals[number], self.inverse_rms[number], self._scales
-        if before and before.plan.branch.post_norm:
+        if before and (before.plan.branch.post_norm or before.plan.branch.scalar or not norm):
             self._add_result(before, schedule)
             before = None
+        if not norm:
+            return partial(native.stage, y, out), Cost(moved=3 * out.nbytes)
 
         def normalise() -> float:
             return native.rmsnorm_forward(y, self.gain(norm, layer), norm.epsilon, inverse_rms, out)
@@ -216,6 +228,8 @@ class ForwardPass:
             schedule.add("norms", normalise_and_add, cost)
         else:
             schedule.add("staging", add, conversion(output.nbytes, adding=True))
+        if plan.branch.scalar:
+            schedule.add("norms", partial(self.times_scalar, site, y), Cost(moved=2 * y.nbytes))
 
     def _feed(self, before: Site | None, site: Site, schedule: Schedule) -> tuple[Callable[[], None], Cost]:
         number, layer, plan = site
@@ -235,6 +249,7 @@ class ForwardPass:
         region = self.pipeline.workspace.home(norm.residual, site.layer)
         floor_input = LevelInput(self.pipeline.workspace.home(norm.floor, site.layer))
         x, inverse_rms = self.residuals[site.number], self.inverse_rms[site.number]
+        assert site.plan.branch.norm
         floor = len(x) * site.plan.branch.norm.epsilon
 
         def write() -> None:

@@ -11,9 +11,11 @@ import numpy as np
 
 from ane_train.device import Device
 from ane_train.kernels import HostFragment, HostWork, Kernel, Operand, Plan, Positions, Role
+from ane_train.kernels.host import LayerWork
 from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAttention
 from ane_train.model import Model
 from ane_train.runtime.blocked_attention import BlockRunner
+from ane_train.runtime.host_side import BranchHost, HostSide
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Counters, Schedule
@@ -59,6 +61,7 @@ class Pipeline:
         self.weights: StagedWeights = (
             lender.weights if lender else StagedWeights(model, plan.spec, self.workspace, counters)
         )
+        self.host = self._new_host_side()
         self.lane = 0
         self._block_runners: dict[BlockedAttention, BlockRunner] = {}
         self._lender = lender
@@ -74,6 +77,7 @@ class Pipeline:
         lane = copy.copy(self)
         lane.workspace, lane.lane = self.workspace.another_lane(), self.lane + 1
         lane._block_runners = {}
+        lane.host = self._new_host_side()
         return lane
 
     def block_runner(self, op: BlockedAttention) -> BlockRunner:
@@ -101,6 +105,9 @@ class Pipeline:
         self._staged_revision = self.model.revision
         if not baked_too:
             self._baked_revision = self.model.revision
+
+    def _new_host_side(self) -> HostSide:
+        return HostSide(self.plan.spec.config.network, self.weights, self.plan.spec.tokens, self.memory.full)
 
 
 class Dispatcher:
@@ -173,15 +180,21 @@ class Dispatcher:
         regions = {each: pipeline.workspace.home(each, self._layer) for each in (*work.reads, *work.writes)}
         writes = {region.surface: operand in work.writes for operand, region in regions.items()}
         arrays = [region.values for region in regions.values()]
+        host: list[BranchHost] = []
+        if isinstance(work, LayerWork):
+            sites = (site for site in pipeline.plan.sites if site.layer == self._layer)
+            site = next(each for each in sites if work in (*each.plan.forward, *each.plan.backward))
+            host.append(BranchHost(pipeline.host, site.number, self._layer))
 
         def run() -> None:
             with ExitStack() as locks:
                 for surface, write in writes.items():
                     locks.enter_context(surface.locked(write))
-                work.run(pipeline.positions, arrays)
+                work.run(pipeline.positions, arrays, *host)
 
         # A state is as long as the sequence, and a pass touches only its own columns of it.
         moving = [each for each in regions if each.role is not Role.STATE]
         staged = sum(regions[each].nbytes for each in moving)
-        self._schedule.add(work.phase, run, Cost(staged, exponentials=work.exponentials))
+        flops = work.flops if isinstance(work, LayerWork) else 0
+        self._schedule.add(work.phase, run, Cost(staged, exponentials=work.exponentials, flops=flops))
         self._written += [each for each in moving if each in work.writes]

@@ -16,7 +16,8 @@ class GradientReduction:
     def layer_done(self, layer: int) -> None:
         prefix = parameter_name(layer, "")
         spans = [span for name, span in self._gradients.spans.items() if name.startswith(prefix)]
-        self._start(min(span.start for span in spans), max(span.stop for span in spans))
+        if spans:  # A layer may have none of LoRA's targets.
+            self._start(min(span.start for span in spans), max(span.stop for span in spans))
 
     def complete(self) -> None:
         """Sums whatever `layer_done` has not, and waits for it all."""

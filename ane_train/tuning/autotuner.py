@@ -271,12 +271,14 @@ def scale_model(job: Job, options: Options) -> Job:
     """It only reads the model's arrays. Frozen layers overlap with nothing, so one of them is enough."""
     model, config = job.model, job.model.config
     depth = min(config.num_hidden_layers, TRAINED_DEPTH if job.spec(options).trains_base else 1)
+    while replace(config, num_hidden_layers=depth).projection_paths != config.projection_paths:
+        depth += 1  # so that each kind of projection is there
     words = max(2, (job.vocabulary or config.vocab_size) * depth // config.num_hidden_layers)
     shallow = replace(config, num_hidden_layers=depth, vocab_size=min(words, config.vocab_size))
-    copy = Model(
-        shallow,
-        {name: model.parameters[name][: shape[0]] for name, shape in shallow.parameter_shapes().items()},
-    )
+    cut = {name: model.parameters[name][: shape[0]] for name, shape in shallow.parameter_shapes().items()}
+    if inputs := shallow.network.layer_inputs:
+        cut[inputs.table] = np.asarray(cut[inputs.table])[:, : depth * inputs.width]
+    copy = Model(shallow, cut)
     add_adapter(copy, options)
     return replace(job, model=copy, vocabulary=None)
 

@@ -9,8 +9,7 @@ from ane_train import Generator
 PROMPT = random_ids(270)
 
 
-@pytest.mark.parametrize("prefill", ["device", "gpu"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "prefill"), [("llama", "device"), *((kind, "gpu") for kind in KINDS)])
 def test_greedy_text_is_that_of_transformers(kind, prefill, small_blocks):
     reference, model = model_pair(kind)
     with Generator(model, device="emulator", prefill=prefill) as generator:

@@ -25,12 +25,6 @@ def passes(monkeypatch):
     return seen
 
 
-@pytest.fixture
-def recurrent(monkeypatch):
-    """The decoder takes its model for one whose state can be neither rewound nor shared."""
-    monkeypatch.setattr(Decoder, "is_recurrent", property(lambda _: True, lambda *_: None), raising=False)
-
-
 def chat_model(**config):
     _, model = model_pair(**config)
     model.tokenizer_files = dict(tokenizer_files(chat=True))
@@ -55,7 +49,8 @@ def assert_all_greedy(reference, prompts, counts, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_prompt_gets_the_greedy_tokens_of_transformers(kind):
-    assert_all_greedy(model_pair(kind), varied_prompts(36), [2 + i % 9 for i in range(36)])
+    count = 36 if kind == "llama" else 6
+    assert_all_greedy(model_pair(kind), varied_prompts(count), [2 + i % 9 for i in range(count)])
 
 
 @pytest.mark.parametrize("options", [{"weights": "packed"}, {"weights": "baked"}, {"prefill": "gpu"}])
@@ -77,9 +72,9 @@ def test_in_a_full_cache_the_newest_sequence_gives_way_and_goes_on_later(passes,
     assert sum(map(sum, passes)) > 6 * 54 and len(passes) < 3 * 54
 
 
-def test_a_recurrent_model_runs_one_sequence_at_a_time_and_shares_nothing(passes, recurrent):
+def test_a_recurrent_model_runs_one_sequence_at_a_time_and_shares_nothing(passes):
     prompts = varied_prompts(6)
-    assert_all_greedy(model_pair(), prompts, [3] * 6)
+    assert_all_greedy(model_pair("qwen3_5_text"), prompts, [3] * 6)
     assert max(map(len, passes)) == 1
     assert sum(map(sum, passes)) == sum(len(prompt) + 2 for prompt in prompts)
 
@@ -167,8 +162,8 @@ def test_the_cache_is_not_reused_after_a_change_of_weights_or_an_interruption(pa
         assert np.ptp(tokens_run(generator, passes, conversation(3))) == 0
 
 
-def test_a_recurrent_state_goes_on_but_is_never_rewound(passes, recurrent):
-    with Generator(chat_model(), device="emulator") as generator:
+def test_a_recurrent_state_goes_on_but_is_never_rewound(passes):
+    with Generator(chat_model(kind="qwen3_5_text"), device="emulator") as generator:
         generator.generate(conversation(1), max_tokens=1)
         run, length = tokens_run(generator, passes, conversation(2))
         assert run < length

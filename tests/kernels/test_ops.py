@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 from ane_train import mil
 from ane_train.device import Emulator
-from ane_train.kernels import BranchPlan, HostFragment, Operand, Role, Spec
+from ane_train.kernels import BranchPlan, HostFragment, Operand, Positions, Role, Spec
 from ane_train.kernels.builder import make_kernels
 from ane_train.kernels.forms import AVOIDABLE
+from ane_train.kernels.host import LayerWork
 from ane_train.kernels.operands import activation, normal
 from ane_train.kernels.ops import OPS
 from ane_train.kernels.ops.base import Wiring
@@ -79,6 +80,28 @@ def gelu(x):
     return F.gelu(x, approximate="tanh")
 
 
+def delta_rule(t):
+    """Token by token, each row by itself."""
+    x = F.pad(t["mixed"].reshape(160, ROWS, LENGTH).transpose(0, 1), (3, 0))
+    q, k, v = F.silu(F.conv1d(x, t["m.conv1d.weight"][:, None], groups=160)).split([32, 32, 96], 1)
+    q, k = (
+        F.normalize(each.reshape(ROWS, 2, SIZE, LENGTH), dim=2).repeat_interleave(3, 1) for each in (q, k)
+    )
+    v, state, outputs = v.reshape(ROWS, 6, SIZE, LENGTH), torch.zeros(ROWS, 6, SIZE, SIZE), []
+    log_decay = -t["m.A_log"].exp() * F.softplus(t["a"] + t["m.dt_bias"])
+    decay, strength = (
+        each.reshape(6, ROWS, 1, LENGTH).transpose(0, 1) for each in (log_decay.exp(), t["b"].sigmoid())
+    )
+    for i in range(LENGTH):
+        state = state * decay[..., i, None]
+        state = (
+            state + strength[..., i, None] * (v[..., i, None] - state @ k[..., i, None]) @ k[..., i, None].mT
+        )
+        outputs.append((state @ q[..., i, None] / SIZE**0.5)[..., 0])
+    return channels(F.rms_norm(torch.stack(outputs, 2), (SIZE,), t["n.weight"][:, 0], 1e-4))
+
+
+DELTA_INPUTS = (Value("mixed", 160), Value("b", 6, 1), Value("a", 6, 1))
 LORA = {"lora_rank": 32, "lora_scale": 2.0, "lora_targets": ("q_proj",)}
 GLU_INPUTS = (Y, replace(Y, name="up"))
 CASES = {
@@ -86,6 +109,15 @@ CASES = {
     "linear with an adapter": (layers.Linear((X,), OUT, "m.q_proj"), linear, LORA),
     "head norm": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2)), head_norm(0), {}),
     "head norm with an offset": (layers.HeadNorm((Q,), OUT, Norm("n", 1e-2, 1.0)), head_norm(1), {}),
+    "head norm with no gain": (
+        layers.HeadNorm((Q,), OUT, Norm("n", 1e-2, has_gain=False)),
+        lambda t: channels(F.rms_norm(heads(t["q"]), (SIZE,), eps=1e-2)),
+        {},
+    ),
+    "send": (layers.Send((Q,), OUT), lambda t: t["q"], {}),
+    "receive": (layers.Receive((), OUT), lambda t: t["shared"], {}),
+    "delta rule": (layers.DeltaRule(DELTA_INPUTS, OUT, "m", 2, SIZE, 4, Norm("n", 1e-4)), delta_rule, {}),
+    "sigmoid gate": (layers.Glu(GLU_INPUTS, OUT, "sigmoid"), glu(torch.sigmoid), {"plan": "classic"}),
     "rope": (layers.Rope((Q,), OUT, Rotation(SIZE, 50.0), 0.3), rope, {}),
     "rope on part of a head": (layers.Rope((Q,), OUT, Rotation(SIZE, 50.0, passed=4)), partial_rope, {}),
     "times": (layers.Times((Q,), OUT, 0.3), lambda t: 0.3 * t["q"], {}),
@@ -108,12 +140,43 @@ def wired(node, spec):
     return op
 
 
+class Host:
+    """Its parameters and its shared value are made up, and kept among the arrays."""
+
+    def __init__(self, op, arrays):
+        self._arrays, self._shapes = arrays, {each.path: each.shape for each in op.node.parameters()}
+
+    def parameter(self, path):
+        rows, *others = self._shapes[path]
+        return self._made_up(path, (rows, int(np.prod(others))))
+
+    def add_gradient(self, path, scaled):
+        self._arrays[f"gradient of {path}"] = scaled.reshape(self.parameter(path).shape)
+
+    def loss_scale(self):
+        return 1.0
+
+    def shared(self, name):
+        return self._made_up("shared", (OUT.width, SPEC.tokens))
+
+    def shared_gradient(self, name):
+        return self._arrays.setdefault("gradient of shared", np.zeros_like(self.shared(name)))
+
+    def states(self):
+        return None
+
+    def _made_up(self, name, shape):
+        values = np.random.default_rng(len(name)).normal(-2 * ("A_log" in name), 1, shape)
+        return self._arrays.setdefault(name, values.astype("f4"))
+
+
 def run(op, steps, wanted, arrays):
     """Each fragment is a kernel of its own. An input that `arrays` lacks is made up, and added to it."""
     groups = {str(index): [step] for index, step in enumerate(steps) if callable(step)}
+    wanted = [*wanted, *(each for step in steps if isinstance(step, HostFragment) for each in step.reads)]
     kernels, random = (
         make_kernels(op.spec, groups, {each.name for each in wanted}, [0]),
-        np.random.default_rng(1),
+        np.random.default_rng([1, len(arrays)]),
     )
 
     def given(operand):
@@ -127,7 +190,15 @@ def run(op, steps, wanted, arrays):
     for index, step in enumerate(steps):
         if isinstance(step, HostFragment):
             arrays |= {each.name: np.zeros((each.rows, each.columns), "f2") for each in step.writes}
-            step.run(None, [given(each) for each in (*step.reads, *step.writes)])
+            host, positions = (
+                [Host(op, arrays)] * isinstance(step, LayerWork),
+                np.arange(SPEC.tokens) % LENGTH,
+            )
+            step.run(
+                Positions(positions, SPEC.tokens),
+                [given(each) for each in (*step.reads, *step.writes)],
+                *host,
+            )
         elif kernel := kernels.get(str(index)):
             ports = {port: np.zeros(kind.shape, "f2") for port, kind in kernel.inputs.types.items()}
             for slot in kernel.inputs.slots.values():
@@ -156,13 +227,21 @@ def test_forward_and_backward_match_autograd(case, avoid):
     assert distance(arrays["out"], expected) < 3e-3
 
     # Backward gets only what the op says that it saves.
-    kept = {each.name for each in op.saves()} | {name for name in arrays if name.endswith(("weight", "bias"))}
+    kept = {each.name for each in op.saves()} | {
+        name for name in arrays if name.endswith(("weight", "bias", "A_log"))
+    }
     later, terms = {name: arrays[name] for name in kept}, op.gradient_terms()
     gathering = [step for value in node.inputs for step in op.gather_gradient(value)]
     run(op, op.backward() + gathering, [*op.d_inputs, *(term.left for term in terms)], later)
     expected.backward(torch.tensor(later["d_out"], dtype=torch.float32))
     for operand, gradient in zip(op.inputs, op.d_inputs, strict=True):
         assert distance(later[gradient.name], tensors[operand.name].grad) < 5e-3, operand.name
+    on_host = {
+        name.removeprefix("gradient of "): each for name, each in later.items() if "gradient of" in name
+    }
+    assert len(on_host) == {layers.DeltaRule: 4, layers.Receive: 1, layers.Send: 1}.get(type(node), 0)
+    for name, gradient in on_host.items() if not isinstance(node, layers.Send) else ():
+        assert distance(gradient, tensors[name].grad) < 5e-3, name
     for term in terms:
         right = later[term.right.name].T if term.right else np.ones((SPEC.tokens, 1))
         gradient = term.factor * later[term.left.name].astype(float) @ right

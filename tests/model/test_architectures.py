@@ -9,18 +9,22 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.gradients import assert_matches, random_tokens, reference_loss
+from support.generation import assert_greedy, model_pair, random_ids
+from support.gradients import assert_matches, random_tokens
 from support.models import load_reference, random_reference, reference_logits, saved_logits
 from support.published import FULL, PUBLISHED, SLIDING
 
 import ane_train
 from ane_train import mil
 from ane_train.cli.main import main
+from ane_train.device import open_device
 from ane_train.formats.huggingface_config import parse_config
 from ane_train.kernels import Plan, Spec
 from ane_train.model import layers
 from ane_train.model.architectures import ARCHITECTURES
 from ane_train.options import Options
+from ane_train.tuning.autotuner import scale_model, time_pass
+from ane_train.tuning.job import Job
 
 
 def text_settings(name):
@@ -88,6 +92,14 @@ def test_a_published_shape_fits_every_chip_at_2048_tokens(name, tmp_path, capsys
         ("Gemma 3 4B", {"layer_types": [FULL]}),
         ("Gemma 3 4B", {"sliding_window": 0}),
         ("Gemma 3 4B", {"rope_parameters": {SLIDING: {"rope_type": "linear", "factor": 2}}}),
+        ("Gemma 4 E2B", {"enable_moe_block": True}),
+        ("Gemma 4 E2B", {"attention_k_eq_v": True}),
+        ("Gemma 4 E2B", {"use_bidirectional_attention": "all"}),
+        ("Gemma 4 E2B", {"num_kv_shared_layers": 33}),
+        ("Gemma 4 E2B", {"per_layer_config": {"4": {"head_dim": 512}}}),
+        ("Qwen3.5 0.8B", {"model_type": "qwen3_5_moe_text"}),
+        ("Qwen3.5 0.8B", {"attn_output_gate": False}),
+        ("Qwen3.5 0.8B", {"linear_num_value_heads": 24}),
         ("Ministral 3 3B", {"is_causal": False}),
         ("Ministral 3 3B", {"rope_parameters": {"rope_theta": 1e6}}),
         ("SmolLM3 3B", {"use_sliding_window": True}),
@@ -110,6 +122,9 @@ def test_any_value_under_any_key_gives_a_model_or_an_error(name):
     settings |= {key: value[:4] for key, value in settings.items() if isinstance(value, list)}
     settings = ARCHITECTURES.get(settings["model_type"], ARCHITECTURES["mistral"]).defaults | settings
     settings["num_hidden_layers"] = 4
+    if "num_kv_shared_layers" in settings:
+        settings |= {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+    parse_config(settings)
 
     def damaged(tree):
         for key, value in tree.items():
@@ -138,6 +153,11 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
         ("qwen3", WINDOW | {"rope_theta": 100.0, "rope_scaling": YARN}),
         ("phi3", {"original_max_position_embeddings": 39, "sliding_window": 9, "intermediate_size": 172}),
         ("phi3", {"original_max_position_embeddings": 40}),
+        (
+            "gemma4_text",
+            {"num_kv_shared_layers": 0, "num_hidden_layers": 2, "hidden_size_per_layer_input": 0},
+        ),
+        ("qwen3_5_text", {"linear_num_value_heads": 2, "linear_value_head_dim": 20, "hidden_size": 84}),
         ("ministral", {"layer_types": [FULL, SLIDING], "sliding_window": 9}),
     ],
     ids=str,
@@ -151,6 +171,22 @@ def test_settings_that_the_examples_lack(kind, settings, tmp_path):
     np.testing.assert_array_equal(saved_logits(tmp_path / "out", tokens), reference_logits(reference, tokens))
 
 
+def test_generation_takes_longropes_long_factors_for_a_long_request():
+    reference, model = model_pair("phi3", original_max_position_embeddings=32)
+    with ane_train.Generator(model, device="emulator") as generator:
+        for prompt in (random_ids(9), random_ids(40), random_ids(12)):
+            assert_greedy(reference, prompt, list(generator.tokens(prompt, max_tokens=16)))
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_text"])
+def test_the_model_that_is_timed_has_each_kind_of_projection(kind):
+    _, model = model_pair(kind)
+    options = Options(lora_rank=2, lora_targets="k_proj", seq_len=32)
+    job = scale_model(Job(model, open_device("emulator"), True), options)
+    assert job.model.config.projection_paths == model.config.projection_paths
+    assert time_pass(job, options) > 0
+
+
 def test_lora_targets_are_a_familys_own(tmp_path):
     model = load_reference(random_reference("phi3"), tmp_path)
     with pytest.raises(ane_train.Error, match="cannot target q_proj in Phi-3; its projections are qkv_proj"):
@@ -160,18 +196,3 @@ def test_lora_targets_are_a_familys_own(tmp_path):
     ) as trainer:
         _, gradients = trainer.loss_and_grads(random_tokens(320, 1, 8))
     assert {name.split(".")[4] for name in gradients} == {"qkv_proj"}
-
-
-def test_the_text_model_inside_gemma_3_is_used_with_a_notice(tmp_path, caplog):
-    text, tokens = random_reference("gemma3_text"), random_tokens(300, 1, 40)
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    whole = transformers.Gemma3ForConditionalGeneration(
-        transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
-    )
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    model = load_reference(whole, tmp_path / "in")
-    assert "only the text model is used" in caplog.text
-    with ane_train.Trainer(model, seq_len=40, device="emulator") as trainer:
-        assert trainer.step(tokens) == pytest.approx(reference_loss(whole.eval(), tokens).item(), abs=2e-3)
-    model.save(tmp_path / "out")
-    np.testing.assert_array_equal(saved_logits(tmp_path / "out", tokens), reference_logits(text, tokens))

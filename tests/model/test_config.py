@@ -20,7 +20,8 @@ SCALED = [("llama", LINEAR), *(("qwen3", {"rope_scaling": each}) for each in YAR
 def test_shapes_and_frequencies_are_those_of_transformers(kind, settings, tmp_path):
     reference = random_reference(kind, **settings)
     config = load_reference(reference, tmp_path).config
-    assert config.parameter_shapes() == {name: tuple(p.shape) for name, p in reference.named_parameters()}
+    stored = {name: tuple(each.shape) for name, each in reference.state_dict().items()}
+    assert config.parameter_shapes() | {"lm_head.weight": (320, 96)} == stored
     tables = reference.model.rotary_emb
     full = "" if hasattr(tables, "inv_freq") else "full_attention_"
     np.testing.assert_allclose(config.rope_frequencies(), getattr(tables, f"{full}inv_freq"), rtol=2e-6)

@@ -9,18 +9,19 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from support.export_models import byte_level_files, with_trained_adapter
 from support.generation import assert_greedy, model_pair, random_ids
-from support.gradients import assert_matches, random_tokens
+from support.gradients import assert_matches, random_tokens, relative_errors, usual_tolerance
 from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
 
 import ane_train
 from ane_train import formats
 from ane_train.model import ModelConfig
+from ane_train.model.quantized import quantize_parameters
 
 TRAINING = [
     {"plan": "fused", "weights": "separate", "chip": "m1", "lanes": 2},
     {"plan": "classic", "weights": "packed", "chip": "m4"},
     {"plan": "fused", "weights": "baked", "chip": "m3", "dw_share": 0.5, "classifier_share": 0.5},
-    {"plan": "classic", "weights": "separate", "chip": "m5", "dw_share": 1.0},
+    {"plan": "classic", "weights": "separate", "chip": "m5", "dw_share": 1.0, "recompute": "on"},
     {"plan": "fused", "weights": "packed", "chip": "m2"},
     {"plan": "classic", "weights": "baked", "chip": "m6"},
 ]
@@ -34,6 +35,7 @@ GENERATION = [
     {"weights": "packed", "chip": "m1"},
     {"weights": "baked", "plan": "classic", "chip": "m3"},
 ]
+WIDE = {"phi3": {"num_attention_heads": 12}}  # Its heads must fill the width.
 TOKENS = random_tokens(320, 2, 70)
 
 
@@ -52,8 +54,8 @@ def trainer_of(model, options):
     return ane_train.Trainer(model, device="emulator", seq_len=70, batch_size=2, **options)
 
 
-def tolerance(options):
-    return 0.02 if options["chip"] in ("m1", "m3") else 0.01
+def tolerance(reference, options):
+    return usual_tolerance(reference) * (2 if options.get("chip") in ("m1", "m3") else 1)
 
 
 def adapted_pair(kind, folder, **placement):
@@ -68,7 +70,7 @@ def adapted_pair(kind, folder, **placement):
 def test_full_training_matches_transformers(kind, options, tmp_path):
     reference = random_reference(kind)
     with trainer_of(load_reference(reference, tmp_path), options) as trainer:
-        assert_matches(trainer, reference, TOKENS, tolerance=tolerance(options))
+        assert_matches(trainer, reference, TOKENS, tolerance=tolerance(reference, options))
 
 
 @cross(LORA)
@@ -79,7 +81,24 @@ def test_lora_adapts_every_projection_and_matches_peft(kind, options, tmp_path):
         name for name in left if ".layers." in name and not name.endswith(("base_layer", "default"))
     ] == []
     with trainer_of(model, options) as trainer:
-        assert_matches(trainer, adapted, TOKENS, tolerance=tolerance(options))
+        assert_matches(trainer, adapted, TOKENS, tolerance=tolerance(adapted, options))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_streaming_recomputation_packing_and_blocks_change_nothing_together(kind, tmp_path, request):
+    """On 4-bit weights, against the same rounded weights held whole, with a row for each example."""
+    reference = random_reference(kind, hidden_size=192, intermediate_size=64, **WIDE.get(kind, {}))
+    small, plain = (with_trained_adapter(load_reference(reference, tmp_path / name)) for name in "ab")
+    quantize_parameters(small.parameters, 4)
+    plain.parameters = {name: np.asarray(weight, np.float32) for name, weight in small.parameters.items()}
+    with trainer_of(plain, {}) as trainer:
+        expected_loss, expected = trainer.loss_and_grads(TOKENS)
+    request.getfixturevalue("small_blocks")
+    options = {"weights": "streamed", "recompute": "on", "seq_len": 141, "device": "emulator"}
+    with ane_train.Trainer(small, **options) as trainer:
+        loss, gradients = trainer.loss_and_grads(TOKENS.reshape(1, -1), segments=np.arange(142)[None] // 71)
+    assert loss == pytest.approx(expected_loss, abs=2e-3)
+    assert max(relative_errors(gradients, expected).values()) < 0.02
 
 
 @cross(GENERATION, always=1)

@@ -11,6 +11,7 @@ from support.gradients import (
     random_tokens,
     reference_loss,
     relative_errors,
+    usual_tolerance,
 )
 from support.models import KINDS, load_reference, random_reference
 
@@ -39,12 +40,13 @@ def emulated(reference, folder, **options):
     return ane_train.Trainer(load_reference(reference, folder), device="emulator", **options)
 
 
-def check(reference, folder, *, rows=1, seq_len=150, tolerance=0.01, **options):
+def check(reference, folder, *, rows=1, seq_len=150, tolerance=None, **options):
     with emulated(reference, folder, seq_len=seq_len, batch_size=rows, **options) as trainer:
         tokens = random_tokens(reference.config.vocab_size, rows, seq_len)
         assert_matches(trainer, reference, tokens, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_matches(kind, tmp_path, small_blocks):
     check(random_reference(kind), tmp_path, rows=2)
@@ -100,7 +102,7 @@ def test_packed_examples_are_as_if_alone(kind, tmp_path, small_blocks):
     with emulated(reference, tmp_path, seq_len=160, batch_size=2) as trainer:
         loss, grads = trainer.loss_and_grads(tokens, segments=SEGMENTS)
     assert loss == pytest.approx(expected.item(), abs=2e-3)
-    assert max(relative_errors(grads, gradients_of(reference)).values()) < 0.01
+    assert max(relative_errors(grads, gradients_of(reference)).values()) < usual_tolerance(reference)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.gradients import gradients_of, random_tokens, relative_errors
+from support.gradients import gradients_of, random_tokens, relative_errors, usual_tolerance
 from support.models import KINDS, load_reference, random_reference
 
 import ane_train
@@ -46,7 +46,9 @@ def test_packed_loss_and_gradients_are_those_of_the_examples_alone(kind, tmp_pat
         with emulated(model, **options) as trainer:
             loss, grads = trainer.loss_and_grads(TOKENS, MASK, SEGMENTS)
         assert loss == pytest.approx(expected_loss.item(), abs=2e-3), options
-        assert max(relative_errors(grads, gradients_of(reference)).values()) < 0.01, options
+        assert max(relative_errors(grads, gradients_of(reference)).values()) < usual_tolerance(reference), (
+            options
+        )
 
 
 @pytest.mark.parametrize("rows", [1, 4])

@@ -33,13 +33,23 @@ def gradients_of(reference):
 
 
 def relative_errors(ours, theirs):
-    assert ours.keys() == theirs.keys()
+    constants = {name for name in ours if name.endswith("layer_scalar")}
+    assert not any(ours[name].any() for name in constants)
+    assert ours.keys() - constants == theirs.keys() - constants
     return {
-        name: float(np.linalg.norm(ours[name] - grad) / np.linalg.norm(grad)) for name, grad in theirs.items()
+        name: float(np.linalg.norm(ours[name] - grad) / np.linalg.norm(grad))
+        for name, grad in theirs.items()
+        if name not in constants
     }
 
 
-def assert_matches(trainer, reference, tokens, mask=None, tolerance=0.01):
+def usual_tolerance(reference):
+    """Gemma 4's example is three times as deep, and the delta rule normalises outputs that are nearly 0."""
+    return 0.02 if reference.config.model_type in ("gemma4_text", "qwen3_5_text") else 0.01
+
+
+def assert_matches(trainer, reference, tokens, mask=None, tolerance=None):
+    tolerance = tolerance or usual_tolerance(reference)
     loss, grads = trainer.loss_and_grads(tokens, mask)
     expected_loss, expected = reference_loss_and_grads(reference, tokens, mask)
     assert abs(loss - expected_loss) < 2e-3

@@ -48,6 +48,8 @@ def random_reference(kind="llama", seed=0, **config_overrides):
     )  # transformers writes into it
     if types := settings.get("layer_types"):
         settings["layer_types"] = [types[i % len(types)] for i in range(settings["num_hidden_layers"])]
+    if "hidden_size_per_layer_input" in settings:
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     config = transformers.AutoConfig.for_model("llama" if kind == "llama3" else kind, **settings)
     reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     random = torch.Generator().manual_seed(seed)
@@ -55,10 +57,17 @@ def random_reference(kind="llama", seed=0, **config_overrides):
         for name, parameter in reference.named_parameters():
             if "norm" in name:
                 parameter.uniform_(float(parameter[0]) - 0.5, float(parameter[0]) + 0.5, generator=random)
-            elif name.endswith(".bias"):
+                if kind == "gemma4_text" and "q_norm" in name:  # Its gains hold the scores' scale.
+                    parameter *= len(parameter) ** -0.5
+            elif name.endswith("A_log"):  # From a memory of a hundred tokens to one of hardly any.
+                parameter.copy_(torch.linspace(-4, 1, len(parameter)))
+            elif name.endswith("bias"):
                 parameter.normal_(0, 0.2, generator=random)
             else:
                 parameter.normal_(0, 0.7 * parameter.shape[1] ** -0.5, generator=random)
+        for name, buffer in reference.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2, generator=random)
     return reference.float().eval()
 
 

@@ -34,6 +34,24 @@ _PHI = {
 }
 # The lists have the published length, and made-up values.
 _LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [1.0 + n for n in range(48)]}
+_GEMMA4 = {
+    "head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256, "sliding_window": 512,
+    "final_logit_softcapping": 30.0, "attention_k_eq_v": False, "enable_moe_block": False,
+    "vocab_size_per_layer_input": 262144, "num_global_key_value_heads": None,
+    "rope_parameters": {
+        FULL: {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"},
+        SLIDING: {"rope_theta": 1e4, "rope_type": "default"},
+    },
+}  # fmt: skip
+_QWEN35 = {
+    "head_dim": 256, "attn_output_gate": True, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128, "linear_num_key_heads": 16, "linear_value_head_dim": 128,
+    "mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32",
+    "rope_parameters": {
+        "mrope_interleaved": True, "mrope_section": [11, 11, 10], "rope_type": "default",
+        "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+    },
+}  # fmt: skip
 
 PUBLISHED = {
     "Qwen2.5 1.5B, YaRN": sizes("qwen2", 1536, 8960, 28, 12, 2, 151936, rope_theta=1e6, rope_scaling=_YARN),
@@ -45,6 +63,26 @@ PUBLISHED = {
             "sliding_window": 1024,
         },
     },
+    "Gemma 4 E2B": {
+        "model_type": "gemma4",
+        "text_config": sizes(
+            "gemma4_text", 1536, 6144, 35, 8, 1, 262144, layer_types=[*[SLIDING] * 4, FULL] * 7,
+            num_kv_shared_layers=20, use_double_wide_mlp=True, **_GEMMA4,
+        ),
+    },
+    "Gemma 4 E4B": sizes(
+        "gemma4_text", 2560, 10240, 42, 8, 2, 262144, layer_types=[*[SLIDING] * 5, FULL] * 7,
+        num_kv_shared_layers=18, **_GEMMA4,
+    ),
+    "Qwen3.5 0.8B": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": sizes(
+            "qwen3_5_text", 1024, 3584, 24, 8, 2, 248320, linear_num_value_heads=16, tie_word_embeddings=True,
+            **_QWEN35,
+        ),
+    },
+    "Qwen3.5 9B": sizes("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, linear_num_value_heads=32, **_QWEN35),
     "Mistral 7B v0.1": sizes("mistral", 4096, 14336, 32, 32, 8, 32000, sliding_window=4096, rope_theta=1e4),
     "Ministral 8B": sizes(
         "ministral", 4096, 12288, 36, 32, 8, 131072, head_dim=128, sliding_window=32768, rope_theta=1e8,

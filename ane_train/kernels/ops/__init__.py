@@ -5,21 +5,26 @@ from typing import Any
 from ane_train.kernels.ops.attention import Attention
 from ane_train.kernels.ops.base import Op, Wiring
 from ane_train.kernels.ops.blocked_attention import BlockedAttention
+from ane_train.kernels.ops.delta_rule import DeltaRule
 from ane_train.kernels.ops.elementwise import Times
 from ane_train.kernels.ops.glu import Glu
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import HeadNorm
 from ane_train.kernels.ops.parts import Part
 from ane_train.kernels.ops.rope import Rope
+from ane_train.kernels.ops.sharing import Receive, Send
 from ane_train.model import layers
 
 OPS: dict[type[layers.Node], type[Op[Any]]] = {
     layers.Attention: Attention,
+    layers.DeltaRule: DeltaRule,
     layers.Glu: Glu,
     layers.HeadNorm: HeadNorm,
     layers.Linear: Linear,
     layers.Part: Part,
+    layers.Receive: Receive,
     layers.Rope: Rope,
+    layers.Send: Send,
     layers.Times: Times,
 }
 

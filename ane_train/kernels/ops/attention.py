@@ -38,7 +38,6 @@ class Attention(Op[layers.Attention]):
                 name=f"{made.name}_cache",
                 role=Role.STATE,
                 shape=(*made.shape[:3], self.spec.cache),
-                per_position=True,
             ): made
             for made in self.inputs[1:]
         }

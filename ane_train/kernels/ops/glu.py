@@ -1,4 +1,4 @@
-"""The gated activation of a feed-forward branch: SwiGLU and GeGLU."""
+"""The gated activation of a feed-forward branch, SwiGLU or GeGLU, and a plain sigmoid gate."""
 
 from __future__ import annotations
 
@@ -36,7 +36,9 @@ class Glu(Op[layers.Glu]):
         return [self._forward]
 
     def backward(self) -> Steps:
-        if self.spec.plan != "classic":
+        # The host has no routine for a plain gate, and no surface between two pieces of its own work.
+        follows_host = any(isinstance(node, layers.DeltaRule) for node in self.wiring.branch.nodes)
+        if self.spec.plan != "classic" or self.node.activation == "sigmoid" or follows_host:
             return [self._backward, *self.node.inputs]
         reads, values = (self.d_output, *self.inputs), self.output.size * self.spec.tokens
         on_host = HostFragment("silu", reads, tuple(self.d_inputs), self._backward_on_host, values)
@@ -45,16 +47,19 @@ class Glu(Op[layers.Glu]):
 
     def _forward(self, scope: Scope) -> None:
         graph, (gate, up) = scope.graph, (scope[each] for each in self.inputs)
-        activated = graph.mul(gate, self._sigmoid(scope, self._argument(scope, gate)[0]))
+        activated = self._sigmoid(scope, self._argument(scope, gate)[0])
+        activated = activated if self.node.activation == "sigmoid" else graph.mul(gate, activated)
         scope[self.output] = graph.mul(activated, graph.mul(up, scope[self.wiring.output_scale]))
 
     def _backward(self, scope: Scope) -> None:
         graph, gate, d_hidden = scope.graph, scope[self.inputs[0]], scope[self.d_output]
         argument, steepness = self._argument(scope, gate)
         sigmoid = self._sigmoid(scope, argument)
-        activated = graph.mul(gate, sigmoid)
-        bend = graph.mul(activated, graph.sub(1.0, sigmoid))
-        slope = graph.add(sigmoid, bend if steepness is None else graph.mul(bend, steepness))
+        is_plain = self.node.activation == "sigmoid"
+        activated = sigmoid if is_plain else graph.mul(gate, sigmoid)
+        slope = graph.mul(activated, graph.sub(1.0, sigmoid))
+        if not is_plain:
+            slope = graph.add(sigmoid, slope if steepness is None else graph.mul(slope, steepness))
         scope[self.d_inputs[0]] = graph.mul(d_hidden, graph.mul(scope[self.inputs[1]], slope))
         scope[self.d_inputs[1]] = graph.mul(d_hidden, activated)
 
@@ -64,7 +69,7 @@ class Glu(Op[layers.Glu]):
 
     def _argument(self, scope: Scope, gate: Value) -> tuple[Value, Value | None]:
         """The activation is gate * sigmoid(argument). Also gives its derivative, unless it is 1."""
-        if self.node.activation == "silu":
+        if self.node.activation != "gelu_tanh":
             return gate, None
         graph = scope.graph
         x = graph.minimum(graph.maximum(gate, -GELU_REACH), GELU_REACH)

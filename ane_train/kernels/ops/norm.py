@@ -31,7 +31,7 @@ LARGEST_SQUARE_SUM = 2.0**14
 
 class HeadNorm(Op[layers.HeadNorm]):
     def result(self) -> Operand:
-        return activation(self.spec, self.node.result, LARGEST_HALF)
+        return activation(self.spec, self.node.result, LARGEST_HALF, normal(self.node.norm.usual))
 
     def largest_input(self, value: layers.Value) -> float:
         if self.spec.avoids("norm-by-maximum"):
@@ -49,24 +49,27 @@ class HeadNorm(Op[layers.HeadNorm]):
 
     def gradient_terms(self) -> list[GradientTerm]:
         term = GradientTerm(self.node.norm.path, self._d_gain, factor=1 / HEAD_SUM_SHRINK)
-        return [term] if self.spec.trains_base else []
+        return [term] if self.spec.trains_base and self.node.norm.has_gain else []
 
     def _forward(self, scope: Scope) -> None:
         unit, _ = self._unit_heads(scope, scope[self.inputs[0]])
-        normalised = scope.graph.mul(unit, self._gain(scope))
+        normalised = self._times_gain(scope, unit)
         scope[self.output] = scope.graph.reshape(normalised, self.output.shape)
 
     def _backward(self, scope: Scope) -> None:
         graph, size, dy = scope.graph, self.node.result.head_size, scope[self.d_output]
         unit, inverse_rms = self._unit_heads(scope, scope[self.inputs[0]])
         dy = graph.reshape(dy, unit.shape)
-        d_gain = graph.reduce_sum(graph.mul(graph.mul(dy, HEAD_SUM_SHRINK), unit), axes=(1,))
-        d_unit = graph.mul(dy, self._gain(scope))
+        d_gain = None
+        if self.node.norm.has_gain:
+            d_gain = graph.reduce_sum(graph.mul(graph.mul(dy, HEAD_SUM_SHRINK), unit), axes=(1,))
+        d_unit = self._times_gain(scope, dy)
         along = graph.reduce_sum(graph.mul(d_unit, graph.mul(unit, 1 / size)), axes=(2,))
         dx = graph.reshape(
             graph.mul(graph.sub(d_unit, graph.mul(unit, along)), inverse_rms), self.output.shape
         )
-        scope[self._d_gain] = graph.reshape(d_gain, self._d_gain.shape)
+        if d_gain is not None:
+            scope[self._d_gain] = graph.reshape(d_gain, self._d_gain.shape)
         scope[self.d_inputs[0]] = dx
 
     def _unit_heads(self, scope: Scope, x: Value) -> tuple[Value, Value]:
@@ -89,8 +92,9 @@ class HeadNorm(Op[layers.HeadNorm]):
         squares = graph.add(graph.reduce_sum(graph.mul(rough, rough), axes=(2,)), 2.0**-14)
         return graph.mul(graph.pow(squares, -0.5), 32 * ROUGH_SHRINK)
 
-    def _gain(self, scope: Scope) -> Value:
-        return _gain(scope, self.node.norm, self.node.result.head_size, per_head=True)
+    def _times_gain(self, scope: Scope, x: Value) -> Value:
+        norm, size = self.node.norm, self.node.result.head_size
+        return scope.graph.mul(x, _gain(scope, norm, size, per_head=True)) if norm.has_gain else x
 
     @property
     def _d_gain(self) -> Operand:
@@ -116,11 +120,12 @@ class ResidualNorm:
 
     def __call__(self, scope: Scope) -> None:
         graph, branch, x = scope.graph, self._wiring.branch, scope[self.residual]
+        assert branch.norm
         squares = graph.add(graph.reduce_sum(graph.mul(x, x), axes=(1,)), scope[self.floor])
         unit = graph.mul(x, graph.mul(graph.pow(squares, -0.5), math.sqrt(branch.input.width)))
         scope[self._wiring.operands[branch.input]] = graph.mul(unit, _gain(scope, branch.norm, x.shape[1]))
 
 
 def _gain(scope: Scope, norm: layers.Norm, size: int, per_head: bool = False) -> Value:
-    gain = parameter(norm.path, size, 1, normal(0.25, mean=1 - norm.offset))
+    gain = parameter(norm.path, size, 1, normal(0.25 * norm.usual, mean=norm.usual - norm.offset))
     return scope.vector(gain, norm.offset, per_head)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ane_train.kernels.builder import SWAP, Scope
-from ane_train.kernels.operands import LARGEST_HALF, Operand, Positions, Role, activation, normal
+from ane_train.kernels.operands import LARGEST_HALF, Operand, Positions, Role, activation
 from ane_train.kernels.ops.base import Op, Steps
 from ane_train.kernels.spec import Spec
 from ane_train.mil import Value
@@ -18,7 +18,8 @@ from ane_train.model.rope import Rotation
 
 class Rope(Op[layers.Rope]):
     def result(self) -> Operand:
-        return activation(self.spec, self.node.result, LARGEST_HALF, normal(self.node.scale))
+        scale, typical = self.node.scale, self.inputs[0].typical
+        return activation(self.spec, self.node.result, LARGEST_HALF, lambda noise: scale * typical(noise))
 
     def saves(self) -> list[Operand]:
         return []

@@ -2,19 +2,22 @@
 
 from ane_train.model.architectures.base import Architecture
 from ane_train.model.architectures.gemma3 import Gemma3
+from ane_train.model.architectures.gemma4 import Gemma4
 from ane_train.model.architectures.llama import Llama
 from ane_train.model.architectures.ministral3 import Ministral3
 from ane_train.model.architectures.mistral import Mistral
 from ane_train.model.architectures.phi3 import Phi3
 from ane_train.model.architectures.qwen2 import Qwen2
 from ane_train.model.architectures.qwen3 import Qwen3
+from ane_train.model.architectures.qwen3_5 import Qwen35
 from ane_train.model.architectures.smollm3 import SmolLM3
 from ane_train.model.hyperparameters import Hyperparameters
 
 __all__ = ["ARCHITECTURES", "Architecture", "architecture_of"]
 
 ARCHITECTURES: dict[str, Architecture] = {
-    each.model_type: each() for each in (Llama, Qwen2, Qwen3, Gemma3, Mistral, Ministral3, SmolLM3, Phi3)
+    each.model_type: each()
+    for each in (Llama, Qwen2, Qwen3, Qwen35, Gemma3, Gemma4, Mistral, Ministral3, SmolLM3, Phi3)
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -56,6 +57,10 @@ class Architecture(ABC):
     """The names of those that Llama lacks, as targets for LoRA."""
     wrapped_in: ClassVar[str | None] = None
     """The model_type of checkpoints that hold this model as their `text_config`, beside other towers."""
+    is_always_wrapped: ClassVar[bool] = False
+    """Whether mlx-lm knows it only as that checkpoint's text model."""
+    spare_weights: ClassVar[re.Pattern[str] | None] = None
+    """Tensors that a checkpoint may hold although the model has no use for them."""
     defaults: ClassVar[Settings] = {}
     """What transformers assumes for a key that is absent."""
     handled: ClassVar[tuple[str, ...]] = ()
@@ -134,6 +139,9 @@ class Architecture(ABC):
             "rope_scaling": c.rope_scaling.to_settings() if c.rope_scaling else None,
             "tie_word_embeddings": c.tie_word_embeddings,
         }
+
+    def undo_conversion(self, c: Hyperparameters, weights: dict[str, Any]) -> None:  # noqa: B027
+        """Brings weights that another program stores in a way of its own back to that of transformers."""
 
     def _refuse_unimplemented(self, settings: Settings) -> None:
         # Case aside, because the first conversions of Llama wrote "LLaMA".

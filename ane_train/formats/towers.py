@@ -1,0 +1,137 @@
+"""Takes the text model out of a checkpoint that has other towers too, and puts it back."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ane_train.errors import Error
+from ane_train.formats import durable, tensor_file
+from ane_train.formats.files import read_object, reading
+from ane_train.formats.folders import Folder
+from ane_train.formats.mapped_tensors import map_tensors
+from ane_train.formats.quantized_config import QUANTIZATION_KEYS
+from ane_train.model import ModelConfig, mapped
+from ane_train.model.towers import Towers
+
+PLAIN = "model."
+IN_TRANSFORMERS = "model.language_model."
+IN_MLX_LM = "language_model.model."  # and in files that transformers saves for some families
+PREFIXES = (IN_MLX_LM, IN_TRANSFORMERS, PLAIN)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+_FORMAT_VERSION = 1
+_KEY = "ane_train.towers"
+
+
+def stored_name(prefix: str, name: str) -> str:
+    """Of one of the text model's parameters, or of its adapter's."""
+    if name.startswith(PLAIN):
+        return prefix + name.removeprefix(PLAIN)
+    return f"language_model.{name}" if prefix == IN_MLX_LM else name
+
+
+def take_apart(
+    folder: Folder,
+    settings: dict[str, Any],
+    config: ModelConfig,
+    tensors: Mapping[str, np.ndarray],
+    by_mlx: bool,
+) -> tuple[dict[str, str], Towers | None]:
+    """Our name for each stored tensor of the text model, and all the rest."""
+    prefix = next((each for each in PREFIXES if any(name.startswith(each) for name in tensors)), PLAIN)
+    ours = {prefix: PLAIN, stored_name(prefix, "lm_head."): "lm_head."}
+    names = {
+        stored: own + stored.removeprefix(start)
+        for stored in tensors
+        for start, own in ours.items()
+        if stored.startswith(start)
+    }
+    if prefix == PLAIN:
+        return {name: name for name in tensors}, None
+    spare = spare_names(config, names.values())
+    names = {stored: name for stored, name in names.items() if name not in spare}
+    others = {name: tensor for name, tensor in tensors.items() if name not in names}
+    has_towers = len(others) > len(spare)
+    if has_towers:
+        fate = "MLX's towers are left out of exports" if by_mlx else "exports keep the rest as it is"
+        notice = "%s holds more than a text model. Only the text model is run and trained; %s."
+        logging.getLogger("ane_train").warning(notice, folder.name, fate)
+    if by_mlx or not has_towers:  # MLX renames and transposes them, so that transformers would not load them.
+        return names, Towers(settings, prefix, {}, {})
+    processors = {}
+    for file in (file for file in PROCESSOR_FILES if file in folder.files):
+        with reading(folder.place(file)):
+            processors[file] = read_object(folder.fetch(file))
+    return names, Towers(settings, prefix, others, processors)
+
+
+def spare_names(config: ModelConfig, names: Iterable[str]) -> set[str]:
+    """Those among `names` that this family's checkpoints may hold to no purpose."""
+    pattern, used = config.architecture.spare_weights, config.parameter_shapes()
+    return {
+        name
+        for name in names
+        if pattern and pattern.fullmatch(name) and f"{name.rpartition('.')[0]}.weight" not in used
+    }
+
+
+def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, Any]) -> dict[str, Any]:
+    """config.json, around that of the text model."""
+    # mlx-lm takes the vocabulary's size from the outer settings, and transformers the tie.
+    outer = {name: text[name] for name in ("vocab_size", "tie_word_embeddings", "dtype", "torch_dtype")}
+    inner = {name: value for name, value in text.items() if name != "architectures"}
+    if towers and towers.tensors:
+        stored = {name: value for name, value in towers.settings.items() if name not in QUANTIZATION_KEYS}
+        inner = {name: value for name, value in inner.items() if not name.endswith("_token_id")}
+        return stored | outer | {"text_config": (stored.get("text_config") or {}) | inner}
+    if not config.architecture.is_always_wrapped:
+        return text
+    outer |= {name: value for name, value in text.items() if name.endswith("_token_id") or name not in inner}
+    return outer | {"model_type": config.architecture.wrapped_in, "text_config": inner}
+
+
+def layout_of(towers: Towers) -> tensor_file.Layout:
+    type_names = {dtype: name for name, dtype in tensor_file.STORED_TYPES.items()}
+    return {name: (type_names[tensor.dtype], tensor.shape) for name, tensor in towers.tensors.items()}
+
+
+def arrays_of(towers: Towers) -> Iterator[np.ndarray]:
+    """With no more than one of them in memory."""
+    for tensor in towers.tensors.values():
+        mapped.check_unchanged(tensor)
+        yield tensor
+        mapped.release_pages(tensor)
+
+
+def store(towers: Towers, path: Path) -> None:
+    """In one file, for a run folder."""
+    notes = {name: getattr(towers, name) for name in ("settings", "prefix", "processors")}
+    metadata = {_KEY: json.dumps({"format_version": _FORMAT_VERSION, **notes})}
+    with durable.writing(path):
+        partial = path.with_name(path.name + durable.PARTIAL)
+        tensor_file.write_tensors(partial, layout_of(towers), arrays_of(towers), metadata)
+        durable.sync_file(partial)
+        partial.replace(path)
+
+
+def restore(path: Path) -> Towers:
+    with reading(path):
+        tensors = map_tensors(path)
+        try:
+            notes = json.loads(tensor_file.read_metadata(path).get(_KEY, "null"))
+        except ValueError:
+            notes = None
+        match notes:
+            case {
+                "format_version": 1,
+                "settings": dict(settings),
+                "prefix": prefix,
+                "processors": dict(files),
+            }:
+                if prefix in PREFIXES and files.keys() <= set(PROCESSOR_FILES):
+                    return Towers(settings, prefix, tensors, files)
+        raise Error("is damaged, or from a later version of ane_train")
