@@ -48,6 +48,10 @@ def train(trainer):
         ("m3", {"lora_rank": 4}),
         (
             "m4",
+            {"lora_rank": 4, "weights": "streamed", "recompute": "on", "classifier_share": 0.5, "lanes": 2},
+        ),
+        (
+            "m4",
             {"plan": "fused", "weights": "separate", "dw_share": 0.5, "classifier_share": 0.5, "lanes": 2},
         ),
     ],
