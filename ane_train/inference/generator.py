@@ -46,7 +46,7 @@ logger = logging.getLogger("ane_train")
 SETUP = ("tokenizer", "adapter", "prefill", "context", *GENERATOR_OPTIONS)
 PREFILL = choice("device", "gpu")
 
-SHARED_CACHE = 2048
+SHARED_CACHE = 8192
 """The cache grows no further to let prompts run side by side; only one long sequence makes it larger."""
 
 T = TypeVar("T")

@@ -58,6 +58,25 @@ def test_with_other_programs(options):
     assert_all_greedy(model_pair("qwen3"), varied_prompts(9), [3, 9, 1] * 3, **options)
 
 
+def test_the_cache_grows_into_one_that_is_read_in_blocks():
+    reference, model = model_pair(num_hidden_layers=1)
+    prompts = [random_ids(70, seed) for seed in range(32)]
+    with Generator(model, device="emulator") as generator:
+        for prompt, reply in zip(prompts, generator.tokens_many(prompts, max_tokens=4), strict=True):
+            assert_greedy(reference, prompt, reply)
+        assert generator._decoder.plan.spec.attends_in_blocks
+
+
+def test_the_cache_is_shared_and_grows_on_the_framework_double(ane_double):
+    reference, model = model_pair(num_hidden_layers=1)
+    prompts = varied_prompts(9)
+    with Generator(model, device="ane") as generator:
+        for prompt, reply in zip(prompts, generator.tokens_many(prompts, max_tokens=6), strict=True):
+            assert_greedy(reference, prompt, reply)
+        assert generator._decoder.capacity > 128
+    assert not ane_double.loaded
+
+
 def test_32_prompts_share_their_passes_and_their_common_beginning(passes):
     prompts = [[*random_ids(32), index + 1, *random_ids(3, index)] for index in range(32)]
     assert_all_greedy(model_pair(), prompts, [10] * 32)
