@@ -36,8 +36,9 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def seconds_left(record: Record, steps: int) -> float:
-    """At the run's pace so far, validations and checkpoints included."""
-    spent = record["elapsed_s"] - record["phase_seconds"].get("setup", 0.0)
+    """At the run's pace so far. A validation or sample before the first step would swamp that of a few."""
+    apart = sum(record["phase_seconds"].get(phase, 0.0) for phase in ("setup", "validation", "sample"))
+    spent = record["elapsed_s"] - apart
     return float(spent / record["step"] * (steps - record["step"]))
 
 

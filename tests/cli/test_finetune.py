@@ -11,7 +11,7 @@ from support.text_data import conversation, make_tokenizer, write_jsonl
 
 import ane_train
 from ane_train.cli.main import main
-from ane_train.cli.progress import report_lines
+from ane_train.cli.progress import report_lines, seconds_left
 from ane_train.model import Model
 
 TOKENIZER = make_tokenizer("llama3")
@@ -222,3 +222,8 @@ def test_short_examples_get_several_short_rows_in_a_step(shop):
         ane_train.finetune(base(), chats, out=f"run{batch_size}", **options)
         chosen = stored(shop.root / f"run{batch_size}")["options"]
         assert (chosen["batch_size"], chosen["seq_len"]) == expected
+
+
+def test_the_time_left_does_not_repeat_what_came_before_the_first_step():
+    phases = {"setup": 10, "validation": 60, "sample": 30, "device": 4}
+    assert seconds_left({"step": 2, "elapsed_s": 104, "phase_seconds": phases}, steps=12) == 20
