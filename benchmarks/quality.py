@@ -16,8 +16,8 @@ import ane_train
 from ane_train.cli.flags import Parser, add_option_flags, given_options
 
 
-def measure(trainer: str, task: str, options: dict[str, Any]) -> dict[str, Any]:
-    data, options = splits(task), dict(options)
+def measure(trainer: str, task: str, size: int | None, options: dict[str, Any]) -> dict[str, Any]:
+    data, options = splits(task, size), dict(options)
     source, seed = options.pop("model", MODEL), options.get("seed", 0)
     if trainer == "peft":
         judge = PeftTuner(source, seed=seed)
@@ -47,6 +47,7 @@ def main() -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("--trainer", choices=["ane_train", "peft"], default="ane_train")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--size", type=int, help="training examples, in place of each task's own number")
     add_option_flags(parser)
     arguments = parser.parse_args()
     options = given_options(arguments)
@@ -56,7 +57,7 @@ def main() -> None:
             "trainer": arguments.trainer,
             "task": task,
             **options,
-            **measure(arguments.trainer, task, options),
+            **measure(arguments.trainer, task, arguments.size, options),
         }
         print(json.dumps(row | {"cpu_s": round(time.process_time() - start)}), flush=True)
 
