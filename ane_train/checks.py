@@ -56,6 +56,13 @@ def integer(least: int, most: int = 2**31 - 1) -> Kind:
     return Kind(f"a whole number from {least} to {most:,}", "N", convert, int)
 
 
+def multiple(step: int, most: int) -> Kind:
+    def convert(value: Any) -> int:
+        return int(_accept(value, integer(step, most).convert(value) % step == 0))
+
+    return Kind(f"a multiple of {step}, up to {most:,}", "N", convert, int)
+
+
 def real(expected: str, within: Callable[[float], bool]) -> Kind:
     def convert(value: Any) -> float:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

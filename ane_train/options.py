@@ -17,6 +17,7 @@ from ane_train.checks import (
     Kind,
     choice,
     integer,
+    multiple,
     real,
     several,
     suggestion,
@@ -29,6 +30,12 @@ from ane_train.model.quantized import BITS_OF
 
 LONGEST_SEQUENCE = 65536
 """In training and in generation. It is the widest tensor that any chip takes."""
+
+TILES = (2048, 1024)
+"""The sides of a tile that others have found quickest."""
+
+RATES = {"adamw": 3e-4, "muon": 3e-3}
+"""Each optimizer's default learning rate."""
 
 
 def option(default: Any, kind: Kind, group: str, help: str) -> Any:
@@ -76,9 +83,12 @@ class Options:
     accum: int = option(10, integer(1), RATE, "steps for each update of the weights")
     batch_size: int = option(1, integer(1, 4096), RATE, "rows in a step, for each process")
     seq_len: int = option(256, integer(1, LONGEST_SEQUENCE), RATE, "tokens in a row")
-    lr: float = option(3e-4, NOT_NEGATIVE, RATE, "peak learning rate of AdamW")
+    optimizer: str = option(
+        "adamw", choice("adamw", "muon"), RATE, "muon needs fewer updates, and each takes longer"
+    )
+    lr: float = option(RATES["adamw"], NOT_NEGATIVE, RATE, f"peak learning rate; {RATES['muon']:g} with muon")
     clip: float = option(1.0, NOT_NEGATIVE, RATE, "largest norm of the gradient; 0 turns clipping off")
-    weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "weight decay of AdamW; norms have none")
+    weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "weight decay; norms have none")
     seed: int = option(42, integer(0, 2**32 - 1), RATE, "seed of the random weights and the order of data")
 
     lora_rank: int = option(0, integer(0, 4096), LORA, "rank of the adapter; 0 trains every weight")
@@ -139,11 +149,20 @@ class Options:
     avoid: tuple[str, ...] = option(
         (), several(text("FORM")), DEVICE, "forms to do without, besides those that fail the self-test"
     )
+    tile: int | None = option(
+        None,
+        multiple(32, TILES[0]),
+        DEVICE,
+        "wide products are cut into tiles of about this side; chosen if not set",
+    )
     dw_share: float | None = option(
         None, SHARE, DEVICE, "share of the weight gradients computed on the device; chosen if not set"
     )
     classifier_share: float | None = option(
         None, SHARE, DEVICE, "share of the classifier computed on the device; chosen if not set"
+    )
+    fold: int | None = option(
+        None, integer(1, 4096), DEVICE, "steps of one update that share each dispatch; chosen if not set"
     )
     lanes: int | None = option(
         None, integer(1, 2), DEVICE, "2 overlaps host and device, on halves of the batch; chosen if not set"
@@ -166,9 +185,11 @@ class Options:
         return cls().replace(**keywords)
 
     def replace(self, /, **keywords: Any) -> Options:
-        """A copy with these changes."""
+        """A copy with these changes. A default learning rate follows the optimizer."""
         for name in keywords:
             check_name(name)
+        if "optimizer" in keywords and self.lr == RATES[self.optimizer]:
+            keywords.setdefault("lr", RATES[checked("optimizer", keywords["optimizer"])])
         return dataclasses.replace(self, **keywords)
 
     def to_json(self) -> dict[str, Any]:
@@ -221,7 +242,7 @@ REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
 GENERATOR_OPTIONS = ("device", "chip", "arithmetic", "plan", "weights", "activation", "avoid", "quantize")
 """Those of `Options` that generation takes."""
 
-CHOICES = ("plan", "weights", "activation", "dw_share", "classifier_share", "lanes")
+CHOICES = ("plan", "weights", "activation", "tile", "dw_share", "classifier_share", "fold", "lanes")
 """The options that `auto` settles."""
 
 
@@ -270,7 +291,7 @@ def check_combination(options: Options, backward: bool) -> None:
             f"a preference pair takes two rows{halves}, so --batch-size must be a multiple of {step}, "
             f"not {options.batch_size}"
         )
-    if options.lanes == 2 and options.batch_size % 2:
+    if options.lanes == 2 and options.batch_size * folded_steps(options) % 2:
         raise Error(
             f"--lanes 2 splits the batch in half, which --batch-size {options.batch_size} does not allow"
         )
@@ -278,8 +299,11 @@ def check_combination(options: Options, backward: bool) -> None:
         raise Error(
             "--lanes 2 needs weights that both halves can read: use --weights separate, streamed or baked"
         )
-    if options.dw_share and backward and options.lora_rank:
-        raise Error("--dw-share has no use with LoRA: frozen weights have no gradient to compute")
+
+
+def folded_steps(options: Options) -> int:
+    """How many share a dispatch. An update changes the weights, so none can be folded across it."""
+    return min(options.fold or 1, options.accum)
 
 
 def is_auto(options: Options, name: str) -> bool:
@@ -298,8 +322,10 @@ def with_defaults(options: Options) -> Options:
         "weights": "separate" if options.quantize == "none" else "streamed",
         "recompute": "off",
         "activation": "exp",
+        "tile": TILES[0],
         "dw_share": 0.0,
         "classifier_share": 0.0,
+        "fold": 1,
         "lanes": 1,
     }
     return options.replace(**{k: v for k, v in defaults.items() if is_auto(options, k)})
@@ -307,7 +333,11 @@ def with_defaults(options: Options) -> Options:
 
 def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
     """Those that `asked` leaves open, and that its batch and these weights allow."""
-    most = 2 if asked.batch_size % (4 if asked.is_paired else 2) == 0 and weights != "packed" else 1
+    most = (
+        2
+        if asked.batch_size * folded_steps(asked) % (4 if asked.is_paired else 2) == 0 and weights != "packed"
+        else 1
+    )
     return tuple(count for count in range(1, most + 1) if asked.lanes in (None, count))
 
 

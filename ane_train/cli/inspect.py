@@ -25,7 +25,7 @@ from ane_train.tuning.memory import Budget, MemoryEstimate
 FORMAT_VERSION = 1
 OPTIONS = (
     "model batch_size seq_len accum lora_rank lora_alpha lora_targets lora_layers quantize "
-    "chip plan weights activation recompute dw_share classifier_share lanes"
+    "chip plan weights activation recompute avoid tile dw_share classifier_share fold lanes"
 )
 
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mil", action="store_true", help="also print the text of each program")
     parser.add_argument("--save", metavar="FOLDER", help="write each program's text and blob to a new folder")
     parser.add_argument(
-        "--compare", action="store_true", help="also model every other plan and its best shares"
+        "--compare", action="store_true", help="also model every other plan and its best fold and shares"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_option_flags(parser, OPTIONS.split())
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         "modelled_step": describe_step(costs.step(spec, options.accum)),
     }
     if arguments.compare:
-        report["modelled_choices"] = list(compare_choices(config, fitted, costs))
+        report["modelled_choices"] = list(compare_choices(budget, fitted, costs))
     if arguments.save is not None:
         _save(Path(arguments.save).expanduser(), sources)
     say(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report, options, memory)))
@@ -116,7 +116,7 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
 
     step = report["modelled_step"]
     phases = sorted(step["phases"].items(), key=lambda item: -item[1])
-    yield f"\nA step, modelled from published figures and not measured, with 1/{options.accum} of an update:"
+    yield "\nA step, modelled from published figures and not measured, with its share of an update:"
     yield f"  {step['seconds'] * 1e3:.1f} ms, {_speed(step)} tokens/s"
     yield f"  {step['dispatches']} dispatches, {step['staged_bytes'] / 1e6:.0f} MB staged"
     device, sgemm = step["device_seconds"] * 1e3, step["sgemm_seconds"] * 1e3
@@ -124,7 +124,7 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
     yield f"  host thread, ms: {', '.join(f'{name} {seconds * 1e3:.1f}' for name, seconds in phases)}"
     if "modelled_choices" in report:
         yield "\nEach choice, modelled:"
-        columns = ("plan", "weights", "dW share", "classifier share", "lanes", "ms", "tokens/s")
+        columns = ("plan", "weights", "dW share", "classifier share", "fold", "lanes", "ms", "tokens/s")
         yield from _table(columns, [_choice_row(choice) for choice in report["modelled_choices"]])
     for program in programs:
         if "mil" in program:
@@ -148,7 +148,7 @@ def _program_row(program: dict[str, Any]) -> list[str]:
 
 
 def _choice_row(choice: dict[str, Any]) -> list[str]:
-    shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share", "lanes"))
+    shares = (f"{choice[name]:g}" for name in ("dw_share", "classifier_share", "fold", "lanes"))
     speed = f"{choice['seconds'] * 1e3:.1f}", _speed(choice)
     return [choice["plan"], choice["weights"], *shares, *speed]
 

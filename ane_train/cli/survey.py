@@ -12,11 +12,11 @@ from ane_train.errors import Error
 from ane_train.kernels import Kernel, Spec
 from ane_train.kernels.ports import Ports
 from ane_train.kernels.spec import aligned
-from ane_train.model import ModelConfig
-from ane_train.options import CHOICES, Options, with_defaults
+from ane_train.options import CHOICES, Options, folded_steps, with_defaults
 from ane_train.tuning.autotuner import layouts, sharings
 from ane_train.tuning.cost import CostModel, StepEstimate
-from ane_train.tuning.memory import available_memory
+from ane_train.tuning.folds import best_fold
+from ane_train.tuning.memory import Budget, available_memory
 
 MASK_BYTES = 16
 """For each element of the causal mask, while a program that holds it is built and checked."""
@@ -25,7 +25,7 @@ MASK_BYTES = 16
 def check_size(options: Options, chip: mil.Chip) -> None:
     """Refuses a batch whose programs are too large even to write down."""
     length = aligned(options.seq_len)
-    if (tokens := options.batch_size // (options.lanes or 1) * length) > max(
+    if (tokens := options.batch_size * folded_steps(options) // (options.lanes or 1) * length) > max(
         each.max_extent for each in mil.CHIPS.values()
     ):
         raise Error(
@@ -59,15 +59,16 @@ def describe_step(estimate: StepEstimate) -> dict[str, Any]:
     return {name: getattr(estimate, name) for name in derived} | asdict(estimate)
 
 
-def compare_choices(config: ModelConfig, asked: Options, model: CostModel) -> Iterator[dict[str, Any]]:
-    """Each plan and place of the weights that `asked` leaves open: as it is, then with its best shares."""
-    usual = with_defaults(asked)
+def compare_choices(budget: Budget, asked: Options, model: CostModel) -> Iterator[dict[str, Any]]:
+    """Each plan and place of the weights that `asked` leaves open: as it is, then as a Mac would run it."""
+    config, usual = budget.config, with_defaults(asked)
 
     def estimate(options: Options) -> StepEstimate:
         return model.step(Spec.of(config, options), options.accum)
 
     for plain in sorted(layouts(asked, usual, ("packed", "separate", "baked")), key=lambda each: each.plan):
-        shared = sharings(asked, plain, Spec.of(config, plain))
+        fold = best_fold(asked.replace(weights=plain.weights), budget)
+        shared = sharings(asked.replace(fold=fold), plain.replace(fold=fold), Spec.of(config, plain))
         for options in dict.fromkeys([plain, min(shared, key=lambda options: estimate(options).seconds)]):
             yield {name: getattr(options, name) for name in CHOICES} | describe_step(estimate(options))
 

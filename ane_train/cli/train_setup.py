@@ -65,7 +65,9 @@ def train(
             if waits or options.batch_size != first_rows:
                 announce(f"memory: {Budget.of(model).check(options)}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None
-            trainer = stack.enter_context(Trainer(model, options, ranks=ranks, vocabulary=vocabulary))
+            trainer = stack.enter_context(
+                Trainer(model, options, ranks=ranks, vocabulary=vocabulary, reads_ahead=True)
+            )
             announce(f"model: {_summary(model)}")
             announce(f"training: {_plan(trainer.resolved_options)}")
             announce(f"schedule: {length.describe(options, dataset, ranks.size)}")
@@ -153,7 +155,16 @@ def _plan(options: Options) -> str:
         f"{options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
     )
     usual = with_defaults(Options())
-    for name in ("quantize", "recompute", "activation", "dw_share", "classifier_share", "lanes"):
+    for name in (
+        "quantize",
+        "recompute",
+        "activation",
+        "dw_share",
+        "classifier_share",
+        "tile",
+        "fold",
+        "lanes",
+    ):
         if (value := getattr(options, name)) != getattr(usual, name):
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid:

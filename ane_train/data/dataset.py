@@ -1,10 +1,11 @@
 """A data set: batches for training and validation."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,26 @@ class Batch:
     @property
     def targets(self) -> int:
         return self.tokens[:, 1:].size if self.mask is None else int(np.count_nonzero(self.mask))
+
+
+def stacked(batches: Sequence[Batch]) -> Batch:
+    """The rows of all, which come from one data set."""
+
+    def rows(name: str) -> Any:
+        parts = [getattr(batch, name) for batch in batches]
+        return None if all(part is None for part in parts) else np.concatenate(parts)
+
+    if len(batches) == 1:
+        return batches[0]
+    if any(batch.mask is not None for batch in batches):
+        whole = [np.ones(batch.tokens[:, 1:].shape, bool) for batch in batches]
+        batches = [
+            b if b.mask is not None else replace(b, mask=m) for b, m in zip(batches, whole, strict=True)
+        ]
+    examples = sum(batch.examples for batch in batches)
+    return Batch(
+        rows("tokens"), rows("mask"), rows("segments"), examples, batches[0].paired, rows("reference")
+    )
 
 
 @dataclass(frozen=True)

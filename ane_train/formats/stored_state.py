@@ -23,7 +23,9 @@ class StoredNames:
         return {self.attributes[name]: value for name, value in dict(stored).items()}
 
 
-ACCUMULATION = StoredNames(steps="steps", targets="targets", trusted="trusted")
+ACCUMULATION = StoredNames(steps="steps", targets="targets", trusted="trusted", ahead="ahead")
+
+FOLDED_STEP = StoredNames(checksum="checksum", means="means", count="count", trusted="trusted")
 
 LEVELS = StoredNames(gains="output", loss_scales="loss", dw_scales="dw")
 

@@ -14,6 +14,7 @@ from ane_train.device.base import fingerprint
 from ane_train.kernels.operands import ALARM, MATMUL_LIMIT, Operand, Positions, Role, repeated
 from ane_train.kernels.ports import Ports, packed_around_state, packed_port, separate_ports
 from ane_train.kernels.spec import Spec
+from ane_train.kernels.tiles import block, parts_of, tiled
 from ane_train.mil import Graph, Value
 from ane_train.mil.ir import ALIGNMENT
 
@@ -85,29 +86,47 @@ class Scope:
 
         A forward product is `steered` if it carries the output scale, which puts it in the thousands.
         """
-        graph, tokens = self.graph, x.shape[3]
         if self._baked and weight.can_bake:
             values = _padded(self._baked(weight.name), weight.rows, weight.columns)
             return self._convolve(values, x, transpose, ALARM if steered else INT8_REACH)
         matrix, stored_transposed = self._fetch(weight)
-        matrix = graph.reshape(matrix, (1, 1, matrix.shape[1], matrix.shape[3]))
-        columns, flipped = graph.reshape(x, (1, 1, x.shape[1], tokens)), transpose != stored_transposed
         if self.spec.avoids("weight-left"):
             self.wanted_transposed[weight.name] = not transpose
-        if not self.spec.avoids("weight-transposed" if flipped else "weight-left"):
-            product = graph.matmul(matrix, columns, transpose_x=flipped)
-        else:
-            if not flipped and self.spec.weights == "packed":  # as published trainers do with a slice
-                matrix, flipped = graph.transpose(matrix, SWAP), True
-            product = graph.matmul(graph.transpose(columns, SWAP), matrix, transpose_y=not flipped)
-            product = graph.transpose(product, SWAP)
-        return graph.reshape(product, (1, product.shape[2], 1, tokens))
+        return self.product(matrix, x, transpose != stored_transposed)
+
+    def product(self, matrix: Value, x: Value, transpose: bool = False) -> Value:
+        """The same for any [1, rows, 1, columns] matrix whose values are as small as a weight's."""
+        graph, tokens = self.graph, x.shape[3]
+        matrix = graph.reshape(matrix, (1, 1, matrix.shape[1], matrix.shape[3]))
+        on_right = self.spec.avoids("weight-transposed" if transpose else "weight-left")
+
+        def columns(part: Value) -> Value:
+            part = graph.reshape(part, (1, 1, part.shape[1], tokens))
+            return graph.transpose(part, SWAP) if on_right else part
+
+        def multiply(outputs: slice, inputs: slice, part: Value) -> Value:
+            tile = block(graph, matrix, *((inputs, outputs) if transpose else (outputs, inputs)))
+            if not on_right:
+                return graph.matmul(tile, part, transpose_x=transpose)
+            if not transpose and self.spec.weights == "packed":  # as published trainers do with a slice
+                return graph.matmul(part, graph.transpose(tile, SWAP))
+            return graph.matmul(part, tile, transpose_y=not transpose)
+
+        parts = [(inputs, columns(part)) for inputs, part in parts_of(graph, x, self.tile)]
+        sums = tiled(graph, parts, matrix.shape[3 if transpose else 2], self.tile, multiply)
+        sums = [graph.transpose(each, SWAP) for each in sums] if on_right else sums
+        return graph.concat([graph.reshape(each, (1, each.shape[2], 1, tokens)) for each in sums], axis=1)
+
+    @property
+    def tile(self) -> int:
+        """0 if products stay uncut."""
+        return 0 if self.spec.avoids("tiles") else self.spec.tile
 
     def _convolve(self, weight: np.ndarray, x: Value, transpose: bool, reach: float) -> Value:
         """The hardware sums int8 products before it applies a row's scale, and that sum can overflow."""
         graph = self.graph
         if self.spec.quantize != "int8":
-            return graph.conv(x, graph.constant((weight.T if transpose else weight)[:, :, None, None]))
+            return self._convolve_tiles(weight.T if transpose else weight, None, x)
         codes, scales = quantize_rows(weight)
         if transpose:  # A scale can only follow axis 0, so the same codes serve, and the input is scaled.
             codes, before, after = codes.T, scales, np.ones(codes.shape[1])
@@ -115,7 +134,22 @@ class Scope:
             shrink = _int8_shrink(scales[codes.any(axis=1)], reach)
             before, after = np.full(codes.shape[1], 1 / shrink), scales.astype(np.float64) * shrink
         x = graph.mul(x, graph.constant(before.reshape(1, -1, 1, 1)))
-        return graph.conv(x, graph.quantized_constant(codes[:, :, None, None], after))
+        return self._convolve_tiles(codes, after, x)
+
+    def _convolve_tiles(self, weight: np.ndarray, scales: np.ndarray | None, x: Value) -> Value:
+        """With `scales`, one for each row, the weight holds int8 codes."""
+        graph = self.graph
+
+        def multiply(outputs: slice, inputs: slice, part: Value) -> Value:
+            tile = weight[outputs, inputs, None, None]
+            constant = (
+                graph.constant(tile) if scales is None else graph.quantized_constant(tile, scales[outputs])
+            )
+            return graph.conv(part, constant)
+
+        return graph.concat(
+            tiled(graph, parts_of(graph, x, self.tile), len(weight), self.tile, multiply), axis=1
+        )
 
     def _fetch(self, operand: Operand) -> tuple[Value, bool]:
         """The operand as it is stored, and whether that is its transpose."""

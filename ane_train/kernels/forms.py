@@ -18,6 +18,7 @@ FORGE = "github.com/sbryngelson/ANEForge"
 DISTILL = "github.com/elepedus/auto-distill"
 PMETAL = "github.com/Epistates/pmetal, crates/pmetal-metal/src/ane/"
 JULIA = "github.com/pitsianis/AppleNeuralEngine.jl, docs/src/op_support.md"
+VPIPE = "github.com/tgo-app-dev/vpipe, apple-silicon/coreml/ane-emitter.cc"
 OMLX = "github.com/jundot/omlx"
 
 
@@ -65,6 +66,7 @@ _TABLE = (
         "weight-transposed", "a weight on the left, with transpose_x", r"matmul TF of an input", None,
         "the activations transposed, and the weight on the right",
     ),
+    Form("tiles", "a wide product cut into tiles", r"tile of a product", VPIPE, "one uncut product"),
     Form(
         "dense-packing", "packed operands above one another", r"slice at cw|slice of one channel", None,
         "a strip of the input for each weight, and 32 channels for each level",
@@ -120,8 +122,8 @@ AVOIDABLE = tuple(name for name, form in FORMS.items() if form.fallback and not 
 
 _OWN = [name for name in AVOIDABLE if FORMS[name].source is None]
 
-LAST_RESORT = (*(name for name in _OWN if name != "attention-blocks"), "norm-by-maximum")
-"""What `classic` with `packed` avoids: this package's own forms, and one that has only served inference.
+LAST_RESORT = (*(name for name in _OWN if name != "attention-blocks"), "tiles", "norm-by-maximum")
+"""What `classic` with `packed` avoids: this package's own forms, and those that have only served inference.
 
 It keeps attention in blocks, because the scores of a long row would not fit a packed port.
 """
@@ -150,11 +152,14 @@ class _Speller:
     def __init__(self, function: Function) -> None:
         self._function = function
         self._makers = {name: op for op in function.ops for name in op.outputs}
+        self._tiles = self._find_tiles()
 
     def spell(self, op: Op) -> Iterator[str]:
         kind, params = op.kind, op.params
         before, after = (self._function.types[name].shape for name in (op.inputs[0], op.output))
-        if kind == "matmul":
+        if op.output in self._tiles:
+            yield "tile of a product"
+        elif kind == "matmul":
             yield self._matmul(op)
         elif kind == "conv":
             weight = self._function.constants.get(op.inputs[1])
@@ -182,7 +187,8 @@ class _Speller:
         words = "matmul " + "".join("FT"[op.params[f"transpose_{side}"]] for side in "xy")
         maker = self._makers.get(left)
         if maker and maker.kind == "slice_by_size":
-            left = self._origin(maker.inputs[0])
+            while (maker := self._makers.get(left)) and maker.kind == "slice_by_size":
+                left = self._origin(maker.inputs[0])
         elif maker and op.params["transpose_x"] and maker.params.get("perm") == (0, 1, 3, 2):
             return f"{words} of a transpose"
         if left in self._function.constants:
@@ -190,6 +196,23 @@ class _Speller:
         if left in self._function.inputs and self._function.types[op.output].shape[1] == 1:
             return f"{words} of an input"
         return f"{words} by a constant" if right in self._function.constants else words
+
+    def _find_tiles(self) -> set[str]:
+        """The slices of a matrix that a matmul reads, and what cuts a conv's input or joins its results."""
+        tiles = set()
+        for op in self._function.ops:
+            for name in op.inputs:
+                maker = self._makers.get(name)
+                while maker and maker.kind in ("reshape", "transpose"):
+                    maker = self._makers.get(maker.inputs[0])
+                if maker and maker.kind == "slice_by_size":
+                    is_matrix = self._function.types[maker.inputs[0]].shape[2] > 1
+                    tiles |= (
+                        {maker.output} if op.kind == "conv" or (op.kind == "matmul" and is_matrix) else set()
+                    )
+                elif maker and (op.kind, maker.kind) == ("concat", "conv") and name == maker.output:
+                    tiles.add(op.output)
+        return tiles
 
     def _operands(self, op: Op) -> str:
         """Of an element-wise op: what is broadcast, and along which axes."""

@@ -39,6 +39,9 @@ class BranchPlan:
         self.output_scale = wiring.output_scale
         self.device_norm = ResidualNorm(wiring) if spec.norm_on_device and branch.norm else None
         self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
+        self.device_gradients = [
+            each for op in self.linears if spec.dw_share for each in op.device_gradients()
+        ]
         self.cached = {state: made for op in self._ops.values() for state, made in op.cached().items()}
         self.input_gradients: list[Operand] = []
         """Their sum is the gradient of the branch's normalised input."""
@@ -52,7 +55,7 @@ class BranchPlan:
         forward: Steps = [self.device_norm] if self.device_norm else []
         forward += [step for op in self._ops.values() for step in op.forward()]
         backward = self._backward_steps() if spec.backward else []
-        dw: Steps = [linear.weight_gradient for linear in self.linears] if spec.dw_share else []
+        dw: Steps = [*self.device_gradients]
         groups: dict[str, list[Fragment]] = {}
         passes = [
             _group(steps, f"{branch.name}{ending}", pattern, groups)
@@ -104,7 +107,7 @@ class BranchPlan:
 
     def _host_reads(self, on_host: list[HostWork]) -> set[str]:
         reads = [self.output, *self.input_gradients, *(each for work in on_host for each in work.reads)]
-        reads += [self.last_input, *(linear.dw for linear in self.linears)]
+        reads += [self.last_input, *(gradient.result for gradient in self.device_gradients)]
         for term in self.gradient_terms:
             # The host works a branch's normalised input out again in fp32.
             reads += [each for each in (term.left, term.right) if each and each != self.input]

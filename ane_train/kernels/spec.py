@@ -9,7 +9,7 @@ from ane_train.checks import choice, several
 from ane_train.kernels.forms import AVOIDABLE, LAST_RESORT
 from ane_train.mil.ir import ALIGNMENT
 from ane_train.model import ModelConfig
-from ane_train.options import Options, check_combination, checked_as, with_defaults
+from ane_train.options import TILES, Options, check_combination, checked_as, folded_steps, with_defaults
 
 CHUNK = ALIGNMENT
 """Columns in every pass of generation. It is the narrowest that a port may be, so one token costs no less."""
@@ -45,6 +45,8 @@ class Spec:
     classifier_share: float = 0.0
     lanes: int = 1
     """Parts of the batch that take turns on the device, so that the host works on one while another runs."""
+    fold: int = 1
+    """The steps whose batches make up those of the lanes."""
     recompute: bool = False
     """Whether a layer keeps only its input, and runs forward again before it runs backward."""
     cache: int = 0
@@ -53,6 +55,8 @@ class Spec:
     """Whether a row may hold several examples. Ops then learn from `Positions` where each begins."""
     avoid: tuple[str, ...] = ()
     """The forms, of the table in `forms`, whose fallbacks take their place."""
+    tile: int = TILES[0]
+    """About the most outputs, and the deepest sum, of one product with a weight."""
     block: int = BLOCK
     """The most queries in a block of attention."""
 
@@ -65,7 +69,7 @@ class Spec:
         rank, lanes, layers = options.lora_rank, options.lanes or 1, config.num_hidden_layers
         return cls(
             config if cache else config.at_length(options.seq_len),
-            1 if cache else options.batch_size // lanes,
+            1 if cache else options.batch_size * folded_steps(options) // lanes,
             CHUNK if cache else options.seq_len,
             plan=options.plan,
             weights=options.weights,
@@ -81,17 +85,23 @@ class Spec:
             dw_share=(options.dw_share or 0.0) * backward,
             classifier_share=0.0 if cache else options.classifier_share or 0.0,
             lanes=1 if cache else lanes,
+            fold=1 if cache else folded_steps(options),
             recompute=backward and options.recompute == "on",
             cache=cache,
             segmented=options.pack and not cache,
+            tile=options.tile or TILES[0],
             block=BLOCK,
             avoid=tuple(sorted(avoid)),
         )
 
     @property
     def step_rows(self) -> int:
-        """Of all lanes."""
+        """Of all lanes, and of all folded steps."""
         return self.rows * self.lanes
+
+    @property
+    def batch_size(self) -> int:
+        return self.step_rows // self.fold
 
     @property
     def row_length(self) -> int:
@@ -135,7 +145,7 @@ class Spec:
         """Only what decides that layer's programs, so that equal programs have equal specs."""
         any_dw = any(map(self.dw_on_device, range(self.config.num_hidden_layers)))
         spec = dataclasses.replace(
-            self, dw_share=float(any_dw), classifier_share=0.0, lanes=1, recompute=False
+            self, dw_share=float(any_dw), classifier_share=0.0, lanes=1, fold=1, recompute=False
         )
         if self.streams:
             spec = dataclasses.replace(spec, weights="separate", quantize="none")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import signal
 from collections.abc import Iterator, Sequence
@@ -67,6 +68,7 @@ class Loop:
         self._validated_step = -1
         self._state_is_whole = True
         self._has_advanced = False
+        self._seconds_ahead = 0.0
 
     def run(self) -> Report:
         if self.trainer.steps_done and not self.progress.target_tokens:
@@ -121,18 +123,24 @@ class Loop:
 
     def _take_step(self) -> Record:
         trainer, progress, options = self.trainer, self.progress, self.options
-        rows, ranks = options.batch_size, trainer.ranks
         seconds = self._lap("logging")
-        batch = self.dataset.train_batch((trainer.steps_done * ranks.size + ranks.rank) * rows, rows)
+        batches = map(self._batch, itertools.count(trainer.steps_done))
+        batch = next(batches)
         content = self._content(trainer.steps_done, batch)
         seconds += self._lap("data")
         before = dict(trainer.phase_seconds)
         self._state_is_whole = False
-        trainer.step(batch)
+        if trainer.resolved_options.fold in (None, 1):
+            trainer.step(batch)
+        else:
+            trainer.step(batch, ahead=batches)
         inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
         seconds += self._lap("other", inside)
         last = trainer.last
         assert last
+        # Steps that share their dispatches share the time too.
+        seconds = (seconds + self._seconds_ahead) / (1 + last.ahead)
+        self._seconds_ahead = seconds * last.ahead
         record: Record = {
             "step": trainer.steps_done,
             "loss": finite(last.loss),
@@ -164,6 +172,10 @@ class Loop:
             self._write(record)
             raise
         return record
+
+    def _batch(self, steps_before: int) -> Batch:
+        rows, ranks = self.options.batch_size, self.trainer.ranks
+        return self.dataset.train_batch((steps_before * ranks.size + ranks.rank) * rows, rows)
 
     def _content(self, steps_before: int, own: Batch | None = None) -> Content:
         """Rows follow from their numbers, so no rank has to ask another."""

@@ -30,6 +30,8 @@ class StepReport:
     grad_norm: float | None
     loss_scale: float
     scale_at_floor: bool
+    ahead: int = 0
+    """Later steps that have shared its dispatches, and so are done but for their turn."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Besides the loss, such as the reward margin of preference pairs."""
 
@@ -63,7 +65,7 @@ class Trainer(Protocol):
     @property
     def phase_seconds(self) -> dict[str, float]: ...
 
-    def step(self, tokens: Batch) -> float: ...
+    def step(self, tokens: Batch, *, ahead: Iterable[Batch] = ...) -> float: ...
 
     def measure(self, tokens: Batch) -> tuple[dict[str, float], int]: ...
 

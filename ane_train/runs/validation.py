@@ -7,7 +7,9 @@ import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+from ane_train.data.dataset import stacked
 from ane_train.long_phases import Phase
+from ane_train.options import folded_steps
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -42,10 +44,14 @@ def validate(
     batches = itertools.islice(dataset.validation_batches(rows, limit), ranks.rank, None, ranks.size)
     parts, is_cut = [], False
     with trainer.evaluating():
-        for batch in Phase("Validating", len(share)).over(batches):
+        shown, fold = (
+            iter(Phase("Validating", len(share)).over(batches)),
+            folded_steps(trainer.resolved_options),
+        )
+        while folded := list(itertools.islice(shown, fold)):
             if is_cut := should_stop():
                 break
-            parts.append(trainer.measure(batch))
+            parts.append(trainer.measure(stacked(folded)))
     shares, cuts = zip(*ranks.gather((add_up(parts), is_cut)), strict=True)
     if any(cuts):
         raise CutShort

@@ -40,14 +40,14 @@ def positions(spec: Spec, lane: int, segments: np.ndarray | None) -> Positions:
 
 def token_weight(spec: Spec) -> float:
     """It is the same in every step, so accumulated steps equal one large batch whatever the masks."""
-    return float(np.float32(1 / (spec.step_rows * spec.seq_len)))
+    return float(np.float32(1 / (spec.batch_size * spec.seq_len)))
 
 
 def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch:
     """The same batch, with arrays that suit the model. A target that starts an example does not count."""
-    ids, full = as_array("tokens", batch.tokens), (spec.step_rows, spec.seq_len + 1)
+    ids, full = as_array("tokens", batch.tokens), (spec.batch_size, spec.seq_len + 1)
     smaller = (
-        may_be_smaller and ids.ndim == 2 and 1 <= ids.shape[0] <= full[0] and 2 <= ids.shape[1] <= full[1]
+        may_be_smaller and ids.ndim == 2 and 1 <= len(ids) <= spec.step_rows and 2 <= ids.shape[1] <= full[1]
     )
     if ids.shape != full and not smaller:
         raise Error(f"tokens must have shape [batch_size, seq_len + 1] = {list(full)}, not {list(ids.shape)}")

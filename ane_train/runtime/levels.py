@@ -109,7 +109,7 @@ class Scales:
     def __init__(self, plan: Plan) -> None:
         self._sites = plan.sites
         branches = len(plan.sites)
-        weights = sum(len(site.plan.linears) for site in plan.sites) if plan.spec.dw_share else 0
+        weights = sum(len(site.plan.device_gradients) for site in plan.sites)
         self.output = Levels(Scale.OUTPUT, branches, start=2.0**-3, least=2.0**-12, most=2.0**6)
         """One for each branch: its last projection runs times this, and the host undoes it."""
         self.loss = Levels(Scale.LOSS, branches + 1, start=2.0**8, least=2.0**-10, most=2.0**40)

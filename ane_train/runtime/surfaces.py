@@ -153,7 +153,7 @@ class Workspace:
             for name, slot in kernel.inputs.slots.items():
                 for layer in kernel.layers if slot.operand.role is Role.PARAMETER else ():
                     if kernel.packed or (name, layer) not in seen:
-                        seen.add((name, layer))
+                        seen.add(None if kernel.packed else (name, layer))
                         yield layer, slot, self._region(kernel, kernel.inputs, slot, layer)
 
     def _home(self, operand: Operand, layer: int) -> Region:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 from ane_train import native
 from ane_train.kernels import Operand, Site
 from ane_train.kernels.ops.base import GradientTerm
-from ane_train.kernels.ops.linear import Linear
+from ane_train.kernels.ops.linear import DeviceGradient
 from ane_train.model.layers import parameter_name
 from ane_train.runtime.levels import Scales
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
@@ -86,10 +87,10 @@ class WeightGradients:
         self._ones = pipeline.memory.full((1, self._spec.tokens), 1)
         self._first_dw_site = [
             0,
-            *itertools.accumulate(len(site.plan.linears) for site in pipeline.plan.sites),
+            *itertools.accumulate(len(site.plan.device_gradients) for site in pipeline.plan.sites),
         ]
-        self._applied: dict[int, float] = {}
-        """By dW site: the scale that the device's gradient really has."""
+        self._applied: dict[int, tuple[float, float]] = {}
+        """By dW site: the scale that the device's gradient really has, and any boost on top of that."""
         self._current: tuple[Site, Dispatcher] | None = None
 
     def begin(self, site: Site, d_output: np.ndarray, factor: float) -> None:
@@ -110,9 +111,9 @@ class WeightGradients:
         """After the branch's kernels have finished."""
         assert self._current
         site, dispatcher = self._current
-        for dw_site, linear in self._on_device(site):
-            factor = LevelInput(self._pipeline.workspace.home(linear.dw_factor, site.layer))
-            self._schedule.add("staging", partial(self._set_factor, site, dw_site, linear, factor))
+        for dw_site, made in self._on_device(site):
+            factor = LevelInput(self._pipeline.workspace.home(made.factor, site.layer))
+            self._schedule.add("staging", partial(self._set_factor, site, dw_site, made, factor))
         dispatcher.start(site.plan.dw if self._on_device(site) else [])
 
     def collect(self) -> None:
@@ -135,19 +136,19 @@ class WeightGradients:
         run = partial(self._read_and_submit, site.number, reads, slot, products)
         self._schedule.add("staging", run, cost, starts=slot)
 
-        for dw_site, linear in self._on_device(site):
-            gradient = self._gradient(site, linear.weight.name)
-            result = home(linear.dw, site.layer).crop(*gradient.shape)
-            add = partial(self._accumulate, dw_site, result, gradient)
+        for dw_site, made in self._on_device(site):
+            gradient = self._gradient(site, made.parameter)
+            result = home(made.result, site.layer).crop(*gradient.shape)
+            add = partial(self._accumulate, dw_site, result, made.constant, gradient)
             self._schedule.add("staging", add, conversion(result.nbytes, adding=True))
 
     def _host_terms(self, site: Site) -> list[GradientTerm]:
         return [term for term in site.plan.gradient_terms if not (term.right and self._on_device(site))]
 
-    def _on_device(self, site: Site) -> list[tuple[int, Linear]]:
-        """The projections whose gradient the device makes, each with the number of its dW scale."""
-        linears = site.plan.linears if self._spec.dw_on_device(site.layer) else []
-        return list(enumerate(linears, self._first_dw_site[site.number]))
+    def _on_device(self, site: Site) -> list[tuple[int, DeviceGradient]]:
+        """The gradients that the device makes, each with the number of its dW scale."""
+        made = site.plan.device_gradients if self._spec.dw_on_device(site.layer) else []
+        return list(enumerate(made, self._first_dw_site[site.number]))
 
     def _products(self, site: Site, term: GradientTerm) -> list[Product]:
         left = self._array(site, term.left)
@@ -179,18 +180,29 @@ class WeightGradients:
             scales.loss.watch(site, operand, region.read(target, 1 / levels.values[site] if levels else 1.0))
         slot.submit(products)
 
-    def _set_factor(self, site: Site, dw_site: int, linear: Linear, factor_input: LevelInput) -> None:
+    def _set_factor(self, site: Site, dw_site: int, made: DeviceGradient, factor_input: LevelInput) -> None:
         scales = self._work.scales
         incoming = scales.loss.values[site.number]
-        if levels := scales.of(linear.inputs[0]):
+        if levels := scales.of(made.source):
             incoming *= levels.values[site.number]
-        factor = min(max(scales.dw.values[dw_site] / incoming, 2.0**-14), MOST_DW_FACTOR)
+        boost = self._boost(parameter_name(site.layer, made.through), dw_site) if made.through else 1.0
+        factor = min(
+            max(min(scales.dw.values[dw_site] / incoming, MOST_DW_FACTOR) * boost, 2.0**-14), 2.0**14
+        )
         factor_input.set(factor)
-        self._applied[dw_site] = factor * incoming
+        self._applied[dw_site] = factor * incoming / boost, boost
 
-    def _accumulate(self, dw_site: int, result: Region, gradient: np.ndarray) -> None:
-        levels, applied = self._work.scales.dw, self._applied[dw_site]
-        peak = result.read(gradient, 1 / applied, gradient)
+    def _boost(self, up: str, dw_site: int) -> float:
+        """Takes an adapter's B to a norm near 1, so that the scale for A need not follow its growth."""
+        if norm := math.sqrt(native.sum_squares(self._pipeline.weights.on_host(up).ravel())):
+            return 2.0 ** -math.ceil(math.log2(norm))
+        # A new adapter's A has no gradient to steer by, so it takes a safe share of the scale of B's.
+        self._work.scales.dw.values[dw_site] = self._work.scales.dw.values[dw_site + 1] / 16
+        return 1.0
+
+    def _accumulate(self, dw_site: int, result: Region, constant: float, gradient: np.ndarray) -> None:
+        levels, (applied, boost) = self._work.scales.dw, self._applied[dw_site]
+        peak = result.read(gradient, constant / (applied * boost), gradient)
         levels.see(dw_site, peak * max(1.0, levels.values[dw_site] / applied))
 
     def _slot(self, site: Site) -> QueueSlot:

@@ -100,14 +100,20 @@ class Evaluator:
         self.close()
 
     def _open(
-        self, model: Model, options: Options, ranks: Ranks, vocabulary: np.ndarray | None, backward: bool
+        self,
+        model: Model,
+        options: Options,
+        ranks: Ranks,
+        vocabulary: np.ndarray | None,
+        backward: bool,
+        reads_ahead: bool = False,
     ) -> None:
         model.check_arrays()
         self.model, self.options, self.ranks = model, options, ranks
         self.device = open_device(options.device, options.chip, exact=is_exact(options))
         vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
         job = Job(model, self.device, backward, ranks, None if vocabulary is None else len(vocabulary))
-        self.resolved_options = choose(job, options)
+        self.resolved_options = choose(job, options, reads_ahead)
         gradients = self._make_gradients()
         self._adapter = model.adapter
         self._lock = threading.RLock()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from ane_train import native
 from ane_train.model import FlatParameters
 from ane_train.options import Options
+from ane_train.parallel.ranks import Ranks
+from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.schedule import Counters
 from ane_train.runtime.surfaces import StagedWeights, as_matrix
 
@@ -42,6 +45,12 @@ class Optimizer(ABC):
     def update_tensor(self, name: str, lr: float, scale: float, staged: np.ndarray | None) -> None:
         """Follows `scale` times the gradient, zeroes that, and writes the result to `staged` in fp16."""
 
+    def prepare(self, pipeline: Pipeline, ranks: Ranks) -> None:  # noqa: B027  (most need nothing)
+        """Loads whatever it runs on the device."""
+
+    def close(self) -> None:  # noqa: B027
+        """Unloads that."""
+
     def gradient_norm(self, scale: float) -> float:
         return math.sqrt(native.sum_squares(self.gradients.buffer)) * scale
 
@@ -63,12 +72,18 @@ class Optimizer(ABC):
 class AdamW(Optimizer):
     """PyTorch's, in one pass over each tensor. Vectors, such as norms' gains, have no weight decay."""
 
-    def __init__(self, parameters: FlatParameters, options: Options) -> None:
+    def __init__(self, parameters: FlatParameters, options: Options, but_for: Collection[str] = ()) -> None:
         super().__init__(parameters, options)
-        self.state = {"first_moment": parameters.zeros_like(), "second_moment": parameters.zeros_like()}
+        shapes = {name: array.shape for name, array in parameters.arrays.items() if name not in but_for}
+        self.state = {"first_moment": FlatParameters(shapes), "second_moment": FlatParameters(shapes)}
 
     def update_tensor(self, name: str, lr: float, scale: float, staged: np.ndarray | None) -> None:
-        everything = (self.parameters, self.gradients, *self.state.values())
+        everything = (
+            self.parameters,
+            self.gradients,
+            self.state["first_moment"],
+            self.state["second_moment"],
+        )
         values, gradient, first, second = (as_matrix(flat.arrays[name]) for flat in everything)
         decay = self.options.weight_decay * (self.parameters.arrays[name].ndim > 1)
         native.adamw(values, gradient, first, second, staged, scale, lr, *BETAS, EPSILON, decay, self.updates)

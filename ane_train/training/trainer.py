@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 from ane_train import formats
 from ane_train.data import Batch
 from ane_train.errors import CompileBudgetError, Error
-from ane_train.formats.stored_state import ACCUMULATION
+from ane_train.formats.stored_state import ACCUMULATION, FOLDED_STEP
 from ane_train.inference.samples import Samples
 from ane_train.model import FlatParameters, Model
 from ane_train.options import Options, add_adapter, check_length, check_lora_options, with_adapter
@@ -25,7 +26,9 @@ from ane_train.runtime.batch import token_weight
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.surfaces import WeightRangeError
 from ane_train.training.evaluator import Evaluator
+from ane_train.training.folding import Fold, FoldedStep, checksum
 from ane_train.training.losses import Loss, Weighted
+from ane_train.training.muon import Muon
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
 from ane_train.training.reduction import GradientReduction
 from ane_train.tuning.memory import Budget
@@ -38,11 +41,18 @@ class _Accumulation:
     steps: int = 0
     targets: int = 0
     trusted: bool = True
+    ahead: Sequence[FoldedStep] = ()
+    """The next steps, which shared the dispatches of an earlier one."""
+    is_summed: bool = False
+    """Whether the gradients are those of all ranks already."""
     first_levels: dict[str, Any] | None = None
 
 
 class Trainer(Evaluator):
-    """Trains a model in place. Keywords are the options of `ane-train train`, such as `seq_len=256`."""
+    """Trains a model in place. Keywords are the options of `ane-train train`, such as `seq_len=256`.
+
+    `reads_ahead` says that steps will come through `fit`, or with `ahead`, so that `auto` may fold them.
+    """
 
     def __init__(
         self,
@@ -51,6 +61,7 @@ class Trainer(Evaluator):
         *,
         ranks: Ranks | None = None,
         vocabulary: np.ndarray | None = None,
+        reads_ahead: bool = False,
         **keywords: Any,
     ) -> None:
         if not isinstance(model, Model):
@@ -66,7 +77,8 @@ class Trainer(Evaluator):
         self.skipped_updates = 0
         self.last: StepReport | None = None
         self._group = _Accumulation()
-        self._open(model, options, ranks or Ranks(), vocabulary, backward=True)
+        self._open(model, options, ranks or Ranks(), vocabulary, backward=True, reads_ahead=reads_ahead)
+        self._optimizer.prepare(self._executor.pipeline, self.ranks)
         self._reduction = GradientReduction(self.ranks, self._gradients)
         self._samples = Samples(self.resolved_options)
 
@@ -92,15 +104,17 @@ class Trainer(Evaluator):
         segments: ArrayLike | None = None,
         *,
         weights: ArrayLike | None = None,
+        ahead: Iterable[Batch] = (),
     ) -> float:
         """One batch, forward and backward; every `accum` steps it updates the model. Gives the mean loss.
 
         `segments` is shaped like `tokens`: equal neighbours are one example, which sees no other.
         With `weights`, one for each target, the loss is -(weights * logprobs).sum().
+        `ahead` gives the batches of the next calls; up to `fold` - 1 of them then share these dispatches.
         If the batch fails, the trainer goes back to its last update.
         """
         with self._in_use():
-            return self._step(self._loss(tokens, mask, segments, weights))
+            return self._step(self._loss(tokens, mask, segments, weights), ahead)
 
     def loss_and_grads(
         self,
@@ -139,18 +153,25 @@ class Trainer(Evaluator):
         """Trains for `steps` or `epochs`. Keywords are options of the run, such as `out` and `eval_every`."""
         return setup.fit(self, data, callbacks=callbacks, **keywords)
 
+    def close(self) -> None:
+        with self._lock:
+            self._optimizer.close()
+            super().close()
+
     def state(self) -> TrainerState:
         """With several ranks, all of them must call it."""
         optimizer, group = self._optimizer, self._group
         arrays = {name: flat.buffer for name, flat in optimizer.state.items()}
         if group.steps:
             self._executor.wait_for_gradients()
-            arrays["gradient"] = self.ranks.total(self._gradients.buffer)
+            buffer = self._gradients.buffer
+            arrays["gradient"] = buffer if group.is_summed else self.ranks.total(buffer)
+        ahead: Any = [FOLDED_STEP.store(each) for each in group.ahead]
         values = {
             "steps_done": self.steps_done,
             "updates": optimizer.updates,
             "skipped_updates": self.skipped_updates,
-            "accumulation": ACCUMULATION.store(group),
+            "accumulation": ACCUMULATION.store(replace(group, ahead=ahead)),
             "levels": self._executor.levels_to_json(),
         }
         return TrainerState(arrays, values)
@@ -159,6 +180,8 @@ class Trainer(Evaluator):
         optimizer, values = self._optimizer, state.values
         try:
             group = _Accumulation(**ACCUMULATION.load(values["accumulation"]))
+            stored: Any = group.ahead
+            group.ahead = [FoldedStep(**FOLDED_STEP.load(each)) for each in stored]
             targets = dict(optimizer.state)
             targets |= {"gradient": self._gradients} if group.steps and self.ranks.rank == 0 else {}
             for name, flat in targets.items():
@@ -179,7 +202,12 @@ class Trainer(Evaluator):
     def _make_gradients(self) -> FlatParameters:
         add_adapter(self.model, self.resolved_options)
         self._parameters = self.model.trainable()
-        self._optimizer: Optimizer = AdamW(self._parameters, self.resolved_options)
+        options, layers = self.resolved_options, self.model.config.num_hidden_layers
+        self._optimizer: Optimizer = (
+            Muon(self._parameters, options, layers)
+            if options.optimizer == "muon"
+            else AdamW(self._parameters, options)
+        )
         self._gradients = self._optimizer.gradients
         return self._gradients
 
@@ -197,14 +225,28 @@ class Trainer(Evaluator):
             raise Error(NO_TARGET)
         return loss
 
-    def _step(self, objective: Loss) -> float:
-        self._executor.prepare()
+    def _step(self, objective: Loss, ahead: Iterable[Batch]) -> float:
         step, group = self.steps_done + 1, self._group
-        closes = group.steps + 1 >= self.options.accum or step == self.options.steps
+        left = max(1, self.options.accum - group.steps)
+        if step <= self.options.steps:
+            left = min(left, self.options.steps - self.steps_done)
+        closes, joining = left == 1, 0 if group.ahead else min(left, self._executor.spec.fold) - 1
+        losses = [objective, *(self._loss(batch, None, None, None) for batch in islice(ahead, joining))]
+        self._executor.prepare()
         if not group.steps or group.first_levels is None:
             group.first_levels = self._executor.levels_to_json()
         try:
-            means, count, trusted = self._accumulate(objective, closes)
+            done, *group.ahead = group.ahead or self._accumulate(losses, closes=len(losses) == left)
+            # The stored checksums are those of rank 0.
+            if self.ranks.rank == 0 and done.checksum != checksum(objective.batch):
+                raise Error(
+                    f"step {step} was folded into an earlier one, with another batch than this. The trainer "
+                    "has gone back to its last update, and takes any batch from there"
+                )
+            if closes and self.ranks.size > 1 and not group.is_summed:
+                with self.counters.timed("reduce"):  # A resumed run's gradients are all on rank 0.
+                    self._executor.wait_for_gradients()
+                    self._reduction.complete()
         except CompileBudgetError:
             raise
         except BaseException:
@@ -212,6 +254,7 @@ class Trainer(Evaluator):
             self._reset_group(clear=True)
             self._executor.restore_levels(group.first_levels)
             raise
+        means, count, trusted = dict(done.means), done.count, done.trusted
         self.steps_done, loss = step, means.pop("loss")
         group.steps, group.targets, group.trusted = (
             group.steps + 1,
@@ -231,6 +274,7 @@ class Trainer(Evaluator):
             grad_norm=norm,
             loss_scale=executor.loss_scale,
             scale_at_floor=not trusted and executor.loss_scale <= executor.scales.loss.least,
+            ahead=len(group.ahead),
             metrics=means,
         )
         return loss
@@ -242,24 +286,31 @@ class Trainer(Evaluator):
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
-    def _accumulate(self, loss: Loss, closes: bool) -> tuple[dict[str, float], int, bool]:
-        """The mean loss and metrics over all ranks, their count, and whether to trust the gradient."""
+    def _accumulate(self, losses: Sequence[Loss], closes: bool) -> list[FoldedStep]:
+        """Adds the gradients of these steps in one pass. The last of them `closes` the accumulation."""
+        fold = Fold(losses)
         if self.steps_done:
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
             logprobs, trusted = self._executor.backward(
-                loss.batch, loss.weights, overlap, closes, loss.usual_weight
+                fold.batch, fold.weights, overlap, closes, losses[0].usual_weight
             )
         else:
-            logprobs, trusted = self._executor.calibrate(loss.batch, loss.weights), True
-        totals = {"loss": loss.total(logprobs), **loss.metrics(logprobs)}
-        sums = np.array([*totals.values(), loss.count], np.float64)
+            logprobs, trusted = self._executor.calibrate(fold.batch, fold.weights), True
+        totals = fold.totals(logprobs)
+        sums = np.array(
+            [[*each.values(), loss.count] for each, loss in zip(totals, losses, strict=True)], float
+        )
         if self.ranks.size > 1:
             with self.counters.timed("reduce"):
                 if closes:
                     self._reduction.complete()
-                sums = self.ranks.total(sums)
-        count = int(sums[-1])
-        return dict(zip(totals, (sums[:-1] / max(count, 1)).tolist(), strict=True)), count, trusted
+                    self._group.is_summed = True
+                sums = self.ranks.total(sums.ravel()).reshape(sums.shape)
+        steps = []
+        for loss, names, (*own, count) in zip(losses, totals, sums.tolist(), strict=True):
+            means = {name: total / max(count, 1) for name, total in zip(names, own, strict=True)}
+            steps.append(FoldedStep(checksum(loss.batch), means, int(count), trusted))
+        return steps
 
     def _update(self, lr: float) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""

@@ -23,8 +23,18 @@ from ane_train.device.findings import Findings
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Positions, Spec
 from ane_train.kernels.forms import Form, forms_of
+from ane_train.kernels.tiles import pieces
 from ane_train.model import Model
-from ane_train.options import CHOICES, Options, add_adapter, as_flags, is_auto, lane_counts, with_defaults
+from ane_train.options import (
+    CHOICES,
+    TILES,
+    Options,
+    add_adapter,
+    as_flags,
+    is_auto,
+    lane_counts,
+    with_defaults,
+)
 from ane_train.runtime.batch import counted
 from ane_train.runtime.executor import Executor
 from ane_train.runtime.forward import ForwardPass
@@ -32,18 +42,19 @@ from ane_train.runtime.levels import Scales
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.schedule import Counters
-from ane_train.selftest import Verifier
+from ane_train.selftest import SelfTestError, Verifier
 from ane_train.selftest.blame import spellings_of
 from ane_train.tuning.cost import CostModel, StepEstimate
 from ane_train.tuning.fallbacks import failure, first_that_passes
+from ane_train.tuning.folds import best_fold
 from ane_train.tuning.job import Job
 
 logger = logging.getLogger("ane_train")
 
-VERSION = 3
+VERSION = 4
 """Of the candidates and of the way they are timed. Winners of another version do not count."""
 
-SECONDS_ALLOWED = 5.0
+SECONDS_ALLOWED = 20.0
 MARGIN = 1.03
 """A candidate must be this much quicker than the best before it, or noise would decide."""
 
@@ -61,7 +72,7 @@ TRAINED_DEPTH = 4
 REPEATS = 3
 
 
-def choose(job: Job, options: Options) -> Options:
+def choose(job: Job, options: Options, may_fold: bool = False) -> Options:
     """The options with every choice fixed, for programs that pass the chip's rules and the self-test.
 
     All of the job's ranks must call it, and get the same choices.
@@ -74,7 +85,10 @@ def choose(job: Job, options: Options) -> Options:
         logger.warning(
             "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
         )
-    chosen = settle(job, options) if job.largest(device.name == "ane")[0] else with_defaults(options)
+    if not job.largest(device.name == "ane")[0]:
+        chosen = with_defaults(options)
+    else:
+        chosen = _settle_folded(job, options) if may_fold and options.plan == "auto" else settle(job, options)
     # With the chip filled in, an `auto` arithmetic would mean something else the next time.
     arithmetic = "fast" if isinstance(device, Emulator) and not device.exact else "exact"
     return chosen.replace(device=device.name, chip=device.chip.name, arithmetic=arithmetic)
@@ -90,6 +104,16 @@ def _within_memory(job: Job, asked: Options) -> Options:
     return options
 
 
+def _settle_folded(job: Job, asked: Options) -> Options:
+    fold = -int(job.largest(-best_fold(asked, job.budget))[0])
+    if fold > 1 and is_auto(asked, "fold"):
+        try:
+            return settle(job, asked.replace(fold=fold))
+        except SelfTestError as problem:
+            logger.warning("%s\nSo auto does not take --fold %d", str(problem).rpartition("\n")[0], fold)
+    return settle(job, asked)
+
+
 def open_values(asked: Options, usual: Options, name: str, free: tuple[Any, ...]) -> tuple[Any, ...]:
     """`free` if `asked` leaves that choice open, or else the one value that it has."""
     return free if free and is_auto(asked, name) else (getattr(usual, name),)
@@ -97,7 +121,7 @@ def open_values(asked: Options, usual: Options, name: str, free: tuple[Any, ...]
 
 def sharings(asked: Options, usual: Options, spec: Spec) -> list[Options]:
     """`usual`, with each way of sharing the work out between host and device that `asked` leaves open."""
-    dw = open_values(asked, usual, "dw_share", SHARES if spec.trains_base else ())
+    dw = open_values(asked, usual, "dw_share", SHARES if spec.trains_base else (0.0, 1.0) * spec.backward)
     classifier = open_values(asked, usual, "classifier_share", () if spec.cache else SHARES)
     ways = itertools.product(dw, classifier, lane_counts(asked, usual.weights))
     return [usual.replace(dw_share=d, classifier_share=c, lanes=n) for d, c, n in ways]
@@ -167,11 +191,22 @@ class Autotuner:
             each.replace(lanes=lane_counts(self._asked, each.weights)[-1])
             for each in layouts(self._asked, best, weights)
         ]
-        candidates = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *laid_out])
+        candidates = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *self._shapes(best), *laid_out])
         limit = HOPELESS * modelled(usual)
         return sorted(
             (each for each in candidates if each != usual and modelled(each) <= limit), key=modelled
         )
+
+    def _shapes(self, best: Options) -> list[Options]:
+        """Other tiles, and the weights on the right of their products, if the model is wide enough."""
+        widest = max(
+            max(op.weight.shape) for site in Plan(self._job.spec(best)).sites for op in site.plan.linears
+        )
+        if len(pieces(widest, min(TILES))) == 1:
+            return []
+        tiles = open_values(self._asked, best, "tile", () if "tiles" in best.avoid else TILES)
+        turned = best.replace(avoid=tuple(dict.fromkeys((*best.avoid, "weight-left", "weight-transposed"))))
+        return [*(best.replace(tile=tile) for tile in tiles), *([turned] if best.weights != "baked" else [])]
 
     def winner(self, verifier: Verifier) -> Options:
         # The scale model's classifier is smaller, so the real programs of a leader still have to pass.

@@ -88,17 +88,17 @@ class CostModel:
         return self._by_kernel[kernel]
 
     def step(self, spec: Spec, accum: int = 1, vocabulary: int | None = None) -> StepEstimate:
-        """With 1 / `accum` of an update. `vocabulary` is the size of a compact one."""
-        dry, time = DryRun(spec, vocabulary), Timeline(self)
+        """One pass, of `spec.fold` steps, with its share of an update. A `vocabulary` is a compact one."""
+        dry, time, passes = DryRun(spec, vocabulary), Timeline(self), -(-accum // spec.fold)
         time.run(dry.schedules)
         if spec.backward:
-            time.finish_queue(dry.schedules, accum)
-            time.work("update", _update_bytes(dry) / HOST_BANDWIDTH / accum)
+            time.finish_queue(dry.schedules, passes)
+            time.work("update", _update_bytes(dry) / HOST_BANDWIDTH / passes)
         for kernel in dry.executor.pipeline.plan.kernels.values() if spec.trains_base else ():
             baking = max(kernel.baked_bytes / BAKING_RATE, COMPILE_SECONDS) * bool(kernel.baked)
-            time.work("compile", len(kernel.layers) * baking / accum)
+            time.work("compile", len(kernel.layers) * baking / passes)
         return StepEstimate(
-            spec.step_rows * spec.seq_len,
+            spec.batch_size * spec.seq_len * max(accum, spec.fold) // passes,
             {phase: seconds for phase, seconds in time.phases.items() if seconds},
             time.device_seconds,
             time.sgemm_seconds,

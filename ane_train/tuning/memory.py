@@ -116,6 +116,7 @@ class Budget:
         changes: dict[str, dict[str, object]] = {
             f"--weights {leanest}": {} if asked.weights == "auto" else {"weights": leanest},
             "--recompute on": {"recompute": "on"} if asked.recompute == "off" else {},
+            "--fold 1": {"fold": asked.fold and 1, "lanes": asked.lanes and 1} if asked.fold else {},
             "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": asked.lanes and 1},
             "--lora-rank 8": {} if asked.lora_rank else {"lora_rank": 8, "dw_share": None},
             "--quantize int4": {} if self._in_use("none").quantization else {"quantize": "int4"},

@@ -24,6 +24,8 @@ WAYS = [
     ({"weights": "baked", "activation": "sigmoid"}, {}),
     ({"quantize": "int8", **LORA}, {}),
     (LAST, {}),
+    (SHARED, {"tile": 32}),
+    ({"dw_share": 1.0, **LORA}, {"tile": 32}),
     ({}, {"block": 16}),
     (LAST, {"block": 16}),
 ]

@@ -176,6 +176,20 @@ def test_the_shortlist_for_stories110m_shares_work_with_the_device_and_keeps_wha
     assert {(rival.weights, rival.dw_share) for rival in rivals} == {("separate", 0.5)}
 
 
+@pytest.mark.parametrize(
+    "quickest", [{"tile": 1024}, {"avoid": ("weight-left", "weight-transposed")}], ids=str
+)
+def test_a_wide_model_has_its_tiles_and_the_side_of_its_weights_timed(ane_double, monkeypatch, quickest):
+    monkeypatch.setattr(autotuner, "HOPELESS", 100.0)
+    monkeypatch.setattr(autotuner, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(
+        autotuner, "time_pass", lambda _, each: 1.0 if each == each.replace(**quickest) else 2.0
+    )
+    wide = Model.random(dataclasses.replace(CONFIG, num_hidden_layers=1, intermediate_size=1312))
+    with Evaluator(wide, seq_len=32, weights="separate") as evaluator:
+        assert evaluator.resolved_options == evaluator.resolved_options.replace(**quickest)
+
+
 class Threads(Ranks):
     size = 2
 

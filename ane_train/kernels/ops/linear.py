@@ -1,8 +1,10 @@
-"""A projection, with its bias and its LoRA adapter, and its weight's gradient on the device."""
+"""A projection, with its bias and its LoRA adapter, and their gradients on the device."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,10 +23,38 @@ from ane_train.kernels.operands import (
 )
 from ane_train.kernels.ops.base import GradientTerm, Op, Steps
 from ane_train.kernels.spec import aligned
+from ane_train.kernels.tiles import summed_over_tokens
+from ane_train.mil import Value
 from ane_train.model import layers
 
 ADAPTER_BOOST = 16.0
 """A young adapter's B is tiny, and M1 and M3 would drop its products if its input were not raised."""
+
+Sides = Callable[[Scope, Operand], tuple[Value, Value]]
+"""Gives the two activations whose products add up to a gradient, one of them times the factor."""
+
+
+@dataclass(frozen=True)
+class DeviceGradient:
+    """A parameter's gradient where the device makes it: `constant` times `result`, without its scale."""
+
+    parameter: str
+    result: Operand
+    factor: Operand
+    """What takes the product of the loss scale and the scale of `source` to the scale of `result`."""
+    source: Operand
+    """The projection's input."""
+    constant: float
+    sides: Sides
+    through: str | None = None
+    """For an adapter's A: its B, which the factor multiplies. A young one's products would be dropped."""
+
+    def __call__(self, scope: Scope) -> None:
+        left, right = self.sides(scope, self.factor)
+        if extra := self.result.columns - right.shape[1]:
+            missing = (1, extra, 1, right.shape[3])
+            right = scope.graph.concat([right, scope.constant(missing, lambda: np.zeros(missing))], axis=1)
+        scope[self.result] = summed_over_tokens(scope.graph, left, right, scope.tile)
 
 
 class Linear(Op[layers.Linear]):
@@ -57,30 +87,45 @@ class Linear(Op[layers.Linear]):
         rows, columns = self.output.rows, self.inputs[0].rows
         return parameter(f"{self.node.module}.weight", rows, columns, normal(1 / math.sqrt(columns)))
 
-    @property
-    def dw(self) -> Operand:
-        """The weight's gradient, where the device makes it."""
-        shape = (1, self.output.rows, 1, aligned(self.inputs[0].rows))
-        name, typical = f"dw_{self.node.name}", normal(GRADIENT_RMS)
-        return Operand(
-            name=name, role=Role.ACTIVATION, shape=shape, limit=ALARM, typical=typical, scale=Scale.DW
+    def device_gradients(self) -> list[DeviceGradient]:
+        """Of its weight, or of the two halves of its adapter."""
+        if self.spec.trains_base:
+            return [self._device_gradient("", self.weight, self._weight_gradient)]
+        if not (self._is_adapted and self.spec.backward):
+            return []
+        (down, up), constant = self._adapter, self.spec.lora_scale
+        of_down = self._device_gradient("_a", down, self._down_gradient, constant)
+        factor = level(self.spec, of_down.factor.name, 1 / 8, Scale.DW)
+        return [
+            replace(of_down, factor=replace(factor, shape=(1, 1, 1, up.columns)), through=up.name),
+            self._device_gradient("_b", up, self._up_gradient, constant),
+        ]
+
+    def _device_gradient(
+        self, suffix: str, of: Operand, sides: Sides, constant: float = 1.0
+    ) -> DeviceGradient:
+        name, shape = f"dw_{self.node.name}{suffix}", (1, of.rows, 1, aligned(of.columns))
+        result = Operand(
+            name=name,
+            role=Role.ACTIVATION,
+            shape=shape,
+            limit=ALARM,
+            typical=normal(GRADIENT_RMS),
+            scale=Scale.DW,
         )
+        factor = level(self.spec, f"{name}_factor", scale=Scale.DW)
+        return DeviceGradient(of.name, result, factor, self.inputs[0], constant, sides)
 
-    @property
-    def dw_factor(self) -> Operand:
-        """What takes the product of its operands' scales to the scale of `dw`."""
-        return level(self.spec, f"dw_{self.node.name}_factor", scale=Scale.DW)
+    def _weight_gradient(self, scope: Scope, factor: Operand) -> tuple[Value, Value]:
+        return scope.graph.mul(scope[self.d_output], scope[factor]), scope[self.inputs[0]]
 
-    def weight_gradient(self, scope: Scope) -> None:
-        graph, tokens = scope.graph, self.spec.tokens
-        dy = graph.mul(scope[self.d_output], scope[self.dw_factor])
-        x = scope[self.inputs[0]]
-        rows, columns = self.dw.rows, self.dw.columns
-        if columns != x.shape[1]:
-            missing = (1, columns - x.shape[1], 1, tokens)
-            x = graph.concat([x, scope.constant(missing, lambda: np.zeros(missing))], axis=1)
-        dy, x = graph.reshape(dy, (1, 1, rows, tokens)), graph.reshape(x, (1, 1, columns, tokens))
-        scope[self.dw] = graph.reshape(graph.matmul(dy, x, transpose_y=True), self.dw.shape)
+    def _down_gradient(self, scope: Scope, factor: Operand) -> tuple[Value, Value]:
+        raised = scope.graph.mul(scope[self._adapter[1]], scope[factor])
+        return scope.product(raised, scope[self.d_output], transpose=True), scope[self.inputs[0]]
+
+    def _up_gradient(self, scope: Scope, factor: Operand) -> tuple[Value, Value]:
+        narrow = scope.linear(self._adapter[0], scope[self.inputs[0]])
+        return scope[self.d_output], scope.graph.mul(narrow, scope[factor])
 
     def _forward(self, scope: Scope) -> None:
         graph, x = scope.graph, scope[self.inputs[0]]

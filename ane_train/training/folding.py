@@ -1,0 +1,48 @@
+"""Runs several steps of one accumulation as one wide batch. They all read the same weights."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ane_train.data import Batch
+from ane_train.data.dataset import stacked
+from ane_train.training.losses import Loss
+
+
+@dataclass(frozen=True)
+class FoldedStep:
+    """A step whose gradient has been added, and which may still wait for its turn."""
+
+    checksum: int
+    means: dict[str, float]
+    """Of its loss and its metrics, over all ranks."""
+    count: int
+    trusted: bool
+
+
+class Fold:
+    """The losses of those steps, side by side."""
+
+    def __init__(self, losses: Sequence[Loss]) -> None:
+        self.batch = stacked([loss.batch for loss in losses])
+        rows = len(losses[0].batch.tokens)
+        self._parts = [(loss, slice(rows * index, rows * (index + 1))) for index, loss in enumerate(losses)]
+
+    def weights(self, logprobs: Callable[[], np.ndarray]) -> np.ndarray:
+        def of(loss: Loss, rows: slice) -> np.ndarray:
+            return loss.weights(lambda: logprobs()[rows])
+
+        return np.concatenate([of(*part) for part in self._parts])
+
+    def totals(self, logprobs: np.ndarray) -> list[dict[str, float]]:
+        return [
+            {"loss": loss.total(logprobs[rows]), **loss.metrics(logprobs[rows])} for loss, rows in self._parts
+        ]
+
+
+def checksum(batch: Batch) -> int:
+    return zlib.crc32(np.ascontiguousarray(batch.tokens, "<i8").tobytes())
