@@ -275,6 +275,11 @@ def check_length(given: Mapping[str, Any]) -> None:
 
 
 def check_combination(options: Options, backward: bool) -> None:
+    if options.lora_rank and (options.lora_alpha or 0) / options.lora_rank > 65504:
+        raise Error(
+            f"--lora-alpha {options.lora_alpha:g} is too large: alpha / rank must fit fp16, which ends at "
+            f"65504. The usual value is twice the rank, {2 * options.lora_rank}"
+        )
     if options.quantize != "none" and backward and not options.lora_rank:
         raise Error("--quantize is for frozen weights: add --lora-rank, or train without it")
     forms = ("streamed", "baked") if options.quantize == "int8" else ("streamed",)

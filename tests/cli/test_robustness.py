@@ -213,6 +213,12 @@ def test_weights_that_the_last_update_wrecks_are_reported_and_not_saved(shop, re
     assert runs.report(shop.root / "run")["status"] == "failed" and not runs.saved_steps(shop.root / "run")
 
 
+def test_an_alpha_that_fp16_cannot_hold_is_named(shop, refusal):
+    assert "--lora-alpha 1e+06 is too large" in refusal(shop.flags("run", lora_rank=2, lora_alpha=1e6))
+    with pytest.raises(Error, match="--lora-alpha"):
+        make_trainer(lora_rank=2, lora_alpha=1e6)
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
