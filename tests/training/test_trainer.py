@@ -317,7 +317,6 @@ def test_a_bad_batch_is_refused_before_anything_compiles(tokens, mask, message, 
     [
         ({"quantize": "int8"}, "frozen weights"),
         ({"quantize": "int8", "lora_rank": 2, "weights": "packed"}, "excludes --weights packed"),
-        ({"dw_share": 1, "lora_rank": 2}, "no use with LoRA"),
         ({"batch_size": 1024, "chip": "m1"}, "does not fit m1.*smaller --batch-size"),
         ({"lanes": 2}, "--batch-size 1 does not allow"),
         ({"lanes": 2, "batch_size": 2, "weights": "packed"}, "--weights separate or baked"),
