@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ane_train.cache import cache_folder
+from ane_train.cache import cache_folder, replacing
 from ane_train.data.examples import Example
 from ane_train.data.notes import Notes
 from ane_train.data.token_files import TokenFile
@@ -115,14 +115,10 @@ def load_or_build(key: str, build: Callable[[Writer], None]) -> Stored:
 
 def _build(path: Path, build: Callable[[Writer], None]) -> None:
     partial = path.with_suffix(".partial")  # One name, so that a killed process leaves no more than one.
-    try:
-        with partial.open("wb") as file:
-            writer = Writer(file)
-            build(writer)
-            writer.finish()
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path, partial) as file:
+        writer = Writer(file)
+        build(writer)
+        writer.finish()
 
 
 def _load(path: Path) -> Stored | None:
