@@ -94,7 +94,8 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     if not isinstance(value, dict):
         raise Error(f"expected an object, but found {json_kind(value)}")
     present = tuple(key for key, item in value.items() if item is not None)
-    form = find_form(present, rules.columns)
+    content = tuple(key for key in present if not _is_annotation(key, value[key]))
+    form = find_form(content, rules.columns) or find_form(present, rules.columns)
     if form is None:
         if intended := find_form(tuple(value), rules.columns):
             key = next(key for key in intended.keys.values() if value[key] is None)
@@ -243,6 +244,13 @@ class _Fields:
         if self._keys[role] not in self.used:
             self.used.append(self._keys[role])
         return self._value[self._keys[role]]
+
+
+def _is_annotation(key: str, item: object) -> bool:
+    """A form's key with something else under it: a conversation's number, or whether a record was chosen."""
+    if _folded(key) in ("conversation", "conversations"):
+        return not isinstance(item, list | dict) and not str(item).lstrip().startswith(("[", "{"))
+    return _folded(key) in ("chosen", "rejected") and isinstance(item, bool)
 
 
 def _turns(role: str, content: object) -> list[Any]:

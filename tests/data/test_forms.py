@@ -56,6 +56,9 @@ FORMS = {
     "parts": lambda p, r: {"messages": conversation([{"type": "input_text", "text": p}], r, system=SYSTEM)},
     "messages in a cell": lambda p, r: {"messages": json.dumps(conversation(p, r, system=SYSTEM))},
     "labelled good": lambda p, r: {"system": SYSTEM, "prompt": p, "completion": r, "label": True},
+    "a conversation's number": lambda p, r: alpaca(p, r) | {"conversation": 17},
+    "a conversation's name": lambda p, r: alpaca(p, r) | {"conversations": "c-17"},
+    "marked as chosen": lambda p, r: alpaca(p, r) | {"chosen": True, "rejected": False},
     "nulls": lambda p, r: {"system": SYSTEM, "prompt": p, "completion": r, "messages": None, "text": None},
 }
 
