@@ -57,10 +57,10 @@ class Callback:
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:
-    """Any object with Callback's members will do."""
+    """Any object will do that has the members which every run uses."""
     if not isinstance(callbacks, Iterable):
         raise Error(f"callbacks takes a list, as in callbacks=[MyCallback()], not {callbacks!r:.80}")
-    members = [name for name in vars(Callback) if not name.startswith("_")]
+    members = ("should_stop", "on_start", "on_step", "on_end")
     for each in (given := list(callbacks)):
         if isinstance(each, type) or not all(hasattr(each, name) for name in members):
             raise Error(

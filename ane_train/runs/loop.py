@@ -24,6 +24,7 @@ from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
+from ane_train.runs.trainer import is_plain
 from ane_train.runs.validation import CutShort, validate
 
 if TYPE_CHECKING:
@@ -130,10 +131,12 @@ class Loop:
         seconds += self._lap("data")
         before = dict(trainer.phase_seconds)
         self._state_is_whole = False
-        if trainer.resolved_options.fold in (None, 1):
-            trainer.step(batch)
-        else:
+        if trainer.resolved_options.fold not in (None, 1):
             trainer.step(batch, ahead=batches)
+        elif is_plain(batch):
+            trainer.step(batch.tokens, batch.mask)
+        else:
+            trainer.step(batch)
         inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
         seconds += self._lap("other", inside)
         last = trainer.last

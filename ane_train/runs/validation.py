@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from ane_train.data.dataset import stacked
 from ane_train.long_phases import Phase
 from ane_train.options import folded_steps
+from ane_train.runs.trainer import is_plain
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-    from ane_train.data import Dataset
+    from ane_train.data import Batch, Dataset
     from ane_train.runs.trainer import Trainer
 
 Measured = tuple[dict[str, float], int]
@@ -51,9 +52,16 @@ def validate(
         while folded := list(itertools.islice(shown, fold)):
             if is_cut := should_stop():
                 break
-            parts.append(trainer.measure(stacked(folded)))
+            parts.append(_measure(trainer, stacked(folded)))
     shares, cuts = zip(*ranks.gather((add_up(parts), is_cut)), strict=True)
     if any(cuts):
         raise CutShort
     sums, count = add_up(shares)
     return {name: value / count for name, value in sums.items() if count}
+
+
+def _measure(trainer: Trainer, batch: Batch) -> Measured:
+    if not is_plain(batch):
+        return trainer.measure(batch)
+    total, count = trainer.evaluate(batch.tokens, batch.mask)
+    return {"loss": total}, count

@@ -252,7 +252,7 @@ def test_a_rank_takes_its_own_rows_writes_nothing_and_stops_with_the_others(text
     batches = []
     trainer = make_trainer(batch_size=2, ranks=SecondOfThree())
     step = trainer.step
-    monkeypatch.setattr(trainer, "step", lambda batch: batches.append(batch.tokens) or step(batch))
+    monkeypatch.setattr(trainer, "step", lambda tokens, mask: batches.append(tokens) or step(tokens, mask))
     history = trainer.fit(text, out="run")
     dataset = open_dataset([text], tokenizer=None, vocab_size=320, seq_len=32, seed=42)
     np.testing.assert_equal(batches, [dataset.train_batch(first, 6).tokens[2:4] for first in (0, 6)])
