@@ -67,6 +67,8 @@ def _without_arithmetic() -> Iterator[None]:
         if (program := request._program) not in computed:
             computed.add(program)
             run(request)
+        if "block" in program.label:
+            return  # The host divides by attention's sums, so they keep the values of the first run.
         for name in next(iter(program.module.functions.values())).outputs:
             request._ports[name].data.fill(0)
 
