@@ -23,7 +23,8 @@ def several_blocks_of_the_classifier(monkeypatch):
 
 
 def adapted(folder, kind="llama", last_layers=None, **shape):
-    model = load_reference(random_reference(kind, **{"num_hidden_layers": 3} | shape), folder)
+    layers = 6 if kind == "gemma4_text" else 3  # Its last two share the keys of earlier ones.
+    model = load_reference(random_reference(kind, **{"num_hidden_layers": layers} | shape), folder)
     random = np.random.default_rng(0)
     for matrix in model.add_adapter(4, last_layers=last_layers).parameters.values():
         matrix[...] = random.normal(0, 0.05, matrix.shape)
