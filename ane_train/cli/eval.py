@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="PATH",
         default=argparse.SUPPRESS,
-        help="files or a folder, all of which count; for a run folder, its held-out split if not given",
+        help="files, or a folder less its test split; for a run folder, its held-out split if not given",
     )
     parser.add_argument("--eval-batches", dest="limit", type=int, metavar="N", help="stop after N batches")
     parser.add_argument(

@@ -26,6 +26,8 @@ OUTCOMES = {
     "failed": "failed",
 }
 
+LONGEST_SYSTEM_TURN = 400
+
 
 def is_terminal() -> bool:
     return sys.stdout.isatty() and os.environ.get("TERM", "") not in ("dumb", "unknown")
@@ -109,7 +111,11 @@ def _comparison_lines(comparison: dict[str, Any], folder: Path | None) -> list[s
             lines.append(f"  {label:<10}{shortened(text)}")
     if folder:
         run = _nearby(folder)
-        lines.append(f"to try it: {shell.command('generate', '--model', run, '--prompt', 'Your question')}")
+        system = comparison["system"]
+        # One that a line cannot hold is left for the user to fill in.
+        fits = system and system.isprintable() and len(system) <= LONGEST_SYSTEM_TURN
+        turns = [*(["--system", system if fits else "Your system turn"] if system else []), "--prompt"]
+        lines.append(f"to try it: {shell.command('generate', '--model', run, *turns, 'Your question')}")
         lines.append(f"to export it: {shell.command('export', run, '--to', f'{run}-export')}")
     return lines
 

@@ -18,6 +18,7 @@ from ane_train.formats.gguf_families import Family, family_of, rope_tensors
 from ane_train.formats.gguf_vocabulary import vocabulary_settings
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, MergedWeights
 from ane_train.formats.tensor_file import bytes_of
+from ane_train.long_phases import Phase
 from ane_train.model import Model
 
 if TYPE_CHECKING:
@@ -115,7 +116,8 @@ def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: st
     tensors = [
         weights.blocks(name, dtypes[name], partial(family.convert, model.config, name)) for name in shapes
     ]
-    for blocks in [*(iter([table]) for table in tables.values()), *tensors]:
+    everything = [*(iter([table]) for table in tables.values()), *tensors]
+    for blocks in Phase("Writing", len(everything), "tensors").over(everything):
         writer.write_padding(file, file.tell())
         file.writelines(map(bytes_of, blocks))
     writer.write_padding(file, file.tell())

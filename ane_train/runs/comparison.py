@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from ane_train.data import Dataset
+from ane_train.data import Dataset, Tokenizer
 from ane_train.data.dataset import Exchange
+from ane_train.errors import Error
 
 CANDIDATES = 8
 """The shortest of this many is shown."""
@@ -19,10 +21,12 @@ TEXT_TOKENS = 24
 class Question:
     exchange: Exchange
     held_out: bool
+    system: str | None = None
+    """The example's own system turn, which a prompt needs too if it is to be like those of training."""
 
     def to_json(self, before: str | None, after: str) -> dict[str, Any]:
         asked = {"prompt": self.exchange.prompt, "expected": self.exchange.reply, "held_out": self.held_out}
-        return asked | {"before": before, "after": after}
+        return asked | {"system": self.system, "before": before, "after": after}
 
 
 def choose_question(dataset: Dataset) -> Question | None:
@@ -33,7 +37,9 @@ def choose_question(dataset: Dataset) -> Question | None:
         if some := list(islice(dataset.exchanges(held_out), CANDIDATES)):
             shortest = min(some, key=lambda each: len(each.prompt_ids + each.reply_ids))
             prompt = dataset.tokenizer.decode(shortest.prompt_ids, keep_special=True)
-            return Question(replace(shortest, prompt=prompt), held_out)
+            return Question(
+                replace(shortest, prompt=prompt), held_out, _system_turn(dataset.tokenizer, prompt)
+            )
     batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
     ids = batch.tokens[0, : batch.targets + 1]
     if batch.segments is not None:
@@ -44,3 +50,18 @@ def choose_question(dataset: Dataset) -> Question | None:
     follows = "".join(map(decoder.step, rest)) + decoder.flush()
     exchange = Exchange(prompt, rest, dataset.tokenizer.decode(prompt), follows)
     return Question(exchange, bool(dataset.validation_rows))
+
+
+def _system_turn(tokenizer: Tokenizer, prompt: str) -> str | None:
+    """Read back from a templated prompt, by where the template puts the turns. None for its default."""
+    if not tokenizer.has_chat_template:
+        return None
+    system, user = ({"role": role, "content": f"@{role}@"} for role in ("system", "user"))
+    try:
+        plain, full = (tokenizer.data_template.render(turns) for turns in ([user], [system, user]))
+    except Error:  # The template takes no system turn.
+        return None
+    before, _, rest = full.partition(system["content"])
+    between = rest.partition(user["content"])[0]
+    found = re.search(f"{re.escape(before)}(.+?){re.escape(between)}", prompt, re.DOTALL)
+    return found[1] if found and between.strip() and found[0] not in plain else None

@@ -227,3 +227,11 @@ def test_short_examples_get_several_short_rows_in_a_step(shop):
 def test_the_time_left_does_not_repeat_what_came_before_the_first_step():
     phases = {"setup": 10, "validation": 60, "sample": 30, "device": 4}
     assert seconds_left({"step": 2, "elapsed_s": 104, "phase_seconds": phases}, steps=12) == 20
+
+
+@pytest.mark.parametrize("system", ["Be brief.", None])
+def test_the_command_to_try_it_has_the_system_turn_of_the_examples(tune, shop, capsys, system):
+    write_jsonl(shop.root / "chats.jsonl", [{"messages": conversation(*p, system=system)} for p in PAIRS])
+    tune("run", steps=1)
+    words = shlex.split(capsys.readouterr().out.splitlines()[-2])
+    assert (words[words.index("--system") + 1] if "--system" in words else None) == system
