@@ -64,12 +64,12 @@ def _without_arithmetic() -> Iterator[None]:
     run = EmulatorRequest.run
 
     def run_once(request: EmulatorRequest) -> None:
-        if (program := request._program) not in computed:
-            computed.add(program)
+        # The host divides by the sums of attention's blocks, so those keep the values of their first run.
+        is_block = "block" in (program := request._program).label
+        if (key := request if is_block else program) not in computed:
+            computed.add(key)
             run(request)
-        if "block" in program.label:
-            return  # The host divides by attention's sums, so they keep the values of the first run.
-        for name in next(iter(program.module.functions.values())).outputs:
+        for name in () if is_block else next(iter(program.module.functions.values())).outputs:
             request._ports[name].data.fill(0)
 
     def no_product(a: np.ndarray, b: np.ndarray, c: np.ndarray, *_: object) -> None:
