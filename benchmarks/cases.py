@@ -17,6 +17,8 @@ class Case:
     seq_len: int = 256
     steps: int = 6
     options: dict[str, Any] = field(default_factory=dict)
+    prompt_len: int = 0
+    """The first targets of each row, which do not count."""
 
     def but(self, name: str, **changes: Any) -> Case:
         options = self.options | changes.pop("options", {})
@@ -56,6 +58,16 @@ def plan_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     return [*plans, shared, lora, baked], []
 
 
+def lora_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    """Rank 8 on every projection of every layer. The first half of each row is a prompt."""
+    ours = base.but(
+        "LoRA", batch_size=4 * base.batch_size, prompt_len=base.seq_len // 2, options={"lora_rank": 8}
+    )
+    if not find_spec("mlx_lm"):
+        return [ours], ["mlx-lm is left out: pip install mlx-lm"]
+    return [ours, ours.but("LoRA, mlx-lm", runner="mlx-lm")], []
+
+
 def large_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     qwen = base.but("auto", model="qwen3-0.6b", steps=max(2, base.steps // 2))
     return [qwen, qwen.but("LoRA", options={"lora_rank": 8})], []
@@ -90,6 +102,7 @@ SUITES = {
     "memory": memory_suite,
     "step": step_suite,
     "plans": plan_suite,
+    "lora": lora_suite,
     "large": large_suite,
     "scaling": scaling_suite,
 }

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +22,7 @@ from peaks import measure_peak
 import ane_train
 from ane_train import _native, native
 from ane_train._native import emulator
+from ane_train.device.power import PowerMeter
 from ane_train.formats import peek_config
 from ane_train.options import CHOICES
 
@@ -36,17 +38,27 @@ def batches(case: Case) -> np.ndarray:
 
 def time_steps(case: Case, step: Callable[[np.ndarray], float], warmed_up: Callable[[], object]) -> Result:
     """Every step is forward, backward, clipping and an update, by the wall clock."""
-    seconds, losses = [], []
-    for index, tokens in enumerate(batches(case)):
-        if index == WARM_UP_STEPS:
-            warmed_up()
-        start = time.perf_counter()
-        losses.append(step(tokens))
-        seconds.append(time.perf_counter() - start)
+    seconds, losses, all_batches = [], [], batches(case)
+    with PowerMeter() as meter:
+        for index, tokens in enumerate(all_batches):
+            if index == WARM_UP_STEPS:
+                warmed_up()
+                before = meter.read()
+            start = time.perf_counter()
+            losses.append(step(tokens))
+            seconds.append(time.perf_counter() - start)
+        after = meter.read()
     if not np.isfinite(losses).all():
         raise ane_train.Error(f"the losses are {losses}, so the times mean nothing")
     median = statistics.median(seconds[WARM_UP_STEPS:])
-    return {"step_s": median, "tokens_per_s": case.batch_size * case.seq_len / median, "each_step_s": seconds}
+    targets = case.batch_size * (case.seq_len - case.prompt_len)
+    return {
+        "step_s": median,
+        "tokens_per_s": case.batch_size * case.seq_len / median,
+        "target_tokens_per_s": targets / median,
+        "joules_per_target": (after - before).total / (case.steps * targets) if before and after else None,
+        "each_step_s": seconds,
+    }
 
 
 def make_trainer(case: Case) -> ane_train.Trainer:
@@ -61,7 +73,8 @@ def ours(case: Case) -> Result:
         def totals() -> dict[str, float]:
             return {name: getattr(trainer.counters, name) for name in COUNTERS} | trainer.phase_seconds
 
-        result = time_steps(case, trainer.step, lambda: before.update(totals()))
+        mask = np.tile(np.arange(case.seq_len) >= case.prompt_len, (case.batch_size, 1))
+        result = time_steps(case, partial(trainer.step, mask=mask), lambda: before.update(totals()))
         if trainer.skipped_updates:
             raise ane_train.Error(f"{trainer.skipped_updates} updates were skipped, which flatters the times")
         each = {name: (total - before.get(name, 0)) / case.steps for name, total in totals().items()}

@@ -70,11 +70,18 @@ class MlxTrainer:
         settings = config_settings(peek_config(case.model))
         family = import_module(f"mlx_lm.models.{settings['model_type']}")
         model = family.Model(family.ModelArgs.from_dict(settings))
+        if rank := case.options.get("lora_rank"):
+            from mlx_lm.tuner.utils import linear_to_lora_layers
+
+            model.set_dtype(mx.float16)  # as frozen weights are on the Neural Engine
+            model.freeze()
+            linear_to_lora_layers(model, len(model.layers), {"rank": rank, "scale": 2.0, "dropout": 0.0})
         optimizer = optimizers.AdamW(RATE, bias_correction=True, **ADAMW)
         optimizer.init(model.trainable_parameters())
 
         def loss_of(tokens: Any) -> Any:
-            return nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:], reduction="mean")
+            losses = nn.losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+            return losses[:, case.prompt_len :].astype(mx.float32).mean()
 
         def update(tokens: Any) -> Any:
             loss, gradients = nn.value_and_grad(model, loss_of)(tokens)

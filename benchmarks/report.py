@@ -31,7 +31,16 @@ def label(row: Row) -> str:
 
 def print_tables(rows: list[Row], console: Console) -> None:
     table = Table("case", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("tokens/s", "step ms", "x torch", "peak GB", "dispatches", "staged MB"):
+    for heading in (
+        "tokens/s",
+        "targets/s",
+        "mJ a target",
+        "step ms",
+        "x torch",
+        "peak GB",
+        "dispatches",
+        "staged MB",
+    ):
         table.add_column(heading, justify="right")
     for row in rows:
         if "step_s" in row:
@@ -39,6 +48,8 @@ def print_tables(rows: list[Row], console: Console) -> None:
             table.add_row(
                 label(row),
                 f"{row['tokens_per_s']:,.0f}",
+                f"{row['target_tokens_per_s']:,.0f}" if "target_tokens_per_s" in row else "",
+                f"{joules * 1e3:.2f}" if (joules := row.get("joules_per_target")) else "",
                 f"{row['step_s'] * 1e3:,.0f}",
                 f"{row['time_over_torch']:.2f}" if "time_over_torch" in row else "",
                 f"{row['peak_bytes'] / 1e9:.2f}",

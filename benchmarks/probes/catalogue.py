@@ -13,7 +13,7 @@ from probes import overheads
 from probes.sizes import WIDTH, Sizes
 from probes.timing import Row, Skipped, time_workload
 from probes.training import train
-from probes.workloads import Workload, chain, convolution, matmul
+from probes.workloads import Workload, chain, convolution, matmul, tiled
 
 MEGABYTE = 1 << 20
 UNITS = {"tflops": "TFLOPS", "ms": "ms", "evaluations_per_s": "evaluations/s", "tokens_per_s": "tokens/s"}
@@ -75,6 +75,16 @@ def _matmul(sizes: Sizes) -> Iterator[Point]:
             yield Point(series, n, _timed(build, n, n))
 
 
+def _tiles(sizes: Sizes) -> Iterator[Point]:
+    for tile in (0, *sizes.tiles):
+        for on_right in (False, True):
+            series = (
+                f"{f'tiles of {tile}' if tile else 'uncut'}, weight on the {'right' if on_right else 'left'}"
+            )
+            for tokens in sizes.tile_tokens:
+                yield Point(series, tokens, _timed(tiled, sizes.tiled_channels, tokens, tile, on_right))
+
+
 def _dispatch(sizes: Sizes) -> Iterator[Point]:
     for way in ("blocking", "queued", "after idling"):
         yield Point(way, None, partial(overheads.dispatch, way=way))
@@ -120,6 +130,7 @@ PROBES = {
         emulator_note="the emulator has no SRAM, only this CPU's caches",
     ),
     "matmul": Probe("Matmul against convolution", _matmul, "tflops", "N, of N x N x N"),
+    "tiles": Probe("Tiles, tokens and the side of the weight", _tiles, "tflops", "tokens"),
     "dispatch": Probe("Dispatch latency", _dispatch, "ms"),
     "compile": Probe(
         "Compile and load",

@@ -18,6 +18,9 @@ class Sizes:
     square_sweep: tuple[int, ...]
     weight_sweep: tuple[int, ...]
     matmuls: tuple[int, ...]
+    tiled_channels: int
+    tiles: tuple[int, ...]
+    tile_tokens: tuple[int, ...]
     kernel_channels: tuple[int, ...]
     """Of the layers that are compiled, and of those that compare port types."""
     kernel_tokens: int
@@ -42,6 +45,9 @@ SIZES = {
         square_sweep=(1024, 1536, 1792, 2048, 2304, 2560, 3072, 4096),
         weight_sweep=(1024, 2048, 2560, 3072, 3584, 4096, 4608, 5120, 6144, 8192),
         matmuls=(256, 512, 1024, 2048, 4096),
+        tiled_channels=6144,
+        tiles=(512, 1024, 2048),
+        tile_tokens=(256, 1024, 2048, 4096),
         kernel_channels=(512, 1024, 2048, 3072),
         kernel_tokens=256,
         compiles=5,
@@ -59,6 +65,9 @@ SIZES = {
         square_sweep=(128, 256, 512, 768),
         weight_sweep=(256, 512, 1024, 2048),
         matmuls=(64, 128, 256, 512),
+        tiled_channels=512,
+        tiles=(128, 256),
+        tile_tokens=(64, 256),
         kernel_channels=(128, 256, 512),
         kernel_tokens=128,
         compiles=3,
@@ -76,6 +85,9 @@ SIZES = {
         square_sweep=(64,),
         weight_sweep=(128,),
         matmuls=(64,),
+        tiled_channels=64,
+        tiles=(32,),
+        tile_tokens=(64,),
         kernel_channels=(64,),
         kernel_tokens=64,
         compiles=1,

@@ -15,6 +15,8 @@ from probes.workloads import Workload
 Row = dict[str, Any]
 
 FEWEST_SAMPLES = 3
+WARM_UP_SECONDS = 0.25
+"""The chip has been reported to take 0.15 s of work to reach its top clock."""
 RULES_THAT_EXCLUDE_A_CHIP = ("port-type", "int8-activations")
 
 
@@ -69,9 +71,12 @@ def loaded(device: Device, workload: Workload) -> Iterator[Bound]:
 def time_checked(
     action: Callable[[], object], evaluated: Sequence[Bound], seconds: float, pause: float = 0.0
 ) -> Row:
-    """Times an action that evaluates all those programs. Its first call warms up and is not counted."""
+    """Times an action that evaluates all those programs. Its first calls warm up and are not counted."""
     action()
     errors = [bound.check() for bound in evaluated]
+    warm = time.perf_counter() + min(seconds, WARM_UP_SECONDS)
+    while time.perf_counter() < warm:
+        action()
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < FEWEST_SAMPLES or time.perf_counter() < deadline:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ane_train import Error, Graph, Source, build
+from ane_train.kernels import Spec
+from ane_train.kernels.builder import Scope
+from ane_train.model import PRESETS
 from probes.sizes import WIDTH
 
 INPUT_RMS = 4.0
@@ -89,6 +92,18 @@ def matmul(channels: int, tokens: int) -> Workload:
     weight, x = _layer(channels, tokens, 0)
     g = Graph()
     g.output("y", g.matmul(g.input("w", (1, 1, *weight.shape)), g.input("x", (1, 1, *x.shape))))
+    return Workload(build(g), {"w": weight, "x": x}, weight @ x, 2 * channels**2 * tokens)
+
+
+def tiled(channels: int, tokens: int, tile: int, weight_on_right: bool = False) -> Workload:
+    """The same as the package's own kernels write it. A `tile` of 0 leaves it uncut."""
+    weight, x = _layer(channels, tokens, 0)
+    avoid = ("weight-left",) * weight_on_right + ("tiles",) * (not tile)
+    g = Graph()
+    scope = Scope(Spec(PRESETS["tiny"], 1, tokens, avoid=avoid, tile=tile), g)
+    g.output(
+        "y", scope.product(g.input("w", (1, channels, 1, channels)), g.input("x", (1, channels, 1, tokens)))
+    )
     return Workload(build(g), {"w": weight, "x": x}, weight @ x, 2 * channels**2 * tokens)
 
 

@@ -57,6 +57,17 @@ def test_the_finetune_suite_runs_peft_beside_ours(tmp_path):
     assert json.loads((tmp_path / "finetune.json").read_text())["results"][0]["padding_share"] < 0.05
 
 
+@pytest.mark.slow
+def test_the_lora_suite_counts_targets_beside_mlx_lm(tmp_path):
+    pytest.importorskip("mlx_lm")
+    shape = ["--model", "tiny", "--seq-len", 32, "--steps", 1, "--device", "emulator"]
+    done = benchmark("--suite", "lora", *shape, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "lora.json").read_text())["results"]
+    assert [row["runner"] for row in results] == ["ane_train", "mlx-lm"]
+    assert all(row["target_tokens_per_s"] == pytest.approx(row["tokens_per_s"] / 2) for row in results)
+
+
 def test_an_unknown_model_is_a_plain_error(tmp_path):
     done = benchmark("--model", tmp_path / "nothing", "--out", tmp_path)
     assert done.returncode == 1

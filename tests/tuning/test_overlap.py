@@ -1,0 +1,52 @@
+"""The real step overlaps host and device as the cost model's timeline says.
+
+Each evaluation on the double, and each of the host's norms, is made to last far longer than it really does.
+"""
+
+import dataclasses
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ane_train import Model, Trainer, mil
+from ane_train.model import PRESETS
+from ane_train.tuning import cost
+
+CONFIG = dataclasses.replace(
+    PRESETS["tiny"], hidden_size=64, intermediate_size=96, num_hidden_layers=2, head_dim=16, vocab_size=192
+)
+DISPATCH, NORM = 0.25, 0.5
+
+
+@pytest.mark.slow
+def test_two_lanes_take_as_long_as_the_timeline_says(ane_double, monkeypatch):
+    def slowed(action):
+        return (
+            action._replace(run=lambda: (time.sleep(NORM), action.run()))
+            if action.cost.normalised
+            else action
+        )
+
+    tokens = np.random.default_rng(0).integers(0, 192, (2, 33))
+    with Trainer(Model.random(CONFIG), seq_len=32, batch_size=2, lanes=2, plan="fused") as trainer:
+        trainer.step(tokens)
+        parts = trainer._executor.schedules()
+        for schedule in (each for part in parts for lane in part for each in lane):
+            schedule.actions[:] = map(slowed, schedule.actions)
+        ane_double.hooks["evaluate"] = lambda _: time.sleep(DISPATCH)
+        start = time.perf_counter()
+        trainer.step(tokens)
+        real = time.perf_counter() - start
+
+    monkeypatch.setattr(cost, "NORM_SECONDS", NORM / (64 * 32))
+    timeline = cost.Timeline(SimpleNamespace(chip=mil.chip("m4"), kernel=lambda _: mil.Cost(0, 0, DISPATCH)))
+    timeline.run(parts)
+    modelled, one_after_another = (
+        sum(timeline.phases.values()),
+        timeline.device_seconds + timeline.phases["norms"],
+    )
+    print(f"real {real:.2f} s, modelled {modelled:.2f} s, with no overlap {one_after_another:.2f} s")
+    assert real == pytest.approx(modelled, rel=0.15)
+    assert one_after_another > 1.3 * modelled
