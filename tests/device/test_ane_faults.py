@@ -282,7 +282,7 @@ def test_a_full_disk_while_staging_is_reported(double, monkeypatch):
     def full(*_):
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr(Path, "replace", full)
     assert re.search("cannot write the program to .*: No space left", whole_life("auto"))
 
 
