@@ -150,9 +150,12 @@ class Rotation:
         angles = np.outer(np.r_[np.tile(self.frequencies(), 2), np.zeros(self.passed)], positions)
         lengths = np.ones((self.size, 1))
         lengths[: 2 * self.pairs] = self.scaling.magnitude if self.scaling else 1
-        if self.growth:
-            lengths = lengths * (1 + self.growth[0] * np.log1p(positions // self.growth[1]))
+        lengths = lengths * self.grown(positions)
         return lengths * np.cos(angles), lengths * np.sin(angles)
+
+    def grown(self, positions: np.ndarray) -> np.ndarray | float:
+        """The factor that `growth` gives at each."""
+        return 1 + self.growth[0] * np.log1p(positions // self.growth[1]) if self.growth else 1.0
 
     def quarter_turn(self) -> np.ndarray:
         """The matrix that gives what the sines multiply."""

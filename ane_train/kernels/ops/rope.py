@@ -43,9 +43,11 @@ class Rope(Op[layers.Rope]):
     def _tables(self, scope: Scope, direction: int) -> list[Value]:
         """Cosines and sines, times the node's scale. Turning the other way is the backward."""
         spec, rotation, scale = self.spec, self.node.rotation, self.node.scale
-        if spec.cache:
+        # Turns count only between tokens, but growth starts afresh with each example of a packed row.
+        if spec.cache or (spec.segmented and rotation.growth and spec.row_length > rotation.growth[1]):
             given = [scope[table] for table in table_inputs(spec, rotation)]
-            return given if scale == 1 else [scope.graph.mul(table, scale) for table in given]
+            factors = zip(given, (scale, direction * scale), strict=True)
+            return [table if factor == 1 else scope.graph.mul(table, factor) for table, factor in factors]
 
         def table(which: int, sign: int) -> np.ndarray:
             return sign * scale * _tables(rotation, np.tile(np.arange(spec.row_length), spec.rows))[which]
@@ -56,7 +58,11 @@ class Rope(Op[layers.Rope]):
 
 def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     def table(which: int, positions: Positions) -> np.ndarray:
-        return _tables(rotation, positions.of_columns)[which]
+        own = positions.of_columns
+        if spec.cache:
+            return _tables(rotation, own)[which]
+        columns = np.arange(spec.tokens) % spec.row_length  # by which the keys are turned
+        return _tables(rotation, columns)[which] * (rotation.grown(own) / rotation.grown(columns))
 
     return [
         Operand(
