@@ -34,7 +34,7 @@ def test_a_new_model_with_a_new_node_and_a_new_loss_has_the_gradient_of_that_los
 
     monkeypatch.setitem(OPS, Squared, page["Square"])
     monkeypatch.setitem(ARCHITECTURES, "heron", WithSquare())
-    monkeypatch.setattr("ane_train.training.trainer.CrossEntropy", page["Focal"])
+    monkeypatch.setattr("ane_train.training.evaluator.CrossEntropy", page["Focal"])
     model = ane_train.Model.random(parse_config({"model_type": "heron", "vocab_size": 4, **SIZES}))
     for name, weight in model.parameters.items():
         weight *= 5 if "_proj" in name else 1
