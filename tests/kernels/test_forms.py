@@ -4,6 +4,7 @@ import functools
 import re
 
 import pytest
+from support.mil_replay import replay
 
 from ane_train import mil
 from ane_train.cli.diagnosis import SMALL, small_config
@@ -22,7 +23,7 @@ WAYS = [
     (SHARED, {"avoid": AVOIDABLE, "segmented": True}),
     ({"weights": "packed", **LORA}, {}),
     ({"weights": "baked", "activation": "sigmoid"}, {}),
-    ({"quantize": "int8", **LORA}, {}),
+    ({"quantize": "int8", "weights": "baked", **LORA}, {}),
     (LAST, {}),
     (SHARED, {"tile": 32}),
     ({"dw_share": 1.0, **LORA}, {"tile": 32}),
@@ -55,13 +56,37 @@ def unknown(module):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_no_kernel_emits_a_form_that_is_not_in_the_table(family):
-    found = [kernel for way in WAYS for kernel in kernels(CONFIGS[family], *way)]
+    found = programs(family).values()
     missing = {spelling: kernel.name for kernel in found for spelling in unknown(module_of(kernel))}
     assert missing == {}, "add a row to kernels/forms.py, with the public code that ran it or a fallback"
 
 
+@functools.cache
+def programs(family):
+    """One kernel for each distinct text."""
+    return {kernel.source().text: kernel for way in WAYS for kernel in kernels(CONFIGS[family], *way)}
+
+
+def test_coremltools_accepts_every_form_and_infers_the_stated_shapes():
+    seen = set()
+    for family in CONFIGS:
+        for kernel in programs(family).values():
+            if not (found := spellings(module_of(kernel))) <= seen:
+                assert replay(kernel.source(), module_of(kernel))
+                seen |= found
+    assert {form.name for form in forms_of(seen)} == set(FORMS) - {"several-functions"}
+
+
+@pytest.mark.slow
+def test_coremltools_accepts_every_op_of_every_kernel():
+    distinct = {text: kernel for family in CONFIGS for text, kernel in programs(family).items()}
+    for kernel in distinct.values():
+        assert replay(kernel.source(), module_of(kernel))
+    print(f"\n{len(distinct)} programs")
+
+
 def test_every_row_is_emitted_and_has_a_source_or_a_fallback():
-    emitted = names(kernel for config in CONFIGS.values() for way in WAYS for kernel in kernels(config, *way))
+    emitted = names(kernel for family in CONFIGS for kernel in programs(family).values())
     assert set(FORMS) - emitted == {"several-functions"}
     assert all(form.source or form.fallback for form in FORMS.values())
 
