@@ -150,7 +150,7 @@ def _part(kernel: Kernel, fragments: list[Fragment], spec: Spec) -> Kernel:
     if len(fragments) < len(kernel.fragments):
         fragments[0](trace := Scope(spec, mil.Graph()))
         name, outputs = f"{kernel.name}, node {next(reversed(trace.produced))}", set(trace.produced)
-    if spec.weights == "packed" and len(fragments) == 1:
+    if spec.weights == "packed" and kernel.may_pack and len(fragments) == 1:
         fragments = [*fragments, _read_spare]
     never_packed = [] if kernel.may_pack else [name]
     return make_kernels(spec, {name: fragments}, outputs, kernel.layers, never_packed=never_packed)[name]
