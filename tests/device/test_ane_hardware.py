@@ -89,6 +89,7 @@ def test_start_wait_reload_and_the_cache(mac, route):
         {"plan": "fused", "weights": "baked"},
         {"plan": "fused", "dw_share": 1.0, "classifier_share": 1.0},
         {"plan": "fused", "lora_rank": 8, "quantize": "int8", "batch_size": 2},
+        {"plan": "fused", "lora_rank": 8, "quantize": "int8", "weights": "baked"},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )

@@ -85,7 +85,9 @@ def test_int8_tiles_keep_the_codes_and_scales_of_whole_rows():
         model.add_adapter(4)
         for tensor in model.adapter.parameters.values():
             tensor[...] = np.random.default_rng(0).normal(0, 0.05, tensor.shape)
-        with ane_train.Trainer(model, quantize="int8", seq_len=32, tile=tile, device="emulator") as trainer:
+        with ane_train.Trainer(
+            model, quantize="int8", weights="baked", seq_len=32, tile=tile, device="emulator"
+        ) as trainer:
             return trainer.loss_and_grads(random_tokens(2048, 1, 32))[1]
 
     assert 0 < max(relative_errors(gradients(64), gradients(2048)).values()) < 0.01

@@ -58,7 +58,11 @@ def test_gradients_match_transformers(options, median, worst, expected):
     assert_close(ane_train.load(NAME), options, median, worst, *expected)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the first layer's worst error is 11.9%")
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="the worst error is 11.9%: the first layer's gradients magnify one token's fp16 rounding 80-fold",
+)
 @pytest.mark.parametrize("chip", ["m4", "m6"])
 def test_lora_on_int8_matches_peft_on_the_rounded_weights(chip, tokens, tmp_path):
     reference = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)

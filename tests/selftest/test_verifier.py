@@ -116,7 +116,7 @@ def test_auto_moves_to_a_safer_choice_and_says_so(ane_double, caplog, call, how,
         ({"weights": "baked"}, r"= conv\(", {"weights": "separate"}),
         ({"activation": "exp"}, r"= exp\(", {"activation": "sigmoid"}),
         ({"classifier_share": 1.0}, r"\[1, 128, 1, 64\]", {"classifier_share": 0}),
-        ({"quantize": "int8", "lora_rank": 2}, "constexpr_affine", {"quantize": "none"}),
+        ({"quantize": "int8", "weights": "baked", "lora_rank": 2}, "constexpr_affine", {"quantize": "none"}),
     ],
 )
 def test_an_explicit_choice_stops_and_names_one_that_works(ane_double, asked, matching, alternative):
