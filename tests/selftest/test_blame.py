@@ -27,6 +27,7 @@ WITH_FALLBACK = [name for name, form in FORMS.items() if form.fallback]
 EMITTED_WITH = {
     "dense-packing": {"weights": "packed"},
     "row-masks": {"pack": True, "batch_size": 2, "lanes": 1},
+    "tiles": {"tile": 32},
 }
 ONLY_BAKED = ["baked-weights", "several-functions"]
 """`auto` meets these only in a rival that it times."""
@@ -96,7 +97,7 @@ def test_a_rival_with_a_refused_form_is_passed_over(ane_double, monkeypatch, cap
 def test_all_of_them_at_once(ane_double, monkeypatch, caplog, right_losses):
     monkeypatch.setattr("ane_train.kernels.spec.BLOCK", 16)
     ane_double.fail("compile", "refused", matching=has_form(*WITH_FALLBACK))
-    losses, chosen = train()
+    losses, chosen = train(**EMITTED_WITH["row-masks"], **EMITTED_WITH["tiles"])
     assert losses == right_losses
     assert (chosen.weights, chosen.activation, set(chosen.avoid)) == ("packed", "sigmoid", set(AVOIDABLE))
     assert named(caplog.text) >= {*AVOIDABLE, "exp"}
