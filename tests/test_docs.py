@@ -9,7 +9,7 @@ from ane_train.cli.flags import default_text
 from ane_train.options import FIELDS, flag
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -22,7 +22,7 @@ def anchors(page):
 
 
 def test_the_table_of_options_lists_exactly_the_options_as_the_help_does():
-    section = prose(ROOT / "docs" / "training.md").partition("\n## Options\n")[2].partition("\n## ")[0]
+    section = prose(ROOT / "docs/reference/options.md")
     rows = re.findall(r"(?m)^\| `(--[\w-]+)` \| (.*?) \| (.*) \|$", section)
     assert [row[:2] for row in rows] == [(flag(name), default_text(FIELDS[name].default)) for name in FIELDS]
     for (_, _, meaning), field in zip(rows, FIELDS.values(), strict=True):

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md work as the page says."""
+"""The examples of docs/internals/extending.md work as the page says."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from ane_train.kernels.ops import OPS
 from ane_train.model import layers
 from ane_train.model.architectures import ARCHITECTURES
 
-PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/internals/extending.md").read_text()
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 

@@ -1,4 +1,4 @@
-"""What is published about each generation of the Neural Engine. docs/hardware-rules.md has the background."""
+"""What is published about each generation of the Neural Engine; see docs/internals/hardware-rules.md."""
 
 from __future__ import annotations
 

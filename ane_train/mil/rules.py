@@ -99,7 +99,7 @@ def _refused_op(subject: Subject) -> Findings:
             yield op, f"the Neural Engine does not run {op.kind}"
 
 
-@_rule("unsupported-op", "build it from the ops in docs/custom-programs.md", package_limit=True)
+@_rule("unsupported-op", "build it from the ops in docs/reference/custom-programs.md", package_limit=True)
 def _unsupported_op(subject: Subject) -> Findings:
     for op in subject.function.ops:
         if op.kind not in ops.SIGNATURES and not _REFUSED_OPS.fullmatch(op.kind):

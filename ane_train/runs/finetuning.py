@@ -1,4 +1,4 @@
-"""The defaults of `finetune`, most of which follow from the data. docs/fine-tuning.md has their reasons."""
+"""The defaults of `finetune`, most of which follow from the data; see docs/guide/fine-tuning.md."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Runs attention a pair of blocks at a time, and merges the blocks' results on the host, in fp32.
 
 The host stages every block anyway, so it gives each the largest power of two at which no sum can overflow.
-That keeps the small products of a long row above what the hardware drops. docs/long-sequences.md has more.
+That keeps the small products of a long row above what the hardware drops.
+See docs/guide/long-sequences.md.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from ane_train.runtime.schedule import Action, Schedule, Turns, take_turns
 from ane_train.selftest.trials import made_up_source
 from ane_train.tuning.dry_run import DryRun
 
-# docs/cost-model.md derives each constant, and names who measured it. None is fitted to this package.
+# docs/internals/cost-model.md derives each constant, and names its source. None is fitted to this package.
 HOST_BANDWIDTH = 3 * 245e6 / 13.5e-3
 """Bytes/s. Staging 245 MB of fp16, and twice as much fp32 on the other side, took 13.5 ms on M4 Pro."""
 

@@ -5,7 +5,7 @@ import numpy as np
 
 import ane_train
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "custom-programs.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/reference/custom-programs.md").read_text(encoding="utf-8")
 
 
 def test_the_example_builds_checks_and_runs_a_kernel(capsys):

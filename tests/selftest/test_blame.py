@@ -164,7 +164,7 @@ def test_a_run_stores_its_forms_and_resumes_with_them(ane_double, no_rivals, tmp
 
 
 def test_the_manual_names_every_form_that_has_a_fallback():
-    manual = (Path(__file__).parents[2] / "docs" / "self-test.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/internals/self-test.md").read_text()
     assert [name for name in WITH_FALLBACK if f"`{name}`" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""Builds the package with other compilers, and runs its tests on the result. See docs/building.md."""
+"""Builds the package with other compilers, and tests the result. See docs/internals/building.md."""
 
 import os
 import shlex

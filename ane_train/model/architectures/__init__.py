@@ -1,4 +1,4 @@
-"""The families of models, one in each file. docs/extending.md shows how to add one."""
+"""The families of models, one in each file. docs/internals/extending.md shows how to add one."""
 
 from ane_train.model.architectures.base import Architecture
 from ane_train.model.architectures.gemma3 import Gemma3

@@ -1,0 +1,91 @@
+"""The commands and examples of the README and the guide run, page by page, on a very small chat model.
+
+Other programs' commands are left out, and every run stops after its first step.
+"""
+
+import dataclasses
+import io
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from support import runs
+from support.text_data import conversation, make_tokenizer, write_jsonl
+
+import ane_train
+from ane_train.cli.main import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "docs/reference/python.md", *sorted((ROOT / "docs/guide").glob("*.md"))]
+SPELLINGS = {"ane-train": "", "python -m ane_train.train": "train", "scripts/train": "train"}
+SHORTER = {r"(steps|max_tokens)=\d+": r"\1=2", r"range\(100\)": "range(8)", "stories110m": "tiny"}
+
+
+def examples(page):
+    """(language, text), in the order of the page."""
+    for language, block in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8")):
+        if language == "python":
+            yield language, block
+        elif language in ("sh", ""):
+            for line in block.replace("\\\n", "").splitlines():
+                starts = (start for start in SPELLINGS if line.startswith(f"{start} "))
+                yield from (("sh", SPELLINGS[start] + line.removeprefix(start)) for start in starts)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """All that the pages take for granted."""
+    folder, tokenizer = tmp_path_factory.mktemp("files"), make_tokenizer("qwen3")
+    config = dataclasses.replace(runs.CONFIG, vocab_size=tokenizer.vocab_size, residual_scale=1.0)
+    model = ane_train.Model.random(config)
+    model.tokenizer_files = dict(tokenizer.files)
+    model.save(folder / "base")
+    pieces = make_tokenizer("llama2")
+    model = ane_train.Model.random(dataclasses.replace(config, vocab_size=pieces.vocab_size))
+    model.tokenizer_files = dict(pieces.files)
+    ane_train.formats.export(model, folder / "llama2c", "llama2c")
+    (folder / "llama2c/model.bin").rename(folder / "stories15M.bin")
+    (folder / "llama2c/tokenizer.bin").rename(folder / "tokenizer.bin")
+    for name in ("chats.jsonl", "test.jsonl"):
+        write_jsonl(folder / name, [{"messages": conversation(f"cat {n}", "river")} for n in range(12)])
+    write_jsonl(
+        folder / "pairs.jsonl", [{"prompt": f"{n}", "chosen": "cat", "rejected": "dog"} for n in range(12)]
+    )
+    write_jsonl(folder / "books.jsonl", [{"text": runs.story(3, seed)} for seed in range(4)])
+    (folder / "book.txt").write_text(runs.story(600))
+    (folder / "questions.txt").write_text("cat\ndog\n")
+    data = ["--data", str(folder / "chats.jsonl"), "--steps", "2", "--sample-tokens", "2"]
+    assert main(["finetune", "--model", str(folder / "base"), *data, "--out", str(folder / "earlier")]) == 0
+    assert (
+        main(["export", str(folder / "earlier"), "--to", str(folder / "my-adapter"), "--format", "peft"]) == 0
+    )
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+def test_a_pages_examples_run(page, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
+    for language, text in examples(page):
+        text = re.sub(r"(HuggingFaceTB|mlx-community)/[\w.-]+", str(files / "base"), text)
+        for pattern, shorter in SHORTER.items():
+            text = re.sub(pattern, shorter, text)
+        if language == "python":
+            exec(text, {"__name__": "example"})
+            continue
+        words = shlex.split(text.partition(" > ")[0], comments=True)
+        for word in words:
+            if word.startswith("runs/") and not os.path.exists(word):
+                shutil.copytree("earlier", word)
+        if words[0] in ("train", "finetune") and "--resume" not in words:
+            shutil.rmtree(words[words.index("--out") + 1] if "--out" in words else "runs", ignore_errors=True)
+            words += ["--max-time", "0.001", "--eval-batches", "1", "--sample-tokens", "2"]
+            words += [] if "--data" in words else ["--data", "book.txt"]
+        if words[0] in ("generate", "chat"):
+            words += ["--max-tokens", "2"]
+        if words[0] == "doctor":
+            continue  # It has tests of its own, and takes long.
+        monkeypatch.setattr("sys.stdin", io.StringIO("cat\n"))
+        assert main(words) == 0, text
