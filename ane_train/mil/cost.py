@@ -1,7 +1,7 @@
 """A model of how long one dispatch takes, from the shapes of its ops.
 
 The result is an estimate, never a measurement, and it leaves out the host's staging.
-docs/internals/cost-model.md says where each constant comes from, and how far the model is from published timings.
+docs/internals/cost-model.md gives the source of each constant, and the error against published timings.
 """
 
 from __future__ import annotations
