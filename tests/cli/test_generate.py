@@ -76,7 +76,7 @@ def test_a_file_of_prompts_gives_a_line_of_json_for_each(folder, tmp_path, capsy
     ]
     assert "p.jsonl, line 2: messages need the chat template" in refusal([*flags, "--no-chat"])
     assert "not allowed with" in refusal([*flags, "--prompt", "a"])
-    path.write_text('"a"\n\n' + json.dumps("\1" * 9000))
+    path.write_text('"a"\n\n' + json.dumps("\1" * 70_000))
     assert "p.jsonl, line 3: a sequence holds up to" in refusal(flags)
 
 

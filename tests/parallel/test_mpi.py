@@ -32,13 +32,13 @@ SKIPS = """
 from ane_train.formats.run_checkpoint import fingerprint
 trainer = ane_train.Trainer(ane_train.load(sys.argv[1]), seq_len=32, accum=1, device="emulator", ranks=ranks)
 batches = np.random.default_rng(ranks.rank).integers(0, 320, (5, 1, 33))
-(backward,), seen = trainer._engine._backward, []
+backward, seen = trainer._executor._lanes[0].backward, []
 turns = backward.turns
 
 def overflowing(*arguments):
     yield from turns(*arguments)
     if ranks.rank == 1 and trainer.steps_done == 2:
-        trainer._engine.scales.peaks[0] = np.inf
+        trainer._executor.scales.loss.peaks[0] = np.inf
 
 backward.turns = overflowing
 for tokens in batches:
