@@ -41,7 +41,8 @@ def train(model: ane_train.Model, steps: int = 40, lr: float = 1e-3) -> list[flo
 
             tokens, weights = np.zeros((SAMPLES, SEQ_LEN + 1), int), np.zeros((SAMPLES, SEQ_LEN))
             for row, reply in enumerate(replies):
-                ids = [*prompt, *reply, *[tokenizer.end_id] * (len(reply) < REPLY_TOKENS)]
+                stopped = len(reply) < REPLY_TOKENS and len(tokenizer.stop_ids) == 1  # and on a known token
+                ids = [*prompt, *reply, *[*tokenizer.stop_ids] * stopped]
                 tokens[row, : len(ids)] = ids
                 # weights[row, i] is for the target tokens[row, i + 1]. Below 0, it makes that less likely.
                 weights[row, len(prompt) - 1 : len(ids) - 1] = advantages[row] / (SAMPLES * REPLY_TOKENS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import io
 import logging
 import re
 import sys
@@ -42,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     if is_typed:
         with suppress(ImportError):  # Some builds of Python lack it.
             import readline  # noqa: F401  (importing it gives `input` line editing and a history)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict")
     with open_generator(arguments) as generator:
         talk = Conversation(generator, **given_request(arguments))
         sampling = (f"{flag(name)} {talk.request[name]:g}" for name in SAMPLING if name in talk.request)

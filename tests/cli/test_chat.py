@@ -110,3 +110,11 @@ def test_on_a_terminal_lines_are_edited_and_ctrl_c_ends_only_the_reply(tmp_path)
         process.kill()
         os.close(screen)
         os.close(terminal)
+
+
+def test_a_byte_order_mark_in_a_pipe_is_no_part_of_the_first_turn(tmp_path, chat, monkeypatch, capsys):
+    model = save_model(tmp_path)
+    expected = chat(model, "Hi\n").out
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfHi\r\n"), "utf-8"))
+    assert main(["chat", "--model", str(model), *FLAGS]) == 0
+    assert capsys.readouterr().out == expected

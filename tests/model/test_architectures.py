@@ -196,3 +196,15 @@ def test_lora_targets_are_a_familys_own(tmp_path):
     ) as trainer:
         _, gradients = trainer.loss_and_grads(random_tokens(320, 1, 8))
     assert {name.split(".")[4] for name in gradients} == {"qkv_proj"}
+
+
+def test_phi_keeps_its_window_whatever_layer_types_says():
+    settings = {"model_type": "phi3", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    settings |= {"num_attention_heads": 2, "vocab_size": 64, "sliding_window": 1024}
+    settings["layer_types"] = ["full_attention"]
+    assert parse_config(settings).network.layers[0][0].nodes[-2].window == 1024
+
+
+def test_gemma_4_refuses_a_rope_scaling_that_it_would_not_read():
+    with pytest.raises(ane_train.Error, match="rope_scaling"):
+        parse_config({"model_type": "gemma4_text", "rope_scaling": {"rope_type": "linear", "factor": 8}})

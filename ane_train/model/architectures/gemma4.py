@@ -126,7 +126,11 @@ class Gemma4(Architecture):
 
     def read(self, settings: Settings) -> dict[str, Any]:
         require(
-            settings, hidden_activation="gelu_pytorch_tanh", enable_moe_block=False, attention_k_eq_v=False
+            settings,
+            rope_scaling=None,
+            hidden_activation="gelu_pytorch_tanh",
+            enable_moe_block=False,
+            attention_k_eq_v=False,
         )
         require(settings, use_bidirectional_attention="vision")  # which leaves text causal
         fields, cap = super().read(settings), settings.get("final_logit_softcapping")

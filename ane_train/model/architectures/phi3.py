@@ -74,7 +74,9 @@ class Phi3(Architecture):
             rest[key] |= {"rope_type": "longrope"}
         own = {
             SHARE: FRACTION.check(SHARE, taken.get(SHARE, settings[SHARE])),
-            **read_windows(settings, lambda _: settings.get("sliding_window") is not None),
+            **read_windows(
+                {**settings, "layer_types": None}, lambda _: settings.get("sliding_window") is not None
+            ),
         }
         return super().read(rest) | {"own": own}
 
