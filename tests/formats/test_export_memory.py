@@ -5,28 +5,13 @@ import math
 import shutil
 import struct
 import sys
-from dataclasses import replace
 
 import pytest
 from support.export_models import byte_level_files
+from support.shapes import LLAMA_8B
 from support.toolchain import ROOT, run
 
 from ane_train.formats.huggingface_config import config_settings
-from ane_train.model import PRESETS
-
-# Llama 3's shape, with Llama 2's constants so that llama2.c's formats take it too.
-LLAMA_8B = replace(
-    PRESETS["tiny"],
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=32,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    vocab_size=128256,
-    tie_word_embeddings=False,
-    residual_scale=1.0,
-)
 
 EXPORT = """
 import resource, sys, ane_train

@@ -6,6 +6,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from support.shapes import LLAMA_8B
 
 import ane_train
 from ane_train import Error, formats
@@ -18,17 +19,6 @@ from ane_train.tuning.memory import Budget
 QWEN = Budget(PRESETS["qwen3-0.6b"], Storage())
 BF16 = Storage("bfloat16", is_mapped=True)
 MLX = Storage("bfloat16", Quantization(4), is_mapped=True)
-LLAMA_8B = dataclasses.replace(
-    PRESETS["tiny"],
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=32,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    vocab_size=128256,
-    tie_word_embeddings=False,
-)
 LORA = Options(lora_rank=8, seq_len=1024)
 
 
