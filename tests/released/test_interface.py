@@ -1,6 +1,8 @@
 """Programs that were written against a release keep working.
 
-interface.json lists what has been released. Running this file writes it anew, for the next release.
+interface.json lists what has been released. Running this file adds what is new to it, for the next release:
+commands, flags and defaults, and the members and parameters that the manual or the examples name.
+Read the difference, and take out a member that only shares its name with one of theirs.
 """
 
 import argparse
@@ -9,18 +11,24 @@ import importlib
 import inspect
 import json
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
 
 import ane_train
+from ane_train.cli.generate import REQUEST, REQUEST_FIELDS
 from ane_train.cli.main import COMMANDS
+from ane_train.options import FIELDS
 
 RECORD = Path(__file__).with_name("interface.json")
-RELEASED = json.loads(RECORD.read_text()) if RECORD.exists() else {"calls": {}, "members": {}, "flags": {}}
+RELEASED = json.loads(RECORD.read_text())
+MANUAL = ["README.md", "docs/guide/*.md", "docs/reference/*.md", "examples/*.py"]
+QUESTIONS = [{"prompt": f"What is {n} and {n}?", "completion": f"It is {n + n}."} for n in range(400)]
+FINETUNE_GIVEN = {"seq_len": 64, "batch_size": 1, "eval_batches": 0, "device": "emulator"}
 PATHS = [
     *(f"ane_train:{name}" for name in ane_train.__all__),
-    *(f"ane_train.data:{name}" for name in ("Tokenizer", "open_dataset")),
+    *(f"ane_train.data:{name}" for name in ("Batch", "Tokenizer", "open_dataset")),
     *(f"ane_train.formats:{name}" for name in ("export", "read_adapter", "read_tokenizer")),
     *(f"ane_train.device.ane:{name}" for name in ("NeuralEngine", "framework_report", "unavailable_reason")),
     "ane_train.device.power:PowerMeter",
@@ -49,6 +57,11 @@ def given_objects():
         history = trainer.fit(text, callbacks=[listener], eval_batches=0)
         state = trainer.state()
     dataset = open_dataset([text], tokenizer=None, vocab_size=320, seq_len=32, seed=0)
+    examples = open_dataset(QUESTIONS, tokenizer=dataset.tokenizer, vocab_size=320, seq_len=64, seed=0)
+    tuned, tuning = ane_train.Model.random(config), Listener()
+    tuned.pretrained, tuned.tokenizer_files = True, model.tokenizer_files
+    tuning.should_stop = True
+    ane_train.finetune(tuned, QUESTIONS, callbacks=[tuning], quiet=True, **FINETUNE_GIVEN)
     with launched_ranks() as ranks, ane_train.Generator(model, device="emulator") as generator:
         return {
             "model": model,
@@ -63,8 +76,11 @@ def given_objects():
             "trainer.state()": state,
             "history": history,
             "run": listener.run,
+            "finetune's run": tuning.run,
             "generator": generator,
             "dataset": dataset,
+            "dataset.lengths": examples.lengths,
+            "exchange": next(examples.exchanges()),
             "batch": dataset.train_batch(0, 1),
             "tokenizer": dataset.tokenizer,
             "ranks": ranks,
@@ -100,9 +116,17 @@ def members_of(thing):
 
 
 def flags_of(command):
-    parser = argparse.ArgumentParser()
+    """The choices and the default of each flag, and of each argument that goes by its place."""
+    parser, flags = argparse.ArgumentParser(), {}
     importlib.import_module(f"ane_train.cli.{command}").add_arguments(parser)
-    return {flag: list(action.choices or ()) for action in parser._actions for flag in action.option_strings}
+    fields = FIELDS | {REQUEST + name: field for name, field in REQUEST_FIELDS.items()}
+    for action in parser._actions:
+        choices, default = action.choices or (), action.default
+        if default is argparse.SUPPRESS and (field := fields.get(action.dest)):
+            choices, default = field.metadata["kind"].choices, field.default
+        for flag in action.option_strings or [f"argument {len([f for f in flags if f[0] != '-']) + 1}"]:
+            flags[flag] = {"choices": list(choices), "default": default}
+    return json.loads(json.dumps(flags))
 
 
 def assert_takes_the_same_calls(now, then):
@@ -113,7 +137,7 @@ def assert_takes_the_same_calls(now, then):
         if kind.startswith("VAR"):
             assert kind in [each[1] for each in now]
         else:
-            assert name in defaults and default in (None, defaults[name]), name
+            assert name in defaults and default in (None, "", defaults[name]), name
     required = {name for name, kind, default in now if default is None and not kind.startswith("VAR")}
     assert required <= {name for name, _, default in then if default is None}
 
@@ -141,7 +165,9 @@ def test_a_released_object_keeps_its_members(objects, name):
 def test_a_released_command_keeps_its_flags(command):
     now = flags_of(command)
     for flag, choices in RELEASED["flags"][command].items():
-        assert set(choices) <= set(now[flag])
+        assert set(choices) <= set(now[flag]["choices"])
+    for flag, default in RELEASED["defaults of flags"].get(command, {}).items():
+        assert now[flag]["default"] == default, flag
 
 
 def test_the_options_keep_their_defaults(objects):
@@ -149,26 +175,59 @@ def test_the_options_keep_their_defaults(objects):
     assert {name: now[name] for name in RELEASED["defaults"]} == RELEASED["defaults"]
 
 
+def test_finetune_keeps_its_defaults(objects):
+    now = objects["finetune's run"].options.to_json()
+    assert {name: now[name] for name in RELEASED["defaults of finetune"]} == RELEASED["defaults of finetune"]
+
+
 def test_the_presets_keep_their_shapes():
     for name, fields in RELEASED["presets"].items():
         assert {field: getattr(ane_train.model.PRESETS[name], field) for field in fields} == fields
 
 
+def extended_record():
+    root = Path(__file__).parents[2]
+    manual = "".join(path.read_text() for pattern in MANUAL for path in root.glob(pattern))
+    named = set(re.findall(r"(?:[.`(]|, )([a-z_]+)(?=[`(=,)\[.])", manual))
+    record, found = json.loads(RECORD.read_text()), given_objects()
+
+    def promised(now, then):
+        known = named | {parameter[0] for parameter in then or ()}
+        return now and [each for each in now if each[0] in known or each[2] is None]
+
+    for path in PATHS:
+        now = parameters_of(thing := pkgutil.resolve_name(path))
+        record["calls"][path] = promised(now, record["calls"].get(path))
+        found |= {path: thing} if path.endswith(("Callback", "Engine", "Meter")) else {}
+    tuning = found.pop("finetune's run").options.to_json()
+    for name, thing in found.items():
+        then = record["members"].setdefault(name, {})
+        for member, now in members_of(thing).items():
+            if member in then or member in named:
+                then[member] = promised(now, then.get(member))
+    for command in COMMANDS:
+        flags = flags_of(command)
+        record["flags"][command] = {flag: each["choices"] for flag, each in flags.items()}
+        if command not in ("train", "finetune"):  # theirs are the options' own, below
+            defaults = {flag: each["default"] for flag, each in flags.items()}
+            record["defaults of flags"][command] = {
+                flag: default for flag, default in defaults.items() if default != argparse.SUPPRESS
+            }
+    record["defaults"] = type(found["trainer.options"])().to_json()
+    unpromised = {"model", "data", "steps", *FINETUNE_GIVEN}
+    record["defaults of finetune"] = {name: tuning[name] for name in tuning if name not in unpromised}
+    for name, config in ane_train.model.PRESETS.items():
+        record["presets"].setdefault(
+            name, {field: getattr(config, field) for field in record["presets"]["tiny"]}
+        )
+    return record
+
+
 if __name__ == "__main__":
-    found = given_objects()
-    classes = {path: thing for path in PATHS if inspect.isclass(thing := pkgutil.resolve_name(path))}
-    kept = {path: thing for path, thing in classes.items() if path.endswith(("Callback", "Engine", "Meter"))}
-    record = {
-        "calls": {path: parameters_of(pkgutil.resolve_name(path)) for path in PATHS},
-        "members": {name: members_of(thing) for name, thing in (found | kept).items()},
-        "flags": {command: flags_of(command) for command in COMMANDS},
-        "defaults": type(found["trainer.options"])().to_json(),
-        "presets": {name: dataclasses.asdict(each) for name, each in ane_train.model.PRESETS.items()},
-    }
     parts = (
         f' "{part}": {{\n'
         + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
         + "\n }"
-        for part, rows in record.items()
+        for part, rows in extended_record().items()
     )
     RECORD.write_text("{\n" + ",\n".join(parts) + "\n}\n")

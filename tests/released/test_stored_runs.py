@@ -17,8 +17,15 @@ from ane_train.runs.metrics import Progress
 VERSION_1 = Path(__file__).parents[1] / "formats" / "run_version_1"
 # Each run trains LoRA on chats, and was stopped after step 7 of 12, inside an accumulation.
 STORED = Path(__file__).parent / "stored_version_1"
+# What the second release added, each stopped after step 5: `finetune` with packed rows, DPO with its stored
+# reference, Muon, LoRA on a base in 4 bits, and a run inside a fold. The adapters use the base above.
+ADDED = Path(__file__).parent / "stored_version_2"
 WRITTEN_IN = "/tmp/example"
-EXPECTED = json.loads((STORED / "expected.json").read_text())
+EXPECTED = {
+    name: losses
+    for folder in (STORED, ADDED)
+    for name, losses in json.loads((folder / "expected.json").read_text()).items()
+}
 ROUNDING = 2e-3  # another processor rounds differently
 
 
@@ -31,7 +38,8 @@ def run(tmp_path):
 def stored(tmp_path, monkeypatch):
     """The folders, as if they had been written where they now are."""
     root = shutil.copytree(STORED, tmp_path / "stored")
-    shutil.copytree(VERSION_1, root, dirs_exist_ok=True)
+    for folder in (VERSION_1, ADDED):
+        shutil.copytree(folder, root, dirs_exist_ok=True)
     for path in [*root.glob("*/run.json"), *root.glob("*/adapter_config.json")]:
         path.write_text(path.read_text().replace(WRITTEN_IN, str(root)))
     monkeypatch.chdir(root)
@@ -43,7 +51,7 @@ def near(expected):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_lora_run_resumes_to_the_losses_of_the_release(stored, name):
+def test_a_run_resumes_to_the_losses_of_the_release(stored, name):
     assert main(["train", "--resume", "--out", name]) == 0
     assert [record["loss"] for record in runs.metrics(stored / name)] == near(
         EXPECTED[name]["unbroken_losses"]
@@ -51,9 +59,9 @@ def test_a_lora_run_resumes_to_the_losses_of_the_release(stored, name):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_lora_run_evaluates_and_exports(stored, name):
+def test_a_run_evaluates_and_exports(stored, name):
     assert runs.evaluated(name) == near(EXPECTED[name]["held_out_loss"])
-    for format in ("hf", "peft"):
+    for format in ["hf"] if name in ("dpo", "muon") else ["hf", "peft"]:
         assert main(["export", name, "--to", f"as-{format}", "--format", format]) == 0
         assert runs.evaluated(f"as-{format}", "chats.jsonl") == near(EXPECTED[name]["loss_on_chats"])
 
