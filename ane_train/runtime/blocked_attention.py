@@ -2,7 +2,10 @@
 
 The host stages every block anyway, so it gives each the largest power of two at which no sum can overflow.
 That keeps the small products of a long row above what the hardware drops.
-See docs/guide/long-sequences.md.
+
+A forward program gives each query's largest score and its sum. Backward keeps only those two numbers, and
+works the scores out again. The programs write the softmax out, because the hardware's own was wrong over
+15,744 keys in github.com/loading-awesome/MiniMax-H3-Swift.
 """
 
 from __future__ import annotations
