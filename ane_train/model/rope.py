@@ -146,21 +146,20 @@ class Rotation:
         return self.scaling.apply(frequencies, self.theta) if self.scaling else frequencies
 
     def tables(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Cosines and sines, [size, positions]."""
-        angles = np.outer(np.r_[np.tile(self.frequencies(), 2), np.zeros(self.passed)], positions)
-        lengths = np.ones((self.size, 1))
-        lengths[: 2 * self.pairs] = self.scaling.magnitude if self.scaling else 1
-        lengths = lengths * self.grown(positions)
-        return lengths * np.cos(angles), lengths * np.sin(angles)
+        """Cosines and sines, [size, positions]. The sines are signed for a head whose halves are swapped."""
+        angles, grown = np.outer(self.frequencies(), positions), self.grown(positions)
+        length = grown * (self.scaling.magnitude if self.scaling else 1)
+        cos, sin = length * np.cos(angles), length * np.sin(angles)
+        passed = np.zeros((self.passed, len(positions)))
+        return np.concatenate([cos, cos, passed + grown]), np.concatenate([-sin, sin, passed])
 
     def grown(self, positions: np.ndarray) -> np.ndarray | float:
         """The factor that `growth` gives at each."""
         return 1 + self.growth[0] * np.log1p(positions // self.growth[1]) if self.growth else 1.0
 
-    def quarter_turn(self) -> np.ndarray:
-        """The matrix that gives what the sines multiply."""
-        paired = 2 * self.pairs
-        return np.pad(np.eye(paired, k=-self.pairs) - np.eye(paired, k=self.pairs), (0, self.passed))
+    def swap(self) -> np.ndarray:
+        """The matrix that swaps the two channels of each pair."""
+        return np.pad(np.roll(np.eye(2 * self.pairs), self.pairs, axis=0), (0, self.passed))
 
 
 def not_implemented(name: str, value: object) -> Error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Rope(Op[layers.Rope]):
             return [table if factor == 1 else scope.graph.mul(table, factor) for table, factor in factors]
 
         def table(which: int, sign: int) -> np.ndarray:
-            return sign * scale * _tables(rotation, np.tile(np.arange(spec.row_length), spec.rows))[which]
+            return np.tile(sign * scale * _row_tables(rotation, spec.row_length)[which], spec.rows)
 
         shape = (1, 1, rotation.size, spec.tokens)
         return [scope.constant(shape, partial(table, *each)) for each in ((0, 1), (1, direction))]
@@ -60,9 +60,9 @@ def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     def table(which: int, positions: Positions) -> np.ndarray:
         own = positions.of_columns
         if spec.cache:
-            return _tables(rotation, own)[which]
+            return rotation.tables(own)[which]
         columns = np.arange(spec.tokens) % spec.row_length  # by which the keys are turned
-        return _tables(rotation, columns)[which] * (rotation.grown(own) / rotation.grown(columns))
+        return rotation.tables(columns)[which] * (rotation.grown(own) / rotation.grown(columns))
 
     return [
         Operand(
@@ -77,10 +77,10 @@ def table_inputs(spec: Spec, rotation: Rotation) -> list[Operand]:
     ]
 
 
-def _tables(rotation: Rotation, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sines carry the signs of the turn, so that a kernel only has to swap the halves."""
-    cos, sin = rotation.tables(positions)
-    return cos, sin * rotation.quarter_turn().sum(axis=1, keepdims=True)
+@lru_cache(maxsize=1)
+def _row_tables(rotation: Rotation, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A program asks for each table twice, and they are the slow part of building it."""
+    return rotation.tables(np.arange(length))
 
 
 def _rotate(scope: Scope, rotation: Rotation, x: Value, cos: Value, sin: Value) -> Value:
@@ -101,7 +101,7 @@ def _swap_halves(scope: Scope, rotation: Rotation, x: Value) -> Value:
         return graph.concat(parts, axis=2)
 
     def swap() -> np.ndarray:
-        return np.tile(np.abs(rotation.quarter_turn()), (heads, 1, 1))
+        return np.tile(rotation.swap(), (heads, 1, 1))
 
     permutation = scope.constant((1, heads, size, size), swap)
     return graph.transpose(graph.matmul(graph.transpose(x, SWAP), permutation, transpose_y=True), SWAP)
