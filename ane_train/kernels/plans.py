@@ -37,7 +37,10 @@ class BranchPlan:
         self.last_input = wiring.operands[branch.nodes[-1].inputs[0]]
         """Of its last projection. The output scale multiplies it, so the host must see its peak."""
         self.output_scale = wiring.output_scale
-        self.device_norm = ResidualNorm(wiring) if spec.norm_on_device and branch.norm else None
+        self.input_scale = wiring.input_scale
+        # The delta rule magnifies the error of its input, and a norm in fp16 would triple that.
+        is_on_device = spec.norm_on_device and branch.norm and not branch.is_recurrent
+        self.device_norm = ResidualNorm(wiring) if is_on_device else None
         self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
         self.device_gradients = [
             each for op in self.linears if spec.dw_share for each in op.device_gradients()

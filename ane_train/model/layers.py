@@ -198,6 +198,11 @@ class Branch:
     def linears(self) -> list[Linear]:
         return [node for node in self.nodes if isinstance(node, Linear)]
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it sums a sequence up in one state, which can be neither rewound nor shared."""
+        return any(isinstance(node, DeltaRule) for node in self.nodes)
+
     def readers(self, value: Value) -> list[Node]:
         return [node for node in self.nodes if value in node.inputs]
 
@@ -245,10 +250,7 @@ class Network:
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether some layer sums a sequence up in one state, which can be neither rewound nor shared."""
-        return any(
-            isinstance(node, DeltaRule) for layer in self.layers for each in layer for node in each.nodes
-        )
+        return any(branch.is_recurrent for layer in self.layers for branch in layer)
 
     def linears(self, layer: int) -> list[Linear]:
         return [linear for branch in self.layers[layer] for linear in branch.linears]

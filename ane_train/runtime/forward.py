@@ -23,6 +23,9 @@ from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
 from ane_train.runtime.streaming import WeightStream
 from ane_train.runtime.surfaces import LevelInput, Region, to_float32
 
+PLAIN_PEAK = 1024.0
+"""The most that a residual with no norm may be on the device, and the most that it is divided by."""
+
 
 class ForwardPass:
     """Turns `tokens` into `features`, the classifier's input, [width, tokens]."""
@@ -140,10 +143,12 @@ class ForwardPass:
         """From the output of the branch `before`, or else from its residual, to the start of its kernels."""
         number, layer, plan = site
         scale_input = LevelInput(self.pipeline.workspace.home(plan.output_scale, layer))
+        if before and (plan.device_norm or plan.input_scale):
+            self._add_result(before, schedule)
         if plan.device_norm:
-            if before:
-                self._add_result(before, schedule)
             feed, cost = self._scaled_feed(site, plan.device_norm), Cost(normalised=self.features.size)
+        elif plan.input_scale:
+            feed, cost = self._plain_feed(site, plan.input_scale), Cost(moved=3 * self.features.nbytes // 2)
         else:
             feed, cost = self._feed(before, site, schedule)
 
@@ -173,7 +178,7 @@ class ForwardPass:
         self,
         before: Site | None,
         number: int,
-        norm: Norm | None,
+        norm: Norm,
         layer: int | None,
         out: np.ndarray,
         schedule: Schedule,
@@ -183,11 +188,9 @@ class ForwardPass:
         The same pass makes the residual from the output of the branch `before`, unless that has a norm too.
         """
         y, inverse_rms, scales = self.residuals[number], self.inverse_rms[number], self._scales
-        if before and (before.plan.branch.post_norm or before.plan.branch.scalar or not norm):
+        if before and (before.plan.branch.post_norm or before.plan.branch.scalar):
             self._add_result(before, schedule)
             before = None
-        if not norm:
-            return partial(native.stage, y, out), Cost(moved=3 * out.nbytes)
 
         def normalise() -> float:
             return native.rmsnorm_forward(y, self.gain(norm, layer), norm.epsilon, inverse_rms, out)
@@ -234,6 +237,7 @@ class ForwardPass:
     def _feed(self, before: Site | None, site: Site, schedule: Schedule) -> tuple[Callable[[], None], Cost]:
         number, layer, plan = site
         region = self.pipeline.workspace.home(plan.input, layer)
+        assert plan.branch.norm
         normalise, cost = self._residual_norm(
             before, number, plan.branch.norm, layer, region.values, schedule
         )
@@ -243,6 +247,23 @@ class ForwardPass:
                 self._scales.watch(number, plan.input, normalise())
 
         return write, cost
+
+    def _plain_feed(self, site: Site, input_scale: Operand) -> Callable[[], None]:
+        """For a branch with no norm. Large tokens are divided down, and its projections undo that."""
+        region, scale_row = (
+            self.pipeline.workspace.home(each, site.layer) for each in (site.plan.input, input_scale)
+        )
+        x = self.residuals[site.number]
+
+        def write() -> None:
+            scales = np.ones(1, np.float32)
+            if (peak := region.write(x)) > PLAIN_PEAK:
+                scales = np.exp2(np.ceil(np.log2((np.abs(x).max(axis=0) / PLAIN_PEAK).clip(1, PLAIN_PEAK))))
+                peak = region.write(x / scales)
+            scale_row.fill(scales)
+            self._scales.watch(site.number, site.plan.input, peak)
+
+        return write
 
     def _scaled_feed(self, site: Site, norm: ResidualNorm) -> Callable[[], None]:
         """For a norm on the device: scales the residual so that no token's sum of squares can overflow."""

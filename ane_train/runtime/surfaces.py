@@ -138,7 +138,7 @@ class Workspace:
     def copies(self, kernel: Kernel, layer: int) -> Iterator[tuple[Region, Region]]:
         """(source, target) for each input that lies elsewhere, as packed inputs do."""
         for slot in kernel.inputs.slots.values():
-            if slot.operand.role is Role.ACTIVATION:
+            if slot.operand.role in (Role.ACTIVATION, Role.LEVEL):
                 source, target = (
                     self._home(slot.operand, layer),
                     self._region(kernel, kernel.inputs, slot, layer),

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from peft import PeftModel
+from support.export_models import with_trained_adapter
 from support.generation import assert_greedy, model_pair, random_ids
 from support.gradients import assert_matches, random_tokens
 from support.models import load_reference, random_reference, reference_logits, saved_logits
 from support.published import FULL, PUBLISHED, SLIDING
 
 import ane_train
-from ane_train import mil
+from ane_train import formats, mil
 from ane_train.cli.main import main
 from ane_train.device import open_device
 from ane_train.formats.huggingface_config import parse_config
@@ -208,3 +210,35 @@ def test_phi_keeps_its_window_whatever_layer_types_says():
 def test_gemma_4_refuses_a_rope_scaling_that_it_would_not_read():
     with pytest.raises(ane_train.Error, match="rope_scaling"):
         parse_config({"model_type": "gemma4_text", "rope_scaling": {"rope_type": "linear", "factor": 8}})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chip": "m4"},
+        {"chip": "m1", "weights": "packed", "dw_share": 1.0},
+        {"chip": "m6", "dw_share": 1.0, "lora_rank": 4},
+    ],
+    ids=str,
+)
+def test_a_branch_with_no_norm_reads_a_residual_beyond_fp16(options, tmp_path):
+    """Gemma 4's gate for each layer. One token has a massive channel, as those of trained models do."""
+    reference = random_reference(
+        "gemma4_text", num_hidden_layers=2, num_kv_shared_layers=0, tie_word_embeddings=False
+    )
+    tokens, seen = random_tokens(320, 1, 40), []
+    with torch.no_grad():
+        reference.model.embed_tokens.weight[tokens[0, 3], 5] = 3e4
+        for layer in reference.model.layers:
+            layer.per_layer_input_gate.weight[:, 5] *= 1e-3
+            layer.per_layer_input_gate.register_forward_pre_hook(lambda _, x: seen.append(x[0].abs().max()))
+    model = load_reference(reference, tmp_path / "base")
+    if rank := options.get("lora_rank"):
+        adapter = with_trained_adapter(model, rank).adapter
+        for name in (name for name in adapter.parameters if "input_gate.lora_A" in name):
+            adapter.parameters[name][:, 5] *= 1e-3
+        formats.export(model, tmp_path / "adapter", "peft")
+        reference = PeftModel.from_pretrained(reference, tmp_path / "adapter", is_trainable=True)
+    with ane_train.Trainer(model, seq_len=40, device="emulator", **options) as trainer:
+        assert_matches(trainer, reference, tokens)
+    assert min(seen) > 65504

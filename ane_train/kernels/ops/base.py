@@ -59,6 +59,8 @@ class Wiring:
         """Makes a program's name that of this branch's kernel."""
         self.operands = {branch.input: activation(spec, branch.input, LARGEST_HALF)}
         self.output_scale = level(spec, f"{branch.name}_scale", scale=Scale.OUTPUT)
+        self.input_scale = None if branch.norm else level(spec, f"{branch.name}_input_scale")
+        """With no norm: what the host divided each token of the residual by, to bring it into fp16."""
 
     def gradient(self, value: Value, through: Node | None = None) -> Operand:
         """The whole gradient, or the part of it that comes `through` one of the nodes that read the value."""

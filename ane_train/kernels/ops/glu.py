@@ -37,8 +37,11 @@ class Glu(Op[layers.Glu]):
 
     def backward(self) -> Steps:
         # The host has no routine for a plain gate, and no surface between two pieces of its own work.
-        follows_host = any(isinstance(node, layers.DeltaRule) for node in self.wiring.branch.nodes)
-        if self.spec.plan != "classic" or self.node.activation == "sigmoid" or follows_host:
+        if (
+            self.spec.plan != "classic"
+            or self.node.activation == "sigmoid"
+            or self.wiring.branch.is_recurrent
+        ):
             return [self._backward, *self.node.inputs]
         reads, values = (self.d_output, *self.inputs), self.output.size * self.spec.tokens
         on_host = HostFragment("silu", reads, tuple(self.d_inputs), self._backward_on_host, values)

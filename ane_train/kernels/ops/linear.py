@@ -46,11 +46,15 @@ class DeviceGradient:
     """The projection's input."""
     constant: float
     sides: Sides
+    input_scale: Operand | None
+    """What `source` has been divided by, for each token."""
     through: str | None = None
     """For an adapter's A: its B, which the factor multiplies. A young one's products would be dropped."""
 
     def __call__(self, scope: Scope) -> None:
         left, right = self.sides(scope, self.factor)
+        if self.input_scale:
+            left = scope.graph.mul(left, scope[self.input_scale])
         if extra := self.result.columns - right.shape[1]:
             missing = (1, extra, 1, right.shape[3])
             right = scope.graph.concat([right, scope.constant(missing, lambda: np.zeros(missing))], axis=1)
@@ -114,7 +118,7 @@ class Linear(Op[layers.Linear]):
             scale=Scale.DW,
         )
         factor = level(self.spec, f"{name}_factor", scale=Scale.DW)
-        return DeviceGradient(of.name, result, factor, self.inputs[0], constant, sides)
+        return DeviceGradient(of.name, result, factor, self.inputs[0], constant, sides, self._input_scale)
 
     def _weight_gradient(self, scope: Scope, factor: Operand) -> tuple[Value, Value]:
         return scope.graph.mul(scope[self.d_output], scope[factor]), scope[self.inputs[0]]
@@ -139,7 +143,7 @@ class Linear(Op[layers.Linear]):
             narrow = scope.linear(down, x)
             narrow = narrow if boost == 1 else graph.mul(narrow, boost)
             y = graph.add(y, graph.mul(scope.linear(up, narrow), self.spec.lora_scale / boost))
-        scope[self.output] = y
+        scope[self.output] = graph.mul(y, scope[self._input_scale]) if self._input_scale else y
 
     def _backward(self, scope: Scope) -> None:
         graph, dy = scope.graph, scope[self.d_output]
@@ -153,6 +157,12 @@ class Linear(Op[layers.Linear]):
     @property
     def _ends_branch(self) -> bool:
         return self.node.result == self.wiring.branch.output
+
+    @property
+    def _input_scale(self) -> Operand | None:
+        scale = self.wiring.input_scale if self.node.inputs[0] == self.wiring.branch.input else None
+        assert not (scale and self.node.bias), "the scale would multiply the bias too"
+        return scale
 
     @property
     def _is_adapted(self) -> bool:
