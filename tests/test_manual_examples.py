@@ -1,4 +1,4 @@
-"""The commands and examples of the README and the guide run, page by page, on a very small chat model.
+"""The commands and examples of the manual run, page by page, on a very small chat model.
 
 Other programs' commands are left out, and every run stops after its first step.
 """
@@ -19,7 +19,12 @@ import ane_train
 from ane_train.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "docs/reference/python.md", *sorted((ROOT / "docs/guide").glob("*.md"))]
+REFERENCE = ("python", "data-formats", "exports", "generation", "losses")
+PAGES = [
+    ROOT / "README.md",
+    *sorted((ROOT / "docs/guide").glob("*.md")),
+    *(ROOT / f"docs/reference/{name}.md" for name in REFERENCE),
+]
 SPELLINGS = {"ane-train": "", "python -m ane_train.train": "train", "scripts/train": "train"}
 SHORTER = {r"(steps|max_tokens)=\d+": r"\1=2", r"range\(100\)": "range(8)", "stories110m": "tiny"}
 

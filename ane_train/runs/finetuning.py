@@ -1,4 +1,4 @@
-"""The defaults of `finetune`, most of which follow from the data; see docs/guide/fine-tuning.md."""
+"""The defaults of `finetune`, most of which follow from the data; see docs/reference/options.md."""
 
 from __future__ import annotations
 
