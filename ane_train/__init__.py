@@ -1,24 +1,15 @@
 """Train and fine-tune Llama- and Qwen-style transformers on the Apple Neural Engine."""
 
 import logging as _logging
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ane_train.checkout import find_native_modules as _find_native_modules
 from ane_train.interrupts import held_for_imports as _held_for_imports
 from ane_train.printable import spell_out as _spell_out
 
-with _held_for_imports():
-    _find_native_modules(__path__)
-
-    from ane_train.cli.train_setup import finetune
-    from ane_train.device import compile
-    from ane_train.errors import CompileBudgetError, DeviceError, Error
-    from ane_train.formats import load
-    from ane_train.inference import Generator, generate
-    from ane_train.mil import Graph, Source, build, check_source
-    from ane_train.model import Model
-    from ane_train.runs.callbacks import Callback
-    from ane_train.training import Trainer
-
+_find_native_modules(__path__)
 _logging.getLogger("ane_train").addFilter(_spell_out)
 
 __all__ = [
@@ -38,3 +29,40 @@ __all__ = [
     "generate",
     "load",
 ]
+
+# Each is imported when it is first used, so that a command pays only for what it needs.
+_NAMES_IN = {
+    "cli.finetune": ("finetune",),
+    "device": ("compile",),
+    "errors": ("CompileBudgetError", "DeviceError", "Error"),
+    "formats": ("load",),
+    "inference": ("Generator", "generate"),
+    "mil": ("Graph", "Source", "build", "check_source"),
+    "model": ("Model",),
+    "runs.callbacks": ("Callback",),
+    "training": ("Trainer",),
+}
+
+if _TYPE_CHECKING:
+    from ane_train.cli.finetune import finetune
+    from ane_train.device import compile
+    from ane_train.errors import CompileBudgetError, DeviceError, Error
+    from ane_train.formats import load
+    from ane_train.inference import Generator, generate
+    from ane_train.mil import Graph, Source, build, check_source
+    from ane_train.model import Model
+    from ane_train.runs.callbacks import Callback
+    from ane_train.training import Trainer
+else:
+
+    def __getattr__(name: str) -> object:
+        """A name of `__all__`, or a subpackage, as in `ane_train.formats.export`."""
+        home = next((module for module, names in _NAMES_IN.items() if name in names), None)
+        if not home and not (name.isidentifier() and _find_spec(f"{__name__}.{name}")):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _held_for_imports():
+            module = _import_module(f"{__name__}.{home or name}")
+        return globals().setdefault(name, getattr(module, name) if home else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.synonyms import our_names
+from ane_train.suggestions import suggestion
 
 SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -122,11 +121,3 @@ NOT_NEGATIVE = real("a finite number, 0 or more", lambda x: x >= 0)
 SHARE = real("a number from 0 to 1", lambda x: 0 <= x <= 1)
 DURATION = Kind("a time above 0: seconds, or such as 45m or 1h30m", "TIME", _seconds)
 SWITCH = Kind("true or false", "", lambda value: bool(_accept(value, isinstance(value, bool | np.bool_))))
-
-
-def suggestion(word: str, candidates: Iterable[str]) -> str:
-    """The end of a message about a misspelt word; empty if nothing is like it."""
-    known = list(candidates)
-    close = [name for name in our_names(word) if name in known]
-    close = close or difflib.get_close_matches(word.lower(), known, n=1)
-    return f"; did you mean {' or '.join(close)}?" if close else ""

@@ -1,9 +1,9 @@
 """The version of this package."""
 
-from importlib import metadata
-
 
 def version() -> str:
+    from importlib import metadata  # Slow to import, and seldom needed.
+
     try:
         return metadata.version("ane_train")
     except metadata.PackageNotFoundError:

@@ -61,7 +61,7 @@ def write_checkpoint(folder: Path, shape: str, bits: int) -> None:
 
 
 def _blocks(layout: tensor_file.Layout, bits: int) -> Iterator[np.ndarray]:
-    random, bf16 = np.random.default_rng(0), tensor_file.DTYPES["BF16"]
+    random, bf16 = np.random.default_rng(0), tensor_file.numpy_type("BF16")
     # Drawing every weight would take minutes, so each block is a piece of one long draw.
     floats, codes = (
         uniform(random, (1 << 24,), BOUND).astype(bf16),

@@ -1,12 +1,25 @@
-"""`ane-train finetune`"""
+"""`ane-train finetune`, and `ane_train.finetune`, which is the same in Python."""
 
 from __future__ import annotations
 
 import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
 
-from ane_train.cli import train
-from ane_train.cli.flags import add_option_flags
-from ane_train.runs import finetuning
+from ane_train import shell
+from ane_train.cli import train, train_setup
+from ane_train.cli.progress import Lines
+from ane_train.cli.terminal import one_line, say
+from ane_train.errors import Error
+from ane_train.model import Model
+from ane_train.options import Options
+from ane_train.parallel.ranks import Ranks
+from ane_train.runs import finetuning, inputs
+from ane_train.runs.callbacks import Callback, checked_callbacks
+from ane_train.runs.reporters import REPORTERS
+from ane_train.runs.restart import Timing
+from ane_train.runs.setup import exit_if_terminated
 
 DEFAULTS = {
     "data": "none; it is needed",
@@ -23,9 +36,48 @@ DEFAULTS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win over it")
-    add_option_flags(parser, defaults=DEFAULTS)
+    train.add_arguments(parser, DEFAULTS)
 
 
 def run(arguments: argparse.Namespace) -> int:
     return train.run(arguments, finetuning.COMMAND)
+
+
+def finetune(
+    source: str | os.PathLike[str] | Model,
+    data: Any = None,
+    *,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
+    """`ane-train finetune` in Python. Gives the tuned model, and writes a run folder only with `out`.
+
+    `source` is what `load` takes, or a Model, which is then trained in place. `data` is paths or names,
+    a list of records, a `datasets.Dataset`, or a dictionary of splits. With `quiet` it prints nothing.
+    """
+    callbacks = checked_callbacks(callbacks)
+    loaded = source if isinstance(source, Model) else None
+    if "model" in options:
+        raise Error("give the model as the first argument of finetune, not as model=")
+    given = inputs.checked_keywords({**options, "model": None if loaded else source, "data": data})
+    given = {name: value for name, value in given.items() if value not in (None, ())}
+    if given.get("dashboard"):
+        raise Error(
+            f"dashboard belongs to the command; give out=, and watch with `{shell.command('dashboard')}`"
+        )
+    if given.get("resume") and not given.get("out"):
+        raise Error("resume needs out, the run's folder")
+
+    def announce(line: str) -> None:
+        if not quiet:
+            say(one_line(line))
+
+    def callbacks_for(settled: Options) -> list[Callback]:
+        return [*(REPORTERS[name]() for name in settled.report_to), *([] if quiet else [Lines()]), *callbacks]
+
+    model, report = train_setup.train(
+        given, Ranks(), Timing.from_now(), announce, callbacks_for, finetuning.COMMAND, loaded
+    )
+    exit_if_terminated(report)
+    return model

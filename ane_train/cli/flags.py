@@ -11,9 +11,10 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ane_train.checks import SWITCH, Kind, suggestion
+from ane_train.checks import SWITCH, Kind
 from ane_train.errors import Error
 from ane_train.options import FIELDS, checked, flag
+from ane_train.suggestions import suggestion
 
 MAX_CONFIG_BYTES = 2**20
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import argparse
+import gc
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from ane_train import shell
-from ane_train.checks import suggestion
-from ane_train.cli.flags import Parser
 from ane_train.cli.terminal import showing_notices
 from ane_train.errors import Error
 from ane_train.interrupts import held_for_imports
 from ane_train.printable import printable
+from ane_train.suggestions import suggestion
 from ane_train.version import version
 
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
@@ -72,12 +72,27 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         hint = suggestion(name, COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
         raise Error(f"there is no command {name}{hint}")
-    with held_for_imports():
+    with held_for_imports(), _without_collecting():
+        from ane_train.cli.flags import Parser
+
         command = importlib.import_module(f"ane_train.cli.{name}")
     parser = Parser(prog=shell.command(name), description=COMMANDS[name])
     command.add_arguments(parser)
-    arguments: argparse.Namespace = parser.parse_strictly(argv[1:])
-    return int(command.run(arguments) or 0)
+    return int(command.run(parser.parse_strictly(argv[1:])))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """For a command's imports. They leave no garbage, and searching them for it would slow the start."""
+    if "numpy" in sys.modules:  # Another program has called `main`, and its objects are its own.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _overview() -> str:

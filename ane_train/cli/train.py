@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -28,9 +29,9 @@ log = logging.getLogger("ane_train")
 EXIT_CODES = {"interrupted": 128 + signal.SIGINT, "terminated": 128 + signal.SIGTERM}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, defaults: Mapping[str, str] | None = None) -> None:
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win over it")
-    add_option_flags(parser)
+    add_option_flags(parser, defaults=defaults)
 
 
 def run(arguments: argparse.Namespace, command: str = "train") -> int:

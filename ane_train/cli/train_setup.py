@@ -5,11 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ane_train import formats, shell
-from ane_train.cli.progress import Lines
-from ane_train.cli.terminal import one_line, say
+from ane_train import formats
 from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
@@ -17,12 +15,13 @@ from ane_train.model import Model
 from ane_train.options import Options, add_adapter, is_exact, with_adapter, with_defaults
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import finetuning, inputs, length, preferences
-from ane_train.runs.callbacks import Callback, Report, checked_callbacks
-from ane_train.runs.reporters import REPORTERS
+from ane_train.runs.callbacks import Callback, Report
 from ane_train.runs.restart import Timing
-from ane_train.runs.setup import Run, exit_if_terminated
-from ane_train.training import Trainer
+from ane_train.runs.setup import Run
 from ane_train.tuning.memory import Budget
+
+if TYPE_CHECKING:
+    from ane_train.training import Trainer
 
 NO_MODEL = "--model is needed: a preset such as tiny, a Hugging Face id, a folder or a file"
 
@@ -59,6 +58,8 @@ def train(
         first_rows = options.batch_size
 
         def trainer_for(dataset: Dataset, options: Options) -> Trainer:
+            from ane_train.training import Trainer  # Not sooner, so that a refusal does not wait for it.
+
             announce(f"data: {dataset.description}")
             for label, text in dataset.summary.lines():
                 announce(f"  {label:<12}{text}")
@@ -76,46 +77,6 @@ def train(
             return trainer
 
         return model, run.train(model, options, trainer_for, timing, callbacks, as_loaded=not loaded)
-
-
-def finetune(
-    source: str | os.PathLike[str] | Model,
-    data: Any = None,
-    *,
-    callbacks: Sequence[Callback] = (),
-    quiet: bool = False,
-    **options: Any,
-) -> Model:
-    """`ane-train finetune` in Python. Gives the tuned model, and writes a run folder only with `out`.
-
-    `source` is what `load` takes, or a Model, which is then trained in place. `data` is paths or names,
-    a list of records, a `datasets.Dataset`, or a dictionary of splits. With `quiet` it prints nothing.
-    """
-    callbacks = checked_callbacks(callbacks)
-    loaded = source if isinstance(source, Model) else None
-    if "model" in options:
-        raise Error("give the model as the first argument of finetune, not as model=")
-    given = inputs.checked_keywords({**options, "model": None if loaded else source, "data": data})
-    given = {name: value for name, value in given.items() if value not in (None, ())}
-    if given.get("dashboard"):
-        raise Error(
-            f"dashboard belongs to the command; give out=, and watch with `{shell.command('dashboard')}`"
-        )
-    if given.get("resume") and not given.get("out"):
-        raise Error("resume needs out, the run's folder")
-
-    def announce(line: str) -> None:
-        if not quiet:
-            say(one_line(line))
-
-    def callbacks_for(settled: Options) -> list[Callback]:
-        return [*(REPORTERS[name]() for name in settled.report_to), *([] if quiet else [Lines()]), *callbacks]
-
-    model, report = train(
-        given, Ranks(), Timing.from_now(), announce, callbacks_for, finetuning.COMMAND, loaded
-    )
-    exit_if_terminated(report)
-    return model
 
 
 def _open_model(run: Run, announce: Callable[[str], None], loaded: Model | None) -> tuple[Model, Options]:

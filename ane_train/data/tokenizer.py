@@ -1,5 +1,7 @@
 """A tokenizer in Hugging Face's files: text to ids and back."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import re
@@ -7,12 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from ane_train.data.chat import ChatTemplate
 from ane_train.errors import Error
+
+if TYPE_CHECKING:
+    from ane_train.data.chat import ChatTemplate
 
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
@@ -94,7 +98,7 @@ class Tokenizer:
         with _failing_as("cannot decode the tokens"):
             return self.backend.decode(known, skip_special_tokens=not keep_special)
 
-    def stream_decoder(self, prompt: Sequence[int] = ()) -> "StreamDecoder":
+    def stream_decoder(self, prompt: Sequence[int] = ()) -> StreamDecoder:
         """Give `prompt` where the text continues it, so that the first word keeps its space."""
         return StreamDecoder(self, prompt)
 
@@ -107,7 +111,7 @@ class Tokenizer:
             stops.update(token for token in marker if self.added_tokens.get(token, "").strip())
         return frozenset(stops)
 
-    def stopping_at(self, ids: Iterable[int]) -> "Tokenizer":
+    def stopping_at(self, ids: Iterable[int]) -> Tokenizer:
         """A tokenizer whose generation settings, which runs and exports keep, also stop at `ids`."""
         listed = self._listed_end_ids or self._end_ids
         missing = sorted(set(ids) - set(listed))
@@ -152,7 +156,7 @@ class Tokenizer:
             day = datetime.fromisoformat(self._read_json(_DATA_DATE)["date"])
         return self._template(lambda: day)
 
-    def dated(self) -> "Tokenizer":
+    def dated(self) -> Tokenizer:
         """If the template reads the clock, a tokenizer whose files, which a run keeps, also hold a date."""
         reads_clock = any("strftime_now" in source for source in self.template_sources.values())
         if _DATA_DATE in self.files or not reads_clock:
@@ -164,6 +168,8 @@ class Tokenizer:
         return all(token in self.added_tokens for token in range(first_id, self.vocab_size))
 
     def _template(self, now: Callable[[], datetime]) -> ChatTemplate:
+        from ane_train.data.chat import ChatTemplate  # Jinja is slow to import.
+
         if not self.has_chat_template:
             raise Error(
                 "the tokenizer has no chat template; use an instruction-tuned model, "
@@ -172,7 +178,7 @@ class Tokenizer:
         added = list(self.added_tokens.values())
         return ChatTemplate(self.template_sources, self.special_tokens, added, now)
 
-    def keeps_ids_of(self, other: "Tokenizer") -> bool:
+    def keeps_ids_of(self, other: Tokenizer) -> bool:
         """Whether each token of `other` has the same id here."""
         return other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 

@@ -16,7 +16,7 @@ from ane_train.model import Model
 
 def write_model(model: Model, folder: Path, dtype: str = "fp32") -> None:
     stored_type = FLOAT_TYPES[dtype]
-    type_names = dict.fromkeys(("dtype", "torch_dtype"), tensor_file.DTYPES[stored_type].name)
+    type_names = dict.fromkeys(("dtype", "torch_dtype"), tensor_file.DTYPES[stored_type])
     token_ids = huggingface_tokenizer.special_token_ids(
         huggingface_tokenizer.completed(model.tokenizer_files)
     )

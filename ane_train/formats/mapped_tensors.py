@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ane_train.errors import Error
 from ane_train.formats.files import check_finite, read_head
-from ane_train.formats.tensor_file import DTYPES, STORED_TYPES
+from ane_train.formats.tensor_file import DTYPES, STORED_TYPES, numpy_type
 from ane_train.model import mapped, quantized
 
 # Mapping saves little on a smaller tensor, and a copy does not depend on its file.
@@ -36,9 +36,7 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
                 f"tensor {name} is {entry['dtype']}; only {', '.join(DTYPES)} and MLX's codes are read"
             )
         try:
-            tensor = file.array(
-                start + entry["data_offsets"][0], STORED_TYPES[entry["dtype"]], entry["shape"]
-            )
+            tensor = file.array(start + entry["data_offsets"][0], numpy_type(entry["dtype"]), entry["shape"])
         except ValueError as error:
             raise Error(f"tensor {name} cannot be read ({error})") from error
         # MLX does not align its tensors. `expand` reads them anywhere, but BLAS takes fp32 weights directly.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ane_train.errors import Error
 from ane_train.formats.files import check_finite
-from ane_train.formats.tensor_file import DTYPES
+from ane_train.formats.tensor_file import numpy_type
 from ane_train.model import Model, mapped, quantized
 
 # Each floating-point type as users name it, and as safetensors and GGUF do.
@@ -46,7 +46,7 @@ def _encode(values: np.ndarray, dtype: str) -> np.ndarray:
         quantized.expand(values, halves)
         return halves
     if dtype != Q8_0:
-        return np.ascontiguousarray(values, DTYPES[FLOAT_TYPES[dtype]])
+        return np.ascontiguousarray(values, numpy_type(FLOAT_TYPES[dtype]))
     import gguf
 
     return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)

@@ -15,7 +15,7 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.formats import durable, mapped_tensors, tensor_file
 from ane_train.formats.files import json_bytes, read_object, reading
-from ane_train.formats.tensor_file import STORED_TYPES, bytes_of, read_shapes, read_tensor
+from ane_train.formats.tensor_file import bytes_of, read_shapes, read_tensor, stored_type_of
 from ane_train.long_phases import Phase
 from ane_train.model.parameters import check_shapes, shapes_of
 from ane_train.model.quantized import Weight, release, stored_tensors
@@ -24,8 +24,6 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
-
-DTYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -113,7 +111,7 @@ def delete(path: Path) -> None:
 def write_tensors(path: Path, weights: Mapping[str, Weight]) -> str:
     """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
     tensors = stored_tensors(weights)
-    layout = {name: (DTYPE_NAMES[array.dtype], array.shape) for name, array in tensors.items()}
+    layout = {name: (stored_type_of(array), array.shape) for name, array in tensors.items()}
     digest = hashlib.sha256()
     tensor_file.write_tensors(path, layout, tensors.values(), on_write=digest.update)
     durable.sync_file(path)
@@ -147,7 +145,7 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
 def fingerprint(weights: Mapping[str, Weight]) -> str:
     digest, tensors = hashlib.sha256(), stored_tensors(weights)
     for name, tensor in Phase("Fingerprinting the weights", len(tensors)).over(sorted(tensors.items())):
-        digest.update(f"{name} {DTYPE_NAMES[tensor.dtype]} {list(tensor.shape)}".encode())
+        digest.update(f"{name} {stored_type_of(tensor)} {list(tensor.shape)}".encode())
         digest.update(bytes_of(tensor))
         release(tensor)
     return digest.hexdigest()

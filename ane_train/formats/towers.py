@@ -95,8 +95,9 @@ def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, A
 
 
 def layout_of(towers: Towers) -> tensor_file.Layout:
-    type_names = {dtype: name for name, dtype in tensor_file.STORED_TYPES.items()}
-    return {name: (type_names[tensor.dtype], tensor.shape) for name, tensor in towers.tensors.items()}
+    return {
+        name: (tensor_file.stored_type_of(tensor), tensor.shape) for name, tensor in towers.tensors.items()
+    }
 
 
 def arrays_of(towers: Towers) -> Iterator[np.ndarray]:

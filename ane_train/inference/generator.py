@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from ane_train import formats, shell
-from ane_train.checks import choice, integer, suggestion
+from ane_train.checks import choice, integer
 from ane_train.data import Tokenizer
 from ane_train.device import open_device
 from ane_train.errors import Error
@@ -37,6 +37,7 @@ from ane_train.options import (
     with_defaults,
 )
 from ane_train.runtime.schedule import Counters
+from ane_train.suggestions import suggestion
 
 if TYPE_CHECKING:
     from ane_train.inference.prefill import MlxPrefill

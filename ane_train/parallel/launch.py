@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from ane_train import shell
 from ane_train.cache import cache_folder
 from ane_train.errors import Error
@@ -79,6 +77,8 @@ def _greet_launcher() -> None:
 
 def _link_to_debians_mpich() -> Path | None:
     """Debian and Ubuntu rename MPICH's library. Gives a folder that has it under the usual name."""
+    import psutil
+
     folder = cache_folder("mpich")
     if str(folder) in os.environ.get(LIBRARY_PATH, ""):
         return None

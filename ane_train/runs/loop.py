@@ -10,7 +10,6 @@ from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
 from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.long_phases import Stopped, stopping_when
@@ -63,6 +62,8 @@ class Loop:
         self._comparison: dict[str, Any] | None = None
         self._signals = StopSignals()
         self._slowdown = health.SlowdownWatch(self.options.accum)
+        import psutil
+
         self._process = psutil.Process()
         self._lap_start = timing.counted
         self._saved_step = -1 if progress.unwritten else trainer.steps_done

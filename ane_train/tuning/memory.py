@@ -103,7 +103,9 @@ class Budget:
 
     def check(self, asked: Options) -> MemoryEstimate:
         """The estimate of the way that `choose` takes. If that cannot fit, it raises an Error."""
-        estimate = self.estimate(self.choose(asked))
+        options = self.choose(asked)
+        floor = self._floor(options)
+        estimate = self.estimate(options) if floor.fits else floor  # A refusal waits for no dry run.
         if not estimate.fits:
             raise Error(
                 f"this run needs {estimate}. {self.advice(asked)}; or set {LIMIT_VARIABLE} to allow swapping"

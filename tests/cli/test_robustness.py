@@ -121,19 +121,22 @@ def test_a_validation_fits_the_scales_once_and_leaves_them_as_they_were(shop, mo
         assert trainer.state().values == before
 
 
-def python(program, **settings):
-    return subprocess.run([sys.executable, "-c", program], text=True, stderr=subprocess.PIPE, **settings)
-
-
-def test_ctrl_c_during_the_imports_gives_one_line():
-    ended = python(
+@pytest.mark.parametrize(
+    ("start", "code"),
+    [
+        ("runpy.run_module('ane_train', run_name='__main__')", 130),
+        ("from ane_train import load", -signal.SIGINT),
+    ],
+    ids=["command", "program"],
+)
+def test_ctrl_c_during_the_imports_gives_one_line(start, code):
+    program = (
         "import runpy, signal, sys\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'ane_train._native'"
         " and signal.raise_signal(signal.SIGINT))\n"
-        "runpy.run_module('ane_train', run_name='__main__')"
     )
-    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, "interrupted\n")
+    assert runs.python(program + start, "train") == (code, "interrupted\n")
 
 
 def test_a_closed_standard_output_gives_one_line():

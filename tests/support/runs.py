@@ -86,13 +86,18 @@ def evaluated(model, data=None):
     return json.loads(printed.getvalue())["loss"]
 
 
-def spawn(flags, **settings):
+def spawn(flags, program=("-m", "ane_train"), **settings):
     """The command in a process of its own, with both of its streams in one pipe."""
     package_parent = str(Path(ane_train.__file__).parent.parent)
     environment = os.environ | {"PYTHONPATH": package_parent} | settings.pop("env", {})
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    command = [sys.executable, "-m", "ane_train", *map(str, flags)]
+    command = [sys.executable, *program, *map(str, flags)]
     return subprocess.Popen(command, text=True, env=environment, **streams | settings)
+
+
+def python(source, *arguments):
+    """The exit code and the output of a program that starts with nothing imported."""
+    return finish(spawn(arguments, ("-c", source)))
 
 
 def finish(process):

@@ -78,7 +78,7 @@ def test_weights_count_as_they_are_stored_and_quantising_saves():
 
 def test_a_run_that_cannot_fit_is_refused_with_options_that_do(limit):
     limit(8)
-    with pytest.raises(Error, match=r"needs about 1\d\.\d GB of 8\.0 GB.*fit with --lora-rank 8;"):
+    with pytest.raises(Error, match=r"needs over 1\d\.\d GB of 8\.0 GB.*fit with --lora-rank 8;"):
         QWEN.check(Options())
     limit(16)
     with pytest.raises(Error, match=r"fit with --quantize int4;"):

@@ -17,12 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--once", action="store_true", help="print one view and exit")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     state = RunState(arguments.run)
     if not progress.is_terminal():
         for line in plain_lines(state):
             say(line)
-        return
+        return 0
     from ane_train.cli.dashboard.screen import Screen
 
     screen = Screen(state, "Ctrl-C leaves; the run goes on")
@@ -31,3 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
             while state.is_alive:
                 time.sleep(0.25)
     screen.print_once()
+    return 0

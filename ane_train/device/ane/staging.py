@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ane_train.device.program_files import write_files
 from ane_train.errors import DeviceError
 
@@ -35,6 +33,8 @@ class Staging:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout  # Slow to import, and only compiling needs it.
+
         lock = FileLock(self.lock_path)
         try:
             self.lock_path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""What mlx-lm, TRL, transformers and PEFT call our options, so that an error can point to ours."""
+"""Finds the name that a user meant, from a misspelling or from another trainer's name for it."""
+
+import difflib
+from collections.abc import Iterable
 
 _THEIR_NAMES = {
     "accum": "grad_accumulation_steps gradient_accumulation_steps",
@@ -34,9 +37,18 @@ _THEIR_NAMES = {
     "to": "save_path",
     "warmup": "warmup_steps warmup_ratio",
 }
+"""What mlx-lm, TRL, transformers and PEFT call our options."""
 
 
-def our_names(word: str) -> list[str]:
+def suggestion(word: str, candidates: Iterable[str]) -> str:
+    """The end of a message about a misspelt word; empty if nothing is like it."""
+    known = list(candidates)
+    close = [name for name in _our_names(word) if name in known]
+    close = close or difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {' or '.join(close)}?" if close else ""
+
+
+def _our_names(word: str) -> list[str]:
     """For another program's flag or keyword, spelled as that is."""
     name = word.removeprefix("--").replace("-", "_")
     ours = [own for own, theirs in _THEIR_NAMES.items() if name in theirs.split()]
