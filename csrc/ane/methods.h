@@ -1,5 +1,19 @@
 // Every private method that is called. The encoding that a method must have comes from the same C++
 // type through which it is called, so the check and the call cannot disagree.
+//
+// These interfaces are left alone, because of what others found (all on github.com):
+// - _ANEChainingRequest ends in error 15 or does nothing (maderix/ANE, issue 40).
+// - A request's weightsBuffer changes no output, nor does rewriting the weight file (maderix/ANE, issue 23).
+// - _ANEPerformanceStats reads 0, completion handlers are 40 to 120% slower than a blocking call, and the
+//   real-time path is slower beside other queues (colonelpanichacks/neural-engine, benchmarks.md).
+// - doEvaluateDirectWithModel: saves at most 34 microseconds, and slowed one Mac down after 100,000 calls
+//   (ncdrone/rustane, issue 9).
+// - _ANESharedEvents has only worked on the file route, with Metal (incoai/splash).
+// - _ANEVirtualClient is for guests, and hosted runners have no usable Neural Engine
+//   (pitsianis/AppleNeuralEngine.jl).
+// - Espresso's e5rt reaches the same hardware with far slower compiles (sbryngelson/ANEForge).
+// - Working trainers do without mapIOSurfacesWithRequest:, and nobody has published a check of the numbers
+//   that objectWithIOSurface:startOffset: gives.
 #pragma once
 
 #include <type_traits>

@@ -1,5 +1,5 @@
 // The grids are those that were read from compiled programs, and the roundings between the steps are those
-// that give the errors recorded on an M6. docs/internals/emulator.md has the source and the figures.
+// that give the errors recorded on an M6. tests/device/test_emulator_silicon.py has them, and their source.
 #include "emulator/tables.h"
 
 #include <algorithm>

@@ -176,7 +176,7 @@ def test_a_users_program_is_refused_for_fatal_rules_and_warned_of_the_others(nam
 
 def test_the_manual_lists_each_rule_under_its_severity():
     manual = (Path(__file__).parents[2] / "docs/internals/hardware-rules.md").read_text(encoding="utf-8")
-    fatal, envelope = manual.split("### Outside the envelope")
+    fatal, envelope = manual.split("### Warnings")
     assert [
         name for name, rule in RULES.items() if f"| `{name}` |" not in (fatal if rule.fatal else envelope)
     ] == []
