@@ -3,16 +3,18 @@
 #include <pybind11/stl.h>
 
 #include "framework.h"
+#include "host/gil.h"
 #include "methods.h"
 #include "request.h"
 
 namespace py = pybind11;
+using ane_train::ReleasedGil;
 using namespace ane;
 using namespace pybind11::literals;
 
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using WithoutGil = py::call_guard<ReleasedGil>;
 
 struct ToPython {
   py::object operator()(std::monostate) const { return py::none(); }
@@ -37,14 +39,14 @@ struct ToPython {
 // Only the native constructor runs without the GIL: pybind11 needs it to register the new object.
 template <class Type, class... Arguments>
 std::shared_ptr<Type> construct(Arguments... arguments) {
-  py::gil_scoped_release release;
+  const ReleasedGil released;
   return std::make_shared<Type>(std::move(arguments)...);
 }
 
 py::object attributes(Model& model) {
   Value value;
   {
-    py::gil_scoped_release release;
+    const ReleasedGil released;
     value = model.attributes();
   }
   return std::visit(ToPython{}, value.content);

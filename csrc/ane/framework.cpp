@@ -29,13 +29,6 @@ void add_methods(Class owner, const std::string& sign, std::map<std::string, std
   }
 }
 
-template <class Body>
-auto ask(const char* step, Body body) {
-  decltype(body()) answer{};
-  guarded(step, [&] { answer = body(); });
-  return answer;
-}
-
 }  // namespace
 
 void open_libraries(const std::vector<std::string>& paths) {

@@ -35,6 +35,14 @@ Result send(id receiver, const char* name, Arguments... arguments) {
 // Everything else in this header, except Strong's destructor, is for use inside such a body.
 void guarded(const char* step, const std::function<void()>& body);
 
+// The same for a body that gives a result.
+template <class Body>
+auto ask(const char* step, Body body) {
+  decltype(body()) answer{};
+  guarded(step, [&] { answer = body(); });
+  return answer;
+}
+
 // For destructors, which have nobody to report to.
 void guarded_quietly(const std::function<void()>& body) noexcept;
 

@@ -47,9 +47,7 @@ void Model::evaluate(id request, unsigned qos) {
 }
 
 bool Model::is_cached() {
-  bool cached = false;
-  guarded("cache lookup", [&] { cached = send_is_cached(); });
-  return cached;
+  return ask("cache lookup", [&] { return send_is_cached() != 0; });
 }
 
 void Model::purge() {
@@ -57,9 +55,7 @@ void Model::purge() {
 }
 
 Value Model::attributes() {
-  Value value;
-  guarded("modelAttributes", [&] { value = value_of(send_attributes()); });
-  return value;
+  return ask("modelAttributes", [&] { return value_of(send_attributes()); });
 }
 
 MemoryModel::MemoryModel(std::string_view text, const std::map<std::string, std::string_view>& blobs) {
@@ -78,15 +74,11 @@ MemoryModel::MemoryModel(std::string_view text, const std::map<std::string, std:
 }
 
 std::string MemoryModel::identifier() {
-  std::string text;
-  guarded("hexStringIdentifier", [&] { text = text_of(memory::identifier.on(model_.get())); });
-  return text;
+  return ask("hexStringIdentifier", [&] { return text_of(memory::identifier.on(model_.get())); });
 }
 
 std::string MemoryModel::path() {
-  std::string text;
-  guarded("localModelPath", [&] { text = text_of(memory::path.on(model_.get())); });
-  return text;
+  return ask("localModelPath", [&] { return text_of(memory::path.on(model_.get())); });
 }
 
 BOOL MemoryModel::send_compile(unsigned qos, id* error) {

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "emulator/executable.h"
+#include "host/gil.h"
 
 namespace py = pybind11;
 
@@ -127,7 +128,7 @@ namespace ane_train {
 
 void bind_emulator(py::module_& parent) {
   using namespace emulator;
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using WithoutGil = py::call_guard<ReleasedGil>;
   py::module_ module = parent.def_submodule("emulator");
 
   module.attr("REGISTERS") = MapStep::kRegisters;

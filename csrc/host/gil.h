@@ -3,13 +3,12 @@
 #include <Python.h>
 #include <unistd.h>
 
-#include <exception>
-
 namespace ane_train {
 
 // Before 3.14, Python ends a daemon thread that asks for the GIL during shutdown by unwinding its stack,
 // which aborts the process inside pybind11::gil_scoped_release. Such a thread sleeps here instead.
-inline void take_gil_back(PyThreadState* thread) {
+// Inlined into a destructor, which cannot throw, it might lose its cleanup.
+__attribute__((noinline)) inline void take_gil_back(PyThreadState* thread) {
   struct SleepIfUnwound {
     bool unwound = true;
     ~SleepIfUnwound() {
@@ -20,17 +19,22 @@ inline void take_gil_back(PyThreadState* thread) {
   guard.unwound = false;
 }
 
+// Lets other Python threads run while it lives.
+class ReleasedGil {
+ public:
+  ReleasedGil() : thread_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() { take_gil_back(thread_); }
+
+ private:
+  PyThreadState* thread_;
+};
+
 template <class Work>
 void without_gil(const Work& work) {
-  std::exception_ptr error;
-  PyThreadState* thread = PyEval_SaveThread();
-  try {
-    work();
-  } catch (...) {
-    error = std::current_exception();
-  }
-  take_gil_back(thread);
-  if (error) std::rethrow_exception(error);
+  const ReleasedGil released;
+  work();
 }
 
 }  // namespace ane_train

@@ -277,6 +277,17 @@ raise RuntimeError("the script fails with a request in flight")
     assert not ane_double.staged()
 
 
+def test_python_exits_cleanly_while_a_daemon_thread_is_in_the_bridge(ane_double):
+    script = """
+import itertools, threading
+from ane_train.device.ane.framework import Framework
+call = Framework().native.finish_started
+threading.Thread(target=lambda: all(call() is None for _ in itertools.count()), daemon=True).start()
+call()
+"""
+    assert python(ane_double, script).wait() == 0
+
+
 @pytest.mark.skipif(os.uname().sysname == "Darwin", reason="a Mac may have a Neural Engine")
 def test_without_the_double_auto_is_the_emulator():
     assert open_device("auto").name == "emulator"

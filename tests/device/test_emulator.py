@@ -1,6 +1,7 @@
 """The emulator as a device: layout, binding, life cycle and refusals."""
 
 import logging
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,6 +150,20 @@ def test_threads_take_turns_in_the_shared_arena(device):
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda array: program(x=array)["y"], inputs))
     np.testing.assert_array_equal(together, [program(x=array)["y"] for array in inputs])
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_evaluates():
+    script = """
+import itertools, threading, ane_train
+g = ane_train.Graph()
+x = g.input("x", (1, 1, 256, 256))
+g.output("y", g.matmul(x, x))
+program = ane_train.compile(ane_train.build(g))
+request = program.bind(*({name: program.device.surface(1 << 17)} for name in "xy"))
+threading.Thread(target=lambda: all(request.run() is None for _ in itertools.count()), daemon=True).start()
+request.run()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_compile_takes_text_with_several_blob_files():

@@ -56,7 +56,9 @@ def build(sanitize=False):
 
     flags = FLAGS + SANITIZE * sanitize
     digest = hashlib.sha256(repr((flags, sys.version, pybind11.__version__)).encode())
-    for path in sorted([*BRIDGE.iterdir(), *DOUBLE.glob("*.[hm]"), Path(__file__)]):
+    for path in sorted(
+        [*BRIDGE.iterdir(), BRIDGE.parent / "host/gil.h", *DOUBLE.glob("*.[hm]"), Path(__file__)]
+    ):
         digest.update(path.read_bytes())
     folder = ROOT / "build" / "double" / digest.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,7 +75,13 @@ def build(sanitize=False):
 
 
 def _build_bridge(folder, flags, includes):
-    cxx = ["g++", "-std=c++17", "-fvisibility=hidden", *(f"-isystem{path}" for path in includes)]
+    cxx = [
+        "g++",
+        "-std=c++17",
+        "-fvisibility=hidden",
+        f"-I{BRIDGE.parent}",
+        *(f"-isystem{path}" for path in includes),
+    ]
     objects = []
     for source in sorted([*BRIDGE.glob("*.cpp"), *BRIDGE.glob("*.mm")]):
         objects.append(folder / f"{source.stem}.o")
