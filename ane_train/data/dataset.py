@@ -60,7 +60,7 @@ class Exchange:
 
     prompt_ids: list[int]  # What generation should be fed.
     reply_ids: list[int]  # With the stop token.
-    prompt: str  # As the template wrote it, without control tokens.
+    prompt: str  # As the template wrote it.
     reply: str  # As generation would give it.
 
 
@@ -141,7 +141,8 @@ class Dataset:
                     said = reply_ids[:-1] if reply_ids[-1] in self.stop_ids else reply_ids
                     decoder = self.tokenizer.stream_decoder(prompt_ids)
                     reply = "".join(map(decoder.step, said)) + decoder.flush()
-                    yield Exchange(prompt_ids, reply_ids, self.tokenizer.decode(prompt_ids), reply)
+                    prompt = self.tokenizer.decode(prompt_ids, keep_special=True)
+                    yield Exchange(prompt_ids, reply_ids, prompt, reply)
 
     def used_token_ids(self) -> np.ndarray:
         """Sorted; covers every id in a batch, held-out data and padding included."""
@@ -161,7 +162,7 @@ class Dataset:
 
     def _training_row(self, number: int) -> Row:
         epoch, index = divmod(number, self.rows_per_epoch)
-        return self._train.training_row(index, draw(self._seed, epoch))
+        return self._train.training_row(index, epoch, draw(self._seed, epoch))
 
     def _check_whole_pairs(self, *row_counts: int) -> None:
         if self.paired and any(count % 2 for count in row_counts):

@@ -43,7 +43,6 @@ _CONTENT_KEYS = {key for _, keys in _FORMS for key in keys.values()} | {
     "context",
     "history",
 }
-_VERDICTS = {"true": True, "false": False}
 
 
 class Form(NamedTuple):
@@ -104,8 +103,8 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     fields = _Fields(value, form, notes)
     record = fields.record(rules.pairs)
     label = next((key for key in present if _folded(key) == "label" and key not in fields.used), "")
-    verdict = _VERDICTS.get(str(value[label]).strip().lower()) if label and form.name != "text" else None
-    if verdict is not None:
+    is_good = _verdict(value[label], form, rules, notes) if label else None
+    if is_good is not None:
         fields.used.append(label)
 
     ignored = [key for key in present if key not in fields.used]
@@ -115,8 +114,9 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     for key in ignored:
         if _folded(key) in _CONTENT_KEYS and value[key]:
             notes.remark(f'read as {form.name}, so "{key}" is not used; --columns chooses other keys')
-    if verdict is False:
-        notes.leave_out('"label" is false')
+    if is_good is False:
+        as_class = "0, which marks a bad reply; if it is a class, name the keys with --columns"
+        notes.leave_out(f'"label" is {as_class if "0" in str(value[label]) else "false"}')
     elif isinstance(record, Pair) and record.chosen == record.rejected:
         notes.leave_out("the chosen and the rejected reply are the same")
     elif _says_nothing(record.chosen if isinstance(record, Pair) else record):
@@ -125,6 +125,23 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
         if isinstance(record, Completion) and not record.prompt.strip():
             notes.remark("the prompt is empty")
         return record
+    return None
+
+
+def _verdict(label: object, form: Form, rules: Rules, notes: Notes) -> bool | None:
+    """Whether the label calls the reply good, as in unpaired preferences. None if it is no verdict."""
+    spelled = str(label).strip().lower()
+    if form.name == "text":
+        return None
+    if spelled in ("true", "false"):
+        return spelled == "true"
+    # In a pair, a number is the place of the better reply.
+    if rules.version < 3 or spelled not in ("0", "1", "0.0", "1.0") or "chosen" in form.keys:
+        return None
+    if not rules.columns:
+        return spelled[0] == "1"
+    if spelled[0] == "0":  # Data for classification needs --columns, and numbers its classes from 0.
+        notes.remark('with --columns, a "label" of 0 is taken for a class; to leave a reply out, write false')
     return None
 
 

@@ -79,21 +79,32 @@ def token_quota(size: int, seq_len: int) -> int:
     return held if held >= 2 else 0
 
 
-def held_out_spans(size: int, seq_len: int, file_starts: Sequence[int]) -> list[Span]:
-    """Spans spread evenly over a stream, with at least a row's tokens before, between and after them."""
+def held_out_spans(
+    size: int, seq_len: int, file_starts: Sequence[int], whole_rows: bool = True
+) -> list[Span]:
+    """Spans spread evenly over a stream, with at least a row's tokens before, between and after them.
+
+    With `whole_rows`, the text before each fills its rows exactly, so that an epoch repeats none of it.
+    """
     held, window = token_quota(size, seq_len), seq_len + 1
     count = min(max(held // window, _WANTED_SPANS), _MAX_SPANS, (size - held) // (2 * window), held // 2)
-    if not count:
-        spans = [(size - held, size)] if held else []
-    else:
-        starts = [(size - held) * (2 * n + 1) // (2 * count) + held * n // count for n in range(count)]
-        spans = [
-            (start, start + held * (n + 1) // count - held * n // count) for n, start in enumerate(starts)
-        ]
     edges = [*file_starts, size]
-    spared = [_sparing_files(span, edges) for span in spans]
+
+    def placed(sparing: bool) -> list[Span]:
+        spans: list[Span] = []
+        for n in range(count or int(held > 0)):
+            start, stop = size - held, size
+            if count:
+                start = (size - held) * (2 * n + 1) // (2 * count) + held * n // count
+                start -= (start - (spans[-1][1] if spans else 0) - 1) % seq_len * whole_rows
+                stop = start + held * (n + 1) // count - held * n // count
+            spans.append(_sparing_files((start, stop), edges) if sparing else (start, stop))
+        return spans
+
+    spared = placed(sparing=True)
     if 2 * sum(stop - start for start, stop in spared) >= held:
         return [(start, stop) for start, stop in spared if stop - start >= 2]
+    spans = placed(sparing=False)
     _announce_whole(sum(max(0, bisect_left(edges, b + 1) - bisect_left(edges, a) - 1) for a, b in spans))
     return spans
 

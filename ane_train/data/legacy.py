@@ -1,7 +1,8 @@
 """Where version 1 of the data rules differs from today's. Runs that began with it resume with it.
 
 Nothing here may change. Version 1 also takes records only in their plain form (`records.to_record`), reads a
-table as text, and adds start and end tokens to a text file whatever it spells out.
+table as text, adds start and end tokens to a text file whatever it spells out, and has rows of its own in
+`streams`.
 """
 
 import logging
@@ -59,10 +60,6 @@ def held_out_examples(size: int, count: int) -> np.ndarray:
     held = np.zeros(size, bool)
     held[[shuffled(index, size, key=0) for index in range(count)]] = True
     return held
-
-
-def window_start(index: int, epoch_key: int, size: int, seq_len: int) -> int:
-    return (epoch_key % seq_len + index * seq_len) % (size - seq_len)
 
 
 def _words(name: str) -> set[str]:

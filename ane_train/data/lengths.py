@@ -10,6 +10,9 @@ from ane_train.data.rows import cut_into_rows, padding_share
 ROW_MULTIPLE = 32  # The Neural Engine pads a row to a multiple of this anyway.
 USUAL_ROW = 256  # For plain text, which any length suits.
 GOOD_PADDING = 0.05
+# Examples of one length can leave as little as ROW_MULTIPLE empty, which is good only in a row this long.
+_MOST_GROWTH = round(ROW_MULTIPLE / GOOD_PADDING)
+_USUAL_GROWTH = 8 * ROW_MULTIPLE
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +42,18 @@ class Lengths:
     def row_length(self, limit: int, pack: bool, least: int = ROW_MULTIPLE) -> int:
         """The shortest `seq_len`, from `least` to `limit`, that truncates no reply.
 
-        With `pack` it is the shortest that also leaves under GOOD_PADDING, or else the best of those tried.
+        With `pack` it is the shortest that also leaves under GOOD_PADDING, or else the best short one.
         """
         needed = np.where(self.divisible, np.minimum(self.tokens - 1, USUAL_ROW), self.tokens - 1).max()
         if len(self.tokens) == 1 and self.divisible[0]:  # A short stream must fill a row and leave some over.
             return max(1, min(limit, max(least, USUAL_ROW), self.longest // 2))
         first = min(limit, -(-max(int(needed), least) // ROW_MULTIPLE) * ROW_MULTIPLE)
+        if not pack:
+            return first
         shares = {}
-        for seq_len in range(first, min(limit, first + 8 * ROW_MULTIPLE) + 1, ROW_MULTIPLE) if pack else ():
-            shares[seq_len] = self.padding_share(seq_len, pack)
-            if shares[seq_len] < GOOD_PADDING:
-                break
-        return min(shares, key=shares.__getitem__, default=first)
+        for seq_len in range(first, min(limit, first + _MOST_GROWTH) + 1, ROW_MULTIPLE):
+            if (share := self.padding_share(seq_len, pack)) < GOOD_PADDING:
+                return seq_len
+            if seq_len <= first + _USUAL_GROWTH:
+                shares[seq_len] = share
+        return min(shares, key=shares.__getitem__)

@@ -18,10 +18,11 @@ from ane_train.data.lengths import Lengths
 from ane_train.data.notes import Notes, counted, summarise
 from ane_train.data.packing import PackedRows
 from ane_train.data.prepare import tokenise, tokenizer_for
-from ane_train.data.rows import ExampleRows, Rows, StreamRows
+from ane_train.data.rows import ExampleRows, Rows
 from ane_train.data.rules import RULES_VERSION, Rules, parse_columns
 from ane_train.data.sources import Selection, select
 from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
+from ane_train.data.streams import StreamRows, stream_rows
 from ane_train.data.summary import Summary, decoded
 from ane_train.data.token_files import TokenFile, check_ids, open_token_file
 from ane_train.data.tokenizer import Tokenizer
@@ -159,7 +160,7 @@ class _Reader:
             return train, self._stream(self._stream_files(selection.valid)[0], selection.valid, 2)
         if self._training:
             return train.split(input_starts)
-        return train, StreamRows([], self.seq_len, self._rules.legacy)
+        return train, StreamRows([], self.seq_len)
 
     def read_examples(self, selection: Selection, seq_len: RowLength) -> tuple[ExampleRows, ExampleRows]:
         groups = [inputs for inputs in (selection.train, selection.valid) if inputs]
@@ -207,7 +208,7 @@ class _Reader:
         return files, starts
 
     def _stream(self, files: list[TokenFile], inputs: list[Input], least_tokens: int) -> StreamRows:
-        rows = StreamRows(files, self.seq_len, self._rules.legacy)
+        rows = stream_rows(files, self.seq_len, self._rules.version)
         if rows.size < least_tokens:
             advice = "give more data" + (", or a shorter --seq-len" if rows.size > 1 else "")
             raise Error(

@@ -113,8 +113,8 @@ class PackedRows:
             np.repeat(np.arange(1, len(parts) + 1), [len(part.ids) for part in parts]),
         )
 
-    def training_row(self, index: int, epoch_key: int) -> Row:
-        return self.row(shuffled(index, self.epoch_length, epoch_key), epoch_key)
+    def training_row(self, index: int, epoch: int, key: int) -> Row:
+        return self.row(shuffled(index, self.epoch_length, key), key)
 
     def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
         self._single.mark_used(used, only_targets)

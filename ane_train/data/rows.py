@@ -1,18 +1,13 @@
-"""Cuts stored tokens into rows of at most seq_len + 1 ids."""
+"""The rows that batches are made of, each of at most seq_len + 1 ids, and those of unpacked examples."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ane_train.data import holdout, legacy
 from ane_train.data.examples import Shape
-from ane_train.data.holdout import Span
 from ane_train.data.shuffle import shuffled
 from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
-from ane_train.data.token_files import TokenFile
 
 
 class Row(NamedTuple):
@@ -38,82 +33,11 @@ class Rows(Protocol):
     def row(self, index: int) -> Row:
         """The rows in range(len(self)) have each target once."""
 
-    def training_row(self, index: int, epoch_key: int) -> Row:
-        """A row in range(epoch_length), in the order that `epoch_key` chooses."""
+    def training_row(self, index: int, epoch: int, key: int) -> Row:
+        """A row in range(epoch_length), in the order that `key`, which is drawn for the epoch, chooses."""
 
     def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
         """Sets used[id] for each id in the underlying files."""
-
-
-class StreamRows:
-    """Windows on some spans of files laid end to end. No window leaves its span."""
-
-    padding_share = 0.0
-
-    def __init__(
-        self, files: Sequence[TokenFile], seq_len: int, is_legacy: bool, spans: list[Span] | None = None
-    ) -> None:
-        self._files = files
-        self._file_starts = [0, *accumulate(file.count for file in files)]
-        self._seq_len = seq_len
-        self._is_legacy = is_legacy
-        self._spans = [(0, self._file_starts[-1])] if spans is None else spans
-        self._first_rows = [0, *accumulate(len(range(a, b - 1, seq_len)) for a, b in self._spans)]
-        self.size = sum(stop - start for start, stop in self._spans)
-        # An epoch's windows overlap by at least half a row in each span, which leaves them room to move.
-        counts = (
-            len(range(a, b - 1 + seq_len // 2 * (b - a > seq_len + 1), seq_len)) for a, b in self._spans
-        )
-        self._first_training_rows = [0, *accumulate(counts)]
-        self.epoch_length = max(0, self.size - 1) // seq_len if is_legacy else self._first_training_rows[-1]
-
-    def __len__(self) -> int:
-        return self._first_rows[-1]
-
-    def row(self, index: int) -> Row:
-        number = bisect_right(self._first_rows, index) - 1
-        start, stop = self._spans[number]
-        return self._window(start + (index - self._first_rows[number]) * self._seq_len, stop)
-
-    def training_row(self, index: int, epoch_key: int) -> Row:
-        seq_len, index = self._seq_len, shuffled(index, self.epoch_length, epoch_key)
-        if self._is_legacy:
-            return self._window(legacy.window_start(index, epoch_key, self.size, seq_len), self.size)
-        number = bisect_right(self._first_training_rows, index) - 1
-        (start, stop), (first, last) = self._spans[number], self._first_training_rows[number : number + 2]
-        # Each epoch has every token, but moves the windows, so that a token's context varies.
-        room = (last - first) * seq_len - (stop - start - 1)
-        offset = (index - first) * seq_len - epoch_key % min(seq_len, room + 1)
-        return self._window(start + max(0, min(offset, stop - start - seq_len - 1)), stop)
-
-    def split(self, input_starts: Sequence[int]) -> "tuple[StreamRows, StreamRows]":
-        """Training and validation parts that share no token."""
-        if not self._is_legacy:
-            held = holdout.held_out_spans(self.size, self._seq_len, input_starts)
-        else:
-            count = holdout.token_quota(self.size, self._seq_len)
-            held = [(self.size - count, self.size)] if count else []
-        edges = [0, *(edge for span in held for edge in span), self.size]
-        rest = [(start, stop) for start, stop in list(pairwise(edges))[::2] if stop > start]
-        return self._on(rest), self._on(held)
-
-    def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
-        for file in self._files:
-            for _, ids in file.scan():
-                used[ids] = True
-
-    def _on(self, spans: list[Span]) -> "StreamRows":
-        return StreamRows(self._files, self._seq_len, self._is_legacy, spans)
-
-    def _window(self, start: int, limit: int) -> Row:
-        stop = min(start + self._seq_len + 1, limit)
-        parts = []
-        while start < stop:
-            number = bisect_right(self._file_starts, start) - 1
-            file, base = self._files[number], self._file_starts[number]
-            parts.append(file.read(start - base, min(stop - base, file.count)))
-            start += len(parts[-1])
-        return Row(np.concatenate(parts), None)
 
 
 class ExampleRows:
@@ -160,9 +84,9 @@ class ExampleRows:
         begins = part == 0 and entry % self._sides == 0
         return Row(marked & (TARGET_BIT - 1), marked[1:] >= TARGET_BIT, int(begins))
 
-    def training_row(self, index: int, epoch_key: int) -> Row:
+    def training_row(self, index: int, epoch: int, key: int) -> Row:
         example, side = divmod(index, self._sides)
-        return self.row(shuffled(example, self.epoch_length // self._sides, epoch_key) * self._sides + side)
+        return self.row(shuffled(example, self.epoch_length // self._sides, key) * self._sides + side)
 
     def last_reply(self, index: int) -> tuple[list[int], list[int]]:
         """The ids before an example's last reply, and the reply's, however long. Plain text has neither."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ane_train.errors import Error
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise it whenever data that was accepted would give other tokens, another split or another order."""
 COLUMN_ROLES = ("prompt", "completion", "text", "messages", "system", "chosen", "rejected", "input", "tools")
 

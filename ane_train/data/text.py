@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from ane_train.errors import Error
 
@@ -16,7 +15,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The decoder gives a bad byte as o
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
             yield file
@@ -28,8 +27,7 @@ def read_text(path: Path) -> Iterator[str]:
     """The file's text in blocks, without its byte-order mark, and with each line ending in "\\n"."""
     line = 1
     with reading(path) as file:
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(0)
+        encoding = json.detect_encoding(file.peek(4)[:4])  # A pipe cannot seek.
         name = encoding.removesuffix("-sig").upper()
         try:
             with io.TextIOWrapper(file, encoding, "surrogateescape") as text:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -36,10 +36,7 @@ def choose_question(dataset: Dataset) -> Question | None:
     for held_out in (True, False):
         if some := list(islice(dataset.exchanges(held_out), CANDIDATES)):
             shortest = min(some, key=lambda each: len(each.prompt_ids + each.reply_ids))
-            prompt = dataset.tokenizer.decode(shortest.prompt_ids, keep_special=True)
-            return Question(
-                replace(shortest, prompt=prompt), held_out, _system_turn(dataset.tokenizer, prompt)
-            )
+            return Question(shortest, held_out, _system_turn(dataset.tokenizer, shortest.prompt))
     batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
     ids = batch.tokens[0, : batch.targets + 1]
     if batch.segments is not None:

@@ -168,5 +168,5 @@ def test_a_tokenizer_that_the_weights_do_not_know_gets_a_notice(shop, capsys):
 def test_weights_that_the_last_update_wrecks_get_a_notice(shop, capsys):
     shop.train("good", steps=3)
     assert "diverged" not in capsys.readouterr().err
-    shop.train("wrecked", steps=3, lr=10)
+    shop.train("wrecked", steps=3, lr=3)
     assert "training has diverged. Try a lower --lr" in capsys.readouterr().err

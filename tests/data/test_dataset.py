@@ -41,14 +41,20 @@ def test_a_batch_depends_on_seed_and_row_numbers_alone(tmp_path):
     assert (counting(tmp_path, 1000, seed=2).train_batch(0, 90).tokens != whole.tokens).any()
 
 
-def test_an_epoch_covers_the_stream_and_the_next_one_moves_the_windows(tmp_path):
+@pytest.mark.parametrize("size", [100, 200, 333, 700, 1500, 10_000])
+def test_an_epoch_is_one_pass_over_the_stream_to_within_a_row(size, tmp_path):
+    dataset = counting(tmp_path, size)
+    first, tokens = dataset.train_batch(0, dataset.steps_for(1, 1)), dataset.summary.training_size
+    assert len(np.unique(first.tokens)) == tokens
+    assert first.targets < len(np.unique(first.tokens[:, 1:])) + 32
+
+
+def test_later_epochs_move_the_rows(tmp_path):
     dataset = counting(tmp_path, 10_000)
     rows = dataset.rows_per_epoch
-    epochs = [dataset.train_batch(epoch * rows, rows) for epoch in range(4)]
-    for epoch in epochs:
-        assert len(np.unique(epoch.tokens)) == 9000
-    assert len({frozenset(epoch.tokens[:, 0]) for epoch in epochs}) == 4
-    assert rows * 32 < 1.1 * 9000
+    epochs = [dataset.train_batch(epoch * rows, rows).tokens for epoch in range(4)]
+    assert len({frozenset(epoch[:, 0]) for epoch in epochs}) == 4
+    assert all(len(np.unique(epoch)) >= 9000 - 17 * 16 for epoch in epochs)  # Half a row in each span.
 
 
 @pytest.mark.parametrize("size", [35, 36, 65, 66, 100, 321, 5000])

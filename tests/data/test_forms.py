@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import random
+import re
 import sys
 
 import numpy as np
@@ -201,6 +202,7 @@ def test_without_the_extra_one_line_names_it(source, tmp_path, monkeypatch):
     [
         ({"prompt": "hi", "completion": "bad", "label": False}, '"label" is false'),
         ({"messages": conversation("hi", "bad"), "Label": "FALSE"}, '"label" is false'),
+        *(({"prompt": "hi", "completion": "bad", "label": zero}, '"label" is 0') for zero in (0, 0.0, "0")),
         ({"prompt": "hi", "completion": " "}, "there is no reply to learn"),
     ],
 )
@@ -209,8 +211,18 @@ def test_what_must_not_be_learnt_is_left_out_and_counted_at_each_start(record, r
         caplog.clear()
         data = open_all([{"prompt": "hi", "completion": "good"}, record, record])
         assert (learnt_texts(data), data.skipped) == (["good<|eot_id|>"], 2)
-        assert f"2 of 3 records: left out, as {reason} (the first is in " in caplog.text
-        assert "line 2)" in caplog.text
+        assert re.search(
+            rf"2 of 3 records: left out, as {reason}.* \(the first is in .*line 2\)", caplog.text
+        )
+
+
+def test_a_label_of_0_that_is_a_class_or_a_place_leaves_nothing_out(caplog):
+    assert open_all([{"text": "a b", "label": 0}]).skipped == 0
+    assert open_all([{"prompt": "a", "chosen": "b", "rejected": "c", "label": 0}]).skipped == 0
+    assert not caplog.text
+    reviews = [{"text": "dull", "label": 0, "name": "bad"}, {"text": "fine", "label": 1, "name": "good"}]
+    assert learnt_texts(open_all(reviews, columns="completion=name")) == ["bad<|eot_id|>", "good<|eot_id|>"]
+    assert '1 of 2 records: with --columns, a "label" of 0 is taken for a class' in caplog.text
 
 
 def test_the_choice_among_keys_is_told(caplog):

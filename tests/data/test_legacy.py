@@ -1,4 +1,4 @@
-"""Version 1 of the data rules gives the batches that the first release gave, so that its runs resume."""
+"""Each earlier version of the data rules gives the batches that its release gave, so that runs resume."""
 
 import hashlib
 import json
@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from ane_train import Error
-from ane_train.data import Tokenizer, open_dataset
+from ane_train.data import RULES_VERSION, Tokenizer, open_dataset
 
-RECORDED = Path(__file__).with_name("rules_1.json")  # What `observed` gave with commit 851645f.
+# What `observed` gave: for version 1 with commit 851645f, and for version 2 with afa2c95.
+RECORDED = json.loads(Path(__file__).with_name("earlier_rules.json").read_text())
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role + '\n' + m.reasoning_content | default('') + m.content }}"
     "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}</s>{{ '\n' }}{% endfor %}"
@@ -74,6 +75,10 @@ CASES = {
     "splits": ({"train.jsonl": CHATS, "val.jsonl": CHATS, "dev.jsonl": RECORDS}, [], TEMPLATE, {}),
     "test by name": ({"train.json": CHATS, "test.json": RECORDS}, ["test.json", "train.json"], TEMPLATE, {}),
     "evaluation": ({"a.jsonl": RECORDS}, [], TEMPLATE, {"training": False}),
+    "long text": ({"a.txt": story("a") * 30, "b.txt": story("b")}, [], None, {}),
+    "label 0": ({"a.jsonl": RECORDS.replace("false", "0")}, [], None, {}),
+    "packed": ({"a.jsonl": RECORDS.replace("false", "true") + CHATS}, [], TEMPLATE, {"pack": True}),
+    "pairs": ({"a.jsonl": lines({"prompt": "p#", "chosen": "a#", "rejected": "b"})}, [], TEMPLATE, {}),
 }
 
 
@@ -91,13 +96,15 @@ def observed(case, folder, **rules):
     return [data.fingerprint, digest.hexdigest()[:16], data.rows_per_epoch, data.validation_rows]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_version_1_gives_the_recorded_batches_and_fingerprint(case, tmp_path):
-    recorded = json.loads(RECORDED.read_text())[case]
-    assert observed(case, tmp_path, rules=2)[0] != recorded[0]  # The cache must tell the versions apart.
-    assert observed(case, tmp_path, rules=1) == recorded
+@pytest.mark.parametrize(
+    ("rules", "case"), [(int(rules), case) for rules in RECORDED for case in RECORDED[rules]]
+)
+def test_an_earlier_version_gives_the_recorded_batches_and_fingerprint(rules, case, tmp_path):
+    recorded = RECORDED[str(rules)][case]
+    assert observed(case, tmp_path)[0] != recorded[0]  # The cache must tell the versions apart.
+    assert observed(case, tmp_path, rules=rules) == recorded
 
 
 def test_rules_from_a_later_release_are_refused(tmp_path):
-    with pytest.raises(Error, match="up to version 2, not version 3; upgrade"):
-        observed("text", tmp_path, rules=3)
+    with pytest.raises(Error, match=f"up to version {RULES_VERSION}, not version 99; upgrade"):
+        observed("text", tmp_path, rules=99)

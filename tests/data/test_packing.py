@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.text_data import conversation, make_tokenizer, open_all, open_data, prose, smollm2
 
+from ane_train.data.lengths import Lengths
 from ane_train.data.packing import plan_rows
 
 RECORDS = [{"prompt": f"{n}" + "Z" * (n % 13), "completion": "X" * (1 + n % 5)} for n in range(200)]
@@ -108,6 +109,13 @@ def test_a_row_length_from_the_data(tmp_path):
     assert (text.seq_len, text.train_batch(0, 1).segments) == (256, None)
 
 
+def test_examples_of_any_one_length_get_a_row_with_under_5_percent_of_padding():
+    for length in range(20, 700, 7):
+        lengths = Lengths(np.full(2000, length), np.zeros(2000, bool))
+        seq_len = lengths.row_length(2048, pack=True)
+        assert (seq_len + 1) // length * length > 0.95 * seq_len, length
+
+
 def test_short_chats_pack_with_under_5_percent_of_padding():
     path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "-"), "short-chats.jsonl")
     if not path.exists():
@@ -128,10 +136,8 @@ def test_held_out_prompts_and_replies(mask_prompt):
     for exchange in exchanges:
         *before, last = records[int(exchange.reply.split()[0])]["messages"]
         prompt = tokenizer.chat_template.render(before, open_reply=True)
-        assert (exchange.prompt_ids, exchange.reply) == (
-            tokenizer.encode(prompt, start=False),
-            last["content"],
-        )
+        assert exchange.prompt_ids == tokenizer.encode(prompt, start=False)
+        assert (exchange.prompt, exchange.reply) == (prompt, last["content"])
         assert f"\n{before[-1]['content']}" not in trained
     assert list(open_all([{"text": "a b"}]).exchanges(held_out=False)) == []
 

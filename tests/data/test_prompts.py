@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -34,6 +36,14 @@ def read(folder, name, contents, columns=(), encoding="utf-8"):
 )
 def test_files_as_people_save_them(tmp_path, name, contents, encoding):
     assert [each.prompt for each in read(tmp_path, name, contents, encoding=encoding)] == PROMPTS
+
+
+def test_prompts_may_come_through_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, "\n".join(PROMPTS).encode())
+    os.close(writer)
+    with open(reader):
+        assert [each.prompt for each in read_prompts(Path(f"/dev/fd/{reader}"))] == PROMPTS
 
 
 def test_no_break_spaces_are_kept_with_a_notice(tmp_path, caplog):
