@@ -38,13 +38,16 @@ RATES = {"adamw": 3e-4, "muon": 3e-3}
 """Each optimizer's default learning rate."""
 
 
-def option(default: Any, kind: Kind, group: str, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "group": group, "help": help})
+def option(default: Any, kind: Kind, group: str, help: str, in_words: str = "") -> Any:
+    """A field of options. `in_words` is how the help shows a default whose value says too little."""
+    metadata = {"kind": kind, "group": group, "help": help, "in_words": in_words}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 BETA = real("a number from 0.0001 to 100", lambda x: 1e-4 <= x <= 100)
 
-INPUT, RATE, LORA, RUN, DEVICE = "model and data", "optimization", "LoRA", "the run", "device"
+INPUT, RATE, LORA = "model and data", "optimization", "LoRA"
+RUN, DEVICE = "saving, validating and watching", "device and tuning (few runs need these)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,123 +55,232 @@ class Options:
     """Everything that can be set about training. An instance is always valid."""
 
     model: str | None = option(
-        None, text("SOURCE"), INPUT, "a preset, a Hugging Face id or folder, a model file or a run folder"
+        None,
+        text("SOURCE"),
+        INPUT,
+        "a Hugging Face id, a model's folder or file, a run folder, or a preset such as tiny",
     )
-    scratch: bool = option(False, SWITCH, INPUT, "take only the shape of the model, with random weights")
+    scratch: bool = option(False, SWITCH, INPUT, "take only the model's shape, and start from random weights")
     data: tuple[str, ...] = option(
-        (), several(text("PATH")), INPUT, "files, a folder or a data set's name; tinystories-small if not set"
+        (),
+        several(text("PATH")),
+        INPUT,
+        "files, a folder, or a data set's name on Hugging Face",
+        "tinystories-small",
     )
     tokenizer: str | None = option(
-        None, text("SOURCE"), INPUT, "use this one, not the model's; with neither, one is trained on the text"
+        None,
+        text("SOURCE"),
+        INPUT,
+        "a tokenizer's file, folder or Hugging Face id",
+        "the model's; if it has none, one is trained on the data",
     )
     columns: tuple[str, ...] = option(
-        (), NAMES_BY_ROLE, INPUT, "the keys or columns that hold prompt, completion, text, messages and so on"
+        (),
+        NAMES_BY_ROLE,
+        INPUT,
+        "which keys or columns hold the data, as in prompt=question completion=answer",
     )
-    pack: bool = option(False, SWITCH, INPUT, "let whole examples share a row, in which none sees another")
-    mask_prompt: bool = option(True, SWITCH, INPUT, "learn only completions and the assistant's turns")
+    pack: bool = option(False, SWITCH, INPUT, "let several short examples share a row, which saves time")
+    mask_prompt: bool = option(True, SWITCH, INPUT, "learn only the replies, and not the prompts")
     compact_vocab: bool = option(
-        False, SWITCH, INPUT, "take the softmax over the tokens in the data only, which is a different loss"
+        False,
+        SWITCH,
+        INPUT,
+        "predict only the tokens that occur in the data; this is quicker, but gives a different loss",
     )
 
     loss: str = option(
         "auto",
         choice("auto", "sft", "dpo", "orpo"),
         RATE,
-        "auto is dpo for chosen and rejected replies, else sft",
+        "sft learns the replies, while dpo and orpo learn from pairs of a chosen and a rejected reply; auto"
+        " takes dpo for such pairs",
     )
-    beta: float = option(0.1, BETA, RATE, "the weight of the preference in the loss of dpo or orpo")
-    steps: int = option(10000, integer(1), RATE, "a step is one batch, forward and backward")
-    epochs: float | None = option(None, POSITIVE, RATE, "passes over the training data, in place of --steps")
-    warmup: int = option(100, integer(0), RATE, "steps of linear warm-up, before the cosine decay to a tenth")
-    accum: int = option(10, integer(1), RATE, "steps for each update of the weights")
-    batch_size: int = option(1, integer(1, 4096), RATE, "rows in a step, for each process")
+    beta: float = option(
+        0.1,
+        BETA,
+        RATE,
+        "for dpo, how close the model stays to its start; for orpo, the weight of the preference",
+    )
+    steps: int = option(10000, integer(1), RATE, "how many steps to train for")
+    epochs: float | None = option(
+        None, POSITIVE, RATE, "how many passes to make over the data; give this or --steps"
+    )
+    warmup: int = option(
+        100,
+        integer(0),
+        RATE,
+        "steps over which the learning rate rises; it then falls along a cosine to a tenth",
+    )
+    accum: int = option(
+        10, integer(1), RATE, "steps whose gradients are added up for each update of the weights"
+    )
+    batch_size: int = option(1, integer(1, 4096), RATE, "rows in a batch")
     seq_len: int = option(256, integer(1, LONGEST_SEQUENCE), RATE, "tokens in a row")
     optimizer: str = option(
-        "adamw", choice("adamw", "muon"), RATE, "muon needs fewer updates, and each takes longer"
+        "adamw", choice("adamw", "muon"), RATE, "muon needs fewer updates than adamw, but each takes longer"
     )
-    lr: float = option(RATES["adamw"], NOT_NEGATIVE, RATE, f"peak learning rate; {RATES['muon']:g} with muon")
-    clip: float = option(1.0, NOT_NEGATIVE, RATE, "largest norm of the gradient; 0 turns clipping off")
-    weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "weight decay; norms have none")
-    seed: int = option(42, integer(0, 2**32 - 1), RATE, "seed of the random weights and the order of data")
+    lr: float = option(
+        RATES["adamw"],
+        NOT_NEGATIVE,
+        RATE,
+        "the learning rate at its peak",
+        f"{RATES['adamw']:g}, or {RATES['muon']:g} with muon",
+    )
+    clip: float = option(1.0, NOT_NEGATIVE, RATE, "the largest norm of the gradient; 0 turns clipping off")
+    weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "how strongly the weights are pulled towards zero")
+    seed: int = option(42, integer(0, 2**32 - 1), RATE, "the seed of random weights and of the data's order")
 
-    lora_rank: int = option(0, integer(0, 4096), LORA, "rank of the adapter; 0 trains every weight")
-    lora_alpha: float | None = option(None, POSITIVE, LORA, "the adapter's alpha; twice the rank if not set")
+    lora_rank: int = option(
+        0,
+        integer(0, 4096),
+        LORA,
+        "train a LoRA adapter, a small set of extra weights, of this rank; 0 trains every weight instead",
+    )
+    lora_alpha: float | None = option(
+        None, POSITIVE, LORA, "the adapter's output is scaled by alpha / rank", "twice the rank"
+    )
     lora_targets: tuple[str, ...] = option(
         EVERY_PROJECTION,
         several(choice(*LORA_TARGETS), allow_none=False),
         LORA,
-        "the projections to adapt; the default seven stand for all that the model has",
+        "the projections to adapt, such as q_proj v_proj",
+        "every projection",
     )
     lora_layers: int | None = option(
-        None, integer(1), LORA, "adapt only this many of the last layers, and stop the backward pass there"
+        None, integer(1), LORA, "adapt only this many of the last layers, which is quicker", "every layer"
     )
     adapter: str | None = option(None, text("FOLDER"), LORA, "a PEFT or mlx-lm adapter to start from")
     quantize: str = option(
-        "none", choice("none", "int4", "int8"), LORA, "round frozen weights to 4 or 8 bits, to save memory"
+        "none",
+        choice("none", "int4", "int8"),
+        LORA,
+        "round the weights that are not trained to 4 or 8 bits, to save memory",
     )
 
-    out: str | None = option(None, text("FOLDER"), RUN, "the run folder; runs/<model> if not set")
-    resume: bool = option(False, SWITCH, RUN, "go on with the run in that folder, with its stored options")
+    out: str | None = option(
+        None, text("FOLDER"), RUN, "the run folder, which gets the checkpoints and the logs", "runs/MODEL"
+    )
+    resume: bool = option(False, SWITCH, RUN, "go on with the run in --out, with the options that it stored")
     save_every: int = option(500, integer(0), RUN, "steps between checkpoints; 0 saves only at the end")
-    keep_checkpoints: int = option(3, integer(1), RUN, "how many of the last to keep, besides the best")
-    eval_every: int = option(500, integer(0), RUN, "steps between validations; 0: only at the start and end")
-    eval_batches: int = option(16, integer(0), RUN, "most batches in a validation; 0 turns validation off")
+    keep_checkpoints: int = option(
+        3, integer(1), RUN, "how many of the latest checkpoints to keep, besides the best"
+    )
+    eval_every: int = option(
+        500,
+        integer(0),
+        RUN,
+        "steps between validations, which measure the loss on held-out data; 0 validates only at the start "
+        "and the end",
+    )
+    eval_batches: int = option(
+        16, integer(0), RUN, "the most batches in a validation; 0 turns validation off"
+    )
     max_time: float | None = option(None, DURATION, RUN, "save and stop after this long, such as 90s or 8h")
-    sample_prompt: str | None = option(None, text("TEXT"), RUN, "continue this text at each validation")
-    sample_tokens: int = option(48, integer(1, 2**20), RUN, "most tokens in a sample")
-    dashboard: bool = option(False, SWITCH, RUN, "show the live dashboard in place of the progress bar")
+    sample_prompt: str | None = option(
+        None, text("TEXT"), RUN, "have the model continue this text at each validation"
+    )
+    sample_tokens: int = option(48, integer(1, 2**20), RUN, "the most tokens in such a sample")
+    dashboard: bool = option(False, SWITCH, RUN, "show a live dashboard in place of the progress bar")
     report_to: tuple[str, ...] = option(
-        (), several(choice("tensorboard", "wandb")), RUN, "also send the metrics to tensorboard or wandb"
+        (),
+        several(choice("tensorboard", "wandb")),
+        RUN,
+        "also send the metrics to tensorboard, wandb or both",
     )
 
     device: str = option(
-        "auto", choice("auto", "ane", "emulator"), DEVICE, "auto takes the Neural Engine where there is one"
+        "auto",
+        choice("auto", "ane", "emulator"),
+        DEVICE,
+        "auto takes the Neural Engine (ane) if there is one, and otherwise its emulator",
     )
     chip: str | None = option(
-        None, text("CHIP"), DEVICE, "whose rules and arithmetic to follow, m1 to m6; the host's, or else m4"
+        None,
+        text("CHIP"),
+        DEVICE,
+        "the chip whose limits and arithmetic to follow, from m1 to m6",
+        "this Mac's, or else m4",
     )
     arithmetic: str = option(
-        "auto", choice("auto", "exact", "fast"), DEVICE, "the emulator's; auto is exact if --chip is named"
+        "auto",
+        choice("auto", "exact", "fast"),
+        DEVICE,
+        "exact makes the emulator round as the chip does, which is slower; auto is exact if you give --chip",
     )
-    plan: str = option("auto", choice("auto", "classic", "fused"), DEVICE, "how a layer is cut into programs")
+    plan: str = option(
+        "auto",
+        choice("auto", "classic", "fused"),
+        DEVICE,
+        "fused runs a layer as a few large programs, and classic as more and smaller ones",
+    )
     weights: str = option(
         "auto",
         choice("auto", "packed", "separate", "baked", "streamed"),
         DEVICE,
-        "how weights reach a program",
+        "how the weights reach the device: packed into one input, as separate inputs, baked into the "
+        "programs, or streamed a layer at a time to save memory",
     )
     recompute: str = option(
         "auto",
         choice("auto", "on", "off"),
         DEVICE,
-        "run each layer forward twice, to save memory; auto: to fit",
+        "run each layer again in the backward pass, to save memory; auto does so if the run would not fit",
     )
     activation: str = option(
-        "auto", choice("auto", "exp", "sigmoid"), DEVICE, "the op that SiLU and GELU are built on"
+        "auto",
+        choice("auto", "exp", "sigmoid"),
+        DEVICE,
+        "the operation that SiLU and GELU are built on; sigmoid is a less accurate fallback",
     )
     avoid: tuple[str, ...] = option(
-        (), several(text("FORM")), DEVICE, "forms to do without, besides those that fail the self-test"
+        (),
+        several(text("FORM")),
+        DEVICE,
+        "techniques for the programs to do without, such as tiles",
     )
     tile: int | None = option(
         None,
         multiple(32, TILES[0]),
         DEVICE,
-        "wide products are cut into tiles of about this side; chosen if not set",
+        "cut large matrix products into tiles of about this many rows and columns",
+        "chosen for you",
     )
     dw_share: float | None = option(
-        None, SHARE, DEVICE, "share of the weight gradients computed on the device; chosen if not set"
+        None,
+        SHARE,
+        DEVICE,
+        "the share of the weights' gradients that the device computes in place of the CPU, from 0 to 1",
+        "chosen for you",
     )
     classifier_share: float | None = option(
-        None, SHARE, DEVICE, "share of the classifier computed on the device; chosen if not set"
+        None,
+        SHARE,
+        DEVICE,
+        "the share of the output layer that the device computes in place of the CPU, from 0 to 1",
+        "chosen for you",
     )
     fold: int | None = option(
-        None, integer(1, 4096), DEVICE, "steps of one update that share each dispatch; chosen if not set"
+        None,
+        integer(1, 4096),
+        DEVICE,
+        "run this many steps of an update together, as one large batch",
+        "chosen for you",
     )
     lanes: int | None = option(
-        None, integer(1, 2), DEVICE, "2 overlaps host and device, on halves of the batch; chosen if not set"
+        None,
+        integer(1, 2),
+        DEVICE,
+        "2 splits each batch, so that the CPU and the device work at the same time",
+        "chosen for you",
     )
     compile_budget: int | None = option(
-        None, integer(1), DEVICE, "compiles before the command restarts itself; if not set, 100 on an ANE"
+        None,
+        integer(1),
+        DEVICE,
+        "how many programs a process may compile before it saves and restarts",
+        "100 on a Neural Engine",
     )
 
     def __post_init__(self) -> None:
@@ -211,24 +323,37 @@ ANY_TEXT = Kind("text", "TEXT", lambda value: value)
 class Request:
     """What may be asked of generation for one prompt: the flags of `generate`, and Generator's keywords."""
 
-    system: str | None = option(None, ANY_TEXT, "text", "a system turn before the prompt")
+    system: str | None = option(None, ANY_TEXT, "text", "a system message to put before the prompt")
     chat: bool | None = option(
-        None, SWITCH, "text", "put the prompt in the model's chat template; if not set, where it has one"
+        None, SWITCH, "text", "put the prompt in the model's chat template", "on if it has one"
     )
     max_tokens: int | None = option(
-        None, integer(1), "text", f"most tokens to write; {DEFAULT_TOKENS} if not set"
+        None, integer(1), "text", "the most tokens in a reply", str(DEFAULT_TOKENS)
     )
     stop: str | Sequence[str] = option(
-        (), dataclasses.replace(ANY_TEXT, repeats=True), "text", "end before this text; may be repeated"
+        (),
+        dataclasses.replace(ANY_TEXT, repeats=True),
+        "text",
+        "end the reply before this text; may be repeated",
     )
-    temperature: float = option(0.0, NOT_NEGATIVE, "sampling", "0 takes the likeliest token")
-    top_p: float = option(1.0, PROBABILITY, "sampling", "draw from the likeliest tokens that add up to this")
-    top_k: int = option(0, integer(0), "sampling", "draw from this many of the likeliest tokens; 0 takes all")
-    min_p: float = option(0.0, SHARE, "sampling", "draw no token under this share of the top probability")
+    temperature: float = option(
+        0.0, NOT_NEGATIVE, "sampling", "0 takes the likeliest token, and higher values give more varied text"
+    )
+    top_p: float = option(
+        1.0, PROBABILITY, "sampling", "choose among the likeliest tokens whose probabilities add up to this"
+    )
+    top_k: int = option(
+        0, integer(0), "sampling", "choose among this many of the likeliest tokens; 0 allows all"
+    )
+    min_p: float = option(
+        0.0, SHARE, "sampling", "leave out tokens with less than this share of the highest probability"
+    )
     repetition_penalty: float = option(
-        1.0, PENALTY, "sampling", "above 1, makes the tokens that the text has already less likely"
+        1.0, PENALTY, "sampling", "above 1, tokens that are already in the text become less likely"
     )
-    seed: int | None = option(None, integer(0, 2**32 - 1), "sampling", "makes the draws repeatable")
+    seed: int | None = option(
+        None, integer(0, 2**32 - 1), "sampling", "makes the random choices repeatable", "a new one each time"
+    )
 
     def __post_init__(self) -> None:
         for name, field in REQUEST_FIELDS.items():

@@ -1,11 +1,13 @@
 """The manual agrees with the code, and its links lead somewhere."""
 
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
-from ane_train.cli.flags import default_text
+from ane_train.cli.flags import Parser, default_text, given_options
 from ane_train.options import FIELDS, flag
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +26,18 @@ def anchors(page):
 def test_the_table_of_options_lists_exactly_the_options_as_the_help_does():
     section = prose(ROOT / "docs/reference/options.md")
     rows = re.findall(r"(?m)^\| `(--[\w-]+)` \| (.*?) \| (.*) \|$", section)
-    assert [row[:2] for row in rows] == [(flag(name), default_text(FIELDS[name].default)) for name in FIELDS]
+    assert [row[:2] for row in rows] == [(flag(name), default_text(FIELDS[name])) for name in FIELDS]
     for (_, _, meaning), field in zip(rows, FIELDS.values(), strict=True):
         assert meaning.replace("`", "").startswith(field.metadata["help"])
+
+
+@pytest.mark.parametrize("command", ["finetune", "train", "eval", "generate", "export", "inspect"])
+def test_the_example_in_a_commands_help_is_a_valid_command_line(command):
+    parser = Parser()
+    importlib.import_module(f"ane_train.cli.{command}").add_arguments(parser)
+    (example,) = re.findall(rf"(?m)^  ane-train {command} (.*)", parser.format_help().replace("\\\n", ""))
+    arguments = parser.parse_strictly(shlex.split(example))
+    assert given_options(arguments).get("model") or arguments.source
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

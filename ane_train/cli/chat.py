@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import copy
 import io
 import logging
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import Field
-from types import MappingProxyType
-from typing import Any
 
+from ane_train.cli.flags import add_option_flags
 from ane_train.cli.generate import add_generator_flags, given_request, open_generator
 from ane_train.cli.terminal import write_stream
 from ane_train.errors import Error
@@ -31,11 +29,11 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    fields = dict(REQUEST_FIELDS)
-    fields["max_tokens"] = _with_help("max_tokens", f"most tokens in a reply; {REPLY_TOKENS} if not set")
-    for name in SAMPLING:
-        fields[name] = _with_help(name, f"{fields[name].metadata['help']}; the model's own if not set")
-    add_generator_flags(parser, [name for name in fields if name != "chat"], fields)
+    parser.usage = "%(prog)s --model SOURCE [options]"
+    parser.description = f"Talk to a model that has a chat template.\n\n{textwrap.fill(HELP, 78)}"
+    add_option_flags(parser, ["model"], group=parser)
+    defaults = {"max_tokens": str(REPLY_TOKENS)} | dict.fromkeys(SAMPLING, "the model's")
+    add_generator_flags(parser, [name for name in REQUEST_FIELDS if name != "chat"], defaults)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -100,10 +98,3 @@ def _turns(is_typed: bool) -> Iterator[str]:
         if not line.endswith("\\"):
             yield from filter(str.strip, ["\n".join(lines)])
             lines.clear()
-
-
-def _with_help(name: str, text: str) -> Field[Any]:
-    """A field of a request, whose default here is another than in `generate`."""
-    field = copy.copy(REQUEST_FIELDS[name])
-    field.default, field.metadata = None, MappingProxyType({**field.metadata, "help": text})
-    return field

@@ -27,16 +27,22 @@ from ane_train.selftest import TOLERANCE
 from ane_train.selftest.blame import without
 from ane_train.version import version
 
+DESCRIPTION = """\
+Check that this machine's Neural Engine gives the right results, and print a
+report to attach to a bug. It needs no options."""
 FORMAT_VERSION = 1
 Show = Callable[[str], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With --model, the kernels have the shapes of that model; without, those of a small one."
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON object, with every selector found"
-    )
-    add_option_flags(parser, ("model", "batch_size", "seq_len", "device", "chip"))
+    parser.usage, parser.description = "%(prog)s [options]", DESCRIPTION
+    parser.add_argument("--json", action="store_true", help="print a fuller report, as one JSON object")
+    helps = {
+        "model": "check the programs that this model would use (default: a small model)",
+        "batch_size": "sequences in a batch",
+        "seq_len": "tokens in a sequence",
+    }
+    add_option_flags(parser, [*helps, "device", "chip"], group=parser, helps=helps)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ane_train import formats
-from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.flags import add_option_flags, default_text, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.data import Dataset
 from ane_train.data.dataset import Exchange
@@ -26,15 +26,24 @@ from ane_train.inference import Generator
 from ane_train.inference.exact_match import find_misses
 from ane_train.long_phases import Phase
 from ane_train.model import Model
-from ane_train.options import GENERATOR_OPTIONS, Options, checked
+from ane_train.options import FIELDS, GENERATOR_OPTIONS, Options, checked
 from ane_train.runs import inputs, preferences
 from ane_train.runs.validation import add_up
 from ane_train.training import Evaluator
 
-OPTIONS = (
-    "model tokenizer columns mask_prompt pack loss beta batch_size seq_len seed adapter quantize "
-    "device chip arithmetic plan weights activation avoid"
-)
+DESCRIPTION = """\
+Print a model's loss and perplexity on some data. For both, lower is better.
+
+  ane-train eval --model run --data test.jsonl --exact-match"""
+INPUT_OPTIONS = "tokenizer adapter quantize columns mask_prompt pack seq_len batch_size loss beta seed"
+DEVICE_OPTIONS = "device chip arithmetic plan weights activation avoid"
+HELPS = {
+    "adapter": "a PEFT or mlx-lm adapter to apply",
+    "mask_prompt": "score only the replies, and not the prompts",
+    "seq_len": "tokens in a row, which is one sequence that the model reads",
+    "loss": "sft scores the replies, while dpo and orpo score pairs of a chosen and a rejected reply",
+    "seed": "the seed of a preset's random weights",
+}
 INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
 MISSES_SHOWN = 5
 OF_TOKENS = "loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens"
@@ -45,20 +54,27 @@ OF_PAIRS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    parser.usage, parser.description = "%(prog)s --model SOURCE [--data PATH] [options]", DESCRIPTION
+    add_option_flags(parser, ["model"], group=parser)
+    add = parser.add_argument
+    add(
         "--data",
         nargs="+",
         action="extend",
         metavar="PATH",
         default=argparse.SUPPRESS,
-        help="files, or a folder less its test split; for a run folder, its held-out split if not given",
+        help="files, or a folder, whose test files are left out (default: the data that the run held out)",
     )
-    parser.add_argument("--eval-batches", dest="limit", type=int, metavar="N", help="stop after N batches")
-    parser.add_argument(
-        "--exact-match", action="store_true", help="also generate each reply, and count the exact ones"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_option_flags(parser, OPTIONS.split())
+    add("--exact-match", action="store_true", help="also generate each reply, and count those exactly right")
+    add("--eval-batches", dest="limit", type=int, metavar="N", help="stop after N batches (default: all)")
+    add("--json", action="store_true", help="print the results as one JSON object")
+    defaults = {
+        name: f"the run's, or else {default_text(FIELDS[name])}" for name in (*INHERITED, "loss", "beta")
+    }
+    defaults["tokenizer"] = "the model's"
+    group = parser.add_argument_group("model and data")
+    add_option_flags(parser, INPUT_OPTIONS.split(), group=group, helps=HELPS, defaults=defaults)
+    add_option_flags(parser, DEVICE_OPTIONS.split())
 
 
 def run(arguments: argparse.Namespace) -> int:

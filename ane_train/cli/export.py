@@ -9,23 +9,35 @@ from ane_train.cli.terminal import one_line, say
 from ane_train.formats.exporting import EXPORT_DTYPES, check_format, checked_target
 from ane_train.runs.process import exiting_on_signals
 
+DESCRIPTION = """\
+Write a model in a form that other programs load.
+
+  ane-train export run --to my-model --format gguf
+
+formats:
+  hf          a whole model for transformers and mlx-lm
+  gguf        a whole model for Ollama, LM Studio and llama.cpp
+  peft, mlx   only the LoRA adapter, for PEFT or for mlx-lm
+  llama2c     a whole model for llama2.c; llama2c-q8 is the same in 8 bits"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", metavar="RUN", help="a run folder, one of its checkpoints, or any other model"
-    )
-    parser.add_argument("--to", required=True, metavar="FOLDER", help="where to write it")
-    parser.add_argument(
+    parser.usage, parser.description = "%(prog)s RUN --to FOLDER [options]", DESCRIPTION
+    add = parser.add_argument
+    add("source", metavar="RUN", help="a run folder, one of its checkpoints, or any other model")
+    add("--to", required=True, metavar="FOLDER", help="where to write it")
+    add(
         "--format",
         choices=formats.EXPORT_FORMATS,
         default="hf",
-        help="hf, the default, is a transformers folder with any adapter merged; "
-        "gguf is for llama.cpp, Ollama and LM Studio",
+        metavar="NAME",
+        help="one of the formats above (default: hf)",
     )
-    parser.add_argument(
+    add(
         "--dtype",
         choices=EXPORT_DTYPES,
-        help="the weights' number type: fp32 by default, and fp16 for gguf, which alone has q8_0",
+        metavar="|".join(EXPORT_DTYPES),
+        help="how the weights are stored; q8_0 is for gguf only (default: fp16 for gguf, or else fp32)",
     )
 
 

@@ -21,22 +21,30 @@ from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
 from ane_train.runs.setup import exit_if_terminated
 
+DESCRIPTION = """\
+Teach a pretrained model your examples. Only --model and --data are needed,
+because the other settings are chosen to suit the data.
+
+  ane-train finetune --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+      --data chats.jsonl --out run
+"""
 DEFAULTS = {
-    "data": "none; it is needed",
+    "data": "",
     "pack": "on",
     "epochs": f"{finetuning.EPOCHS:g}",
     "steps": "from --epochs",
-    "seq_len": "from the data",
-    "batch_size": "from the data",
+    **dict.fromkeys(("seq_len", "batch_size"), "chosen to suit the data"),
     "lora_rank": str(finetuning.RANK),
     "sample_tokens": str(finetuning.SAMPLE_TOKENS),
-    **dict.fromkeys(("lr", "warmup", "accum", "eval_every", "save_every"), "scaled to the run"),
+    **dict.fromkeys(("lr", "warmup", "accum", "eval_every", "save_every"), "chosen to suit the run"),
 }
 """What the help says in place of the defaults of `train`."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    train.add_arguments(parser, DEFAULTS)
+    parser.usage = "%(prog)s --model SOURCE --data PATH [options]"
+    parser.description = DESCRIPTION + train.TERMS
+    train.add_training_flags(parser, DEFAULTS)
 
 
 def run(arguments: argparse.Namespace) -> int:

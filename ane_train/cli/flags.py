@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import functools
+import textwrap
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
@@ -19,11 +20,18 @@ from ane_train.suggestions import suggestion
 MAX_CONFIG_BYTES = 2**20
 
 
+class HelpFormatter(argparse.RawDescriptionHelpFormatter):
+    """Keeps the lines of a description, and never breaks a flag at its hyphen."""
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)
+
+
 class Parser(argparse.ArgumentParser):
     """Raises Error in place of exiting, and suggests the flag that a typo meant."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=HelpFormatter, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message}; see `{self.prog} --help`")
@@ -44,11 +52,14 @@ def add_option_flags(
     names: Iterable[str] = FIELDS,
     fields: Mapping[str, Field[Any]] = FIELDS,
     prefix: str = "",
+    *,
+    group: argparse._ActionsContainer | None = None,
+    helps: Mapping[str, str] | None = None,
     defaults: Mapping[str, str] | None = None,
 ) -> None:
     """Adds the flags of these options. One that the user does not give stays out of the parsed arguments.
 
-    The help shows `defaults` in place of the options' own.
+    The help shows `group`, `helps` and `defaults` in place of the options' own.
     """
     groups = functools.cache(parser.add_argument_group)
     for name in names:
@@ -61,20 +72,20 @@ def add_option_flags(
             settings = {"metavar": kind.metavar, "nargs": "+", "action": "extend"}
         elif kind.repeats:
             settings["action"] = "append"
-        default = (defaults or {}).get(name, default_text(field.default))
-        summary = field.metadata["help"] + (f" (default: {default})" if default else "")
-        group = groups(field.metadata["group"])
-        group.add_argument(
+        default = (defaults or {}).get(name, default_text(field))
+        summary = (helps or {}).get(name, field.metadata["help"])
+        summary += f" (default: {default})" if default else ""
+        (group or groups(field.metadata["group"])).add_argument(
             flag(name), dest=prefix + name, default=argparse.SUPPRESS, help=summary, **settings
         )
 
 
-def default_text(default: object) -> str:
-    if isinstance(default, bool):
-        return "on" if default else ""
-    if isinstance(default, tuple):
-        return " ".join(default)
-    return "" if default is None else str(default)
+def default_text(field: Field[Any]) -> str:
+    if field.metadata["in_words"]:
+        return str(field.metadata["in_words"])
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return "" if field.default in (None, ()) else str(field.default)
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

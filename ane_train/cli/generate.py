@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import Field
 from pathlib import Path
 from typing import Any
 
@@ -22,38 +21,56 @@ from ane_train.options import GENERATOR_OPTIONS, REQUEST_FIELDS
 
 logger = logging.getLogger("ane_train")
 
+DESCRIPTION = """\
+Print a model's reply to a prompt, or to each prompt in a file.
+
+  ane-train generate --model run --prompt 'Name three rivers.'"""
 REQUEST = "request_"
 """Keeps the seed of the draws apart from that of `Options`."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("prompt")
-    either = group.add_mutually_exclusive_group(required=True).add_argument
-    either("--prompt", metavar="TEXT", help="the user's turn, or with --no-chat the text to continue")
+    parser.usage = "%(prog)s --model SOURCE (--prompt TEXT | --prompts FILE) [options]"
+    parser.description = DESCRIPTION
+    add_option_flags(parser, ["model"], group=parser)
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--prompt", metavar="TEXT", help="your message, or with --no-chat the text to continue")
     either(
-        "--prompts", metavar="FILE", help="answer many: a text file with one a line, JSON Lines or a table"
+        "--prompts",
+        metavar="FILE",
+        help="a text file with a prompt on each line, or a file of examples; the replies are JSON Lines",
     )
-    group.add_argument(
+    parser.add_argument(
         "--columns",
         dest="prompt_columns",
         nargs="+",
         action="extend",
         metavar="ROLE=NAME",
-        help="which key or column of --prompts holds the prompt, the messages or the system turn",
+        help="which key or column of --prompts holds the prompt, as in prompt=question",
     )
     add_generator_flags(parser, REQUEST_FIELDS)
 
 
 def add_generator_flags(
-    parser: argparse.ArgumentParser, names: Iterable[str], fields: Mapping[str, Field[Any]] = REQUEST_FIELDS
+    parser: argparse.ArgumentParser, names: Iterable[str], defaults: Mapping[str, str] | None = None
 ) -> None:
-    """Those of a Generator, and these of a request."""
-    add = parser.add_argument_group("model").add_argument
-    add("--prefill", default="device", metavar=PREFILL.metavar, help="gpu runs the prompt with MLX")
-    add("--tokenizer", metavar="SOURCE", help="use this one, not the model's")
-    add("--adapter", metavar="FOLDER", help="a PEFT or mlx-lm adapter to apply")
-    add_option_flags(parser, names, fields, prefix=REQUEST)
-    add_option_flags(parser, ("model", *GENERATOR_OPTIONS))
+    """Those of a Generator but for `--model`, and these of a request."""
+    add_option_flags(parser, names, REQUEST_FIELDS, REQUEST, defaults=defaults)
+    group = parser.add_argument_group("model")
+    group.add_argument("--adapter", metavar="FOLDER", help="a PEFT or mlx-lm adapter to apply")
+    group.add_argument(
+        "--tokenizer",
+        metavar="SOURCE",
+        help="a tokenizer's file, folder or Hugging Face id (default: the model's)",
+    )
+    add_option_flags(parser, ["quantize"], group=group)
+    group.add_argument(
+        "--prefill",
+        default="device",
+        metavar=PREFILL.metavar,
+        help="gpu reads the prompt on the GPU, with MLX (default: device)",
+    )
+    add_option_flags(parser, [name for name in GENERATOR_OPTIONS if name != "quantize"])
 
 
 def open_generator(arguments: argparse.Namespace) -> Generator:

@@ -23,21 +23,29 @@ from ane_train.tuning.cost import CostModel
 from ane_train.tuning.memory import Budget, MemoryEstimate
 
 FORMAT_VERSION = 1
-OPTIONS = (
-    "model batch_size seq_len accum lora_rank lora_alpha lora_targets lora_layers quantize "
+DESCRIPTION = """\
+Say whether a training run fits in memory and suits the chip, and estimate its
+speed. No weights are read or downloaded.
+
+  ane-train inspect --model qwen3-0.6b --lora-rank 16 --seq-len 1024
+
+A row is one sequence of tokens, and a step trains on one batch of rows."""
+MAIN_OPTIONS = "model lora_rank quantize batch_size seq_len accum"
+OTHER_OPTIONS = (
+    "lora_alpha lora_targets lora_layers "
     "chip plan weights activation recompute avoid tile dw_share classifier_share fold lanes"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "No weights are read: those that a program bakes are random numbers here."
-    parser.add_argument("--mil", action="store_true", help="also print the text of each program")
-    parser.add_argument("--save", metavar="FOLDER", help="write each program's text and blob to a new folder")
-    parser.add_argument(
-        "--compare", action="store_true", help="also model every other plan and its best fold and shares"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_option_flags(parser, OPTIONS.split())
+    parser.usage, parser.description = "%(prog)s --model SOURCE [options]", DESCRIPTION
+    add_option_flags(parser, MAIN_OPTIONS.split(), group=parser)
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print the results as one JSON object")
+    add("--compare", action="store_true", help="also estimate the speed with other tuning options")
+    add("--mil", action="store_true", help="also print each program in MIL, the Neural Engine's language")
+    add("--save", metavar="FOLDER", help="write the programs to a new folder; their weights are random")
+    add_option_flags(parser, OTHER_OPTIONS.split())
 
 
 def run(arguments: argparse.Namespace) -> int:

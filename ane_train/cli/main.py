@@ -21,15 +21,15 @@ from ane_train.version import version
 # Each is the module ane_train.cli.<name>, with `add_arguments(parser)` and `run(arguments) -> exit code`.
 # It is imported only when it runs.
 COMMANDS = {
-    "finetune": "teach a pretrained model your data, with defaults made for that",
-    "train": "train or fine-tune a model",
-    "eval": "measure a model's loss, perplexity and exact replies on some data",
-    "generate": "continue or answer a prompt, or a file of them",
-    "chat": "talk to a model over several turns",
-    "export": "write a model in a format that other tools read",
+    "finetune": "teach a pretrained model your examples (start here)",
+    "train": "train a model from scratch, or with your own settings",
+    "eval": "score a model on some data",
+    "generate": "answer a prompt, or a file of prompts",
+    "chat": "talk to a model",
+    "export": "write a model for transformers, mlx-lm, Ollama and others",
     "dashboard": "watch a run, or look at one that has ended",
-    "doctor": "check this machine's Neural Engine, and write a report for a bug",
-    "inspect": "show a model's programs, their rule results and their modelled cost",
+    "doctor": "check this machine's Neural Engine",
+    "inspect": "estimate the memory and the speed of a run",
 }
 
 
@@ -76,7 +76,7 @@ def _dispatch(argv: list[str]) -> int:
         from ane_train.cli.flags import Parser
 
         command = importlib.import_module(f"ane_train.cli.{name}")
-    parser = Parser(prog=shell.command(name), description=COMMANDS[name])
+    parser = Parser(prog=shell.command(name))
     command.add_arguments(parser)
     return int(command.run(parser.parse_strictly(argv[1:])))
 
@@ -98,6 +98,7 @@ def _without_collecting() -> Iterator[None]:
 def _overview() -> str:
     commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
     return (
-        f"usage: {shell.command('COMMAND')} [options]\n\nTrain transformers on the Apple Neural Engine.\n\n"
+        f"usage: {shell.command('COMMAND')} [options]\n\n"
+        "Train language models on the Apple Neural Engine.\n\n"
         f"{commands}\n\n`{shell.command('COMMAND', '--help')}` lists a command's options."
     )

@@ -13,14 +13,15 @@ from functools import partial
 
 from ane_train import shell
 from ane_train.cli import progress
-from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.flags import add_option_flags, default_text, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.cli.train_setup import folder_of, train
-from ane_train.options import Options
+from ane_train.options import FIELDS, Options
 from ane_train.parallel.launch import LIBRARY_PATH, LibraryPathError
 from ane_train.parallel.mpi import JobFailedError, launched_ranks
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs.callbacks import Callback
+from ane_train.runs.inputs import FINE_TUNE_LR
 from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import RestartNeeded, restart, timing_of_command
 
@@ -28,10 +29,29 @@ log = logging.getLogger("ane_train")
 
 EXIT_CODES = {"interrupted": 128 + signal.SIGINT, "terminated": 128 + signal.SIGTERM}
 
+DESCRIPTION = """\
+Train a model. A preset, such as tiny, is a built-in shape with random weights.
+To teach a pretrained model your examples, `finetune` has better defaults.
 
-def add_arguments(parser: argparse.ArgumentParser, defaults: Mapping[str, str] | None = None) -> None:
+  ane-train train --model tiny --data book.txt --steps 1000 --out run
+"""
+TERMS = """
+A row is one sequence of tokens. A step is one forward and backward pass over
+a batch of rows. Ctrl-C saves and stops, and --resume goes on."""
+MAIN_OPTIONS = "model data out resume epochs steps lr batch_size seq_len lora_rank"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage, parser.description = "%(prog)s --model SOURCE [options]", DESCRIPTION + TERMS
+    rates = f"{default_text(FIELDS['lr'])}; {FINE_TUNE_LR:g} to train every weight of a pretrained model"
+    add_training_flags(parser, {"lr": rates})
+
+
+def add_training_flags(parser: argparse.ArgumentParser, defaults: Mapping[str, str]) -> None:
+    first = MAIN_OPTIONS.split()
+    add_option_flags(parser, first, group=parser, defaults=defaults)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win over it")
-    add_option_flags(parser, defaults=defaults)
+    add_option_flags(parser, [name for name in FIELDS if name not in first], defaults=defaults)
 
 
 def run(arguments: argparse.Namespace, command: str = "train") -> int:

@@ -13,6 +13,7 @@ from ane_train.cli.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Watch a run, or look at one that has ended. Ctrl-C leaves the run going."
     parser.add_argument("run", metavar="RUN", help="the run folder")
     parser.add_argument("--once", action="store_true", help="print one view and exit")
 
