@@ -10,7 +10,7 @@ from ane_train import mil
 from ane_train.device.base import Device, Program, Request, Surface, TransientCompileError
 from ane_train.device.emulator import Emulator
 from ane_train.errors import Error
-from ane_train.mil.ir import row_bytes, surface_bytes
+from ane_train.mil.ir import surface_bytes
 
 __all__ = [
     "Device",
@@ -21,7 +21,6 @@ __all__ = [
     "TransientCompileError",
     "compile",
     "open_device",
-    "row_bytes",
     "surface_bytes",
 ]
 
@@ -31,7 +30,7 @@ _log = logging.getLogger("ane_train")
 
 
 def open_device(name: str = "auto", chip: str | None = None, *, exact: bool = False) -> Device:
-    """`auto` is the Neural Engine where there is one, and otherwise the emulator.
+    """Opens a device. `auto` is the Neural Engine where there is one, and otherwise the emulator.
 
     With `exact`, the emulator has the chip's own arithmetic in place of fast sums.
     Users get that by naming a chip.

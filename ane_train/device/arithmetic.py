@@ -22,6 +22,8 @@ Cases = Sequence[Sequence[float]]
 
 @dataclass(frozen=True)
 class Measurement:
+    """One trait of a device's arithmetic, beside what is assumed for its chip."""
+
     name: str
     found: str
     """What the device does, in words; or why that could not be measured."""
@@ -51,7 +53,7 @@ class _Probe:
 def measure_arithmetic(device: Device, profile: mil.Chip | None = None) -> list[Measurement]:
     """Runs each probe on the device, and on the emulator of `profile`, by default the device's own chip.
 
-    It takes `COMPILES` compiles. A program that the device fails is reported and stops nothing.
+    A program that the device fails is reported and stops nothing.
     """
     with Emulator(profile or device.chip, exact=True) as reference:
         expected = _describe_all(reference)
@@ -122,7 +124,7 @@ def _int8_conv(graph: mil.Graph, x: mil.Value) -> mil.Value:
 
 
 def _least_kept(powers: Sequence[int], results: list[float]) -> str:
-    """`powers` fall. Result i is 2^powers[i] if that product is kept."""
+    """Names the smallest product that survives. `powers` fall, and result i should be 2^powers[i]."""
     lost = [index for index, power in enumerate(powers) if results[index] != 2.0**power]
     if not lost:
         return f"2^{powers[-1]} or finer"
@@ -131,7 +133,7 @@ def _least_kept(powers: Sequence[int], results: list[float]) -> str:
 
 
 def _largest_kept(values: Sequence[float], results: list[float]) -> str:
-    """`values` rise. Result i is values[i] if nothing happens to it."""
+    """Names the largest value that survives. `values` rise, and result i should be values[i]."""
     for index, (value, result) in enumerate(zip(values, results, strict=True)):
         if result != value:
             return f"{values[index - 1]:g} is kept, and " * (index > 0) + f"{value:g} gives {result:g}"
@@ -198,4 +200,3 @@ _PROBES = (
     ),
 )
 _PROGRAMS = tuple(dict.fromkeys(probe.program for probe in _PROBES))
-COMPILES = len(_PROGRAMS)

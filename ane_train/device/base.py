@@ -7,17 +7,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ane_train import mil
 from ane_train.errors import DeviceError, Error
-from ane_train.mil.ir import surface_bytes
+from ane_train.mil.ir import ROW_ALIGNMENT, surface_bytes
 
 
 class TransientCompileError(DeviceError):
-    """The compiler gave no verdict, even when asked again. Never remember this as a refusal."""
+    """The compiler kept running out of memory or losing its connection, which is no fault of the program."""
 
 
 class Surface(ABC):
@@ -65,6 +65,8 @@ class Request(ABC):
 class Program(ABC):
     """A loaded MIL program. Call it with arrays, or bind it to surfaces once and run the request."""
 
+    _surface_type: ClassVar[type[Surface]]
+
     def __init__(self, device: Device, source: mil.Source, module: mil.Module, label: str) -> None:
         self.device = device
         self.source = source
@@ -73,8 +75,8 @@ class Program(ABC):
         self._users = 0
 
     @abstractmethod
-    def _bind(self, function: str, inputs: list[Surface], outputs: list[Surface]) -> Request:
-        """Surfaces come in the sorted order of their ports' names, which is how the hardware binds them."""
+    def _bind(self, function: str, surfaces: Mapping[str, Any]) -> Request:
+        """Makes the request, from a checked surface of `_surface_type` for each port."""
 
     @abstractmethod
     def _unload(self, purge: bool) -> None: ...
@@ -89,9 +91,14 @@ class Program(ABC):
         signature = self._function(function)
         self._check_names("inputs", inputs, signature.inputs)
         self._check_names("outputs", outputs, signature.outputs)
-        return self._bind(
-            function, [inputs[name] for name in sorted(inputs)], [outputs[name] for name in sorted(outputs)]
-        )
+        surfaces = {**inputs, **outputs}
+        for name, surface in surfaces.items():
+            self._check_surface(name, surface, signature.types[name])
+            if name in outputs and (others := [n for n in surfaces if n != name and surfaces[n] is surface]):
+                raise DeviceError(
+                    f"{self.label}: one surface is bound to both {others[0]} and the output {name}"
+                )
+        return self._bind(function, surfaces)
 
     def close(self, purge: bool = False) -> None:
         """Give up one use; the last unloads it. `purge` also drops it from the system's compile cache."""
@@ -116,11 +123,16 @@ class Program(ABC):
         return self.evaluate(arrays)
 
     def _filled(self, name: str, port: mil.TensorType, values: np.ndarray) -> Surface:
-        array = np.asarray(values)
+        try:
+            array = np.asarray(values)
+        except (TypeError, ValueError, RuntimeError) as problem:
+            raise Error(f"{self.label}: input {name} is no array of numbers: {problem}") from None
         if array.shape != port.shape:
             raise Error(f"{self.label}: input {name} has shape {list(array.shape)}, not {list(port.shape)}")
         if array.dtype.kind not in "fiub":
             raise Error(f"{self.label}: input {name} holds {array.dtype}, not real numbers")
+        if port.dtype == "int8" and not ((array >= -128) & (array <= 127)).all():
+            raise Error(f"{self.label}: input {name} is int8, and holds a value outside -128 to 127")
         surface = self.device.surface(surface_bytes(port))
         with surface.locked(write=True), np.errstate(over="ignore"):
             surface.rows(port)[...] = array.reshape(-1, port.shape[-1])
@@ -130,6 +142,16 @@ class Program(ABC):
         if name not in self.module.functions:
             raise Error(f"{self.label} has no function {name}; it has {', '.join(self.module.functions)}")
         return self.module.functions[name]
+
+    def _check_surface(self, name: str, surface: object, port: mil.TensorType) -> None:
+        if not isinstance(surface, self._surface_type):
+            raise DeviceError(f"{self.label}: the surface for {name} was not made by this kind of device")
+        # A Mac rounds each allocation up to whole pages, so its framework would not always notice.
+        if surface.data.size < (needed := surface_bytes(port)):
+            raise DeviceError(
+                f"{self.label}: the surface for {name} has {surface.data.size} bytes, but {port} "
+                f"needs {needed} with its rows padded to {ROW_ALIGNMENT} bytes"
+            )
 
     def _check_names(self, kind: str, given: Mapping[str, object], ports: Mapping[str, object]) -> None:
         if given.keys() != ports.keys():
@@ -179,7 +201,7 @@ class Device(ABC):
         return program
 
     def keep_loaded(self, program: Program) -> None:
-        """In place of closing it: passes this use on to whoever compiles the same program next."""
+        """Passes the caller's use of a program on to whoever compiles it next, in place of closing it."""
         self._kept.append(program)
 
     def close(self) -> None:
@@ -200,6 +222,7 @@ class Device(ABC):
 
 
 def fingerprint(source: mil.Source) -> str:
+    """Identifies a program by its text and its weights."""
     digest = hashlib.sha256(source.text.encode())
     for path in sorted(source.blobs):
         digest.update(path.encode())

@@ -7,14 +7,15 @@ import re
 from ane_train import mil
 from ane_train.cache import cache_folder
 from ane_train.device.base import Program, fingerprint
-from ane_train.device.program_files import TEXT_FILE, program_files, write_files
+from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
+from ane_train.mil.blob import TEXT_FILE
 
 LARGEST_SAVED_BLOB = 16 << 20
 
 
 def failure_details(program: Program, label: str, machine: str, function: str | None = None) -> str:
-    """The lines that follow the message. It saves the program in the cache, under `label`."""
+    """Saves the program in the cache, and gives the lines that name its shapes, the machine and that file."""
     signature = program.module.functions[function or next(iter(program.module.functions))]
     shapes = " -> ".join(
         ", ".join(f"{name} {port.dtype}{list(port.shape)}" for name, port in ports.items())

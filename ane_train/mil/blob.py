@@ -10,7 +10,9 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.mil.ir import BlobRef, Constant, Quantized, TensorType
 
-BLOB_PATH = "@model_path/weights/weight.bin"
+BLOB_PREFIX = "@model_path/"
+BLOB_PATH = f"{BLOB_PREFIX}weights/weight.bin"
+TEXT_FILE = "model.mil"
 
 _ALIGNMENT = 64
 _VERSION = 2
@@ -22,6 +24,16 @@ _TYPE_CODES = {"fp16": 1, "fp32": 2, "uint8": 3, "int8": 4, "bf16": 5, "int16": 
 
 class MislabelledChunkError(Error):
     """The payload is in its place, but its header states another type or length than the text."""
+
+
+def path_problem(path: str) -> str | None:
+    """Why a blob cannot be written at this path, beside its program's text; None if it can."""
+    parts = path.removeprefix(BLOB_PREFIX).split("/")
+    if not path.startswith(BLOB_PREFIX) or {"", ".", ".."} & set(parts) or not path.isprintable():
+        return f"the blob path {path!r} is not a file below {BLOB_PREFIX}"
+    if parts[0].lower() in (TEXT_FILE, "net.plist", "data"):
+        return f"the blob path {path!r} collides with a file that the framework writes"
+    return None
 
 
 class BlobWriter:
@@ -37,7 +49,7 @@ class BlobWriter:
         return self._count
 
     def add(self, array: np.ndarray, dtype: str) -> int:
-        """Gives the offset by which MIL text names the chunk."""
+        """Adds an array as a chunk. Gives the offset by which MIL text names the chunk."""
         payload = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         # A sample finds the few candidates far faster than a hash of hundreds of megabytes.
         sample = payload[:: payload.size // 1024 | 1].tobytes()

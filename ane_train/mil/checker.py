@@ -22,12 +22,14 @@ _log = logging.getLogger("ane_train")
 
 @dataclass(frozen=True)
 class Violation:
+    """One place where a program breaks a rule."""
+
     rule: str
     place: str
     problem: str
     way_out: str
     fatal: bool
-    """False if the program only leaves the envelope that is known to be safe on every Mac."""
+    """False if the program may well run, but is not known to on every Mac."""
 
     def __str__(self) -> str:
         return f"{self.place}: {self.problem} [{self.rule}]; {self.way_out}"
@@ -46,7 +48,7 @@ def violations(module: Module, blobs: Mapping[str, bytes], chip: Chip) -> list[V
 def check(
     module: Module, blobs: Mapping[str, bytes], chip: Chip, *, label: str = "program", strict: bool = True
 ) -> None:
-    """Raises Error if a rule is broken. Without `strict`, leaving the safe envelope only logs a warning."""
+    """Raises Error if a rule is broken. Without `strict`, one that is not fatal only logs a warning."""
     found = violations(module, blobs, chip)
     if refusals := [violation for violation in found if strict or violation.fatal]:
         lines = [str(violation) for violation in refusals[:_SHOWN]]

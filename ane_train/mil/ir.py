@@ -70,7 +70,7 @@ class TensorType:
 
 
 def row_bytes(port: TensorType) -> int:
-    """With the padding."""
+    """The size of one row of a port in its surface, with the padding."""
     width = port.shape[-1] if port.shape else 1
     return -(-width * port.numpy_dtype.itemsize // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
@@ -136,7 +136,7 @@ class Op:
 
 @dataclass(slots=True)
 class Function:
-    """To run one: start from `inputs` and `constants`, apply `ops` in order, and read `outputs`."""
+    """A computation: start from `inputs` and `constants`, apply `ops` in order, and read `outputs`."""
 
     name: str
     inputs: dict[str, TensorType] = field(default_factory=dict)
@@ -151,6 +151,8 @@ class Function:
 
 @dataclass(slots=True)
 class Module:
+    """A whole program."""
+
     functions: dict[str, Function]
     version: str = "1.3"
     has_build_info: bool = True

@@ -24,6 +24,8 @@ class Mask(tuple[bool, ...]):
 
 @dataclass(frozen=True)
 class Signature:
+    """The arguments of one kind of op."""
+
     operands: tuple[str, ...]
     infer: Callable[[Types, Params], list[TensorType]]
     """Gives the result types, and rewrites negative axes and sizes in the parameters."""

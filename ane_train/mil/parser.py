@@ -28,7 +28,7 @@ Declarations = list[tuple[str, TensorType]]
 
 
 def parse(text: str) -> Module:
-    """Raises Error with the line at fault. Ops that are not supported are left for the checker to explain."""
+    """The module in MIL text. An Error names the line at fault; unsupported ops are left to the checker."""
     if not isinstance(text, str):
         raise Error(f"MIL text must be a str, not {type(text).__name__}")
     if not text.isascii() and (stray := re.search("[\ud800-\udfff]", text)):

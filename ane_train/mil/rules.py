@@ -12,7 +12,7 @@ import numpy as np
 from ane_train.errors import Error
 from ane_train.mil import ops
 from ane_train.mil.assemble import live_ops
-from ane_train.mil.blob import BLOB_PATH, MislabelledChunkError, read_chunk
+from ane_train.mil.blob import BLOB_PATH, MislabelledChunkError, path_problem, read_chunk
 from ane_train.mil.chips import Chip
 from ane_train.mil.ir import ALIGNMENT, BlobRef, Function, Module, Op, Quantized, TensorType
 
@@ -20,7 +20,7 @@ MOST_PORTS = 255
 """Of a program's inputs, and of its outputs: the framework numbers them across functions, from 0 to 254."""
 MOST_FUNCTIONS = 129
 
-Findings = Iterator[tuple[Op | str, str]]
+Breaches = Iterator[tuple[Op | str, str]]
 """Pairs of a place, which is an op or the name of a variable, and what is wrong there."""
 
 
@@ -57,11 +57,13 @@ class Subject:
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition on programs, with what to do about one that breaks it."""
+
     name: str
     way_out: str
     fatal: bool
-    """False if breaking it only leaves the envelope that is known to be safe on every Mac."""
-    find: Callable[[Subject], Findings]
+    """False if a program that breaks it may well run, but is not known to on every Mac."""
+    find: Callable[[Subject], Breaches]
     whole_program: bool
     package_limit: bool
     """True if it is this package that cannot take such a program, which the hardware may well run."""
@@ -72,8 +74,8 @@ RULES: dict[str, Rule] = {}
 
 def _rule(
     name: str, way_out: str, *, fatal: bool = True, whole_program: bool = False, package_limit: bool = False
-) -> Callable[[Callable[[Subject], Findings]], None]:
-    def register(find: Callable[[Subject], Findings]) -> None:
+) -> Callable[[Callable[[Subject], Breaches]], None]:
+    def register(find: Callable[[Subject], Breaches]) -> None:
         RULES[name] = Rule(name, way_out, fatal, find, whole_program, package_limit)
 
     return register
@@ -93,14 +95,14 @@ _SUBSTITUTES = {
 
 
 @_rule("refused-op", "do this step on the host, and pass its result as an input")
-def _refused_op(subject: Subject) -> Findings:
+def _refused_op(subject: Subject) -> Breaches:
     for op in subject.function.ops:
         if _REFUSED_OPS.fullmatch(op.kind):
             yield op, f"the Neural Engine does not run {op.kind}"
 
 
 @_rule("unsupported-op", "build it from the ops in docs/reference/custom-programs.md", package_limit=True)
-def _unsupported_op(subject: Subject) -> Findings:
+def _unsupported_op(subject: Subject) -> Breaches:
     for op in subject.function.ops:
         if op.kind not in ops.SIGNATURES and not _REFUSED_OPS.fullmatch(op.kind):
             hint = f" ({_SUBSTITUTES[op.kind]} does its job)" if op.kind in _SUBSTITUTES else ""
@@ -108,14 +110,14 @@ def _unsupported_op(subject: Subject) -> Findings:
 
 
 @_rule("omitted-argument", "write every argument out")
-def _omitted_argument(subject: Subject) -> Findings:
+def _omitted_argument(subject: Subject) -> Breaches:
     for op in subject.function.ops:
         if op.omitted:
             yield op, f"it leaves out {', '.join(op.omitted)}, and the compiler has no defaults"
 
 
 @_rule("dead-op", "remove it, or make its result an output")
-def _dead_op(subject: Subject) -> Findings:
+def _dead_op(subject: Subject) -> Breaches:
     live = {op.output for op in live_ops(subject.function.ops, set(subject.function.outputs))}
     for op in subject.function.ops:
         if op.output not in live:
@@ -123,14 +125,14 @@ def _dead_op(subject: Subject) -> Findings:
 
 
 @_rule("passthrough-output", "read that value on the host instead")
-def _passthrough_output(subject: Subject) -> Findings:
+def _passthrough_output(subject: Subject) -> Breaches:
     for name in subject.function.outputs:
         if name not in subject.producers:
             yield name, "this output is an input or a constant unchanged"
 
 
 @_rule("graph-size", "split the function into several programs")
-def _graph_size(subject: Subject) -> Findings:
+def _graph_size(subject: Subject) -> Breaches:
     all_ops, limit = subject.function.ops, subject.chip.max_ops
     if len(all_ops) > limit:
         yield (
@@ -140,7 +142,7 @@ def _graph_size(subject: Subject) -> Findings:
 
 
 @_rule("port-count", "split the functions over several programs, or pack ports together", whole_program=True)
-def _port_count(subject: Subject) -> Findings:
+def _port_count(subject: Subject) -> Breaches:
     functions = subject.module.functions.values()
     for count, what, limit in (
         (sum(len(function.inputs) for function in functions), "inputs", MOST_PORTS),
@@ -152,7 +154,7 @@ def _port_count(subject: Subject) -> Findings:
 
 
 @_rule("port-type", "use fp16 inputs and outputs")
-def _port_type(subject: Subject) -> Findings:
+def _port_type(subject: Subject) -> Breaches:
     allowed = ("fp16", "int8", "fp32") if subject.chip.fp32_io else ("fp16", "int8")
     for name, port in subject.ports.items():
         if port.dtype not in allowed:
@@ -177,21 +179,21 @@ def _other_than_fp16(subject: Subject) -> Iterator[tuple[Op, str, bool]]:
 
 
 @_rule("element-type", "compute in fp16; cast only from an fp32 input or to an fp32 output")
-def _element_type(subject: Subject) -> Findings:
+def _element_type(subject: Subject) -> Breaches:
     for op, action, narrow in _other_than_fp16(subject):
         if not narrow:
             yield op, f"it {action}"
 
 
 @_rule("unsupported-type", "use select after a comparison, and quantize for int8", package_limit=True)
-def _unsupported_type(subject: Subject) -> Findings:
+def _unsupported_type(subject: Subject) -> Breaches:
     for op, action, narrow in _other_than_fp16(subject):
         if narrow:
             yield op, f"it {action}, which ane_train does not support"
 
 
 @_rule("rank", "merge axes with reshape")
-def _rank(subject: Subject) -> Findings:
+def _rank(subject: Subject) -> Breaches:
     for name, declared in subject.function.types.items():
         if len(declared.shape) > 5:
             yield name, f"{declared} has more than 5 axes"
@@ -201,7 +203,7 @@ def _rank(subject: Subject) -> Findings:
 
 
 @_rule("contraction-limit", "split the contracted axis and add the parts")
-def _contraction_limit(subject: Subject) -> Findings:
+def _contraction_limit(subject: Subject) -> Breaches:
     chip = subject.chip
     for op in subject.ops_of("matmul"):
         depth = subject.shape(op.inputs[0])[-2 if op.params["transpose_x"] else -1]
@@ -210,7 +212,7 @@ def _contraction_limit(subject: Subject) -> Findings:
 
 
 @_rule("axis-limit", "split the tensor along that axis, or pass packed operands as separate inputs")
-def _axis_limit(subject: Subject) -> Findings:
+def _axis_limit(subject: Subject) -> Breaches:
     chip = subject.chip
     for name, declared in subject.function.types.items():
         for from_end, extent in enumerate(reversed(declared.shape)):
@@ -223,7 +225,7 @@ def _axis_limit(subject: Subject) -> Findings:
 @_rule(
     "conv-form", "use a 1x1 conv with one group, no stride and no padding, or a matmul", package_limit=True
 )
-def _conv_form(subject: Subject) -> Findings:
+def _conv_form(subject: Subject) -> Breaches:
     for op in subject.ops_of("conv"):
         params, kernel = op.params, subject.shape(op.inputs[1])[2:]
         padded = params["pad_type"] == "custom" and any(params["pad"])
@@ -232,14 +234,14 @@ def _conv_form(subject: Subject) -> Findings:
 
 
 @_rule("conv-runtime-bias", "add it with an op of its own", fatal=False)
-def _conv_runtime_bias(subject: Subject) -> Findings:
+def _conv_runtime_bias(subject: Subject) -> Breaches:
     for op in subject.ops_of("conv"):
         if not subject.function.constants.keys() >= set(op.inputs[2:]):
             yield op, "no run with a bias that is no constant is published"
 
 
 @_rule("conv-inputs", "split the input channels and add the parts")
-def _conv_inputs(subject: Subject) -> Findings:
+def _conv_inputs(subject: Subject) -> Breaches:
     chip = subject.chip
     for op in subject.ops_of("conv"):
         _, channels, height, width = subject.shape(op.inputs[0])
@@ -251,7 +253,7 @@ def _conv_inputs(subject: Subject) -> Findings:
 
 
 @_rule("constant-matmul", "use conv for a constant weight")
-def _constant_matmul(subject: Subject) -> Findings:
+def _constant_matmul(subject: Subject) -> Breaches:
     chip = subject.chip
     for op in subject.ops_of("matmul"):
         if op.inputs[1] not in subject.function.constants:
@@ -264,7 +266,7 @@ def _constant_matmul(subject: Subject) -> Findings:
 
 
 @_rule("square-width", "multiply the value by itself with mul")
-def _square_width(subject: Subject) -> Findings:
+def _square_width(subject: Subject) -> Breaches:
     nonlinear = ("exp", "sqrt", "rsqrt", "log", "inverse", "tanh", "sigmoid", "silu", "relu")
     arguments = {op.inputs[0] for op in subject.ops_of(*nonlinear)}
     for op in subject.ops_of("square"):
@@ -277,14 +279,14 @@ def _square_width(subject: Subject) -> Findings:
 
 
 @_rule("conv-runtime-weight", "use matmul for a weight that changes")
-def _conv_runtime_weight(subject: Subject) -> Findings:
+def _conv_runtime_weight(subject: Subject) -> Breaches:
     for op in subject.ops_of("conv"):
         if op.inputs[1] not in subject.function.constants and subject.shape(op.inputs[0])[0] > 1:
             yield op, "a weight that is no constant crashes the compiler service at a batch above 1"
 
 
 @_rule("concat-of-offset-slices", "slice on the channel or height axis, or pass the parts as separate inputs")
-def _concat_of_offset_slices(subject: Subject) -> Findings:
+def _concat_of_offset_slices(subject: Subject) -> Breaches:
     if not subject.chip.concatenates_offset_slices:
         for op in subject.ops_of("concat"):
             if sum(subject.width_offset(name) > 0 for name in op.inputs) > 1:
@@ -295,14 +297,14 @@ def _concat_of_offset_slices(subject: Subject) -> Findings:
 
 
 @_rule("concat-interleave", "set interleave to false", package_limit=True)
-def _concat_interleave(subject: Subject) -> Findings:
+def _concat_interleave(subject: Subject) -> Breaches:
     for op in subject.ops_of("concat"):
         if op.params["interleave"]:
             yield op, "ane_train supports no interleaving concat"
 
 
 @_rule("constant-attention-mask", "pass the mask as an input, or write out matmul, add, softmax and matmul")
-def _constant_attention_mask(subject: Subject) -> Findings:
+def _constant_attention_mask(subject: Subject) -> Breaches:
     varying = set(subject.function.inputs)
     for op in subject.function.ops:
         if op.kind == ops.ATTENTION and len(op.inputs) == 4 and op.inputs[3] not in varying:
@@ -312,7 +314,7 @@ def _constant_attention_mask(subject: Subject) -> Findings:
 
 
 @_rule("reduction-times-zero", "leave the term out")
-def _reduction_times_zero(subject: Subject) -> Findings:
+def _reduction_times_zero(subject: Subject) -> Breaches:
     reduced = {op.output for op in subject.ops_of(*ops.REDUCTIONS)}
     constants = subject.function.constants.items()
     zeros = {
@@ -324,13 +326,13 @@ def _reduction_times_zero(subject: Subject) -> Findings:
 
 
 @_rule("quantized-axis", "put the output channels first and scale along axis 0")
-def _quantized_axis(subject: Subject) -> Findings:
+def _quantized_axis(subject: Subject) -> Breaches:
     for name, constant in subject.function.constants.items():
         if isinstance(constant.value, Quantized) and constant.value.axis != 0:
             yield name, f"constexpr_affine_dequantize along axis {constant.value.axis} is refused"
 
 
-def _unreadable_chunks(subject: Subject, mislabelled: bool) -> Findings:
+def _unreadable_chunks(subject: Subject, mislabelled: bool) -> Breaches:
     for name, constant in subject.function.constants.items():
         for part in constant.stored_parts():
             if isinstance(part.value, BlobRef):
@@ -342,39 +344,31 @@ def _unreadable_chunks(subject: Subject, mislabelled: bool) -> Findings:
 
 
 @_rule("blob-chunk", "pass the file in Apple's blob format, as ane_train.build and coremltools write it")
-def _blob_chunk(subject: Subject) -> Findings:
+def _blob_chunk(subject: Subject) -> Breaches:
     return _unreadable_chunks(subject, mislabelled=False)
 
 
 @_rule("blob-label", "make the chunk's header agree with the text", package_limit=True)
-def _blob_label(subject: Subject) -> Findings:
+def _blob_label(subject: Subject) -> Breaches:
     for name, problem in _unreadable_chunks(subject, mislabelled=True):
         yield name, f"{problem}, and ane_train does not guess which is right"
 
 
 @_rule("blob-path", f"name the file {BLOB_PATH}", whole_program=True)
-def _blob_path(subject: Subject) -> Findings:
+def _blob_path(subject: Subject) -> Breaches:
     for path in subject.blobs:
-        parts = path.split("/")
-        if (
-            parts[0] != "@model_path"
-            or len(parts) < 2
-            or {"", ".", ".."} & set(parts)
-            or not path.isprintable()
-        ):
-            yield "", f"the blob path {path!r} is not a file below @model_path/"
-        elif parts[1].lower() in ("model.mil", "net.plist", "data"):
-            yield "", f"the blob path {path!r} collides with a file that the framework writes"
+        if problem := path_problem(path):
+            yield "", problem
 
 
 @_rule("one-weight-file", "merge them into one, as ane_train.compile does", whole_program=True)
-def _one_weight_file(subject: Subject) -> Findings:
+def _one_weight_file(subject: Subject) -> Breaches:
     if len(subject.blobs) > 1:
         yield "", f"it has {len(subject.blobs)} weight files, and macOS 27 refuses most programs with several"
 
 
 @_rule("dialect", "start with program(1.3) and buildInfo, and use ios18", fatal=False, whole_program=True)
-def _dialect(subject: Subject) -> Findings:
+def _dialect(subject: Subject) -> Breaches:
     module = subject.module
     opsets = sorted({function.opset for function in module.functions.values()})
     if module.version != "1.3" or opsets != ["ios18"]:
@@ -387,21 +381,21 @@ def _dialect(subject: Subject) -> Findings:
 
 
 @_rule("port-form", "use fp16 ports of the shape [1, C, H, W]", fatal=False)
-def _port_form(subject: Subject) -> Findings:
+def _port_form(subject: Subject) -> Breaches:
     for name, port in subject.ports.items():
         if port.dtype != "fp16" or len(port.shape) != 4 or port.shape[0] != 1:
             yield name, f"{port} is not the form of port that is proven on every chip"
 
 
 @_rule("port-width", f"pad the last axis to a multiple of {ALIGNMENT}", fatal=False)
-def _port_width(subject: Subject) -> Findings:
+def _port_width(subject: Subject) -> Breaches:
     for name, port in subject.ports.items():
         if port.shape and port.shape[-1] % ALIGNMENT:
             yield name, f"the width {port.shape[-1]} makes the hardware pad each row"
 
 
 @_rule("unused-input", "remove the input", fatal=False)
-def _unused_input(subject: Subject) -> Findings:
+def _unused_input(subject: Subject) -> Breaches:
     used = {name for op in subject.function.ops for name in op.inputs}
     for name in subject.function.inputs:
         if name not in used:
@@ -409,35 +403,35 @@ def _unused_input(subject: Subject) -> Findings:
 
 
 @_rule("trailing-identity", "make the identity's operand the output", fatal=False)
-def _trailing_identity(subject: Subject) -> Findings:
+def _trailing_identity(subject: Subject) -> Breaches:
     for op in subject.ops_of("identity"):
         if op.output in subject.function.outputs:
             yield op, "an identity that gives an output has failed to compile"
 
 
 @_rule("slice-offset", f"start each packed part at a multiple of {ALIGNMENT}", fatal=False)
-def _slice_offset(subject: Subject) -> Findings:
+def _slice_offset(subject: Subject) -> Breaches:
     for op in subject.ops_of(*ops.SLICES):
         if (offset := subject.width_offset(op.output)) % ALIGNMENT:
             yield op, f"the last-axis offset is {offset}, and unaligned offsets have given errors of 2%"
 
 
 @_rule("matmul-both-transposed", "swap the operands and transpose the result", fatal=False)
-def _matmul_both_transposed(subject: Subject) -> Findings:
+def _matmul_both_transposed(subject: Subject) -> Breaches:
     for op in subject.ops_of("matmul"):
         if op.params["transpose_x"] and op.params["transpose_y"]:
             yield op, "no run with both transpose flags is published"
 
 
 @_rule("int8-activations", "keep activations in fp16; int8 weights need no quantize op", fatal=False)
-def _int8_activations(subject: Subject) -> Findings:
+def _int8_activations(subject: Subject) -> Breaches:
     if not subject.chip.int8_activations:
         for op in subject.ops_of("quantize", "dequantize"):
             yield op, f"no run of {op.kind} on {subject.chip.name} is published"
 
 
 @_rule("inline-tensor", "put it in the blob, or pass it as an input", fatal=False)
-def _inline_tensor(subject: Subject) -> Findings:
+def _inline_tensor(subject: Subject) -> Breaches:
     for name, constant in subject.function.constants.items():
         if (
             isinstance(constant.value, np.ndarray)
@@ -448,7 +442,7 @@ def _inline_tensor(subject: Subject) -> Findings:
 
 
 @_rule("duplicate-name", "give each op the name of its variable", fatal=False)
-def _duplicate_name(subject: Subject) -> Findings:
+def _duplicate_name(subject: Subject) -> Breaches:
     seen = set()
     for op in subject.function.ops:
         if op.name and op.name in seen:

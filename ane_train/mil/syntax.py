@@ -23,6 +23,7 @@ MAX_RANK = 16
 
 _NAME = r"[A-Za-z_][\w@]*+"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_OPEN_STRING = f"{_STRING}?"  # its closing quote may be missing
 _TYPE = rf"(?:tensor <[^<>]*+>|{_NAME})"
 _BLOBFILE = rf"BLOBFILE \((?:[^()\"]++|\( (?:{_STRING}|\w++) \))*+\)"
 _LITERAL = rf'({_TYPE}) \( ({_BLOBFILE}|{_STRING}|[^()"]*+) \)'
@@ -35,15 +36,15 @@ def phrase(pattern: str) -> re.Pattern[str]:
 
 NAME = phrase(f"({_NAME})")
 DECLARATION = phrase(rf"({_TYPE}) ({_NAME})")
-_STRING_OR_BLOB = phrase(rf'(?:"(?:[^"\\\n]|\\.)*+"?|[=,(] ({_TYPE}) \( ({_BLOBFILE}))')
+_STRING_OR_BLOB = phrase(rf"(?:{_OPEN_STRING}|[=,(] ({_TYPE}) \( ({_BLOBFILE}))")
 _VALUE = phrase(rf"(?:{_LITERAL}|({_NAME})(?! [(<]))")
 _KEY = phrase(rf"({_NAME}) =")
 _PAIR = phrase(rf"({_NAME}) = (?:{_LITERAL}|({_NAME})(?! [(<])) (,)?")
 _TENSOR = phrase(r"tensor < (\w++) , \[([^\]]*+)\] >")
 _BLOB_FIELD = phrase(rf"({_NAME}) = {_LITERAL} ,?")
 _SPACE = phrase("")
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|(//[^\n]*+|/\*.*?(?:\*/|\Z))', re.DOTALL)
-_BRACKET_OR_STRING = re.compile(r'[\[\]]|"(?:[^"\\\n]|\\.)*+"?')
+_STRING_OR_COMMENT = re.compile(rf"{_OPEN_STRING}|(//[^\n]*+|/\*.*?(?:\*/|\Z))", re.DOTALL)
+_BRACKET_OR_STRING = re.compile(rf"[\[\]]|{_OPEN_STRING}")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,20}")
 _ELEMENT = re.compile(r"[^\s,\[\]]++")
 

@@ -108,9 +108,9 @@ def test_unsound_bindings_are_refused(ane_double):
     program = device.compile(affine())
     right = device.surface(512)
     for output, cause in [
-        (device.surface(511), "too small"),
-        (right, "also bound"),
-        (open_device("emulator").surface(512), "another device"),
+        (device.surface(511), "has 511 bytes"),
+        (right, "both x and the output y"),
+        (open_device("emulator").surface(512), "not made by this kind of device"),
     ]:
         with pytest.raises(DeviceError, match=cause):
             program.bind({"x": right}, {"y": output})

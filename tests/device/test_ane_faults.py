@@ -192,7 +192,7 @@ def test_a_compile_that_fails_for_a_passing_reason_is_retried_after_a_rest(doubl
 def test_a_passing_failure_that_lasts_blames_neither_program_nor_route(double, call, how, times, reason):
     double.fail(call, how, times=times)
     with NeuralEngine() as device:
-        with pytest.raises(TransientCompileError, match=f"the kernel: .*{reason}.*no verdict"):
+        with pytest.raises(TransientCompileError, match=f"the kernel: .*{reason}.*no fault of the program"):
             device.compile(affine(), "the kernel")
         program = device.compile(affine())
         check_affine(program)

@@ -4,7 +4,7 @@ import pytest
 
 from ane_train import mil
 from ane_train.device import Emulator, open_device
-from ane_train.device.arithmetic import COMPILES, measure_arithmetic
+from ane_train.device.arithmetic import measure_arithmetic
 
 STEP, OVERFLOW = "the accumulator's step", "overflow of a sum"
 CLIP, INT8 = "clipping behind a last-axis slice offset", "overflow of an int8 conv with the scale 1/64"
@@ -22,7 +22,7 @@ def measured(double, silicon, claimed):
 def test_a_mac_that_fits_its_profile_shows_no_difference(ane_double, chip):
     measurements = measured(ane_double, chip, chip.upper()).values()
     assert all(str(each).endswith("(as in the profile)") and not each.differs for each in measurements)
-    assert ane_double.calls["compile"] == COMPILES
+    assert ane_double.calls["compile"] == 4
 
 
 def test_the_words_for_an_m4_are_the_recorded_facts(ane_double):

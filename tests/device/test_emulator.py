@@ -43,17 +43,6 @@ def test_rows_are_padded_to_64_bytes_and_nothing_else_is_written(device, program
     np.testing.assert_array_equal(y.data.view(np.float16).reshape(4, 32), expected)
 
 
-def test_ports_bind_in_the_sorted_order_of_their_names(device):
-    g = mil.Graph()
-    z, a = g.input("z", PORT.shape), g.input("a", PORT.shape)
-    g.output("sum", g.add(z, a))
-    g.output("difference", g.sub(z, a))
-    surfaces = [device.surface(192) for _ in range(4)]
-    surfaces[0].rows(PORT)[:], surfaces[1].rows(PORT)[:] = 1, 10
-    device.compile(mil.build(g), strict=False)._bind("main", surfaces[:2], surfaces[2:]).run()
-    assert [surface.rows(PORT)[2, 4] for surface in surfaces[2:]] == [9, 11]
-
-
 @pytest.mark.parametrize(("sizes", "port"), [((30, 192), "x"), ((192, 191), "y")])
 def test_a_surface_without_room_for_the_padding_is_refused(device, program, sizes, port):
     with pytest.raises(DeviceError, match=f"double: the surface for {port} .* needs 192"):
@@ -133,6 +122,25 @@ def test_live_surfaces_stay_level(device, program):
     assert device.live_surfaces == 2
     del request
     assert device.live_surfaces == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1, 2, 3], r"has shape \[3\], not \[1, 1, 1, 2\]"),
+        ([[[[1], [2, 3]]]], "is no array of numbers"),
+        ([[[["1", "2"]]]], "not real numbers"),
+        ([[[[0, 128]]]], "outside -128 to 127"),
+        ([[[[0, np.nan]]]], "outside -128 to 127"),
+    ],
+)
+def test_an_input_that_its_port_cannot_hold_is_refused(values, message):
+    g = mil.Graph()
+    g.output("y", g.dequantize(g.input("n", (1, 1, 1, 2), "int8"), 1.0))
+    program = ane_train.compile(mil.build(g))
+    assert program(n=[[[[-128, 127]]]])["y"].ravel().tolist() == [-128, 127]
+    with pytest.raises(Error, match=f"input n .*{message}"):
+        program(n=values)
 
 
 def test_several_functions_in_one_program():

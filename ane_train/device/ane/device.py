@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from time import sleep
 from typing import TYPE_CHECKING
@@ -18,7 +19,6 @@ from ane_train.device.ane.system import Mac
 from ane_train.device.base import Device, Program, Request, Surface, TransientCompileError
 from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError, Error
-from ane_train.mil.ir import surface_bytes
 
 if TYPE_CHECKING:
     from ane_train import _ane
@@ -42,8 +42,9 @@ class Identity:
 
 
 class NeuralEngine(Device):
-    """`chip` gives the rules for a processor that is not known; a known one always gets its own.
+    """Runs MIL programs on this Mac's Neural Engine.
 
+    `chip` gives the rules for a processor that is not known; a known one always gets its own.
     `route` is `auto`, or `memory` or `file` to allow only that way into the framework.
     """
 
@@ -108,8 +109,31 @@ class NeuralEngine(Device):
             )
 
 
+class _Surface(Surface):
+    def __init__(self, native: _ane.Surface, identity: Identity) -> None:
+        self.native = native
+        self.data = np.frombuffer(memoryview(native), np.uint8)
+        self._identity = identity
+
+    def lock(self, write: bool) -> None:
+        try:
+            self.native.lock(write)
+        except DeviceError as error:
+            raise self._explained(error) from None
+
+    def unlock(self, write: bool) -> None:
+        try:
+            self.native.unlock(write)
+        except DeviceError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: DeviceError) -> DeviceError:
+        return DeviceError(f"{error}, for a surface of {self.data.size:,} bytes on {self._identity}")
+
+
 class NeuralEngineProgram(Program):
     device: NeuralEngine
+    _surface_type = _Surface
 
     def __init__(self, device: NeuralEngine, source: mil.Source, module: mil.Module, label: str) -> None:
         super().__init__(device, source, module, label)
@@ -143,23 +167,13 @@ class NeuralEngineProgram(Program):
         self._procedures = layout.procedures
         self.device._note_unconfirmed(self.label, layout.unconfirmed)
 
-    def _bind(self, function: str, inputs: list[Surface], outputs: list[Surface]) -> Request:
+    def _bind(self, function: str, surfaces: Mapping[str, _Surface]) -> Request:
         signature = self.module.functions[function]
-        ports = [*sorted(signature.inputs.items()), *sorted(signature.outputs.items())]
-        surfaces = []
-        for (name, port), surface in zip(ports, [*inputs, *outputs], strict=True):
-            if not isinstance(surface, _Surface):
-                raise DeviceError(f"{self.label}: the surface for {name} belongs to another device")
-            # The allocation is rounded up to whole pages, so the framework would not always notice.
-            if surface.data.size < surface_bytes(port):
-                raise DeviceError(
-                    f"{self.label}: the surface for {name} is too small: "
-                    f"{surface.data.size:,} bytes, not {surface_bytes(port):,}"
-                )
-            if name in signature.outputs and [*inputs, *outputs].count(surface) > 1:
-                raise DeviceError(f"{self.label}: the surface for {name} is also bound to another port")
-            surfaces.append(surface.native)
-        return _Request(self, function, surfaces[: len(inputs)], surfaces[len(inputs) :])
+        inputs, outputs = (
+            [surfaces[name].native for name in sorted(ports)]
+            for ports in (signature.inputs, signature.outputs)
+        )
+        return _Request(self, function, inputs, outputs)
 
     def _unload(self, purge: bool) -> None:
         self._closed = True
@@ -181,30 +195,8 @@ class NeuralEngineProgram(Program):
         return kind(f"{self.label}: {error}\n{details}")
 
 
-class _Surface(Surface):
-    def __init__(self, native: _ane.Surface, identity: Identity) -> None:
-        self.native = native
-        self.data = np.frombuffer(memoryview(native), np.uint8)
-        self._identity = identity
-
-    def lock(self, write: bool) -> None:
-        try:
-            self.native.lock(write)
-        except DeviceError as error:
-            raise self._explained(error) from None
-
-    def unlock(self, write: bool) -> None:
-        try:
-            self.native.unlock(write)
-        except DeviceError as error:
-            raise self._explained(error) from None
-
-    def _explained(self, error: DeviceError) -> DeviceError:
-        return DeviceError(f"{error}, for a surface of {self.data.size:,} bytes on {self._identity}")
-
-
 class _Request(Request):
-    """`run` releases the GIL and takes no device-wide lock, so each thread can have a request in flight."""
+    """A request to the framework. It takes no device-wide lock, so each thread can have one in flight."""
 
     def __init__(
         self,

@@ -40,6 +40,8 @@ class Method:
 
 
 class Framework:
+    """The opened framework, with what it says of this Mac and which of its features can be used."""
+
     def __init__(self) -> None:
         try:
             import ane_train._ane as native
@@ -82,7 +84,7 @@ class Framework:
         return None
 
     def _ask(self, feature: str, question: Callable[[], Answer]) -> Answer | None:
-        """None if the framework cannot say, which is no reason to refuse the Mac."""
+        """The framework's answer; None if it cannot give one, which is no reason to refuse the Mac."""
         try:
             return question() if self.offers(feature) else None
         except DeviceError:
@@ -90,7 +92,7 @@ class Framework:
 
 
 def open_framework() -> tuple[system.Mac, Framework]:
-    """Raises DeviceError with the plain reason if this machine cannot use the Neural Engine."""
+    """This Mac and its framework, or a DeviceError that says why the Neural Engine cannot be used."""
     mac = system.this_mac()
     if mac is None:
         raise DeviceError(system.not_a_mac())

@@ -19,8 +19,9 @@ from ane_train import mil
 from ane_train.device.ane.framework import ROUTES, Framework
 from ane_train.device.ane.staging import Staging
 from ane_train.device.base import TransientCompileError, fingerprint
-from ane_train.device.program_files import BLOB_PREFIX, TEXT_FILE, program_files
+from ane_train.device.program_files import program_files
 from ane_train.errors import DeviceError
+from ane_train.mil.blob import BLOB_PREFIX, TEXT_FILE
 
 if TYPE_CHECKING:
     from ane_train import _ane
@@ -79,7 +80,7 @@ class LoadedModel:
                 raise
 
     def unload(self, purge: bool = False) -> None:
-        """Never raises DeviceError: it runs on error paths, where it would hide the first failure."""
+        """Unloads it and deletes its files. A failure is only logged, or it would hide an earlier one."""
         with _process.lock:
             if self not in _process.loaded or self._process != os.getpid():
                 return
@@ -175,7 +176,7 @@ class Loader:
                     failures.append(f"{error} (through {ROUTE_NAMES[route]})")
                     if _TRANSIENT.search(str(error)):
                         raise TransientCompileError(
-                            f"{failures[-1]}. That is no verdict on the program; free some memory and disk "
+                            f"{failures[-1]}. That is no fault of the program; free some memory and disk "
                             "space, and try again"
                         ) from None
                     if route in self._has_loaded and _REFUSED_BY_COMPILER.search(str(error)):
@@ -188,7 +189,7 @@ class Loader:
             raise DeviceError("; then ".join(failures))
 
     def turn_from(self, model: LoadedModel, failure: str) -> bool:
-        """After a failed evaluation: whether the route may be to blame. If so, the other now comes first."""
+        """Puts the other route first if a failed evaluation may be this route's fault, and says whether."""
         others = set(self.routes) - {model.route}
         # The in-memory route is tried first, so if it has never loaded anything it cannot.
         if model.route in self.has_evaluated or not others & {"file", *self._has_loaded}:
@@ -198,7 +199,7 @@ class Loader:
         return True
 
     def turn_back(self, route: str) -> None:
-        """The other route failed as well, so the program was to blame and `route` comes first again."""
+        """Puts `route` first again: the other failed as well, so the program was at fault."""
         self.routes.sort(key=lambda name: name != route)
 
     def _swap_routes(self, label: str, failure: str) -> None:
@@ -207,7 +208,7 @@ class Loader:
 
 
 class _Process:
-    """The framework's limits hold for a whole process, however many devices it opens."""
+    """What all devices of a process share, because the framework's limits hold for the whole process."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

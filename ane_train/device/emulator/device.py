@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from ane_train._native import emulator as native
 from ane_train.device import base
 from ane_train.device.emulator.executable import Executable
 from ane_train.device.emulator.lowering import lower
-from ane_train.errors import DeviceError, Error
-from ane_train.mil.ir import ROW_ALIGNMENT, surface_bytes
+from ane_train.errors import DeviceError
+from ane_train.mil.ir import ROW_ALIGNMENT
 
 LARGEST_TENSOR = 4 << 30
 """In bytes. The hardware maps a program into an address window of about this size."""
@@ -98,6 +99,7 @@ class EmulatorSurface(base.Surface):
 
 class EmulatorProgram(base.Program):
     device: Emulator
+    _surface_type = EmulatorSurface
 
     def __init__(self, device: Emulator, source: mil.Source, module: mil.Module, label: str) -> None:
         super().__init__(device, source, module, label)
@@ -139,37 +141,15 @@ class EmulatorProgram(base.Program):
     def _unload(self, purge: bool) -> None:
         self.executables = {}
 
-    def _bind(self, function: str, inputs: list[base.Surface], outputs: list[base.Surface]) -> base.Request:
+    def _bind(self, function: str, surfaces: Mapping[str, EmulatorSurface]) -> base.Request:
         self.require_loaded()
-        signature = self.module.functions[function]
-        types = signature.inputs | signature.outputs
-        names = [*sorted(signature.inputs), *sorted(signature.outputs)]
-        ports = {}
-        for name, surface in zip(names, inputs + outputs, strict=True):
-            if not isinstance(surface, EmulatorSurface):
-                raise Error(
-                    f"{self.label}: {name} needs a surface of the emulator, not {type(surface).__name__}"
-                )
-            size, needed = surface.data.nbytes, surface_bytes(types[name])
-            if size < needed:
-                raise DeviceError(
-                    f"{self.label}: the surface for {name} has {size} bytes, but {types[name]} "
-                    f"needs {needed} with its rows padded to {ROW_ALIGNMENT} bytes"
-                )
-            ports[name] = surface
-            if name in signature.outputs and (
-                others := [n for n in ports if n != name and ports[n] is surface]
-            ):
-                raise DeviceError(
-                    f"{self.label}: one surface is bound to both {others[0]} and the output {name}"
-                )
-        memory = {name: surface.data for name, surface in ports.items()}
-        return EmulatorRequest(self, ports, self.executables[function].bind(self.device._arena, memory))
+        memory = {name: surface.data for name, surface in surfaces.items()}
+        return EmulatorRequest(self, surfaces, self.executables[function].bind(self.device._arena, memory))
 
 
 class EmulatorRequest(base.Request):
     def __init__(
-        self, program: EmulatorProgram, ports: dict[str, EmulatorSurface], bound: native.Request
+        self, program: EmulatorProgram, ports: Mapping[str, EmulatorSurface], bound: native.Request
     ) -> None:
         self._program = program
         self._ports = ports

@@ -20,8 +20,9 @@ _SWAPPED = {"greater": "less", "greater_equal": "less_equal"}
 def lower(
     function: mil.Function, blobs: Mapping[str, bytes], chip: mil.Chip, exact: bool, shortcuts: bool
 ) -> list[Step]:
-    """With `exact`, functions come from the hardware's tables, and an op takes the steps that it takes there.
+    """The steps that compute a function.
 
+    With `exact`, functions come from the hardware's tables, and an op takes the steps that it takes there.
     Without `shortcuts`, every op is a pass of its own that writes a dense result.
     """
     return _Lowering(function, blobs, chip, exact, shortcuts).run()
@@ -39,6 +40,7 @@ class _Lowering:
         self.steps = StepList(fuse=shortcuts)
         self.tensors: dict[str, Tensor] = {name: _port(name, port) for name, port in function.inputs.items()}
         self.homes = {name: _port(name, port) for name, port in function.outputs.items()}
+        """Where a value has to end up: in an output, or in its part of a concat."""
         if shortcuts:
             _find_homes(function, self.homes)
 
@@ -57,7 +59,7 @@ class _Lowering:
         return self._split(op, *operands) if op.kind == "split" else [self._lower(op, operands)]
 
     def _settled(self, tensor: Tensor, home: View) -> Tensor:
-        """Later ops read a view from its home, and a chain's value from the chain."""
+        """Writes a tensor to its home, and gives what later ops should read: the home, or still the chain."""
         self.steps.copy(tensor, home)
         return home if self.shortcuts and isinstance(tensor, View) else tensor
 

@@ -30,7 +30,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Offset and strides count elements. An axis of size 1 has stride 0, so equal views compare equal."""
+    """A tensor in a buffer. Offset and strides count elements.
+
+    An axis of size 1 has stride 0, so that equal views compare equal.
+    """
 
     buffer: Buffer
     dtype: str
