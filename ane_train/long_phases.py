@@ -39,7 +39,7 @@ class Phase:
 
 
 class Stopped(Exception):
-    """A phase has ended early, as `stopping_when` asked."""
+    """A phase has ended early, because the run was asked to stop."""
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +21,13 @@ from ane_train.checks import (
     multiple,
     real,
     several,
-    suggestion,
     text,
 )
 from ane_train.errors import Error
-from ane_train.model import Adapter, Model
+from ane_train.model import Adapter, Model, ModelConfig
 from ane_train.model.config import EVERY_PROJECTION, LORA_TARGETS
 from ane_train.model.quantized import BITS_OF
+from ane_train.suggestions import suggestion
 
 LONGEST_SEQUENCE = 65536
 """In training and in generation. It is the widest tensor that any chip takes."""
@@ -476,6 +477,13 @@ def check_lora_options(options: Options) -> None:
         for name in ("lora_alpha", "lora_targets", "lora_layers"):
             if getattr(options, name) != getattr(Options(), name):
                 raise Error(f"{flag(name)} has no effect without --lora-rank")
+
+
+def warn_of_too_many_layers(options: Options, config: ModelConfig) -> None:
+    if (options.lora_layers or 0) > (layers := config.num_hidden_layers):
+        logging.getLogger("ane_train").warning(
+            f"--lora-layers {options.lora_layers} is more than the model's {layers}, so all are adapted"
+        )
 
 
 def as_flags(options: Options, other_than: Options | None = None) -> str:

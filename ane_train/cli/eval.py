@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import logging
 import math
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from ane_train import formats
@@ -17,6 +20,7 @@ from ane_train.cli.flags import add_option_flags, default_text, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.data import Dataset
 from ane_train.data.dataset import Exchange
+from ane_train.data.notes import counted, summarise
 from ane_train.data.summary import shortened
 from ane_train.errors import Error
 from ane_train.formats import run_folder
@@ -31,6 +35,8 @@ from ane_train.runs import inputs, preferences
 from ane_train.runs.validation import add_up
 from ane_train.training import Evaluator
 
+log = logging.getLogger("ane_train")
+
 DESCRIPTION = """\
 Print a model's loss and perplexity on some data. For both, lower is better.
 
@@ -44,7 +50,7 @@ HELPS = {
     "loss": "sft scores the replies, while dpo and orpo score pairs of a chosen and a rejected reply",
     "seed": "the seed of a preset's random weights",
 }
-INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack")
+INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack", "columns")
 MISSES_SHOWN = 5
 OF_TOKENS = "loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens"
 OF_PAIRS = (
@@ -95,11 +101,12 @@ def run(arguments: argparse.Namespace) -> int:
     model = formats.load(source, seed=options.seed)
     if options.adapter:
         formats.read_adapter(options.adapter, model)
-    dataset, held_out = _open_data(source, model, options), not options.data
+    held_out = not options.data
+    dataset = _held_out_data(source, options) if held_out else _given_data(source, model, options, given)
     if dataset.paired:
         options, dataset = _for_pairs(source, model, options, dataset, stored, given)
     options = preferences.with_loss(options, given, dataset)
-    label = f"the held-out part of {dataset.description}" if held_out else dataset.description
+    label = _describe_held_out(dataset) if held_out else dataset.description
     if held_out:
         batches = dataset.validation_batches(options.batch_size, limit)
     else:
@@ -176,18 +183,34 @@ def _exact_match(
     return {"exact_match": share, "replies": tried, "misses": shown}
 
 
-def _open_data(source: str, model: Model, options: Options) -> Dataset:
-    if not options.data:
-        if options.tokenizer:
-            raise Error(
-                "the held-out split is read with the run's own tokenizer; with --tokenizer, give --data"
-            )
-        dataset = inputs.held_out_data(source, options)
-        if not dataset.validation_rows:
-            raise Error(f"the run {source} has no held-out data; give --data")
-        return dataset
+def _held_out_data(source: str, options: Options) -> Dataset:
+    if options.tokenizer:
+        raise Error("the held-out split is read with the run's own tokenizer; with --tokenizer, give --data")
+    dataset = inputs.held_out_data(source, options)
+    if not dataset.validation_rows:
+        raise Error(f"the run {source} has no held-out data; give --data")
+    return dataset
+
+
+def _describe_held_out(dataset: Dataset) -> str:
+    size = counted(dataset.summary.held_out_size, dataset.summary.unit)
+    return f"the {size} held out from {summarise([os.path.basename(each) for each in dataset.sources])}"
+
+
+def _given_data(source: str, model: Model, options: Options, given: Collection[str]) -> Dataset:
+    """A run's columns are for data like its own. Data of another form is read by its usual keys."""
     files = formats.read_tokenizer(options.tokenizer) if options.tokenizer else model.tokenizer_files
-    dataset = inputs.read_data(options.data, files, model.config, options, training=False)
+    read = partial(inputs.read_data, options.data, files, model.config, training=False)
+    try:
+        dataset = read(options)
+    except Error as misfit:
+        if not options.columns or "columns" in given:
+            raise
+        try:
+            dataset = read(options.replace(columns=()))
+        except Error as error:
+            raise Error(f"with the run's --columns: {misfit}\nand without them: {error}") from None
+        log.warning(f"the data is read without the run's --columns, because of this: {misfit}")
     if dataset.tokenizer and not files and model.pretrained:
         raise Error(f"{source} has no tokenizer to read text with; give its own with --tokenizer")
     return dataset

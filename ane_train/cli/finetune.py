@@ -17,9 +17,9 @@ from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import finetuning, inputs
 from ane_train.runs.callbacks import Callback, checked_callbacks
+from ane_train.runs.fit import exit_if_terminated
 from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
-from ane_train.runs.setup import exit_if_terminated
 
 DESCRIPTION = """\
 Teach a pretrained model your examples. Only --model and --data are needed,

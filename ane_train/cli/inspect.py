@@ -17,7 +17,7 @@ from ane_train.device.ane.system import this_mac
 from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Spec
-from ane_train.options import CHOICES, Options, as_flags, with_defaults
+from ane_train.options import CHOICES, Options, as_flags, warn_of_too_many_layers, with_defaults
 from ane_train.selftest.trials import made_up_source
 from ane_train.tuning.cost import CostModel
 from ane_train.tuning.memory import Budget, MemoryEstimate
@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     chip = mil.chip(asked.chip or _own_chip())
     check_size(with_defaults(asked), chip)
     config = formats.peek_config(asked.model)
+    warn_of_too_many_layers(asked, config)
     budget = Budget(config, formats.peek_storage(asked.model))
     memory = budget.estimate(fitted := budget.choose(asked))
     options = with_defaults(fitted)

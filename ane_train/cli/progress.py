@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import sys
 import time
 from pathlib import Path
@@ -27,10 +26,6 @@ OUTCOMES = {
 }
 
 LONGEST_SYSTEM_TURN = 400
-
-
-def is_terminal() -> bool:
-    return sys.stdout.isatty() and os.environ.get("TERM", "") not in ("dumb", "unknown")
 
 
 def number(value: float | None, digits: int = 4) -> str:
@@ -167,7 +162,9 @@ class Lines(Callback):
 
     def _show_held_out_pairs(self, record: Record) -> None:
         if ranked := _preference(record, "val_"):
-            say(f"held-out pairs: {ranked.strip()} {_moment(record['step'])}")
+            # A first step that changed no weight repeats the validation before training.
+            step = 0 if record["val_loss"] == record.get("initial_val_loss") else record["step"]
+            say(f"held-out pairs {_moment(step)}: {ranked.strip()}")
 
     def on_sample(self, step: int, text: str) -> None:
         say(one_line(f"sample {_moment(step)}: {text}"))

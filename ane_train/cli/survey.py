@@ -12,6 +12,7 @@ from ane_train.errors import Error
 from ane_train.kernels import Kernel, Spec
 from ane_train.kernels.ports import Ports
 from ane_train.kernels.spec import aligned
+from ane_train.long_phases import Phase
 from ane_train.options import CHOICES, Options, folded_steps, with_defaults
 from ane_train.tuning.autotuner import layouts, sharings
 from ane_train.tuning.cost import CostModel, StepEstimate
@@ -66,7 +67,8 @@ def compare_choices(budget: Budget, asked: Options, model: CostModel) -> Iterato
     def estimate(options: Options) -> StepEstimate:
         return model.step(Spec.of(config, options), options.accum)
 
-    for plain in sorted(layouts(asked, usual, ("packed", "separate", "baked")), key=lambda each: each.plan):
+    choices = sorted(layouts(asked, usual, ("packed", "separate", "baked")), key=lambda each: each.plan)
+    for plain in Phase("Modelling the choices", len(choices)).over(choices):
         fold = best_fold(asked.replace(weights=plain.weights), budget)
         shared = sharings(asked.replace(fold=fold), plain.replace(fold=fold), Spec.of(config, plain))
         for options in dict.fromkeys([plain, min(shared, key=lambda options: estimate(options).seconds)]):

@@ -14,7 +14,7 @@ from functools import partial
 from ane_train import shell
 from ane_train.cli import progress
 from ane_train.cli.flags import add_option_flags, default_text, given_options
-from ane_train.cli.terminal import one_line, say
+from ane_train.cli.terminal import is_terminal, one_line, say
 from ane_train.cli.train_setup import folder_of, train
 from ane_train.options import FIELDS, Options
 from ane_train.parallel.launch import LIBRARY_PATH, LibraryPathError
@@ -81,7 +81,7 @@ def callbacks_for(options: Options, ranks: Ranks, stack: ExitStack) -> list[Call
     """What shows and reports the run. It is called before anything is loaded, so it may refuse an option."""
     reporters = [REPORTERS[name]() for name in options.report_to]
     # What mpirun passes off as a terminal has neither the size nor the keys of the real one.
-    if ranks.size > 1 or not progress.is_terminal():
+    if ranks.size > 1 or not is_terminal():
         if options.dashboard and ranks.size > 1:
             log.warning(
                 f"under mpirun, watch with `{shell.command('dashboard', str(options.out))}` elsewhere"

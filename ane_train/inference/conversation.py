@@ -1,4 +1,4 @@
-"""A talk of several turns, which forgets its oldest ones when it outgrows the model."""
+"""A conversation of several turns, which forgets its oldest ones when it outgrows the model."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Conversation:
         first = next((at for at in turns if room(at) >= self._limit // 2), len(self.messages))
         if first:
             logger.warning(
-                f"a talk holds {self._limit:,} tokens, so its first {first} messages are forgotten"
+                f"a conversation holds {self._limit:,} tokens, so its first {first} messages are forgotten"
             )
         del self.messages[:first]
         return room(0)

@@ -1,4 +1,4 @@
-"""The public entry: a model on a device that continues prompts."""
+"""The Generator, which keeps a model on a device and continues prompts with it."""
 
 from __future__ import annotations
 
@@ -68,9 +68,9 @@ class PromptError(Error):
 class Generator:
     """Keeps a model compiled and staged for any number of requests, one after the other.
 
-    `model` is a loaded model, or anything that `load` takes. Further keywords are `device`, `chip`, `plan`,
-    `weights`, `activation` and `quantize`. The cache grows with the requests, and each growth compiles;
-    `context` makes room for that many tokens from the start.
+    `model` is a loaded model, or anything that `load` takes. Further keywords are `device`, `chip`,
+    `arithmetic`, `plan`, `weights`, `activation`, `avoid` and `quantize`. The cache grows with the requests,
+    and each growth compiles; `context` makes room for that many tokens from the start.
     """
 
     def __init__(

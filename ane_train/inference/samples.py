@@ -11,6 +11,7 @@ from ane_train.inference.generator import check_prompt, require_tokenizer
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.scheduler import Continuation, Scheduler
 from ane_train.inference.text import decode_stream, encode_prompt
+from ane_train.long_phases import Phase
 from ane_train.model import Model
 from ane_train.options import LONGEST_SEQUENCE, Options, Request, checked_as
 from ane_train.runtime.pipeline import Pipeline
@@ -49,7 +50,10 @@ class Samples:
         finally:
             training.counters.compiles += training.device.compiles - compiles
         sample = Continuation(ids, count, Sampler(Request()))
-        return "".join(decode_stream(tokenizer, ids, Scheduler(decoder, [sample], tokenizer).tokens(sample)))
+        tokens = Phase("Writing a sample", unit="tokens").over(
+            Scheduler(decoder, [sample], tokenizer).tokens(sample)
+        )
+        return "".join(decode_stream(tokenizer, ids, tokens))
 
     def _tokenizer_of(self, model: Model) -> Tokenizer:
         files = model.tokenizer_files

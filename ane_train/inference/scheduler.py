@@ -11,6 +11,7 @@ from ane_train.inference.decoder import Decoder
 from ane_train.inference.sampling import Sampler
 from ane_train.inference.slots import History
 from ane_train.kernels.spec import CHUNK
+from ane_train.long_phases import stop_if_asked
 
 HEADROOM = 16
 """A prompt starts only if the cache has room for so many more tokens of every sequence that is running."""
@@ -69,6 +70,7 @@ class Scheduler:
 
     def advance(self) -> None:
         """One pass, after which some continuations may have another token, or be done."""
+        stop_if_asked()
         decoder = self._decoder
         try:
             parts = self._plan_pass()

@@ -11,7 +11,7 @@ from ane_train.model.adapter import Adapter
 from ane_train.model.config import EVERY_PROJECTION, ModelConfig
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 from ane_train.model.provenance import Provenance
-from ane_train.model.quantized import QuantizedWeight, Weight, quantize_parameters
+from ane_train.model.quantized import QuantizedWeight, Weight, quantize_parameter, quantize_parameters
 from ane_train.model.towers import Towers
 
 
@@ -124,10 +124,9 @@ class Model:
 
     def frozen_weight(self, name: str) -> Weight:
         """One of them, made for the occasion."""
-        weights = {name: self.parameters[name]}
         if self._base_bits and not self._is_quantized:
-            quantize_parameters(weights, self._base_bits)
-        return weights[name]
+            return quantize_parameter(name, self.parameters[name], self._base_bits)
+        return self.parameters[name]
 
     def mark_updated(self) -> None:
         """After a change to the trainable parameters alone."""

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from ane_train import native
 from ane_train.errors import Error
+from ane_train.long_phases import Phase, stop_if_asked
 from ane_train.model import mapped
 
 BITS = (2, 3, 4, 5, 6, 8)
@@ -160,14 +161,21 @@ def is_quantizable(shape: tuple[int, ...], group_size: int = GROUP_SIZE) -> bool
     return len(shape) == 2 and shape[1] % group_size == 0
 
 
+def quantize_parameter(name: str, weight: Weight, bits: int) -> Weight:
+    """One that is quantised already, or cannot be, stays as it is."""
+    if not (isinstance(weight, np.ndarray) and is_quantizable(weight.shape)):
+        return weight
+    try:
+        return quantize(weight, bits)
+    except Error as error:
+        raise Error(f"{name}: {error}") from None
+
+
 def quantize_parameters(parameters: MutableMapping[str, Weight], bits: int) -> None:
-    """Quantises a model's weights one by one, in place. Those that are quantised already stay as they are."""
-    for name, weight in parameters.items():
-        if isinstance(weight, np.ndarray) and is_quantizable(weight.shape):
-            try:
-                parameters[name] = quantize(weight, bits)
-            except Error as error:
-                raise Error(f"{name}: {error}") from None
+    """Quantises a model's weights one by one, in place."""
+    for name, weight in Phase("Quantising", len(parameters)).over(parameters.items()):
+        stop_if_asked()
+        parameters[name] = quantize_parameter(name, weight, bits)
 
 
 def stored_tensors(parameters: Mapping[str, Weight]) -> dict[str, np.ndarray]:

@@ -47,6 +47,9 @@ def first_defaults(options: Options, given: Collection[str]) -> Options:
     if not options.data:
         raise Error("--data is needed: files, a folder or a data set's name")
     defaults: dict[str, Any] = {"pack": True, "sample_tokens": SAMPLE_TOKENS}
+    defaults |= {
+        "batch_size": max(options.batch_size, options.lanes or 1)
+    }  # the least; the data may raise it
     defaults |= {} if "steps" in given else {"epochs": EPOCHS}
     defaults |= {} if options.adapter else {"lora_rank": RANK}
     return _unless_given(options, given, **defaults)
@@ -62,7 +65,7 @@ def row_length(config: ModelConfig, pack: bool, lengths: Lengths) -> int:
 
 def with_batch_size(options: Options, given: Collection[str], dataset: Dataset) -> Options:
     """Several short rows make a step, in a multiple of the rows that the loss and the lanes need."""
-    unit = max(options.batch_size, options.lanes or 1)
+    unit = options.batch_size
     multiple = max(1, round(_step_tokens(dataset.lengths) / (unit * dataset.seq_len)))
     return _unless_given(options, given, batch_size=unit * multiple)
 

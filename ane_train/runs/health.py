@@ -10,7 +10,9 @@ from collections import deque
 import numpy as np
 
 from ane_train.errors import Error
+from ane_train.options import Options
 from ane_train.runs.metrics import Progress
+from ane_train.runs.trainer import StepReport
 
 log = logging.getLogger("ane_train")
 
@@ -28,7 +30,17 @@ class DivergenceError(Error):
     """Training cannot go on usefully. The weights that show it are not saved."""
 
 
-def note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
+def check_step(progress: Progress, step: StepReport, options: Options, vocab_size: int) -> None:
+    """Takes note of a step's loss, and raises DivergenceError if the run cannot go on."""
+    if options.loss == "dpo":
+        _note_dpo_loss(progress, step.loss, step.metrics["chosen_loss"], vocab_size)
+    else:
+        _note_loss(progress, step.loss, vocab_size)
+    if problem := _divergence(progress, step, is_last=step.step == options.steps):
+        raise diverged(step.step, problem, options.lr)
+
+
+def _note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
     """Counts the steps in a row whose loss is far above both a uniform guess's and the run's first."""
     if progress.first_loss is None and math.isfinite(loss):
         progress.first_loss = loss
@@ -36,13 +48,13 @@ def note_loss(progress: Progress, loss: float, vocab_size: int) -> None:
     progress.diverging_steps = 0 if loss <= ceiling else progress.diverging_steps + 1
 
 
-def note_dpo_loss(progress: Progress, loss: float, chosen_loss: float, vocab_size: int) -> None:
+def _note_dpo_loss(progress: Progress, loss: float, chosen_loss: float, vocab_size: int) -> None:
     """A wrecked model still ranks half of the pairs right, with no loss, and a sound one misses some by far.
 
-    So a step counts if the loss is high on average, or if `note_loss` counts the chosen replies' own.
+    So a step counts if the loss is high on average, or if `_note_loss` counts the chosen replies' own.
     """
     before = progress.diverging_steps
-    note_loss(progress, chosen_loss, vocab_size)
+    _note_loss(progress, chosen_loss, vocab_size)
     recent = math.log(2) if progress.recent_dpo_loss is None else progress.recent_dpo_loss
     progress.recent_dpo_loss = DPO_MEMORY * recent + (1 - DPO_MEMORY) * min(DPO_LARGEST, loss)
     if progress.recent_dpo_loss > DPO_CEILING:
@@ -50,7 +62,7 @@ def note_dpo_loss(progress: Progress, loss: float, chosen_loss: float, vocab_siz
 
 
 def note_last_validation(progress: Progress, val_loss: float, vocab_size: int, lr: float) -> None:
-    """The last updates may wreck the weights too late for `check_divergence` to see it."""
+    """The last updates may wreck the weights too late for `check_step` to see it."""
     if (first := progress.initial_val_loss) is None:
         return
     is_dpo = progress.recent_dpo_loss is not None
@@ -65,25 +77,21 @@ def _ceiling(first_loss: float | None, vocab_size: int) -> float:
     return DIVERGED_RATIO * max(math.log(vocab_size), first_loss or 0.0)
 
 
-def check_divergence(progress: Progress, step: int, last: bool, scale_at_floor: bool, lr: float) -> None:
-    if scale_at_floor:
-        problem = "the gradients overflow fp16 even at the lowest loss scale"
-    elif progress.loss is None and (last or progress.diverging_steps >= DIVERGED_STEPS):
-        problem = "the loss is not finite"
-    elif progress.diverging_steps >= DIVERGED_STEPS and (recent := progress.recent_dpo_loss) is not None:
-        problem = (
-            f"the loss has risen to {recent:.3g} or more on average, far above the 0.693 of no preference"
-            if recent > DPO_CEILING
-            else f"for {progress.diverging_steps} steps the chosen replies have been less likely than noise"
-        )
-    elif progress.diverging_steps >= DIVERGED_STEPS:
-        problem = (
-            f"the loss is {progress.loss:.4g}, and has been far above the first ({progress.first_loss:.4g}) "
-            f"for {progress.diverging_steps} steps"
-        )
-    else:
-        return
-    raise diverged(step, problem, lr)
+def _divergence(progress: Progress, step: StepReport, is_last: bool) -> str | None:
+    """What shows that training has diverged, if anything does."""
+    steps, recent = progress.diverging_steps, progress.recent_dpo_loss
+    if step.scale_at_floor:
+        return "the gradients overflow fp16 even at the lowest loss scale"
+    if progress.loss is None and (is_last or steps >= DIVERGED_STEPS):
+        return "the loss is not finite"
+    if steps < DIVERGED_STEPS:
+        return None
+    if recent is None:
+        loss, first = progress.loss, progress.first_loss
+        return f"the loss is {loss:.4g}, and has been far above the first ({first:.4g}) for {steps} steps"
+    if recent > DPO_CEILING:
+        return f"the loss has risen to {recent:.3g} or more on average, far above the 0.693 of no preference"
+    return f"for {steps} steps the chosen replies have been less likely than noise"
 
 
 def check_weights(step: int, weights: np.ndarray, lr: float) -> None:

@@ -20,7 +20,7 @@ from ane_train.formats import adapters, run_folder
 from ane_train.formats.huggingface_tokenizer import with_generation_settings
 from ane_train.formats.sources import locate
 from ane_train.model import PRESETS, Adapter, Model, ModelConfig
-from ane_train.options import Options, check_lora_options, checked, flag, with_adapter
+from ane_train.options import Options, check_lora_options, checked, flag, shown, with_adapter
 from ane_train.runs import resuming
 from ane_train.runtime.surfaces import to_float32
 
@@ -158,9 +158,11 @@ def held_out_data(source: str, wanted: Options) -> Dataset:
     folder = run_folder.run_of(source)
     config, description, files = folder.config(), folder.description(), folder.tokenizer_files()
     options = Options.from_keywords(**description.options)
-    for name in ("seq_len", "mask_prompt"):
+    for name in ("seq_len", "mask_prompt", "columns"):
         if (value := getattr(options, name)) != getattr(wanted, name):
-            raise Error(f"the held-out split was made with {flag(name)} {value}; to change that, give --data")
+            raise Error(
+                f"the held-out split was made with {flag(name)} {shown(value)}; to change that, give --data"
+            )
     dataset = read_data(
         description.data["sources"], files, config, options, rules=resuming.data_rules(description)
     )

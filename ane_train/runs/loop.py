@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import logging
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,16 +15,16 @@ from ane_train.errors import CompileBudgetError, DeviceError, Error
 from ane_train.long_phases import Stopped, stopping_when
 from ane_train.options import Options
 from ane_train.runs import health
+from ane_train.runs.accounts import Accounts
 from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
 from ane_train.runs.comparison import Question
-from ane_train.runs.energy import EnergyAccount
 from ane_train.runs.folder_lock import LostFolderError
-from ane_train.runs.metrics import Content, Progress, finite, rate, rates
+from ane_train.runs.metrics import Progress, finite
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
 from ane_train.runs.trainer import is_plain
-from ane_train.runs.validation import CutShort, validate
+from ane_train.runs.validation import validate
 
 if TYPE_CHECKING:
     from ane_train.data import Batch, Dataset
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("ane_train")
 
-REPORT_VERSION = 1
 # When ranks disagree, or several reasons hold, the later one wins.
 STOPS = ("", "stopped", "time_limit", "interrupted", "terminated")
 
@@ -60,27 +59,19 @@ class Loop:
         self.callbacks = list(callbacks) if trainer.ranks.rank == 0 else []
         self._question = question if trainer.ranks.rank == 0 else None
         self._comparison: dict[str, Any] | None = None
+        self._accounts = Accounts(trainer, options, dataset, progress, timing)
         self._signals = StopSignals()
-        self._slowdown = health.SlowdownWatch(self.options.accum)
-        import psutil
-
-        self._process = psutil.Process()
-        self._lap_start = timing.counted
+        self._slowdown = health.SlowdownWatch(options.accum)
+        self._stop = ""
+        """Why the run is to stop early: one of STOPS."""
         self._saved_step = -1 if progress.unwritten else trainer.steps_done
         self._validated_step = -1
         self._state_is_whole = True
         self._has_advanced = False
-        self._seconds_ahead = 0.0
 
     def run(self) -> Report:
-        if self.trainer.steps_done and not self.progress.target_tokens:
-            self.progress.count_earlier([self._content(done) for done in range(self.trainer.steps_done)])
-        compiling = self.trainer.phase_seconds.get("compile", 0.0)
-        self._lap("setup", {"compile": compiling})
-        self.progress.restarts += self.timing.restarted
-        self._energy = EnergyAccount(self.progress, self.trainer.ranks.size)
         try:
-            with self._signals, staying_awake(), closing(self._energy):
+            with self._signals, staying_awake(), closing(self._accounts):
                 try:
                     # Ranks can only stop where they agree to.
                     with stopping_when(lambda: self._is_signalled() and self.trainer.ranks.size == 1):
@@ -95,8 +86,28 @@ class Loop:
             raise
 
     def _train(self) -> str:
-        trainer, progress = self.trainer, self.progress
-        folder = self.recorder.folder.path if self.recorder else None
+        """Gives the run's status."""
+        trainer, progress, question = self.trainer, self.progress, self._question
+        self._start_callbacks()
+        if trainer.steps_done == 0:
+            with suppress(Stopped):
+                self._measure_untrained()
+        self._agree_on_stop(timed=False)
+        if progress.unwritten:
+            self._finish_step(progress.unwritten)
+            self._save_if_new()
+        while not self._stop and trainer.steps_done < self.options.steps:
+            self._finish_step(self._take_step())
+        self._save_if_new()
+        if question and self._stop not in ("interrupted", "terminated"):
+            with suppress(Stopped):
+                self._comparison = question.to_json(progress.first_answer, self._answer(question))
+        self._agree_on_stop(timed=False)
+        is_done = trainer.steps_done >= self.options.steps and not progress.unwritten
+        return "finished" if is_done and self._stop != "terminated" else self._stop
+
+    def _start_callbacks(self) -> None:
+        trainer, folder = self.trainer, self.recorder.folder.path if self.recorder else None
         names = trainer.model.name, trainer.device.description, self.dataset.description
         info = RunInfo(self.options, *names, folder, trainer.steps_done, self.timing.restarted)
         # If one refuses to start, those after it must not hear of the end.
@@ -104,32 +115,21 @@ class Loop:
         for callback in waiting:
             self.callbacks.append(callback)
             callback.on_start(info)
-        if trainer.steps_done == 0 and progress.initial_val_loss is None:
-            with suppress(CutShort):
-                progress.initial_val_loss = self._validate()
+
+    def _measure_untrained(self) -> None:
+        if self.progress.initial_val_loss is None:
+            self.progress.initial_val_loss = self._validate()
             self._sample(0)
-        if trainer.steps_done == 0 and self._question and not self._is_signalled():
-            progress.first_answer = self._answer(self._question)
-        stop = self._agreed_stop(timed=False)
-        if progress.unwritten:
-            stop = self._finish_step(progress.unwritten)
-            self._save_if_new()
-        while not stop and trainer.steps_done < self.options.steps:
-            stop = self._finish_step(self._take_step())
-        self._save_if_new()
-        is_done = trainer.steps_done >= self.options.steps and not progress.unwritten
-        status = "finished" if is_done and stop != "terminated" else stop
-        if self._question and stop not in ("interrupted", "terminated"):
-            self._comparison = self._question.to_json(progress.first_answer, self._answer(self._question))
-        return status
+        if self._question and not self._is_signalled():
+            self.progress.first_answer = self._answer(self._question)
 
     def _take_step(self) -> Record:
-        trainer, progress, options = self.trainer, self.progress, self.options
-        seconds = self._lap("logging")
+        trainer, accounts = self.trainer, self._accounts
+        seconds = accounts.lap("logging")
         batches = map(self._batch, itertools.count(trainer.steps_done))
         batch = next(batches)
-        content = self._content(trainer.steps_done, batch)
-        seconds += self._lap("data")
+        content = accounts.content(trainer.steps_done, batch)
+        seconds += accounts.lap("data")
         before = dict(trainer.phase_seconds)
         self._state_is_whole = False
         if trainer.resolved_options.fold not in (None, 1):
@@ -139,39 +139,14 @@ class Loop:
         else:
             trainer.step(batch)
         inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
-        seconds += self._lap("other", inside)
         last = trainer.last
         assert last
-        # Steps that share their dispatches share the time too.
-        seconds = (seconds + self._seconds_ahead) / (1 + last.ahead)
-        self._seconds_ahead = seconds * last.ahead
-        record: Record = {
-            "step": trainer.steps_done,
-            "loss": finite(last.loss),
-            **{name: finite(value) for name, value in last.metrics.items()},
-            "lr": float(last.lr),
-            **progress.count_step(last.step, int(last.tokens), seconds, content, options.accum),
-            "loss_scale": float(last.loss_scale),
-        }
-        if last.grad_norm is not None:
-            record["grad_norm"] = finite(last.grad_norm)
-        if trainer.steps_done == 1 and progress.initial_val_loss is not None:
-            record["initial_val_loss"] = progress.initial_val_loss
-            if not last.updated:
-                record |= {"val_loss": progress.initial_val_loss, **progress.val_metrics}
-        progress.loss, progress.unwritten = record["loss"], record
+        seconds = accounts.own_seconds(last, seconds + accounts.lap("other", inside))
+        record = self.progress.unwritten = accounts.count_step(last, seconds, content)
         self._state_is_whole = self._has_advanced = True
-
-        self._slowdown.observe(trainer.steps_done, seconds)
-        if options.loss == "dpo":
-            health.note_dpo_loss(
-                progress, last.loss, last.metrics["chosen_loss"], trainer.model.config.vocab_size
-            )
-        else:
-            health.note_loss(progress, last.loss, trainer.model.config.vocab_size)
+        self._slowdown.observe(last.step, seconds)
         try:
-            is_last = trainer.steps_done == options.steps
-            health.check_divergence(progress, trainer.steps_done, is_last, last.scale_at_floor, options.lr)
+            health.check_step(self.progress, last, self.options, trainer.model.config.vocab_size)
         except health.DivergenceError:
             self._write(record)
             raise
@@ -181,33 +156,20 @@ class Loop:
         rows, ranks = self.options.batch_size, self.trainer.ranks
         return self.dataset.train_batch((steps_before * ranks.size + ranks.rank) * rows, rows)
 
-    def _content(self, steps_before: int, own: Batch | None = None) -> Content:
-        """Rows follow from their numbers, so no rank has to ask another."""
-        rows = self.options.batch_size * self.trainer.ranks.size
-        whole = (
-            own if own and len(own.tokens) == rows else self.dataset.train_batch(steps_before * rows, rows)
-        )
-        return Content(whole.examples, whole.targets)
-
-    def _totals(self) -> Record:
-        counts = {name: getattr(self.progress, name) for name in ("tokens", "examples", "target_tokens")}
-        return counts | {"updates": self.trainer.updates}
-
-    def _finish_step(self, record: Record) -> str:
-        """Gives the reason to stop, if there is one."""
-        stop = self._agreed_stop()
+    def _finish_step(self, record: Record) -> None:
+        self._agree_on_stop()
         try:
-            self._validate_and_save(record, stop)
-        except CutShort:
+            self._validate_and_save(record)
+        except Stopped:
             self._write(record)
-            self.progress.unwritten = record  # a resumed run validates, and writes the line anew
+            self.progress.unwritten = record  # a resumed run does what is left, and writes the line anew
         # Validating and saving take time, in which a callback or a signal may have asked to stop.
-        return max(stop, self._agreed_stop(timed=False), key=STOPS.index)
+        self._agree_on_stop(timed=False)
 
-    def _validate_and_save(self, record: Record, stop: str) -> None:
+    def _validate_and_save(self, record: Record) -> None:
         """What follows a step. After a restart in the middle of it, what is done is not done again."""
         step, options, progress = record["step"], self.options, self.progress
-        ending = step == options.steps or stop in ("stopped", "time_limit")
+        ending = step == options.steps or self._stop in ("stopped", "time_limit")
         is_best = False
         if ending or _is_due(step, options.eval_every):
             if "val_loss" not in record and (val_loss := self._validate()) is not None:
@@ -230,27 +192,18 @@ class Loop:
             self._save()
 
     def _write(self, record: Record) -> None:
-        progress, is_news = self.progress, "elapsed_s" not in record
-        self._lap("logging")
-        record |= {
-            "skipped_updates": self.trainer.skipped_updates,
-            "restarts": progress.restarts,
-            **self._totals(),
-            "elapsed_s": round(progress.elapsed_s, 6),
-            "memory_bytes": self._process.memory_info().rss,
-            "phase_seconds": self._phases(),
-            **self._energy.for_record(),
-        }
+        is_news = "elapsed_s" not in record
+        record |= self._accounts.running_totals()
         if self.recorder:
             self.recorder.record(record)
-        progress.unwritten, self._has_advanced = None, True
+        self.progress.unwritten, self._has_advanced = None, True
         if is_news:
             self._tell("on_step", record)
 
     def _validate(self) -> float | None:
         if not self.options.eval_batches:
             return None
-        with self._phase("validation"):
+        with self._accounts.phase("validation"):
             means = validate(self.trainer, self.dataset, self.options.eval_batches, self._is_signalled)
         if (measured := means.pop("loss", None)) is None:
             return None
@@ -267,14 +220,14 @@ class Loop:
         prompt = self.options.sample_prompt
         if prompt is None or self.trainer.ranks.rank != 0 or self._is_signalled():
             return
-        with self._phase("sample"):
+        with self._accounts.phase("sample"):
             text = self.trainer.sample(prompt, self.options.sample_tokens)
             if self.recorder:
                 self.recorder.sample(step, prompt, text)
         self._tell("on_sample", step, text)
 
     def _answer(self, question: Question) -> str:
-        with self._phase("sample"):
+        with self._accounts.phase("sample"):
             return self.trainer.sample(question.exchange.prompt_ids, self.options.sample_tokens)
 
     def _save_if_new(self) -> None:
@@ -287,9 +240,8 @@ class Loop:
         step = self._saved_step = self.trainer.steps_done
         state = self.trainer.state()
         if self.recorder:
-            with self._phase("checkpoint"):
-                self.timing.counted = self._lap_start
-                self._energy.settle()
+            with self._accounts.phase("checkpoint"):
+                self._accounts.settle()
                 val_loss = self.progress.val_loss if self._validated_step == step else None
                 path = self.recorder.save(self.trainer, state, self.progress, val_loss)
                 self.recorder.prune(self.options.keep_checkpoints)
@@ -298,7 +250,8 @@ class Loop:
     def _is_signalled(self) -> bool:
         return self._signals.received is not None
 
-    def _agreed_stop(self, timed: bool = True) -> str:
+    def _agree_on_stop(self, timed: bool = True) -> None:
+        """Gives every rank the same `_stop`. One that was agreed on stays."""
         limit, received = self.options.max_time, self._signals.received
         reasons = {
             "stopped": any(callback.should_stop for callback in self.callbacks),
@@ -306,8 +259,8 @@ class Loop:
             "interrupted": received == signal.SIGINT,
             "terminated": received is not None and received != signal.SIGINT,
         }
-        own = max((STOPS.index(reason) for reason, holds in reasons.items() if holds), default=0)
-        return STOPS[int(self.trainer.ranks.maximum(np.array([own], np.float64))[0])]
+        own = max(map(STOPS.index, [self._stop, *filter(reasons.get, reasons)]))
+        self._stop = STOPS[int(self.trainer.ranks.maximum(np.array([own], np.float64))[0])]
 
     def _end_early(self, error: BaseException) -> Report:
         """Saves what is worth saving, and raises `error`, unless a signal has asked for this very stop."""
@@ -318,13 +271,13 @@ class Loop:
             self.recorder = None
         if isinstance(error, Stopped):
             self._save_if_new()
-            return self._end(self._agreed_stop(timed=False))
+            return self._end_as_signalled()
         try:
             if isinstance(error, CompileBudgetError) and alone and self.recorder:
                 if self._has_advanced:
                     self._save()
                 if self._is_signalled():
-                    return self._end(self._agreed_stop(timed=False))
+                    return self._end_as_signalled()
                 if self._has_advanced:  # or else a new process would get no further
                     status, outcome = "restarting", RestartNeeded(str(error))
             elif isinstance(error, DeviceError) and alone and self.recorder:
@@ -347,38 +300,19 @@ class Loop:
             raise error
         raise outcome from error
 
+    def _end_as_signalled(self) -> Report:
+        self._agree_on_stop(timed=False)
+        return self._end(self._stop)
+
     def _is_unwanted(self, error: BaseException) -> bool:
         """Whether a checkpoint would hold diverged weights, or hold up a second Ctrl-C."""
         impatient = isinstance(error, KeyboardInterrupt) and self._is_signalled()
         return impatient or isinstance(error, health.DivergenceError)
 
     def _end(self, status: str, error: str | None = None) -> Report:
-        progress = self.progress
-        self._lap("logging")
-        report: Report = {
-            "version": REPORT_VERSION,
-            "status": status,
-            "error": error,
-            "device": self.trainer.device.description,
-            "step": self.trainer.steps_done,
-            "steps": self.options.steps,
-            "loss": progress.loss,
-            "initial_val_loss": progress.initial_val_loss,
-            "val_loss": progress.val_loss,
-            **progress.val_metrics,
-            "val_step": progress.val_step,
-            "best_val_loss": progress.best_val_loss,
-            **self._totals(),
-            **rates(progress.tokens, progress.training_s, progress.examples, progress.target_tokens),
-            "overall_tokens_per_s": rate(progress.tokens, progress.elapsed_s),
-            "elapsed_s": round(progress.elapsed_s, 6),
-            "phase_seconds": self._phases(),
-            "skipped_updates": self.trainer.skipped_updates,
-            "restarts": progress.restarts,
-            "compiles": self.trainer.counters.compiles,
-            **self._energy.for_report(),
-            **({"comparison": self._comparison} if self._comparison else {}),
-        }
+        report = self._accounts.report(status, error)
+        if self._comparison:
+            report["comparison"] = self._comparison
         try:
             if self.recorder:
                 self.recorder.finish(report)
@@ -389,29 +323,6 @@ class Loop:
     def _tell(self, event: str, *details: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, event)(*details)
-
-    def _lap(self, phase: str, parts: dict[str, float] | None = None) -> float:
-        """Books the time since the last lap: `parts` to their own phases, and the rest to `phase`."""
-        now = self.timing.clock()
-        seconds, self._lap_start = now - self._lap_start, now
-        parts = parts or {}
-        for name, part in parts.items():
-            self.progress.spend(name, part)
-        self.progress.spend(phase, max(0.0, seconds - sum(parts.values())))
-        self.progress.elapsed_s += seconds
-        return seconds
-
-    @contextmanager
-    def _phase(self, phase: str) -> Iterator[None]:
-        self._lap("logging")
-        compiled = self.trainer.phase_seconds.get("compile", 0.0)
-        try:
-            yield
-        finally:
-            self._lap(phase, {"compile": self.trainer.phase_seconds.get("compile", 0.0) - compiled})
-
-    def _phases(self) -> dict[str, float]:
-        return {phase: round(seconds, 6) for phase, seconds in self.progress.phase_seconds.items() if seconds}
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ane_train.data.dataset import stacked
-from ane_train.long_phases import Phase
+from ane_train.long_phases import Phase, Stopped
 from ane_train.options import folded_steps
 from ane_train.runs.trainer import is_plain
 
@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 
 Measured = tuple[dict[str, float], int]
 """The sums of a loss and of its metrics, and how many targets or pairs they are over."""
-
-
-class CutShort(Exception):
-    """A validation was stopped between two batches. Every rank raises it."""
 
 
 def add_up(parts: Iterable[Measured]) -> Measured:
@@ -39,23 +35,23 @@ def add_up(parts: Iterable[Measured]) -> Measured:
 def validate(
     trainer: Trainer, dataset: Dataset, limit: int, should_stop: Callable[[], bool]
 ) -> dict[str, float]:
-    """The means of the loss and its metrics; none if nothing is held out. The ranks share the batches."""
+    """The means of the loss and its metrics; none if nothing is held out. The ranks share the batches.
+
+    If `should_stop` on any rank, all of them raise Stopped.
+    """
     ranks, rows = trainer.ranks, trainer.options.batch_size
     share = range(ranks.rank, min(limit, math.ceil(dataset.validation_rows / rows)), ranks.size)
-    batches = itertools.islice(dataset.validation_batches(rows, limit), ranks.rank, None, ranks.size)
+    own = itertools.islice(dataset.validation_batches(rows, limit), ranks.rank, None, ranks.size)
     parts, is_cut = [], False
     with trainer.evaluating():
-        shown, fold = (
-            iter(Phase("Validating", len(share)).over(batches)),
-            folded_steps(trainer.resolved_options),
-        )
-        while folded := list(itertools.islice(shown, fold)):
+        batches = Phase("Validating", len(share)).over(own)
+        while folded := list(itertools.islice(batches, folded_steps(trainer.resolved_options))):
             if is_cut := should_stop():
                 break
             parts.append(_measure(trainer, stacked(folded)))
     shares, cuts = zip(*ranks.gather((add_up(parts), is_cut)), strict=True)
     if any(cuts):
-        raise CutShort
+        raise Stopped
     sums, count = add_up(shares)
     return {name: value / count for name, value in sums.items() if count}
 

@@ -10,6 +10,7 @@ from ane_train.device import Device, Program, TransientCompileError
 from ane_train.device.findings import Findings
 from ane_train.errors import DeviceError
 from ane_train.kernels import Kernel
+from ane_train.long_phases import Phase, stop_if_asked
 from ane_train.selftest.comparison import SelfTestError, compare
 from ane_train.selftest.trials import make_trial
 
@@ -70,9 +71,12 @@ class Verifier:
         for key in keyed:
             if key in self._failures:
                 raise self._failures[key]
+        phase = Phase("Self-test", len(self.untested(keyed.values())))
         for key, (kernel, functions) in keyed.items():
             if key not in self._passes:
+                stop_if_asked()
                 self.test(kernel, functions)
+                phase.advance()
             elif hold and not kernel.baked and key not in self._held:
                 self._held[key] = self.device.compile(kernel.source(), f"kernel {kernel.name}")
 

@@ -17,9 +17,16 @@ from ane_train.errors import CompileBudgetError, Error
 from ane_train.formats.stored_state import ACCUMULATION, FOLDED_STEP
 from ane_train.inference.samples import Samples
 from ane_train.model import FlatParameters, Model
-from ane_train.options import Options, add_adapter, check_length, check_lora_options, with_adapter
+from ane_train.options import (
+    Options,
+    add_adapter,
+    check_length,
+    check_lora_options,
+    warn_of_too_many_layers,
+    with_adapter,
+)
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import health, setup
+from ane_train.runs import fit, health
 from ane_train.runs.callbacks import Callback, History
 from ane_train.runs.trainer import StepReport, TrainerState
 from ane_train.runtime.batch import token_weight
@@ -151,7 +158,7 @@ class Trainer(Evaluator):
 
     def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
         """Trains for `steps` or `epochs`. Keywords are options of the run, such as `out` and `eval_every`."""
-        return setup.fit(self, data, callbacks=callbacks, **keywords)
+        return fit.fit(self, data, callbacks=callbacks, **keywords)
 
     def close(self) -> None:
         with self._lock:
@@ -352,4 +359,5 @@ def _apply_to_model(model: Model, options: Options, keywords: Collection[str]) -
         raise Error(f"the model has an adapter already; to start from {options.adapter}, load it afresh")
     options = with_adapter(options, model.adapter)
     check_lora_options(options)
+    warn_of_too_many_layers(options, model.config)
     return options

@@ -24,6 +24,7 @@ from ane_train.errors import Error
 from ane_train.kernels import Plan, Positions, Spec
 from ane_train.kernels.forms import Form, forms_of
 from ane_train.kernels.tiles import pieces
+from ane_train.long_phases import Phase
 from ane_train.model import Model
 from ane_train.options import (
     CHOICES,
@@ -226,7 +227,7 @@ class Autotuner:
         small, began = scale_model(job, usual), perf_counter()
         allowance = (usual.compile_budget or ANE_COMPILE_BUDGET) // 2
         leaders: dict[Options, float] = {}
-        for index, options in enumerate([usual, *candidates]):
+        for index, options in enumerate(Phase("Timing", 1 + len(candidates)).over([usual, *candidates])):
             skip = (
                 (index > 1 and perf_counter() - began > SECONDS_ALLOWED)
                 or job.device.compiles + verifier.compiles_needed(small.structures(options)) > allowance

@@ -1,8 +1,10 @@
 import itertools
 import json
+import os
 import re
 import signal
 
+import psutil
 import pytest
 from PIL import Image
 from support import runs
@@ -100,6 +102,24 @@ def test_a_run_is_followed_from_another_terminal_until_it_is_killed(shop, capsys
     live, _, after = shown.partition("\x1b[?1049l")
     assert code == 0 and "running" in live and "killed" in after
     assert "killed: step" in snapshot(run, capsys)
+
+
+def test_a_terminated_dashboard_gives_the_terminal_back(shop):
+    run = shop.train("run", steps=1)
+    rewrite(run / "run.json", status="running")  # by this process, which is alive
+    code, shown = runs.on_a_terminal(["dashboard", run], lambda process: process.terminate())
+    assert code == 143 and shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+@pytest.mark.parametrize(
+    ("command", "status"), [("train", "running"), ("finetune", "running"), ("chat", "killed")]
+)
+def test_after_the_clock_was_set_a_run_is_known_by_its_command(shop, monkeypatch, command, status):
+    run = shop.train("run", steps=1)
+    rewrite(run / "run.json", status="running")
+    os.utime(run / "run.json", (0, 0))
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda _: ["ane-train", command])
+    assert RunState(run).status == status
 
 
 def test_ctrl_c_gives_the_terminal_back_and_shows_the_report(shop):

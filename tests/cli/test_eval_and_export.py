@@ -1,4 +1,3 @@
-import json
 import math
 
 import numpy as np
@@ -9,16 +8,6 @@ from support.models import random_reference, saved_logits
 
 import ane_train
 from ane_train.cli.main import main
-
-
-@pytest.fixture
-def evaluate(capsys):
-    def run(*flags):
-        capsys.readouterr()
-        assert main(["eval", "--json", "--device", "emulator", *map(str, flags)]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def mean_loss(logits_of, ids, length):
@@ -33,26 +22,26 @@ def mean_loss(logits_of, ids, length):
     return total / (len(ids) - 1)
 
 
-def test_eval_gives_the_loss_of_transformers_over_every_token(shop, evaluate, capsys):
+def test_eval_gives_the_loss_of_transformers_over_every_token(shop, capsys):
     random_reference("qwen3").save_pretrained("qwen")
     ids = np.random.default_rng(0).integers(0, 320, 150).astype(np.uint16)
     ids.tofile("ids.bin")
     flags = ["--model", "qwen", "--data", "ids.bin", "--seq-len", "32", "--batch-size", "2"]
-    result = evaluate(*flags)
+    result = runs.evaluation(*flags)
     assert result["tokens"] == 149
     assert result["loss"] == pytest.approx(mean_loss(lambda t: saved_logits("qwen", t), ids, 32), abs=2e-3)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
-    assert evaluate(*flags, "--eval-batches", 1)["tokens"] == 64
+    assert runs.evaluation(*flags, "--eval-batches", 1)["tokens"] == 64
     assert main(["eval", *flags, "--device", "emulator"]) == 0
     assert f"loss {result['loss']:.4f}  perplexity" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", [{}, {"scratch": None, "lora_rank": 4}], ids=["full", "lora"])
-def test_a_run_evaluates_and_exports_as_it_trained(shop, evaluate, kind):
+def test_a_run_evaluates_and_exports_as_it_trained(shop, kind):
     run = shop.train("run", eval_batches=1000, eval_every=5, save_every=5, **kind)
     records = runs.metrics(run)
-    assert evaluate("--model", run)["loss"] == pytest.approx(records[9]["val_loss"], abs=1e-3)
-    assert evaluate("--model", runs.checkpoint(run, 5))["loss"] == pytest.approx(
+    assert runs.evaluation("--model", run)["loss"] == pytest.approx(records[9]["val_loss"], abs=1e-3)
+    assert runs.evaluation("--model", runs.checkpoint(run, 5))["loss"] == pytest.approx(
         records[4]["val_loss"], abs=1e-3
     )
 
@@ -64,7 +53,7 @@ def test_a_run_evaluates_and_exports_as_it_trained(shop, evaluate, kind):
     ids = np.random.default_rng(0).integers(0, 320, 65).astype(np.uint16)
     ids.tofile("ids.bin")
     expected = mean_loss(lambda tokens: saved_logits("exported", tokens), ids, 32)
-    assert evaluate("--model", run, "--data", "ids.bin")["loss"] == pytest.approx(expected, abs=2e-3)
+    assert runs.evaluation("--model", run, "--data", "ids.bin")["loss"] == pytest.approx(expected, abs=2e-3)
 
 
 def test_refusals(shop, refusal):

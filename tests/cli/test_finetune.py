@@ -133,15 +133,29 @@ def test_fit_takes_epochs_and_records(shop):
     assert history[-1]["lr"] == pytest.approx(3e-5)
 
 
-def test_eval_finds_the_held_out_part_of_a_run_with_columns(tune, shop, capsys):
-    (shop.root / "table.csv").write_text("q,answer\n" + "".join(f"{q},{a}\n" for q, a in PAIRS))
-    flags = "--model base --data table.csv --columns prompt=q completion=answer --out run --epochs 1"
-    assert main(["finetune", *flags.split()]) == 0
-    capsys.readouterr()
-    assert main(["eval", "--model", "run", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(
-        runs.report(shop.root / "run")["val_loss"]
+def test_eval_reads_data_with_the_columns_of_the_run(tune, shop, refusal, caplog):
+    (shop.root / "table.csv").write_text("q,answer,text\n" + "".join(f"{q},{a},other\n" for q, a in PAIRS))
+    flags = "--model base --data table.csv --columns prompt=q completion=answer --out run --steps 2"
+    assert main(["finetune", *flags.split(), "--sample-tokens", "1"]) == 0
+    assert runs.evaluated("run") == pytest.approx(runs.report(shop.root / "run")["val_loss"])
+    of_table = runs.evaluated("run", "table.csv")
+    assert "without the run's --columns" not in caplog.text
+    assert runs.evaluated("run", "chats.jsonl") == pytest.approx(of_table, abs=1e-4)
+    assert "without the run's --columns" in caplog.text
+    assert "made with --columns completion=answer" in refusal(
+        ["eval", "--model", "run", "--columns", "text=text"]
     )
+    write_jsonl(shop.root / "odd.jsonl", [{"x": "y"}])
+    assert "with the run's --columns" in refusal(["eval", "--model", "run", "--data", "odd.jsonl"])
+
+
+@pytest.mark.parametrize("options", [{}, {"seq_len": 64}], ids=str)
+def test_two_lanes_get_a_batch_that_they_can_split(shop, options):
+    options |= {"lanes": 2, "steps": 1, "sample_tokens": 1, "quiet": True}
+    ane_train.finetune(base(), CHATS, out="run", **options)
+    assert stored(shop.root / "run")["options"]["batch_size"] == 2
+    with pytest.raises(ane_train.Error, match="which --batch-size 1 does not allow"):
+        ane_train.finetune(base(), CHATS, batch_size=1, **options)
 
 
 def test_it_goes_on_with_the_adapter_of_a_run(tune):
@@ -188,13 +202,13 @@ def test_train_says_what_its_schedule_comes_to(tune, capsys):
 
 
 def test_a_validation_loss_says_when_it_was_measured(shop):
-    class Interrupt(ane_train.Callback):
-        def on_step(self, record):
-            if record["step"] == 5:
-                raise KeyboardInterrupt
+    def interrupt():
+        raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        ane_train.finetune(base(), CHATS, out="run", eval_every=3, callbacks=[Interrupt()], quiet=True)
+        ane_train.finetune(
+            base(), CHATS, out="run", eval_every=3, callbacks=[runs.At(5, interrupt)], quiet=True
+        )
     report = runs.report(shop.root / "run")
     shown = f"{report['val_loss']:.4f} after step 3 (from {report['initial_val_loss']:.4f} before training)"
     assert f"  validation loss  {shown}" in report_lines(report, None)

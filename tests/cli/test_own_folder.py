@@ -1,14 +1,16 @@
 """Only the process that holds a run's lock writes to it, whatever is moved, copied or deleted."""
 
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import runs
+from support.runs import At
 
 import ane_train
-from ane_train import Callback, Error, Trainer, formats
+from ane_train import Error, formats
 from ane_train.cli import train
 from ane_train.cli.main import main
 from ane_train.errors import CompileBudgetError
@@ -21,19 +23,10 @@ def contents(folder):
 
 
 def fit(shop, *callbacks, steps=10, **options):
-    with Trainer(runs.small_model(), steps=steps, **runs.SETTINGS) as trainer:
+    with runs.make_trainer(steps=steps) as trainer:
         return trainer.fit(
             shop.data, callbacks=callbacks, **{"save_every": 1, "keep_checkpoints": 2} | options
         )
-
-
-class At(Callback):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step(self, record):
-        if record["step"] == self.step:
-            self.action()
 
 
 @pytest.fixture
@@ -94,9 +87,10 @@ def test_a_restart_goes_on_in_the_moved_folder(shop, monkeypatch):
         raise CompileBudgetError("spent")
 
     monkeypatch.setattr(train, "callbacks_for", lambda options, **_: [At(4, spend)])
-    monkeypatch.setattr(train, "restart", lambda folder, timing: 1 / (folder != str(shop.root / "moved")))
-    with pytest.raises(ZeroDivisionError):
+    monkeypatch.setattr(train, "restart", lambda folder, timing: sys.exit(folder))
+    with pytest.raises(SystemExit) as restarted:
         shop.train("run")
+    assert restarted.value.code == str(shop.root / "moved")
 
 
 @pytest.mark.parametrize("place", ["run", "link", "run/tokenizer", "run/checkpoints/step-00000002", "copy"])

@@ -3,6 +3,9 @@
 import json
 import math
 import random
+import re
+import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +14,13 @@ from support import mpi_jobs, runs
 from support.generation import tokenizer_files
 
 import ane_train
-from ane_train import Error
+from ane_train import Error, long_phases
 from ane_train.cli.main import main
 from ane_train.data.reference import row_keys
+from ane_train.options import Options
 from ane_train.runs import health, preferences
 from ane_train.runs.metrics import Progress
+from ane_train.runtime.executor import Executor
 
 LN_2 = math.log(2)
 KINDS = {"dpo": {}, "dpo with lora": {"lora_rank": 4, "lr": 0.04}, "orpo": {"loss": "orpo"}}
@@ -44,20 +49,6 @@ def shop(shop):
     return shop
 
 
-def evaluate(capsys, *flags):
-    capsys.readouterr()
-    assert main(["eval", "--json", "--device", "emulator", *map(str, flags)]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-class StopAfter(ane_train.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, record):
-        self.should_stop = record["step"] == self.step
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_learns_the_preference_logs_it_and_resumes_exactly(shop, kind, capsys, monkeypatch):
     options = {"scratch": None, "steps": 24, "eval_every": 12, "eval_batches": 99, **KINDS[kind]}
@@ -68,12 +59,14 @@ def test_a_run_learns_the_preference_logs_it_and_resumes_exactly(shop, kind, cap
     assert report["val_loss"] < report["initial_val_loss"] - 0.05 and report["examples"] == 24
     assert report["val_reward_accuracy"] == records[-1]["val_reward_accuracy"] == 1
     assert records[-1]["reward_margin"] > 0.05 and records[-1]["reward_accuracy"] == 1
-    assert (
-        "with beta 0.1" in shown and "held-out pairs: reward margin" in shown and "accuracy 100%  lr" in shown
-    )
+    assert "with beta 0.1" in shown and "accuracy 100%  lr" in shown
+    moments = re.findall("held-out pairs (.*): reward margin", shown)
+    assert moments == re.findall(r"^validation loss \S+ (.*)", shown, re.MULTILINE)
+    assert moments == ["before training", "after step 12", "after step 24"]
     assert (run / "reference.safetensors").exists() == (kind == "dpo")
 
-    measured = evaluate(capsys, "--model", run)
+    measured = runs.evaluation("--model", run)
+    assert measured["data"] == f"the {measured['pairs']} pairs held out from pairs.jsonl"
     for name in ("loss", "reward_margin", "reward_accuracy"):
         assert measured[name] == pytest.approx(report[f"val_{name}"], abs=2e-3)
 
@@ -106,6 +99,16 @@ def test_a_lost_or_damaged_reference_is_never_made_again_from_later_weights(shop
     assert main(longer) == 0
 
 
+def test_the_reference_pass_shows_progress_and_after_ctrl_c_starts_again(shop, monkeypatch, capsys):
+    flags = shop.flags("run", scratch=None, steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(long_phases, "SECONDS_BETWEEN_NEWS", 0)
+        calls = runs.signal_at_call(patch, Executor, "logprobs", 3, signal.SIGINT)
+        assert main(flags) == 128 + signal.SIGINT
+    assert next(calls) == 4 and "DPO's reference: 2% done" in capsys.readouterr().err
+    assert main(flags) == 0
+
+
 def test_the_key_of_a_stored_row_is_fixed_and_ignores_padding():
     tokens, mask = (
         np.array([[1, 2, 3, 3], [1, 2, 3, 9], [1, 2, 3, 3]]),
@@ -124,9 +127,8 @@ def test_finetune_and_fit_take_pairs_of_messages(shop):
     ]
     ane_train.finetune(model, records, out=shop.root / "run", epochs=1, device="emulator", quiet=True)
     stored = json.loads((shop.root / "run" / "run.json").read_text())["options"]
-    assert [stored[name] for name in ("loss", "batch_size", "pack")] == ["dpo", 2, False] and stored[
-        "seq_len"
-    ] <= 64
+    assert [stored[name] for name in ("loss", "batch_size", "pack")] == ["dpo", 2, False]
+    assert stored["seq_len"] <= 64
     assert runs.report(shop.root / "run")["val_loss"] < LN_2 - 0.005 and stored["lr"] < 5e-4
 
     def fit(**keywords):
@@ -135,16 +137,16 @@ def test_finetune_and_fit_take_pairs_of_messages(shop):
 
     whole = fit()
     assert whole[0] == pytest.approx(LN_2, abs=1e-4) and whole[-1] < 0.68
-    assert fit(out="cut", callbacks=[StopAfter(4)]) + fit(out="cut", resume=True) == whole
+    assert fit(out="cut", callbacks=[runs.At(4)]) + fit(out="cut", resume=True) == whole
 
 
-def test_sft_learns_the_chosen_replies_alone(shop, capsys):
+def test_sft_learns_the_chosen_replies_alone(shop):
     plain = shop.root / "plain.jsonl"
     records = [{"prompt": each["prompt"], "completion": each["chosen"]} for each in preference_records()]
     plain.write_text("\n".join(map(json.dumps, records)))
     run = shop.train("run", scratch=None, loss="sft", steps=3)
     assert "reward_margin" not in runs.metrics(run)[0]
-    ours, theirs = (evaluate(capsys, "--model", run, "--data", data) for data in (shop.data, plain))
+    ours, theirs = (runs.evaluation("--model", run, "--data", data) for data in (shop.data, plain))
     assert (ours["loss"], ours["tokens"]) == (theirs["loss"], theirs["tokens"])
 
 
@@ -163,11 +165,13 @@ def test_refusals(shop, refusal):
 
 
 def steps_until_divergence(losses, chosen_losses):
-    progress = Progress(loss=1.0)
+    progress, options = Progress(loss=1.0), Options(loss="dpo")
     for step, (loss, chosen_loss) in enumerate(zip(losses, chosen_losses, strict=False), 1):
-        health.note_dpo_loss(progress, loss, chosen_loss, vocab_size=320)
+        taken = SimpleNamespace(
+            step=step, loss=loss, metrics={"chosen_loss": chosen_loss}, scale_at_floor=False
+        )
         try:
-            health.check_divergence(progress, step, False, False, 0.1)
+            health.check_step(progress, taken, options, vocab_size=320)
         except Error:
             return step
     return None
@@ -178,9 +182,8 @@ def test_the_check_for_divergence_fits_dpo():
     noisy = np.logaddexp(0, -random.normal(1.0, 2.5, 20000))  # A third of the pairs are ranked wrongly.
     noisy[::500] = 80
     assert steps_until_divergence(noisy, sound) is None
-    assert (
-        steps_until_divergence([0, 0, 7, 7] * 25, sound) < 40
-    )  # Each of these is under cross-entropy's ceiling.
+    # Each of these is under cross-entropy's ceiling.
+    assert steps_until_divergence([0, 0, 7, 7] * 25, sound) < 40
     assert steps_until_divergence(np.zeros(99), [3.0, *[9.0] * 98]) == 11
 
 

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from support import runs
 from support.generation import NEAR_TIE, tokenizer_files
 from support.gradients import assert_matches, random_tokens
 from support.models import load_reference, random_reference
@@ -44,14 +45,8 @@ def train(root, out, **options):
     return json.loads((out / "run.json").read_text())
 
 
-def records(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-
-
-def evaluated(capsys, source, *flags):
-    capsys.readouterr()
-    assert main(["eval", "--model", str(source), "--device", "emulator", "--json", *map(str, flags)]) == 0
-    return json.loads(capsys.readouterr().out)["loss"]
+def evaluated(source, *flags):
+    return runs.evaluation("--model", source, *flags)["loss"]
 
 
 def greedy(source, **options):
@@ -82,22 +77,18 @@ def test_lora_gradients_match_peft_on_the_twin_that_mlx_lm_dequantises(root, tmp
 
 
 @pytest.mark.parametrize(("base", "quantize"), [("mlx", None), ("floats", "int4"), ("floats", "int8")])
-def test_a_run_resumes_evaluates_and_exports_on_the_base_that_it_learnt_on(
-    base, quantize, root, tmp_path, capsys
-):
+def test_a_run_resumes_evaluates_and_exports_on_the_base_that_it_learnt_on(base, quantize, root, tmp_path):
     out = tmp_path / "run"
     assert train(root, out, model=root / base, quantize=quantize)["resolved"]["weights"] == "streamed"
-    unbroken = records(out)
+    unbroken = runs.metrics(out)
     shutil.rmtree(out / "checkpoints" / "step-00000006")
     assert main(["train", "--resume", "--out", str(out), "--recompute", "on"]) == 0
-    assert [each["loss"] for each in records(out)] == [each["loss"] for each in unbroken]
-    assert evaluated(capsys, out) == pytest.approx(unbroken[-1]["val_loss"], abs=1e-5)
+    assert [each["loss"] for each in runs.metrics(out)] == [each["loss"] for each in unbroken]
+    assert evaluated(out) == pytest.approx(unbroken[-1]["val_loss"], abs=1e-5)
 
     assert main(["export", str(out), "--to", str(tmp_path / "merged")]) == 0
     data = ("--data", root / "story.txt", "--seq-len", 32, "--eval-batches", 3)
-    assert evaluated(capsys, tmp_path / "merged", *data) == pytest.approx(
-        evaluated(capsys, out, *data), abs=2e-3
-    )
+    assert evaluated(tmp_path / "merged", *data) == pytest.approx(evaluated(out, *data), abs=2e-3)
 
 
 @pytest.mark.parametrize(("base", "quantize"), [("mlx", None), ("floats", "int4")])

@@ -1,6 +1,6 @@
 """Signals, threads, closed streams and wrong arguments give the right result or one line."""
 
-import itertools
+import dataclasses
 import logging
 import os
 import signal
@@ -11,39 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import runs
+from support.runs import make_trainer, signal_at_call
 
 import ane_train
-from ane_train import Callback, Error, Trainer, long_phases
+from ane_train import Callback, Error, long_phases
 from ane_train.cli.main import main
 from ane_train.formats import tensor_file
+from ane_train.inference.decoder import Decoder
+from ane_train.long_phases import stopping_when
+from ane_train.model import quantized
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.programs import Programs
 from ane_train.training import Evaluator
+from ane_train.tuning import autotuner
 
 TOKENS = np.random.default_rng(0).integers(0, 320, (8, 1, 33))
-
-
-def make_trainer(model=None, **options):
-    return Trainer(model or runs.small_model(), **runs.SETTINGS | {"steps": 8} | options)
-
-
-class Interrupt(Callback):
-    def on_step(self, record):
-        if record["step"] == 4:
-            signal.raise_signal(signal.SIGINT)
-
-
-def signal_at_call(patch, owner, method, call, number):
-    """Gives a counter of the calls, whose next value is one more than have been made."""
-    original, calls = getattr(owner, method), itertools.count(1)
-
-    def signalling(*arguments, **keywords):
-        if next(calls) == call:
-            signal.raise_signal(number)
-        return original(*arguments, **keywords)
-
-    patch.setattr(owner, method, signalling)
-    return calls
+INTERRUPT = runs.At(4, lambda: signal.raise_signal(signal.SIGINT))
 
 
 def test_threads_that_share_a_trainer_get_their_own_losses():
@@ -76,6 +59,42 @@ def test_a_signal_stops_compiling_between_programs(shop, monkeypatch, steps_befo
     assert [record["step"] for record in runs.metrics(shop.resume("run"))] == list(range(1, 9))
 
 
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "step"),
+    [(quantized, "quantize", 2, 0), (Decoder, "run", 2, 0), (Decoder, "run", 7, 2)],
+    ids=["quantising", "the first sample", "a later sample"],
+)
+def test_a_signal_stops_quantising_and_samples(shop, monkeypatch, owner, method, call, step):
+    ane_train.Model.random(dataclasses.replace(runs.CONFIG, hidden_size=64)).save("wide")
+    options = {"model": "wide", "lora_rank": 2, "quantize": "int4", "steps": 4, "eval_every": 2}
+    with monkeypatch.context() as patch:
+        calls = signal_at_call(patch, owner, method, call, signal.SIGINT)
+        assert main(shop.flags("run", sample_prompt="A", sample_tokens=5, **options)) == 128 + signal.SIGINT
+    assert next(calls) == call + 1 and runs.lines_written(shop.root / "run") == step
+    runs.assert_same_training(shop.resume("run"), shop.train("unbroken", **options))
+
+
+def test_sigterm_during_the_closing_answer_still_ends_the_program(shop, monkeypatch):
+    model = runs.small_model()
+    ending = runs.At(2, lambda: signal_at_call(monkeypatch, Decoder, "run", 1, signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        ane_train.finetune(
+            model, shop.data, steps=2, out="run", sample_tokens=3, callbacks=[ending], quiet=True
+        )
+    assert runs.saved_steps(shop.root / "run")[-1] == 2
+
+
+def test_the_self_test_and_the_timing_show_progress_and_can_be_stopped(ane_double, monkeypatch, caplog):
+    monkeypatch.setattr(long_phases, "SECONDS_BETWEEN_NEWS", 0)
+    monkeypatch.setattr(autotuner, "time_pass", lambda *_: 1.0)
+    with stopping_when(lambda: ane_double.calls["compile"] > 0), pytest.raises(long_phases.Stopped):
+        make_trainer(device="ane")
+    assert ane_double.calls["compile"] == 1 and not ane_double.loaded
+    with caplog.at_level(logging.INFO, "ane_train"):
+        make_trainer(device="ane").close()
+    assert "Self-test: 100% done" in caplog.text and "Timing: 100% done" in caplog.text
+
+
 def test_a_terminated_export_leaves_nothing(shop, monkeypatch):
     before = set(shop.root.iterdir())
     signal_at_call(monkeypatch, tensor_file, "bytes_of", 3, signal.SIGTERM)
@@ -88,13 +107,15 @@ def test_long_phases_say_how_far_they_are(shop, monkeypatch, capsys):
     shop.train("quick", steps=1)
     assert "% done" not in capsys.readouterr().err
     monkeypatch.setattr(long_phases, "SECONDS_BETWEEN_NEWS", 0)
-    shop.train("run", steps=1, scratch=None, lora_rank=2)
+    shop.train("run", steps=1, scratch=None, lora_rank=2, quantize="int8", sample_prompt="A", sample_tokens=2)
     runs.evaluated("run")
     assert main(["export", "run", "--to", "out"]) == 0
     shown = capsys.readouterr().err
     assert "Validating: 50% done" in shown and "Evaluating: 2 batches so far" in shown
+    assert "Writing a sample: 2 tokens so far" in shown
     for doing in (
         "small model",
+        "Quantising",
         "Compiling",
         "Fingerprinting the weights",
         "weights.safetensors",
@@ -188,9 +209,9 @@ def test_a_pytorch_weight_is_used_or_named(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}], ids=["full", "lora"])
 def test_fit_goes_on_in_its_folder_after_ctrl_c(shop, options):
     with make_trainer(**options) as trainer:
-        first = trainer.fit(shop.data, out="run", eval_every=4, callbacks=[Interrupt()])
+        first = trainer.fit(shop.data, out="run", eval_every=4, callbacks=[INTERRUPT])
         second = trainer.fit(shop.data, out="run", eval_every=4)
-        assert [record["step"] for record in first + second] == list(range(1, 9))
+        assert [record["step"] for record in first + second] == list(range(1, 11))
         with pytest.raises(Error, match="already holds a run"):
             trainer.fit(shop.data, out="run")
     with make_trainer(**options) as trainer:
@@ -201,7 +222,7 @@ def test_fit_goes_on_in_its_folder_after_ctrl_c(shop, options):
 def test_fit_never_goes_on_unasked_in_another_run_or_over_other_steps(shop):
     with make_trainer() as trainer, make_trainer() as other:
         for each, out in ((trainer, "run"), (other, "other")):
-            each.fit(shop.data, out=out, callbacks=[Interrupt()])
+            each.fit(shop.data, out=out, callbacks=[INTERRUPT])
         other.step(TOKENS[0])
         for each in (trainer, other):
             with pytest.raises(Error, match="already holds a run"):
@@ -214,6 +235,23 @@ def test_weights_that_the_last_update_wrecks_are_reported_and_not_saved(shop, re
         shop.flags("run", lr=1e30, steps=2, warmup=100, **options)
     )
     assert runs.report(shop.root / "run")["status"] == "failed" and not runs.saved_steps(shop.root / "run")
+
+
+def test_more_lora_layers_than_the_model_has_get_one_notice(shop, caplog):
+    shape = {"model": shop.model, "seq_len": 32, "lora_rank": 2}
+    for count, use in enumerate(
+        [
+            lambda layers: shop.train(f"run {layers}", steps=1, lora_rank=2, lora_layers=layers),
+            lambda layers: make_trainer(lora_rank=2, lora_layers=layers).close(),
+            lambda layers: main(["inspect", *runs.as_flags(shape | {"lora_layers": layers})]),
+        ],
+        1,
+    ):
+        for layers in (1, 2):
+            use(layers)
+        assert (
+            caplog.text.count("--lora-layers") == caplog.text.count("2 is more than the model's 1") == count
+        )
 
 
 def test_an_alpha_that_fp16_cannot_hold_is_named(shop, refusal):

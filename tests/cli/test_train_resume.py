@@ -10,7 +10,6 @@ import ane_train
 from ane_train.cli import train
 from ane_train.cli.main import main
 from ane_train.errors import DeviceError
-from ane_train.runs.callbacks import Callback
 from ane_train.runtime.executor import Executor
 
 LORA = {"scratch": None, "lora_rank": 4}
@@ -21,12 +20,8 @@ def stopped(shop, monkeypatch):
     """Trains a run up to a step, short of its end."""
 
     def start(run, at, **options):
-        class Stop(Callback):
-            def on_step(self, record):
-                self.should_stop = record["step"] == at
-
         with monkeypatch.context() as patch:
-            patch.setattr(train, "callbacks_for", lambda options, **_: [Stop()])
+            patch.setattr(train, "callbacks_for", lambda options, **_: [runs.At(at)])
             return shop.train(run, **options)
 
     return start

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import runs
+from support.runs import At, make_trainer
 
 import ane_train
-from ane_train import Error, Trainer
+from ane_train import Error
 from ane_train.data import open_dataset
 from ane_train.device.base import Surface
 from ane_train.errors import CompileBudgetError
@@ -31,10 +32,6 @@ def text(tmp_path, monkeypatch):
     return tmp_path / "story.txt"
 
 
-def make_trainer(model=None, **options):
-    return Trainer(model or runs.small_model(), **runs.SETTINGS | {"steps": 10} | options)
-
-
 def make_loop(trainer, text, timing=None, callbacks=()):
     dataset = open_dataset([text], tokenizer=None, vocab_size=320, seq_len=trainer.options.seq_len, seed=0)
     return Loop(trainer, trainer.options, dataset, Progress(), timing or Timing.from_now(), None, callbacks)
@@ -42,17 +39,6 @@ def make_loop(trainer, text, timing=None, callbacks=()):
 
 def losses(records):
     return [record["loss"] for record in records]
-
-
-class At(Callback):
-    """Calls `action` after one step."""
-
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step(self, record):
-        if record["step"] == self.step:
-            self.action()
 
 
 def timed_loop(text, monkeypatch, seconds_of, **options):

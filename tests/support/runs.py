@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import pty
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -45,6 +47,23 @@ def small_model(seed=0):
     return Model.random(CONFIG, seed, "small")
 
 
+def make_trainer(model=None, **options):
+    return ane_train.Trainer(model or small_model(), **SETTINGS | {"steps": 10} | options)
+
+
+class At(ane_train.Callback):
+    """Calls `action` after one step. With none, it stops the run there."""
+
+    def __init__(self, step, action=None):
+        self.step, self.action = step, action
+
+    def on_step(self, record):
+        if record["step"] == self.step and self.action:
+            self.action()
+        elif record["step"] == self.step:
+            self.should_stop = True
+
+
 def as_flags(options):
     flags = []
     for name, value in options.items():
@@ -78,12 +97,16 @@ class Workshop:
         return self.root / run
 
 
+def evaluation(*flags):
+    """What `eval --json` prints."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["eval", "--json", "--device", "emulator", *map(str, flags)]) == 0
+    return json.loads(printed.getvalue())
+
+
 def evaluated(model, data=None):
     """The loss that `eval` gives, on a run's held-out split or else on `data`."""
-    rows = {"data": data, "seq_len": 64} if data else {}
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert main(["eval", "--json", *as_flags({"model": model, "device": "emulator"} | rows)]) == 0
-    return json.loads(printed.getvalue())["loss"]
+    return evaluation("--model", model, *(["--data", data, "--seq-len", 64] if data else []))["loss"]
 
 
 def spawn(flags, program=("-m", "ane_train"), **settings):
@@ -98,6 +121,19 @@ def spawn(flags, program=("-m", "ane_train"), **settings):
 def python(source, *arguments):
     """The exit code and the output of a program that starts with nothing imported."""
     return finish(spawn(arguments, ("-c", source)))
+
+
+def signal_at_call(patch, owner, method, call, number):
+    """Gives a counter of the calls, whose next value is one more than have been made."""
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def signalling(*arguments, **keywords):
+        if next(calls) == call:
+            signal.raise_signal(number)
+        return original(*arguments, **keywords)
+
+    patch.setattr(owner, method, signalling)
+    return calls
 
 
 def finish(process):

@@ -6,10 +6,10 @@ import argparse
 import time
 from contextlib import suppress
 
-from ane_train.cli import progress
 from ane_train.cli.dashboard.state import RunState
 from ane_train.cli.dashboard.summary import plain_lines
-from ane_train.cli.terminal import say
+from ane_train.cli.terminal import is_terminal, say
+from ane_train.runs.process import exiting_on_signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     state = RunState(arguments.run)
-    if not progress.is_terminal():
+    if not is_terminal():
         for line in plain_lines(state):
             say(line)
         return 0
@@ -28,7 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     screen = Screen(state, "Ctrl-C leaves; the run goes on")
     if not arguments.once and state.is_alive:
-        with suppress(KeyboardInterrupt), screen:
+        # Unhandled, a signal would leave the terminal without its cursor and its earlier contents.
+        with suppress(KeyboardInterrupt), exiting_on_signals(), screen:
             while state.is_alive:
                 time.sleep(0.25)
     screen.print_once()

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import io
-import signal
 import sys
-import threading
 from contextlib import ExitStack, redirect_stderr
-from typing import NoReturn, Self
+from typing import Self
 
 from rich.console import Console
 from rich.live import Live
@@ -34,10 +32,6 @@ class Screen:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            # Unhandled, SIGTERM would leave the terminal without its cursor and its earlier contents.
-            in_main_thread = threading.current_thread() is threading.main_thread()
-            if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _leave))
             if sys.stderr.isatty():
                 stack.callback(lambda: sys.stderr.write(self._notices.getvalue()))
                 stack.enter_context(redirect_stderr(self._notices))
@@ -96,7 +90,3 @@ class Dashboard(Callback):
 
     def close(self) -> None:
         self._stack.close()
-
-
-def _leave(number: int, _: object) -> NoReturn:
-    raise SystemExit(128 + number)

@@ -13,6 +13,7 @@ from ane_train.runs.curves import Curves, as_number
 
 UNDER_WAY = ("starting", "running", "restarting")
 CLOCK_SLACK_SECONDS = 2.0
+TRAINING_COMMANDS = {"train", "finetune", "ane_train.train"}
 
 
 class RunState:
@@ -46,7 +47,7 @@ class RunState:
             written = (self.folder.path / run_folder.DESCRIPTION).stat().st_mtime
             # A process that is younger than the file has only inherited the number, unless the clock was set.
             is_the_writer = process.create_time() <= written + CLOCK_SLACK_SECONDS
-            is_the_writer = is_the_writer or bool({"train", "ane_train.train"} & set(process.cmdline()))
+            is_the_writer = is_the_writer or not TRAINING_COMMANDS.isdisjoint(process.cmdline())
             return pid > 0 and is_the_writer and process.status() != psutil.STATUS_ZOMBIE
         except (psutil.Error, OSError, ValueError, OverflowError):
             return False

@@ -64,9 +64,8 @@ def phases(state: RunState) -> list[tuple[str, float]]:
 def sample(state: RunState) -> tuple[str, str]:
     """A heading and the text."""
     if not state.sample:
-        return "sample", "none yet" if state.description.options.get(
-            "sample_prompt"
-        ) else "needs --sample-prompt"
+        is_asked_for = state.description.options.get("sample_prompt")
+        return "sample", "none yet" if is_asked_for else "needs --sample-prompt"
     text = f"{state.sample.get('prompt', '')} > {state.sample.get('text', '')}"
     return _safe(f"sample at step {state.sample.get('step')}"), _safe(text)
 
