@@ -1,5 +1,8 @@
 """The errors that a user can cause. Commands print them without a traceback."""
 
+import re
+import textwrap
+
 from ane_train.printable import printable
 
 
@@ -16,3 +19,9 @@ class DeviceError(Error):
 
 class CompileBudgetError(Error):
     """This process has used the compiles that it may make."""
+
+
+def short_cause(error: Exception, lines: int = 1) -> str:
+    """A library's error message on one line, without any address that would crowd out the cause."""
+    cause = re.sub(r"https?://([^/\s]+)/\S*\w", r"\1", " ".join(str(error).strip().splitlines()[:lines]))
+    return textwrap.shorten(cause, 160 * lines, placeholder="...") or type(error).__name__

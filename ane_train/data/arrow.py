@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ane_train.errors import Error
+from ane_train.errors import Error, short_cause
 
 BATCH_ROWS = 256
 
@@ -32,7 +32,7 @@ def read_table(path: Path, parquet: bool) -> Iterator[dict[str, Any]]:
                 stream = pyarrow.ipc.open_stream(file)
                 yield from rows_of(stream, stream.schema)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise Error(f"cannot read {path}: {str(error).strip().partition(chr(10))[0]}") from None
+        raise Error(f"cannot read {path}: {short_cause(error)}") from None
 
 
 def rows_of(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:

@@ -1,15 +1,22 @@
 """Trains a byte-level BPE tokenizer for a model that has none."""
 
 import json
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from ane_train.data.inputs import Input, Kind
+from ane_train.data.notes import Notes
+from ane_train.data.records import Chat, Completion, Pair, Text
+from ane_train.data.rules import Rules
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 
+SAMPLE_CHARACTERS = 1 << 22
+_LEAST_SAMPLE_OF_A_FILE = 1 << 12
 END_OF_TEXT = "<|endoftext|>"
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _CHATML = (
@@ -23,9 +30,33 @@ _LONG_RUN = re.compile(r"(\S{128}|\s{128})")
 # The library needs a hundred times a text's size to split it into words, so it gets short passages.
 _PASSAGE = re.compile(r".{1,1024}\S*", re.DOTALL)
 
+logger = logging.getLogger("ane_train")
+
+
+def tokenizer_for(inputs: list[Input], vocab_size: int, rules: Rules) -> Tokenizer:
+    """A tokenizer trained on the beginnings of the inputs, SAMPLE_CHARACTERS in all."""
+    sample: list[str] = []
+    chat = False
+    chosen = inputs[:: -(-len(inputs) * _LEAST_SAMPLE_OF_A_FILE // SAMPLE_CHARACTERS)]
+    left = SAMPLE_CHARACTERS
+    for number, item in enumerate(chosen):
+        share, size, texts = left // (len(chosen) - number), 0, []
+        for text, is_chat in _texts(item, rules):
+            chat |= is_chat
+            texts.append(text)
+            size += len(text)
+            if size >= share:
+                break
+        # Joined, so that it does not matter where the file's encoding made its blocks end.
+        sample.append("".join(texts)[:share])
+        left -= len(sample[-1])
+    tokenizer = train_tokenizer(sample, vocab_size, chat=chat)
+    logger.info("Trained a byte-level BPE tokenizer of %s tokens on the data", f"{tokenizer.vocab_size:,}")
+    return tokenizer
+
 
 def train_tokenizer(sample: Iterable[str], vocab_size: int, *, chat: bool) -> Tokenizer:
-    """At most `vocab_size` tokens; with `chat`, it has the ChatML template. Deterministic."""
+    """A tokenizer of at most `vocab_size` tokens, the same each time. With `chat` it has a template."""
     special = [END_OF_TEXT, _TURN_START, _TURN_END] if chat else [END_OF_TEXT]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     if vocab_size < len(alphabet) + len(special):
@@ -61,3 +92,21 @@ def train_tokenizer(sample: Iterable[str], vocab_size: int, *, chat: bool) -> To
             "tokenizer_config.json": json.dumps(config, indent=2).encode(),
         }
     )
+
+
+def _texts(item: Input, rules: Rules) -> Iterator[tuple[str, bool]]:
+    """The input's text in pieces, and whether each is from a chat."""
+    if item.kind is Kind.TEXT:
+        return ((block, False) for document in item.documents() for block in document.blocks)
+    records = (
+        record.chosen if isinstance(record, Pair) else record for _, record in item.records(rules, Notes())
+    )
+    return ((_plain_text(record) + "\n", isinstance(record, Chat)) for record in records)
+
+
+def _plain_text(record: Text | Completion | Chat) -> str:
+    if isinstance(record, Text):
+        return record.text
+    if isinstance(record, Completion):
+        return f"{record.prompt}\n{record.completion}"
+    return "\n".join(f"{message['role']}\n{message.get('content', '')}" for message in record.messages)

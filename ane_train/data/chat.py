@@ -15,7 +15,7 @@ Tools = list[Any] | None
 
 _PLACEHOLDER = "\U000f0a11reply\U000f0a11"  # Private-use characters, which real text does not hold.
 _EMPTY_THOUGHT = re.compile(r"(<think>\s*)?</think>\s*\Z")
-_QUESTION: Message = {"role": "user", "content": "?"}
+ANY_QUESTION: Message = {"role": "user", "content": "?"}
 _REPLY: Message = {"role": "assistant", "content": _PLACEHOLDER}
 
 
@@ -86,7 +86,7 @@ class ChatTemplate:
     @cached_property
     def end_marker(self) -> str:
         """What closes a reply: the text after it, as far as the first special token."""
-        tail = self._render([_QUESTION, _REPLY]).partition(_PLACEHOLDER)[2]
+        tail = self._render([ANY_QUESTION, _REPLY]).partition(_PLACEHOLDER)[2]
         found = [
             (tail.index(token), -len(token))
             for token in self._added_tokens
@@ -100,7 +100,7 @@ class ChatTemplate:
     @cached_property
     def prompt_ending(self) -> str:
         """What follows the user's words in the text that generation feeds."""
-        asked = self._render([_QUESTION | {"content": _PLACEHOLDER}], open_reply=True)
+        asked = self._render([ANY_QUESTION | {"content": _PLACEHOLDER}], open_reply=True)
         return asked.partition(_PLACEHOLDER)[2]
 
     @cached_property
@@ -111,7 +111,7 @@ class ChatTemplate:
             call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
             try:
                 return '{"a": "b"}' in self._render(
-                    [_QUESTION, _REPLY | {"content": "", "tool_calls": [call]}]
+                    [ANY_QUESTION, _REPLY | {"content": "", "tool_calls": [call]}]
                 )
             except Error:
                 return False
@@ -133,7 +133,7 @@ class ChatTemplate:
 
     @cached_property
     def _reply_header(self) -> str:
-        closed, opened = self._render([_QUESTION]), self._render([_QUESTION], open_reply=True)
+        closed, opened = self._render([ANY_QUESTION]), self._render([ANY_QUESTION], open_reply=True)
         return opened[_shared_length(closed, opened) :]
 
     def _check_written(self, messages: list[Message], tools: Tools, index: int, text: str) -> None:

@@ -20,6 +20,8 @@ from ane_train.errors import Error
 
 @dataclass(frozen=True)
 class Batch:
+    """The rows of one step."""
+
     tokens: np.ndarray  # int32 [rows, seq_len + 1]
     mask: np.ndarray | None  # bool [rows, seq_len], true where a target counts; None if all do
     # int32, shaped like `tokens`: a row's examples count from 1, and padding is 0. None unless packed.
@@ -35,7 +37,7 @@ class Batch:
 
 
 def stacked(batches: Sequence[Batch]) -> Batch:
-    """The rows of all, which come from one data set."""
+    """One batch with the rows of all these, which come from one data set."""
 
     def rows(name: str) -> Any:
         parts = [getattr(batch, name) for batch in batches]
@@ -66,7 +68,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Made by `open_dataset`. It has no position: equal calls give equal batches."""
+    """Gives the batches of some data. It has no position: equal calls give equal ones."""
 
     tokenizer: Tokenizer | None  # Its generation settings stop at all of `stop_ids`.
     sources: tuple[str, ...]  # These open the same data again, from any folder.
@@ -145,7 +147,7 @@ class Dataset:
                     yield Exchange(prompt_ids, reply_ids, prompt, reply)
 
     def used_token_ids(self) -> np.ndarray:
-        """Sorted; covers every id in a batch, held-out data and padding included."""
+        """Every id that a batch may hold, held-out data and padding included, in order."""
         used = np.zeros(self._vocab_size, bool)
         self._train.mark_used(used)
         self._valid.mark_used(used)

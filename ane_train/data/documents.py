@@ -6,19 +6,20 @@ from itertools import islice
 from typing import NamedTuple
 
 from ane_train.data.notes import SPELLS_CONTROL_TOKEN, Notes
-from ane_train.data.tokenizer import Tokenizer
+from ane_train.data.tokenizer import CONTEXT_CHARACTERS, Tokenizer
 from ane_train.errors import Error
 
 PIECE_CHARACTERS = 1 << 14
 MAX_UNBROKEN_CHARACTERS = 1 << 20
 _BATCH_CHARACTERS = 1 << 18
-_CONTEXT_CHARACTERS = 128  # Longer than any special token.
 
 # Where tokens rarely join, best first: a word's end before space or punctuation, then any other edge.
 _BREAKS = [re.compile(pattern) for pattern in (r"(?<=\w)\s", r"(?<=\w)\W", r"(?<=\S)\s", r"(?<=\s)\S")]
 
 
 class Document(NamedTuple):
+    """A text that gets one start and one end token. It is read in blocks."""
+
     name: str
     blocks: Iterable[str]
     input_number: int = 0
@@ -55,7 +56,7 @@ def encode_documents(
                 started = piece.first and bool(start) and ids[: len(start)] == start
                 ended = piece.last and bool(end) and piece.text.rstrip().endswith(end_text)
                 spelled = tokenizer.find_control_tokens(
-                    piece.text[0 if piece.first else _CONTEXT_CHARACTERS :]
+                    piece.text[0 if piece.first else CONTEXT_CHARACTERS :]
                 )
                 if spelled := spelled[started : len(spelled) - ended]:
                     notes.move_to(piece.input_number, "")
@@ -82,7 +83,7 @@ def _split(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
     searched = PIECE_CHARACTERS
     for block in document.blocks:
         text += block
-        while searched < (limit := len(text) - _CONTEXT_CHARACTERS):
+        while searched < (limit := len(text) - CONTEXT_CHARACTERS):
             stop = min(limit, searched + PIECE_CHARACTERS)
             found = _find_cut(text, searched, stop, tokenizer)
             if found is None:
@@ -96,8 +97,8 @@ def _split(document: Document, tokenizer: Tokenizer) -> Iterator[_Piece]:
                 continue
             cut, next_context_tokens = found
             yield _Piece(text[:cut], context_tokens, first, last=False, input_number=document.input_number)
-            line += text.count("\n", 0, cut - _CONTEXT_CHARACTERS)
-            text, context_tokens, first = text[cut - _CONTEXT_CHARACTERS :], next_context_tokens, False
+            line += text.count("\n", 0, cut - CONTEXT_CHARACTERS)
+            text, context_tokens, first = text[cut - CONTEXT_CHARACTERS :], next_context_tokens, False
             searched = PIECE_CHARACTERS
     yield _Piece(text, context_tokens, first, last=True, input_number=document.input_number)
 
@@ -107,8 +108,8 @@ def _find_cut(text: str, start: int, stop: int, tokenizer: Tokenizer) -> tuple[i
     for pattern in _BREAKS:
         for match in islice(pattern.finditer(text, start, stop), 8):
             cut = match.start()
-            context = text[cut - _CONTEXT_CHARACTERS : cut]
-            alone, joined = tokenizer.encode_many([context, context + text[cut : cut + _CONTEXT_CHARACTERS]])
+            context = text[cut - CONTEXT_CHARACTERS : cut]
+            alone, joined = tokenizer.encode_many([context, context + text[cut : cut + CONTEXT_CHARACTERS]])
             if joined[: len(alone)] == alone:
                 return cut, len(alone)
     return None

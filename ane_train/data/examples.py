@@ -12,24 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ane_train.data import legacy
+from ane_train.data.chat import ANY_QUESTION, Message
 from ane_train.data.messages import REASONING_KEYS
 from ane_train.data.notes import SPELLS_CONTROL_TOKEN, Notes, tally
 from ane_train.data.records import Chat, Completion, Pair, Record, Text
 from ane_train.data.rules import Rules
-from ane_train.data.tokenizer import Tokenizer
+from ane_train.data.tokenizer import CONTEXT_CHARACTERS, Tokenizer
 from ane_train.errors import Error
 
-Message = dict[str, Any]
-
-_CONTEXT_CHARACTERS = 128  # Longer than any special token.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _TEMPLATE_MARK = re.compile(r"<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|\[INST\]|<\|user\|>")
 _READ_KEYS = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
-_ANY_QUESTION = {"role": "user", "content": "?"}
 _THINK, _END_THINK = "<think>", "</think>"
 
 
-class Shape(IntEnum):
+class Placement(IntEnum):
     """How an example may be laid in rows. The cache and runs' fingerprints hold these numbers."""
 
     WHOLE = 0  # A reply may not leave its prompt.
@@ -39,9 +36,11 @@ class Shape(IntEnum):
 
 
 class Example(NamedTuple):
+    """A record's tokens, and which of them the model learns."""
+
     ids: list[int]
     targets: np.ndarray  # One boolean for each id.
-    shape: Shape = Shape.WHOLE
+    placement: Placement = Placement.WHOLE
     reply: tuple[int, int] = (0, 0)  # Where the last reply starts and stops, if there is one.
 
 
@@ -66,7 +65,7 @@ class Encoder:
         self._ids = lru_cache(maxsize=16)(partial(tokenizer.encode, start=False))
 
     def encode(self, record: Record) -> list[Example]:
-        """One example; but two for a pair, and more for a chat whose replies cannot share a row."""
+        """The record's example: two for a pair, and more for a chat whose replies cannot share a row."""
         if isinstance(record, Text):
             return [self._text(record.text)]
         if isinstance(record, Pair):
@@ -75,7 +74,10 @@ class Encoder:
                 raise Error(
                     "with this chat template, the chosen and the rejected must each be a single reply"
                 )
-            return [sides[0][0]._replace(shape=Shape.CHOSEN), sides[1][0]._replace(shape=Shape.REJECTED)]
+            return [
+                sides[0][0]._replace(placement=Placement.CHOSEN),
+                sides[1][0]._replace(placement=Placement.REJECTED),
+            ]
         examples = self._exchange(record)
         for example in examples if not self._rules.mask_prompt else ():
             example.targets[:] = True
@@ -88,7 +90,7 @@ class Encoder:
             if text.rstrip().endswith(tuple(self._stops)):
                 text = text.rstrip()
         ids = self._ended(self._tokenizer.encode_started(text)) if text.strip() else []
-        return Example(ids, np.ones(len(ids), bool), Shape.DIVISIBLE)
+        return Example(ids, np.ones(len(ids), bool), Placement.DIVISIBLE)
 
     def _exchange(self, record: Completion | Chat) -> list[Example]:
         if isinstance(record, Completion):
@@ -121,7 +123,7 @@ class Encoder:
         template, tools = self._tokenizer.data_template, chat.tools
         messages = [self._cleaned(message) for message in chat.messages]
         if given := self._already_templated(chat):
-            messages[0] = _ANY_QUESTION
+            messages[0] = ANY_QUESTION
         text, spans = template.render_with_replies(messages, tools)
         self._check_shown(messages, tools, text, spans)
         if given:
@@ -174,13 +176,13 @@ class Encoder:
             more = self._after(context, piece)
             ids += more
             lengths.append(len(more))
-            context = context[-_CONTEXT_CHARACTERS:] + piece
+            context = context[-CONTEXT_CHARACTERS:] + piece
         return _example(ids, np.repeat(np.arange(len(pieces)) % 2 == 1, lengths))
 
     def _after(self, context: str, text: str) -> list[int]:
         if not text:
             return []
-        context = context[-_CONTEXT_CHARACTERS:]
+        context = context[-CONTEXT_CHARACTERS:]
         if controls := self._tokenizer.find_control_tokens(context):
             context = context[context.rindex(controls[-1]) :]  # No token reaches back past one of these.
         if text[0].isspace() and text.strip():
@@ -241,7 +243,7 @@ class Encoder:
             return ""
         self._notes.remark("the prompt is in the chat template already, and is used as it is")
         prompt += template.prompt_ending.rpartition(ending)[2]
-        usual = template.render([_ANY_QUESTION], open_reply=True)
+        usual = template.render([ANY_QUESTION], open_reply=True)
         return self._start + prompt.removeprefix(self._start) if usual.startswith(self._start) else prompt
 
     def _check_shown(

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 from ane_train.data.messages import as_text, from_cell, is_messages, plain_messages
 from ane_train.data.notes import Notes, tally
 from ane_train.data.records import Chat, Completion, Pair, Record, Text, json_kind, to_record
-from ane_train.data.rules import Rules
+from ane_train.data.rules import Columns, Rules
 from ane_train.errors import Error
-
-Columns = tuple[tuple[str, str], ...]
 
 # A form's name, and the key of each role that it needs. The first that fits is taken.
 _FORMS: list[tuple[str, dict[str, str]]] = [
@@ -46,15 +44,17 @@ _CONTENT_KEYS = {key for _, keys in _FORMS for key in keys.values()} | {
 
 
 class Form(NamedTuple):
+    """A known arrangement of keys, such as Alpaca's."""
+
     name: str
     keys: dict[str, str]  # For each role, the record's own spelling of its key.
 
 
 @lru_cache(maxsize=256)
 def find_form(keys: tuple[str, ...], columns: Columns) -> Form | None:
-    """Neither case nor surrounding spaces matter in a key, as spreadsheets' headers vary in both."""
-    spelled = {_folded(key): key for key in reversed(keys)} | {key: key for key in keys}
-    named = {role: spelled.get(name) or spelled.get(_folded(name), "") for role, name in columns}
+    """The first form whose roles these keys fill."""
+    spelled = {folded(key): key for key in reversed(keys)} | {key: key for key in keys}
+    named = {role: spelled.get(name) or spelled.get(folded(name), "") for role, name in columns}
     if not all(named.values()):
         return None
     free = {name: key for name, key in spelled.items() if key not in named.values()}
@@ -64,7 +64,7 @@ def find_form(keys: tuple[str, ...], columns: Columns) -> Form | None:
         for role, usual in optional.items():
             if key := named.get(role) or next((free[key] for key in usual if key in free), ""):
                 found.setdefault(role, key)
-        if "input" in named or _folded(found.get("prompt", "")) == "instruction":
+        if "input" in named or folded(found.get("prompt", "")) == "instruction":
             for role, usual in _WITH_INSTRUCTION.items() if "prompt" in found else ():
                 if key := named.get(role) or next((free[key] for key in usual if key in free), ""):
                     found[role] = key
@@ -89,7 +89,7 @@ def no_form(keys: Iterable[str], columns: Columns, noun: str = "keys") -> str:
 
 
 def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
-    """None if the record is left out, which `notes` then counts."""
+    """The record that a JSON value or a table's row holds. None if it is left out, which `notes` counts."""
     if not isinstance(value, dict):
         raise Error(f"expected an object, but found {json_kind(value)}")
     present = tuple(key for key, item in value.items() if item is not None)
@@ -102,7 +102,7 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
         raise Error(no_form(value, rules.columns))
     fields = _Fields(value, form, notes)
     record = fields.record(rules.pairs)
-    label = next((key for key in present if _folded(key) == "label" and key not in fields.used), "")
+    label = next((key for key in present if folded(key) == "label" and key not in fields.used), "")
     is_good = _verdict(value[label], form, rules, notes) if label else None
     if is_good is not None:
         fields.used.append(label)
@@ -112,7 +112,7 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     tally(notes.used_keys, fields.used)
     tally(notes.ignored_keys, ignored)
     for key in ignored:
-        if _folded(key) in _CONTENT_KEYS and value[key]:
+        if folded(key) in _CONTENT_KEYS and value[key]:
             notes.remark(f'read as {form.name}, so "{key}" is not used; --columns chooses other keys')
     if is_good is False:
         as_class = "0, which marks a bad reply; if it is a class, name the keys with --columns"
@@ -243,7 +243,7 @@ class _Fields:
 
     def _tools(self) -> object:
         tools = from_cell(self._take("tools"), "tools") or None
-        if isinstance(tools, list) and _folded(self._keys["tools"]) == "functions":
+        if isinstance(tools, list) and folded(self._keys["tools"]) == "functions":
             return [{"type": "function", "function": function} for function in tools]
         return tools
 
@@ -265,9 +265,9 @@ class _Fields:
 
 def _is_annotation(key: str, item: object) -> bool:
     """A form's key with something else under it: a conversation's number, or whether a record was chosen."""
-    if _folded(key) in ("conversation", "conversations"):
+    if folded(key) in ("conversation", "conversations"):
         return not isinstance(item, list | dict) and not str(item).lstrip().startswith(("[", "{"))
-    return _folded(key) in ("chosen", "rejected") and isinstance(item, bool)
+    return folded(key) in ("chosen", "rejected") and isinstance(item, bool)
 
 
 def _turns(role: str, content: object) -> list[Any]:
@@ -286,5 +286,6 @@ def _says_nothing(record: Text | Completion | Chat) -> bool:
     )
 
 
-def _folded(key: str) -> str:
+def folded(key: str) -> str:
+    """A key as it is compared. Spreadsheets' headers vary in case and in surrounding spaces."""
     return key.strip().casefold()

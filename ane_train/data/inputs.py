@@ -1,4 +1,4 @@
-"""One input, and what its content shows it to be."""
+"""Tells what a data file holds, and reads its records or its documents."""
 
 import hashlib
 import json
@@ -13,18 +13,16 @@ from ane_train.data import legacy, spreadsheets
 from ane_train.data.arrow import read_table
 from ane_train.data.documents import Document
 from ane_train.data.forms import find_form, read_record
-from ane_train.data.json_values import JsonValues
+from ane_train.data.json_values import JSON_SUFFIXES, JsonValues
 from ane_train.data.notes import Notes, tally
 from ane_train.data.records import Record, check_value, to_record
 from ane_train.data.rules import Rules
-from ane_train.data.text import read_text, reading
+from ane_train.data.text import opened, read_text
 from ane_train.data.token_files import has_llmc_magic
 from ane_train.errors import Error
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"')
 _JSON_KEY = re.compile(r'"([^"\\\n]{1,80})"\s*:')
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _PARQUET_MAGIC = b"PAR1\x15"
 _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
@@ -64,6 +62,8 @@ class NotDataError(Error):
 
 @dataclass(frozen=True)
 class Input:
+    """One file of data, and how to read it."""
+
     path: Path
     kind: Kind
     separator: str | None = None  # Stands between the documents of a text that has several.
@@ -115,16 +115,15 @@ class Input:
             yield Document(str(self.path), [rest.strip()], number)
 
     def digest(self) -> str:
-        """Of all that decides the tokens, apart from the tokenizer."""
-        digest = hashlib.sha256(repr((self.kind.name, self.separator, self.layout.name)).encode())
-        with reading(self.path) as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+        """A hash of all that decides the tokens, apart from the tokenizer."""
+        how = repr((self.kind.name, self.separator, self.layout.name)).encode()
+        with opened(self.path) as file:
+            return hashlib.file_digest(file, lambda: hashlib.sha256(how)).hexdigest()
 
 
 def recognise(path: Path, rules: Rules) -> Input:
-    with reading(path) as file:
+    """What the file holds, by its first bytes and its suffix."""
+    with opened(path) as file:
         head = file.read(4096)
     suffix = path.suffix.lower()
     if not head:
@@ -142,7 +141,7 @@ def recognise(path: Path, rules: Rules) -> Input:
     if suffix == ".bin" or has_llmc_magic(head):
         return Input(path, Kind.TOKENS)
     if b"\0" in head and json.detect_encoding(head) not in ("utf-16", "utf-32"):
-        meant = (".txt", *_JSON_SUFFIXES, *(() if rules.legacy else _TABLE_SUFFIXES))
+        meant = (".txt", *JSON_SUFFIXES, *(() if rules.legacy else spreadsheets.TABLE_SUFFIXES))
         line = head.count(b"\n", 0, head.index(b"\0")) + 1
         message = (
             f"{path}, line {line}: a zero byte, so the file is binary, or UTF-16 with no byte-order mark; "
@@ -152,7 +151,7 @@ def recognise(path: Path, rules: Rules) -> Input:
     start = next((text for block in read_text(path) if (text := block.lstrip())), "")
     if not start:
         raise NotDataError(f"{path} is empty, apart from white space", "empty")
-    if suffix in _JSON_SUFFIXES or (_JSON_START.match(start) and _has_record_keys(start, rules)):
+    if suffix in JSON_SUFFIXES or (_JSON_START.match(start) and _has_record_keys(start, rules)):
         return Input(path, Kind.RECORDS)
     if not rules.legacy and _is_table(path, start, rules):
         return Input(path, Kind.RECORDS, layout=Layout.TABLE)
@@ -166,7 +165,7 @@ def _has_record_keys(start: str, rules: Rules) -> bool:
 
 
 def _is_table(path: Path, start: str, rules: Rules) -> bool:
-    if path.suffix.lower() in _TABLE_SUFFIXES:
+    if path.suffix.lower() in spreadsheets.TABLE_SUFFIXES:
         if isinstance(problem := spreadsheets.header_of(path, rules.columns), str):
             raise NotDataError(problem, "a table with no known columns; see --columns")
         return True

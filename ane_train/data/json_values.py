@@ -10,6 +10,8 @@ from ane_train.data.records import MAX_RECORD_CHARACTERS, TOO_DEEP, TOO_LONG
 from ane_train.data.text import read_text
 from ane_train.errors import Error
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # Files joined with `cat` have byte-order marks inside.
 _DATA_ARRAY = re.compile(r'"data"\s*:\s*\[')
 

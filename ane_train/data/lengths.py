@@ -17,7 +17,7 @@ _USUAL_GROWTH = 8 * ROW_MULTIPLE
 
 @dataclass(frozen=True, eq=False)
 class Lengths:
-    """A stream of text or tokens counts as one divisible example."""
+    """The lengths of the examples. A stream of text or tokens counts as one, which is divisible."""
 
     tokens: np.ndarray  # Of each example, before any truncation.
     divisible: np.ndarray  # True for plain text, which may go on in another row.

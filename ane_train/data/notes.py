@@ -11,6 +11,8 @@ _MAX_KEYS = 64  # Some data uses its ids as keys.
 
 @dataclass
 class Notes:
+    """Counts of the records, of their keys, and of each remark that the user should hear."""
+
     records: int = 0
     left_out: int = 0
     forms: dict[str, int] = field(default_factory=dict)

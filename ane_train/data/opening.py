@@ -10,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from ane_train.data.bpe import tokenizer_for
 from ane_train.data.dataset import Dataset
-from ane_train.data.examples import Shape
+from ane_train.data.examples import Placement
 from ane_train.data.in_memory import as_sources
 from ane_train.data.inputs import Input, Kind
 from ane_train.data.lengths import Lengths
 from ane_train.data.notes import Notes, counted, summarise
 from ane_train.data.packing import PackedRows
-from ane_train.data.prepare import tokenise, tokenizer_for
 from ane_train.data.rows import ExampleRows, Rows
 from ane_train.data.rules import RULES_VERSION, Rules, parse_columns
 from ane_train.data.sources import Selection, select
-from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
 from ane_train.data.streams import StreamRows, stream_rows
 from ane_train.data.summary import Summary, decoded
+from ane_train.data.token_cache import NO_TARGET, TARGET_BIT, CachedTokens
 from ane_train.data.token_files import TokenFile, check_ids, open_token_file
+from ane_train.data.tokenising import tokenise
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 
@@ -164,17 +165,19 @@ class _Reader:
 
     def read_examples(self, selection: Selection, seq_len: RowLength) -> tuple[ExampleRows, ExampleRows]:
         groups = [inputs for inputs in (selection.train, selection.valid) if inputs]
-        stores = [self._stored_examples(inputs) for inputs in groups]
-        table = np.concatenate([stored.examples for stored in stores])
-        if len(np.unique(table["shape"] >= Shape.CHOSEN)) > 1:
+        caches = [self._cached_examples(inputs) for inputs in groups]
+        table = np.concatenate([cached.examples for cached in caches])
+        if len(np.unique(table["placement"] >= Placement.CHOSEN)) > 1:
             raise Error(
                 f"{selection.label} has both preference pairs and other examples; a run takes one kind"
             )
         table = table[table["first_target"] != NO_TARGET]
-        paired = bool((table["shape"] >= Shape.CHOSEN).any())
-        self._choose(seq_len, Lengths(table["length"].copy(), table["shape"] == Shape.DIVISIBLE, paired))
+        paired = bool((table["placement"] >= Placement.CHOSEN).any())
+        self._choose(
+            seq_len, Lengths(table["length"].copy(), table["placement"] == Placement.DIVISIBLE, paired)
+        )
         train, *given = (
-            self._in_reach(stored, inputs) for stored, inputs in zip(stores, groups, strict=True)
+            self._in_reach(cached, inputs) for cached, inputs in zip(caches, groups, strict=True)
         )
         if given and self._training and not self._rules.legacy:
             given = [self._without_copies(given[0], train, selection.valid)]
@@ -200,8 +203,8 @@ class _Reader:
                     file, within = open_token_file(items[0].path), [0]
                     self.digest.update(check_ids(file, self._vocab_size).encode())
                 else:
-                    stored = self._tokenise(items)
-                    file, within = stored.tokens, stored.notes.input_starts
+                    cached = self._tokenise(items)
+                    file, within = cached.tokens, cached.notes.input_starts
                 files.append(file)
                 starts += [position + start for start in within]
                 position += file.count
@@ -217,22 +220,22 @@ class _Reader:
             )
         return rows
 
-    def _stored_examples(self, inputs: list[Input]) -> Stored:
+    def _cached_examples(self, inputs: list[Input]) -> CachedTokens:
         self.digest.update(b"part")
-        stored = self._tokenise(inputs)
+        cached = self._tokenise(inputs)
         if not self._rules.legacy:  # These decide the split.
             self.digest.update(
-                stored.details["content_key"].tobytes() + repr(stored.notes.input_starts).encode()
+                cached.details["content_key"].tobytes() + repr(cached.notes.input_starts).encode()
             )
-        if (stored.examples["first_target"] == NO_TARGET).all():
+        if (cached.examples["first_target"] == NO_TARGET).all():
             raise Error(f"{_label(inputs)} has no example with anything to learn")
-        return stored
+        return cached
 
-    def _in_reach(self, stored: Stored, inputs: list[Input]) -> ExampleRows:
-        rows = ExampleRows(stored, self.seq_len)
+    def _in_reach(self, cached: CachedTokens, inputs: list[Input]) -> ExampleRows:
+        rows = ExampleRows(cached, self.seq_len)
         too_long = f"the prompt leaves no room for a reply in --seq-len {self.seq_len}"
         if not rows.size:
-            needed = min(first for first in stored.examples["first_target"] if first > 0)
+            needed = min(first for first in cached.examples["first_target"] if first > 0)
             raise Error(
                 f"{_label(inputs)}: every example is skipped, as {too_long}; "
                 f"the shortest has {needed:,} tokens"
@@ -263,16 +266,16 @@ class _Reader:
             self.skipped += count
         return valid.only(~copied)
 
-    def _tokenise(self, inputs: list[Input]) -> Stored:
+    def _tokenise(self, inputs: list[Input]) -> CachedTokens:
         assert self._tokenizer is not None
-        stored = tokenise(inputs, self._tokenizer, self._rules)
-        self.digest.update(stored.digest.encode())
-        self.notes.append(stored.notes)
-        for notice in stored.notes.notices([item.label for item in inputs]):
+        cached = tokenise(inputs, self._tokenizer, self._rules)
+        self.digest.update(cached.digest.encode())
+        self.notes.append(cached.notes)
+        for notice in cached.notes.notices([item.label for item in inputs]):
             self._notice(notice)
         if self._tokenizer.vocab_size > self._vocab_size:
             highest = max(
-                (int((ids % np.uint32(TARGET_BIT)).max()) for _, ids in stored.tokens.scan()), default=0
+                (int((ids % np.uint32(TARGET_BIT)).max()) for _, ids in cached.tokens.scan()), default=0
             )
             if highest >= self._vocab_size:
                 token = self._tokenizer.decode([highest], keep_special=True)
@@ -280,7 +283,7 @@ class _Reader:
                     f"{_label(inputs)} needs the token {token!r}, whose id {highest} is outside "
                     f"the model's vocabulary of {self._vocab_size:,}; is the tokenizer this model's own?"
                 )
-        return stored
+        return cached
 
     def _notice(self, text: str) -> None:
         self.notices.append(text)

@@ -17,12 +17,14 @@ from ane_train.data.shuffle import draw, shuffled
 
 
 class Pattern(NamedTuple):
+    """One way to fill a row, and how many rows are filled so."""
+
     lengths: dict[int, int]  # How many examples of each length share a row.
     rows: int
 
 
 def plan_rows(lengths: np.ndarray, capacity: int) -> list[Pattern]:
-    """Each row takes the longest example that is left, and then those that fill it best."""
+    """Which lengths share rows. Each row takes the longest example that is left, then what fills it best."""
     values, counts = np.unique(lengths, return_counts=True)
     left = dict(zip(values.tolist(), counts.tolist(), strict=True))
     ascending = list(left)
@@ -76,6 +78,8 @@ def _best_filling(ascending: list[int], left: dict[int, int], room: int, spare: 
 
 
 class PackedRows:
+    """Rows that several whole examples share."""
+
     def __init__(self, single: ExampleRows) -> None:
         self._single = single
         lengths = single.row_lengths

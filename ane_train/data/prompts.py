@@ -9,12 +9,12 @@ from typing import Any
 
 from ane_train.data import spreadsheets
 from ane_train.data.arrow import read_table
-from ane_train.data.forms import Columns, read_record
-from ane_train.data.json_values import JsonValues
+from ane_train.data.forms import folded, read_record
+from ane_train.data.json_values import JSON_SUFFIXES, JsonValues
 from ane_train.data.messages import is_messages, plain_messages
 from ane_train.data.notes import Notes
 from ane_train.data.records import Chat, Completion, check_value, json_kind, to_record
-from ane_train.data.rules import Rules
+from ane_train.data.rules import Columns, Rules
 from ane_train.data.text import read_text
 from ane_train.errors import Error
 
@@ -28,6 +28,8 @@ _ANY_REPLY = {"role": "assistant", "content": "?"}
 
 @dataclass(frozen=True)
 class FilePrompt:
+    """One prompt of a file, with what its record says should go with it."""
+
     place: str
     prompt: str | list[dict[str, Any]]
     record: dict[str, Any] = field(default_factory=dict)  # As the file has it.
@@ -68,9 +70,9 @@ def _values(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
     if suffix in (".parquet", ".arrow"):
         rows = read_table(path, parquet=suffix == ".parquet")
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    elif suffix in (".csv", ".tsv", ".tab"):
+    elif suffix in spreadsheets.TABLE_SUFFIXES:
         yield from ((f"line {line}", row) for line, row in _table_rows(path, columns))
-    elif suffix in (".json", ".jsonl", ".ndjson"):
+    elif suffix in JSON_SUFFIXES:
         values = JsonValues(path, lambda keys: _prompt_key(keys, columns) is not None)
         yield from ((f"line {line}", value) for line, value in values)
     else:
@@ -81,8 +83,7 @@ def _values(path: Path, columns: Columns) -> Iterator[tuple[str, object]]:
 
 
 def _table_rows(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, str]]]:
-    named = [name for role, name in columns if role in ("prompt", "messages")]
-    for name in named or _PROMPT_KEYS:
+    for name in _named_keys(columns) or _PROMPT_KEYS:
         one_column = (("text", name),)
         if not isinstance(spreadsheets.header_of(path, one_column), str):
             rows = spreadsheets.read_rows(path, one_column, Notes())
@@ -91,7 +92,7 @@ def _table_rows(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, s
 
 
 def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
-    """The record's own reply, if any, is swapped for a stand-in, so that the data's rules can read it."""
+    """A record's prompt. Its reply is swapped for a stand-in, so that the data's rules can read it."""
     record = {"prompt": value} if isinstance(value, str) else value
     if not isinstance(record, dict):
         raise Error(f"expected a string or an object, but found {json_kind(value)}")
@@ -104,8 +105,8 @@ def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
         raise Error(f"none of its keys is {_wanted(columns)}")
     named = {role: name for role, name in columns if role in ("system", "input", "tools")}
     others = _REPLY_KEYS | set(_PROMPT_KEYS)
-    fields = {name: item for name, item in record.items() if _folded(name) not in others}
-    if _folded(key) in _MESSAGE_KEYS or "messages" in dict(columns) or is_messages(record[key]):
+    fields = {name: item for name, item in record.items() if folded(name) not in others}
+    if folded(key) in _MESSAGE_KEYS or "messages" in dict(columns) or is_messages(record[key]):
         turns = plain_messages(record[key], key, Notes())
         while is_messages(turns[-1:]) and turns[-1].get("role") == "assistant":
             turns.pop()
@@ -117,7 +118,7 @@ def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
         fields |= {key: record[key], "completion": "?"}
         named |= {"prompt": key, "completion": "completion"}
     present = [name for name, item in fields.items() if item is not None]
-    used = tuple((role, name) for role, name in named.items() if _folded(name) in map(_folded, present))
+    used = tuple((role, name) for role, name in named.items() if folded(name) in map(folded, present))
     read = read_record(fields, Rules(columns=used, pairs=False), Notes())
     if isinstance(read, Completion):
         return FilePrompt(place, read.prompt, record, system=read.system or None)
@@ -126,16 +127,16 @@ def _prompt(place: str, value: object, columns: Columns) -> FilePrompt:
 
 
 def _prompt_key(keys: Iterable[str], columns: Columns) -> str | None:
-    spelled = {_folded(key): key for key in keys}
-    named = [_folded(name) for role, name in columns if role in ("prompt", "messages")]
-    return next((spelled[name] for name in named or _PROMPT_KEYS if name in spelled), None)
+    spelled = {folded(key): key for key in keys}
+    wanted = map(folded, _named_keys(columns) or _PROMPT_KEYS)
+    return next((spelled[name] for name in wanted if name in spelled), None)
+
+
+def _named_keys(columns: Columns) -> list[str]:
+    return [name for role, name in columns if role in ("prompt", "messages")]
 
 
 def _wanted(columns: Columns) -> str:
-    named = [name for role, name in columns if role in ("prompt", "messages")]
+    named = _named_keys(columns)
     usual = "prompt, messages, instruction, question or text; name another with --columns prompt=NAME"
     return f"{named[0]!r}, which --columns names" if named else usual
-
-
-def _folded(key: str) -> str:
-    return key.strip().casefold()

@@ -10,7 +10,7 @@ from ane_train.errors import Error
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A row is found by its content, so neither the order nor the size of the batches matters."""
+    """A log-probability for each row. It is found by the row's content, however the rows are batched."""
 
     keys: np.ndarray  # int64, sorted
     logprobs: np.ndarray  # float64

@@ -5,12 +5,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ane_train.data import holdout, legacy
-from ane_train.data.examples import Shape
+from ane_train.data.examples import Placement
 from ane_train.data.shuffle import shuffled
-from ane_train.data.store import NO_TARGET, TARGET_BIT, Stored
+from ane_train.data.token_cache import NO_TARGET, TARGET_BIT, CachedTokens
 
 
 class Row(NamedTuple):
+    """One row of a batch, before it is padded."""
+
     ids: np.ndarray
     targets: np.ndarray | None  # For ids[1:]; None if all count.
     examples: int = 1  # How many begin in this row.
@@ -18,6 +20,8 @@ class Row(NamedTuple):
 
 
 class Rows(Protocol):
+    """The training part or the validation part of a data set."""
+
     @property
     def size(self) -> int:
         """How many tokens, or examples."""
@@ -46,11 +50,11 @@ class ExampleRows:
     A preference pair is one example in two rows, the chosen first.
     """
 
-    def __init__(self, stored: Stored, seq_len: int, chosen: np.ndarray | None = None) -> None:
-        self.stored = stored
+    def __init__(self, cached: CachedTokens, seq_len: int, chosen: np.ndarray | None = None) -> None:
+        self.cached = cached
         self.seq_len = seq_len
-        table = stored.examples
-        self.paired = bool(len(table)) and bool(table["shape"][0] == Shape.CHOSEN)
+        table = cached.examples
+        self.paired = bool(len(table)) and bool(table["placement"][0] == Placement.CHOSEN)
         self._sides = 2 if self.paired else 1
         first_targets = table["first_target"].reshape(-1, self._sides)
         empty, far = (first_targets == NO_TARGET).any(axis=1), (first_targets > seq_len).any(axis=1)
@@ -58,7 +62,7 @@ class ExampleRows:
         self._entries = (self.chosen[:, None] * self._sides + np.arange(self._sides)).ravel()
         self._lengths = table["length"][self._entries]
         self._starts = np.cumsum(table["length"])[self._entries] - self._lengths
-        divisible = table["shape"][self._entries] == Shape.DIVISIBLE
+        divisible = table["placement"][self._entries] == Placement.DIVISIBLE
         self.row_lengths, self._entry_of_row = cut_into_rows(self._lengths, divisible, seq_len)
         self.size = len(self.chosen)
         self.epoch_length = len(self.row_lengths)
@@ -74,13 +78,13 @@ class ExampleRows:
     @property
     def details(self) -> np.ndarray:
         """A row of DETAIL_TABLE for each example."""
-        return self.stored.details[self.chosen * self._sides]
+        return self.cached.details[self.chosen * self._sides]
 
     def row(self, index: int) -> Row:
         entry = self._entry_of_row[index]
         part = index - int(np.searchsorted(self._entry_of_row, entry))
         start = int(self._starts[entry]) + part * self.seq_len
-        marked = self.stored.tokens.read(start, start + int(self.row_lengths[index]))
+        marked = self.cached.tokens.read(start, start + int(self.row_lengths[index]))
         begins = part == 0 and entry % self._sides == 0
         return Row(marked & (TARGET_BIT - 1), marked[1:] >= TARGET_BIT, int(begins))
 
@@ -91,25 +95,25 @@ class ExampleRows:
     def last_reply(self, index: int) -> tuple[list[int], list[int]]:
         """The ids before an example's last reply, and the reply's, however long. Plain text has neither."""
         entry = index * self._sides
-        start, stop = self.stored.details["reply"][self._entries[entry]]
-        marked = self.stored.tokens.read(int(self._starts[entry]), int(self._starts[entry] + stop))
+        start, stop = self.cached.details["reply"][self._entries[entry]]
+        marked = self.cached.tokens.read(int(self._starts[entry]), int(self._starts[entry] + stop))
         ids = (marked & (TARGET_BIT - 1)).tolist()
         return ids[:start], ids[start:]
 
     def only(self, kept: np.ndarray) -> "ExampleRows":
-        return ExampleRows(self.stored, self.seq_len, self.chosen[kept])
+        return ExampleRows(self.cached, self.seq_len, self.chosen[kept])
 
     def split(self, is_legacy: bool) -> "tuple[ExampleRows, ExampleRows]":
         if is_legacy:
             held = legacy.held_out_examples(self.size, holdout.example_quota(self.size))
         else:
-            files = np.searchsorted(self.stored.notes.input_starts, self.chosen * self._sides, side="right")
+            files = np.searchsorted(self.cached.notes.input_starts, self.chosen * self._sides, side="right")
             details = self.details
             held = holdout.held_out_examples(details["content_key"], details["prompt_key"], files)
         return self.only(~held), self.only(held)
 
     def mark_used(self, used: np.ndarray, only_targets: bool = False) -> None:
-        for _, marked in self.stored.tokens.scan():
+        for _, marked in self.cached.tokens.scan():
             used[(marked[marked >= TARGET_BIT] if only_targets else marked) & (TARGET_BIT - 1)] = True
 
 

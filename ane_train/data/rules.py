@@ -9,11 +9,15 @@ RULES_VERSION = 3
 """Raise it whenever data that was accepted would give other tokens, another split or another order."""
 COLUMN_ROLES = ("prompt", "completion", "text", "messages", "system", "chosen", "rejected", "input", "tools")
 
+Columns = tuple[tuple[str, str], ...]  # Each is a role, and the key that holds it.
+
 
 @dataclass(frozen=True)
 class Rules:
+    """The settings with which a data set is read. They are part of its key in the cache."""
+
     version: int = RULES_VERSION
-    columns: tuple[tuple[str, str], ...] = ()  # A role, and the key that holds it.
+    columns: Columns = ()
     mask_prompt: bool = True
     pairs: bool = True
 
@@ -32,7 +36,7 @@ class Rules:
         return self.version == 1
 
 
-def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> tuple[tuple[str, str], ...]:
+def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> Columns:
     """From a mapping of roles to names, or from entries such as "prompt=question"."""
     if isinstance(columns, Mapping):
         columns = [f"{role}={name}" for role, name in columns.items()]

@@ -42,6 +42,8 @@ _COSTLY = _MULTIPLYING | _QUADRATIC | _FORMATTING
 
 
 class Template:
+    """A compiled template, each rendering of which is held to the limits above."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE_CHARACTERS:
             raise Error(f"the chat template is longer than the limit of {MAX_SOURCE_CHARACTERS:,} characters")

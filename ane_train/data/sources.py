@@ -1,4 +1,4 @@
-"""From what the user named to lists of training and validation inputs."""
+"""Chooses the files to train and to validate on, from the paths and names that the user gave."""
 
 import logging
 import os
@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ane_train.data import hub, legacy, named
+from ane_train.data import hub, legacy
 from ane_train.data.inputs import Input, Kind, NotDataError, recognise
 from ane_train.data.notes import counted, summarise
 from ane_train.data.rules import Rules
 from ane_train.data.split_names import Split, splits_of
-from ane_train.data.text import reading
+from ane_train.data.text import opened
 from ane_train.errors import Error
 
 _HIDDEN = "hidden"
@@ -32,6 +32,8 @@ logger = logging.getLogger("ane_train")
 
 @dataclass
 class Selection:
+    """The inputs of a data set, by their use."""
+
     sources: list[str] = field(default_factory=list)  # Absolute paths, and names.
     train: list[Input] = field(default_factory=list)
     valid: list[Input] = field(default_factory=list)
@@ -64,8 +66,8 @@ def select(sources: Sequence[str], rules: Rules, training: bool) -> Selection:
     selection = Selection()
     whole = []  # The files and folders that hold no splits of their own, with their inputs.
     for source in sources:
-        if source in named.NAMES and not os.path.exists(source):
-            train, valid = named.open_named(source)
+        if source in hub.NAMES and not os.path.exists(source):
+            train, valid = hub.open_named(source)
         elif not rules.legacy and hub.is_hub_id(source):
             train, valid = _select_on_hub(source, selection.left_out)
         else:
@@ -91,20 +93,18 @@ def select(sources: Sequence[str], rules: Rules, training: bool) -> Selection:
 
 def _select_default() -> Selection:
     try:
-        return Selection([named.DEFAULT], *named.open_named(named.DEFAULT))
-    except named.FetchError as error:
+        return Selection([hub.DEFAULT], *hub.open_named(hub.DEFAULT))
+    except hub.FetchError as error:
         logger.warning(
             "Cannot fetch TinyStories (%s); training on Python's language reference instead.", error.cause
         )
-        return Selection([named.OFFLINE], *named.open_named(named.OFFLINE))
+        return Selection([hub.OFFLINE], *hub.open_named(hub.OFFLINE))
 
 
 def _existing_path(source: str) -> Path:
     path = os.path.abspath(os.path.expanduser(source))
     if not source or not os.path.exists(path):
-        raise Error(
-            f"no such file or folder: {source!r} (the data sets with names: {', '.join(named.NAMES)})"
-        )
+        raise Error(f"no such file or folder: {source!r} (the data sets with names: {', '.join(hub.NAMES)})")
     if not os.path.isdir(path) and not os.path.isfile(path):
         raise Error(f"{source} is a pipe or a device; data is read more than once, so save it to a file")
     return Path(path)
@@ -219,7 +219,7 @@ def _leave_out_copies(selection: Selection) -> None:
     """What is held out of one copy of a text would be trained on in the other."""
     alike = defaultdict(list)  # Only files that begin alike are read whole.
     for item in dict.fromkeys(selection.train + selection.valid):
-        with reading(item.path) as file:
+        with opened(item.path) as file:
             alike[os.fstat(file.fileno()).st_size, hash(file.read(1 << 16))].append(item)
     copies = set()
     for items in (items for items in alike.values() if len(items) > 1):

@@ -7,8 +7,11 @@ from enum import Enum
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-_TABLE_SUFFIXES = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".tab", ".parquet", ".arrow", ".bin"}
-DATA_SUFFIXES = _TABLE_SUFFIXES | {".txt", ".text", ".md", ".raw", ".tokens"}
+from ane_train.data.json_values import JSON_SUFFIXES
+from ane_train.data.spreadsheets import TABLE_SUFFIXES
+
+_NOT_PROSE = {*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".arrow", ".bin"}
+DATA_SUFFIXES = _NOT_PROSE | {".txt", ".text", ".md", ".raw", ".tokens"}
 
 
 class Split(Enum):
@@ -24,6 +27,8 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 
 
 class _Claim(NamedTuple):
+    """A split's word that was found in a file's path."""
+
     split: Split
     rest: tuple[str, ...]  # The name's other words.
     table: bool
@@ -60,5 +65,5 @@ def _claim(path: PurePosixPath) -> _Claim | None:
         if found:
             split = min(found, key=lambda split: split is Split.TRAIN)  # As in train_val.bin
             rest = tuple(word for word in words if word != found[split])
-            claims.append(_Claim(split, rest, suffix in _TABLE_SUFFIXES))
+            claims.append(_Claim(split, rest, suffix in _NOT_PROSE))
     return min(claims, key=lambda claim: bool(claim.rest), default=None)

@@ -6,11 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ane_train.data.forms import Columns, find_form, no_form
+from ane_train.data.forms import find_form, no_form
 from ane_train.data.notes import Notes
 from ane_train.data.records import MAX_RECORD_CHARACTERS, TOO_LONG
+from ane_train.data.rules import Columns
 from ane_train.data.text import read_text
 from ane_train.errors import Error
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # In a file of one column, a comma is text.

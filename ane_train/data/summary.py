@@ -1,27 +1,29 @@
 """What a data set will teach, for the user to check before the first step."""
 
-import re
 from dataclasses import dataclass
 from itertools import groupby
 
 from ane_train.data.notes import counted, summarise
 from ane_train.data.rows import Row
 from ane_train.data.tokenizer import Tokenizer
+from ane_train.printable import printable
 
 _SHOWN_CHARACTERS = 240  # Of each part of the example.
 _SHOWN_PARTS = 8
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_BREAKS = str.maketrans({"\n": "\\n", "\t": "\\t"})
 
 
 @dataclass(frozen=True)
 class Part:
+    """A stretch of an example that is all learnt, or all given."""
+
     text: str
     learnt: bool
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`str()` gives it as plain text, and `dataclasses.asdict` as JSON's types."""
+    """What was read, and how. `str()` gives it as plain text, and `dataclasses.asdict` as JSON's types."""
 
     forms: dict[str, int]  # How many records, or files of text or tokens, are in each form.
     used_keys: tuple[str, ...]
@@ -65,7 +67,7 @@ class Summary:
         ]
         for part in self.example[:_SHOWN_PARTS]:
             lines.append(("learns" if part.learnt else "is given", shortened(part.text)))
-        return [(label, _spelled_out(text)) for label, text in lines if text]
+        return [(label, printable(text).translate(_BREAKS)) for label, text in lines if text]
 
     def __str__(self) -> str:
         return "\n".join(f"{label + ':':<12}{text}" for label, text in self.lines())
@@ -77,9 +79,8 @@ def decoded(row: Row, tokenizer: Tokenizer) -> tuple[Part, ...]:
     parts, stop, shown = [], 0, 0
     for is_target, run in groupby(learnt):
         stop += len(list(run))
-        text = tokenizer.decode(
-            row.ids[:stop], keep_special=True
-        )  # A token's text depends on the one before.
+        # A token's text depends on the one before.
+        text = tokenizer.decode(row.ids[:stop], keep_special=True)
         parts.append(Part(text[shown:], bool(is_target)))
         shown = len(text)
     return tuple(parts if parts[-1].learnt or parts[-1].text.strip() else parts[:-1])
@@ -88,7 +89,3 @@ def decoded(row: Row, tokenizer: Tokenizer) -> tuple[Part, ...]:
 def shortened(text: str) -> str:
     half = _SHOWN_CHARACTERS // 2
     return text if len(text) <= _SHOWN_CHARACTERS + 7 else f"{text[:half]} [...] {text[-half:]}"
-
-
-def _spelled_out(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -15,7 +15,8 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The decoder gives a bad byte as o
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[io.BufferedReader]:
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file to read, and turns the system's errors into Errors that name it."""
     try:
         with path.open("rb") as file:
             yield file
@@ -26,7 +27,7 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
 def read_text(path: Path) -> Iterator[str]:
     """The file's text in blocks, without its byte-order mark, and with each line ending in "\\n"."""
     line = 1
-    with reading(path) as file:
+    with opened(path) as file:
         encoding = json.detect_encoding(file.peek(4)[:4])  # A pipe cannot seek.
         name = encoding.removesuffix("-sig").upper()
         try:

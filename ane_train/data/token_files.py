@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ane_train.data.text import reading
+from ane_train.data.text import opened
 from ane_train.errors import Error
 
 _LLMC_HEADER_BYTES = 1024
@@ -35,7 +35,7 @@ class TokenFile:
         if self.handle:
             content = os.pread(self.handle.fileno(), size, position)
         else:
-            with reading(self.path) as file:
+            with opened(self.path) as file:
                 content = os.pread(file.fileno(), size, position)
         if len(content) != size:
             raise Error(f"{self.path} became shorter while it was in use")
@@ -52,7 +52,7 @@ def has_llmc_magic(head: bytes) -> bool:
 
 
 def open_token_file(path: Path) -> TokenFile:
-    with reading(path) as file:
+    with opened(path) as file:
         head, size = file.read(12), os.fstat(file.fileno()).st_size
     if not has_llmc_magic(head):
         if size % 2:

@@ -18,6 +18,9 @@ from ane_train.errors import Error
 if TYPE_CHECKING:
     from ane_train.data.chat import ChatTemplate
 
+CONTEXT_CHARACTERS = 128
+"""This much of the text before a place decides the tokens after it. No special token is as long."""
+
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
 _DATA_DATE = "data_date.json"
@@ -26,7 +29,10 @@ _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/(.+)\.jinja")
 
 
 class Tokenizer:
-    """`files` maps names (tokenizer.json, tokenizer_config.json, ...) to their bytes."""
+    """Turns text into ids and back, as transformers does.
+
+    `files` maps names (tokenizer.json, tokenizer_config.json, ...) to their bytes.
+    """
 
     def __init__(self, files: dict[str, bytes]) -> None:
         if "tokenizer.json" not in files:
@@ -99,7 +105,7 @@ class Tokenizer:
             return self.backend.decode(known, skip_special_tokens=not keep_special)
 
     def stream_decoder(self, prompt: Sequence[int] = ()) -> StreamDecoder:
-        """Give `prompt` where the text continues it, so that the first word keeps its space."""
+        """A decoder for ids that come one by one. After a `prompt`, the first word keeps its space."""
         return StreamDecoder(self, prompt)
 
     @cached_property
@@ -132,7 +138,7 @@ class Tokenizer:
         return {token.content: key for key, token in added.items() if token.special}
 
     def find_control_tokens(self, text: str) -> list[str]:
-        """Those that `text` spells out."""
+        """The control tokens that `text` spells out."""
         return self._control_pattern.findall(text)
 
     @cached_property
@@ -184,7 +190,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides how data is tokenised. Of the generation settings, only the stop tokens do."""
+        """A hash of all that decides how data is tokenised: of the generation settings, the stop tokens."""
         files = self.files | {_GENERATION: repr((self.end_id, sorted(self.stop_ids))).encode()}
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
@@ -294,7 +300,7 @@ def _token_text(entry: object) -> str | None:
 
 @contextmanager
 def _failing_as(what: str) -> Iterator[None]:
-    """The library raises bare Exceptions, and its panics are not even those."""
+    """Turns the library's failures into Errors. Its panics are not even Exceptions."""
     try:
         yield
     except Error:

@@ -37,7 +37,7 @@ def read_base_revision(folder: Folder) -> str | None:
 
 
 def read_base_proof(folder: Folder) -> BaseProof | None:
-    """Of an adapter that `read_adapter` has accepted."""
+    """What an adapter that `read_adapter` has accepted knows of its base, if ane_train wrote it."""
     file = _reader_of(folder).WEIGHTS
     with reading(folder.place(file)):
         return BaseProof.from_metadata(tensor_file.read_metadata(folder.fetch(file)))

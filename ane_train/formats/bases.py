@@ -50,21 +50,14 @@ def _difference(model: Model, fingerprint: str, place: Path) -> str:
 
 def hold(model: Model, fingerprint: str, path: Path) -> None:
     """Puts the frozen weights at `path`. If another run's file has them, a hard link does it at no cost."""
-    partial = path.with_name(path.name + durable.PARTIAL)
-    with durable.writing(path):
-        try:
+    with durable.writing(path), durable.replacing(path) as partial:
+        if not _link(model, fingerprint, partial):
             partial.unlink(missing_ok=True)
-            if not _link(model, fingerprint, partial):
-                partial.unlink(missing_ok=True)
-                run_checkpoint.write_tensors(partial, model.parameters)
-            partial.replace(path)
-            durable.sync_folder(path.parent)
-        finally:
-            partial.unlink(missing_ok=True)
+            run_checkpoint.write_tensors(partial, model.parameters)
 
 
 def _link(model: Model, fingerprint: str, path: Path) -> bool:
-    """Safe because a run never writes into a tensor file: it only makes and deletes them."""
+    """Links to another run's file of these weights. A run never writes into one, so they stay the same."""
     came = model.provenance
     if came and came.source is None and came.place:
         with suppress(OSError, Error):  # it is on another disk, or has just been pruned

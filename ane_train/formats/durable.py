@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ane_train.cache import replacing
 from ane_train.errors import Error
 from ane_train.formats.files import json_bytes
 
@@ -52,12 +51,23 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a free name to write to. If the block succeeds, that file is synced and becomes `path`."""
+    partial = path.with_name(path.name + PARTIAL)
+    partial.unlink(missing_ok=True)  # What a crash left may be a hard link to a file that is in use.
+    try:
+        yield partial
+        sync_file(partial)
+        partial.replace(path)
+        sync_folder(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def replace_file(path: Path, contents: bytes) -> None:
-    with replacing(path, path.with_name(path.name + PARTIAL)) as file:
-        file.write(contents)
-        file.flush()
-        sync(file.fileno())
-    sync_folder(path.parent)
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
 
 
 def write_json(path: Path, value: object) -> None:

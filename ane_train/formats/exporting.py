@@ -13,7 +13,6 @@ from ane_train.formats import (
     gguf_model,
     huggingface,
     huggingface_tokenizer,
-    huggingface_writer,
     llama2c,
     llama2c_tokenizer,
     mlx,
@@ -116,7 +115,7 @@ def export(
     own_files += towers.PROCESSOR_FILES if format == "hf" and model.towers else ()
     with staged(target, entry, {*_MODEL_FILES, *own_files}) as staging:
         if format == "hf":
-            huggingface_writer.write_model(model, staging, dtype or dtypes[0])
+            huggingface.write_model(model, staging, dtype or dtypes[0])
         elif format == "gguf":
             gguf_model.write_model(model, staging, dtype or dtypes[0], target.name)
         elif model.adapter and format in _ADAPTER_WRITERS:
@@ -148,7 +147,7 @@ def _with_base_kept(model: Model, target: Path, format: str) -> Model:
 
 
 def _base_for_adapter(model: Model, staging: Path, target: Path) -> Base:
-    """An adapter is useless without its base, so a base that no transformers folder holds goes with it."""
+    """The base that an exported adapter names. One that no transformers folder holds goes with it."""
     fingerprint, came = run_checkpoint.fingerprint(model.parameters), model.provenance
     forms = [
         (model.config, fingerprint),
@@ -162,7 +161,7 @@ def _base_for_adapter(model: Model, staging: Path, target: Path) -> Base:
         )
     name, bundle = str(checked_target(target / adapters.BUNDLED_BASE)), staging / adapters.BUNDLED_BASE
     bundle.mkdir()
-    huggingface_writer.write_model(dataclasses.replace(model, adapter=None), bundle)
+    huggingface.write_model(dataclasses.replace(model, adapter=None), bundle)
     logging.getLogger("ane_train").info("The adapter's base model is written to %s", name)
     written = huggingface.read_model(Folder.on_disk(bundle))
     forms.insert(0, (written.config, run_checkpoint.fingerprint(written.parameters)))

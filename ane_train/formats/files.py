@@ -73,6 +73,14 @@ def read_object(path: Path) -> dict[str, Any]:
     return parse_object(read_small_file(path))
 
 
+def check_version(found: object, known: object) -> None:
+    """Refuses one of our own files that a later release wrote."""
+    if found != known:
+        raise Error(
+            f"has format version {found!s:.20}, and this ane_train reads version {known}; upgrade ane_train"
+        )
+
+
 def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 

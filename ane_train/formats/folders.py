@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ane_train.errors import Error
+from ane_train.errors import Error, short_cause
 from ane_train.formats.files import reading
 
 _HUB_TIMEOUT_SECONDS = 10
 
 
 class Folder:
-    """`name` opens the same folder again from anywhere; `files` lists what is in it."""
+    """Lists and fetches a model's files. `name` opens the same folder again from anywhere."""
 
     def __init__(self, name: str, files: set[str], root: Path | None, revision: str | None = None) -> None:
         self.name, self.files, self.root = name, files, root
@@ -43,7 +43,7 @@ class Folder:
                 if isinstance(cached, str):
                     if not isinstance(error, errors.OfflineModeIsEnabled):
                         notice = "Using the cached copy of %s, because the hub did not list it (%s)"
-                        logging.getLogger("ane_train").warning(notice, repository, _summary(error))
+                        logging.getLogger("ane_train").warning(notice, repository, short_cause(error))
                     return cls.on_disk(Path(cached).parent, repository, revision)
             status = getattr(getattr(error, "response", None), "status_code", None)
             if status == 404 and revision:
@@ -51,7 +51,7 @@ class Folder:
             elif status in (401, 403, 404):
                 cause = "the Hugging Face hub has no such model (for a private one, run `hf auth login`)"
             else:
-                cause = f"the Hugging Face hub cannot be reached ({_summary(error)})"
+                cause = f"the Hugging Face hub cannot be reached ({short_cause(error)})"
             raise Error(f"{repository}: no such file or folder, and {cause}") from error
 
     def open_subfolder(self, subfolder: str) -> list[str]:
@@ -98,8 +98,4 @@ class Folder:
         except hub.errors.GatedRepoError as error:
             raise Error("the model is gated: accept its terms on the hub and run `hf auth login`") from error
         except Exception as error:  # as above
-            raise Error(f"the download failed ({_summary(error)})") from error
-
-
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+            raise Error(f"the download failed ({short_cause(error)})") from error

@@ -83,6 +83,10 @@ class Family:
         }
         return settings | _scaling_settings(config.rope_scaling) | self.own_settings(config)
 
+    def tables(self, config: ModelConfig) -> Tables:
+        """The tensors that are no parameters of the model."""
+        return _scaling_tables(config) | self.own_tables(config)
+
     def context_length(self, config: ModelConfig) -> int:
         """Where llama.cpp ignores a window, it is right only for text that fits in one."""
         window = None if self.has_windows else config.own.get("sliding_window")
@@ -155,12 +159,8 @@ def _smollm3_settings(config: ModelConfig) -> Settings:
 
 
 def _gemma4_settings(config: ModelConfig) -> Settings:
-    own, types, sliding, full = (
-        config.own,
-        by_layer(config, "layer_types"),
-        config.head_dim,
-        config.own["global_head_dim"],
-    )
+    own, types = config.own, by_layer(config, "layer_types")
+    sliding, full = config.head_dim, own["global_head_dim"]
     first = min(own["first_sharing_layer"], len(types))
     if first < len(types) and types[:first][-2:] != [SLIDING, FULL]:
         raise Error(
@@ -290,7 +290,7 @@ def family_of(config: ModelConfig) -> Family:
     return family
 
 
-def rope_tensors(config: ModelConfig) -> Tables:
+def _scaling_tables(config: ModelConfig) -> Tables:
     """A scaling that differs between RoPE's frequencies is stored as one divisor for each."""
     if not (scaling := config.rope_scaling):
         return {}

@@ -14,7 +14,7 @@ import numpy as np
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 from ane_train.formats import huggingface_tokenizer, modelfile
-from ane_train.formats.gguf_families import Family, family_of, rope_tensors
+from ane_train.formats.gguf_families import Family, family_of
 from ane_train.formats.gguf_vocabulary import vocabulary_settings
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, MergedWeights
 from ane_train.formats.tensor_file import bytes_of
@@ -39,7 +39,7 @@ _SAMPLING_KEYS = {
 
 def require_package() -> None:
     if importlib.util.find_spec("gguf") is None:
-        raise Error("the format gguf needs the package gguf: pip install 'ane_train[gguf]'")
+        raise Error("the format gguf needs the package gguf: pip install gguf")
 
 
 def write_model(model: Model, folder: Path, dtype: str, title: str) -> None:
@@ -89,10 +89,7 @@ def _add_settings(writer: "GGUFWriter", prefix: str, settings: dict) -> None:
 def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: str) -> None:
     import gguf
 
-    shapes, tables = (
-        model.config.parameter_shapes(),
-        rope_tensors(model.config) | family.own_tables(model.config),
-    )
+    shapes, tables = model.config.parameter_shapes(), family.tables(model.config)
     dtypes = {name: _stored_dtype(shape, dtype) for name, shape in shapes.items()}
     if dtype == Q8_0 and (count := list(dtypes.values()).count("fp16")):
         logging.getLogger("ane_train").warning(

@@ -1,17 +1,25 @@
-"""Reads the model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
+"""The model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
+import itertools
 import time
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ane_train.errors import Error
 from ane_train.formats import huggingface_tokenizer, proofs, tensor_file, towers
-from ane_train.formats.files import read_object, reading
+from ane_train.formats.files import json_bytes, read_object, reading
 from ane_train.formats.folders import Folder
-from ane_train.formats.huggingface_config import parse_config, wraps_text_model
-from ane_train.formats.mapped_tensors import map_tensors, require_finite
+from ane_train.formats.huggingface_config import (
+    config_settings,
+    model_type_of,
+    parse_config,
+    wraps_text_model,
+)
 from ane_train.formats.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
+from ane_train.formats.rounding import FLOAT_TYPES, MergedWeights
 from ane_train.long_phases import Phase
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING
@@ -41,7 +49,7 @@ def read_storage(folder: Folder) -> Storage:
 
 
 def read_model(folder: Folder) -> Model:
-    """The weights stay as they are stored, and the large ones stay in their files."""
+    """The folder's model. Its weights keep their stored type, and the large ones stay in their files."""
     began = time.time()
     config, storage = _read_settings(folder)
     tokenizer_files = huggingface_tokenizer.read_files(folder)
@@ -65,9 +73,8 @@ def read_model(folder: Folder) -> Model:
         config.architecture.undo_conversion(config, weights)
         check_shapes(shapes_of(weights), expected)
     for name, tensor in Phase(f"Reading {folder.name}", len(tensors)).over(tensors.items()):
-        if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
-            with reading(folder.place(homes[name])):
-                require_finite(name, tensor)
+        with reading(folder.place(homes[name])):
+            tensor_file.require_finite(name, tensor)
     if spare is not None and not _are_equal(spare, weights[EMBEDDING]):
         raise Error(
             f"{folder.place(CONFIG)}: tie_word_embeddings is true, but {CLASSIFIER} differs from "
@@ -93,6 +100,29 @@ def read_model(folder: Folder) -> Model:
     )
 
 
+def write_model(model: Model, folder: Path, dtype: str = "fp32") -> None:
+    """Writes a folder that transformers loads, with any adapter merged."""
+    stored_type, files = FLOAT_TYPES[dtype], huggingface_tokenizer.completed(model.tokenizer_files)
+    type_names = dict.fromkeys(("dtype", "torch_dtype"), tensor_file.DTYPES[stored_type])
+    settings = config_settings(model.config) | type_names | huggingface_tokenizer.special_token_ids(files)
+    (folder / CONFIG).write_bytes(json_bytes(towers.whole_settings(model.towers, model.config, settings)))
+    huggingface_tokenizer.write_files(model.tokenizer_files, folder)
+    if model_type_of(model.config) == "qwen2":
+        huggingface_tokenizer.warn_unless_qwen2(files)
+
+    shapes, weights = model.config.parameter_shapes(), MergedWeights(model)
+    layout = {name: (stored_type, shape) for name, shape in shapes.items()}
+    blocks: Iterable[np.ndarray] = (block for name in shapes for block in weights.blocks(name, dtype))
+    if (rest := model.towers) and rest.tensors:
+        layout = {towers.stored_name(rest.prefix, name): entry for name, entry in layout.items()}
+        layout |= tensor_file.layout_of(rest.tensors)
+        blocks = itertools.chain(blocks, towers.arrays_of(rest))
+        for file, content in rest.processors.items():
+            (folder / file).write_bytes(json_bytes(content))
+    tensor_file.write_tensors(folder / WEIGHTS, layout, blocks, tensor_file.FOR_PYTORCH)
+    weights.warn_if_adapter_is_lost(dtype)
+
+
 def _read_settings(folder: Folder) -> tuple[ModelConfig, Storage]:
     with reading(folder.place(CONFIG)):
         settings = read_object(folder.fetch(CONFIG))
@@ -106,7 +136,7 @@ def _map_files(folder: Folder) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     homes: dict[str, str] = {}
     for file in _weight_files(folder):
         with reading(folder.place(file)):
-            for name, tensor in map_tensors(folder.fetch(file)).items():
+            for name, tensor in tensor_file.map_tensors(folder.fetch(file)).items():
                 if name in homes:
                     raise Error(f"tensor {name} is also in {homes[name]}")
                 if not name.endswith(".rotary_emb.inv_freq"):  # a table that transformers also recomputes

@@ -92,6 +92,7 @@ def _keeps_ids(files: Mapping[str, bytes], model_files: Mapping[str, bytes]) -> 
 
 
 def checked_tokenizer(content: bytes) -> bytes:
+    """A tokenizer.json in UTF-8, once the library has shown that it can load it."""
     _check_merge_prefixes(parse_object(content).get("model"))
     content = as_utf8(content)
     load_tokenizer({TOKENIZER: content})
@@ -181,7 +182,7 @@ def sampling_settings(files: Mapping[str, bytes]) -> dict[str, float]:
 
 
 def special_token_ids(files: Mapping[str, bytes]) -> dict[str, Any]:
-    """For config.json. An unknown id is null, or transformers would assume Llama 2's."""
+    """The token ids of config.json. An unknown one is null, or transformers would assume Llama 2's."""
     ids: dict[str, Any] = {f"{role}_id": None for role in _ROLES}
     if TOKENIZER in files:
         tokenizer, settings = load_tokenizer(files), _settings(files)

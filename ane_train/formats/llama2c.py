@@ -67,7 +67,7 @@ class _Layout:
 
 
 def looks_like_version_0(head: bytes) -> bool:
-    """Version 0 has no magic number, only seven sizes that must make sense together."""
+    """Whether seven sizes make sense together, which is all that marks a file of version 0."""
     try:
         _bare_layout(head)
     except Error:

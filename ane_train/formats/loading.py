@@ -147,7 +147,7 @@ def _run_in(folder: Folder) -> Path | None:
 
 
 def _has_own_weights(folder: Folder) -> bool:
-    """Some trainers leave the base's config.json beside an adapter."""
+    """Whether the folder holds a whole model. Trainers leave a lone config.json beside an adapter."""
     if adapters.CONFIG in folder.files:
         return huggingface.CONFIG in folder.files and bool(
             {huggingface.WEIGHTS, huggingface.INDEX} & folder.files

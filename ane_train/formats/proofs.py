@@ -34,7 +34,7 @@ def stamp(paths: Iterable[Path], read_since: float) -> str | None:
 
 
 def fingerprint_as_loaded(model: Model) -> str:
-    """Of a model that nothing has touched since `load`. Files that have not changed are hashed only once."""
+    """The fingerprint of a model that nothing has touched since `load`. Unchanged files are hashed once."""
     found = _remembered(model)
     if found is None:
         found = fingerprint(model.parameters)
@@ -47,7 +47,7 @@ def fingerprint_as_loaded(model: Model) -> str:
 
 
 def config_changes(then: ModelConfig, now: ModelConfig) -> str:
-    """In words; empty if there are none."""
+    """How two configurations differ, in words; empty if they do not."""
     old, new = json.loads(then.to_json()), json.loads(now.to_json())
     changed = (name for name in old | new if old.get(name) != new.get(name))
     return "; ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ane_train.errors import Error
-from ane_train.formats import durable, mapped_tensors, tensor_file
-from ane_train.formats.files import json_bytes, read_object, reading
+from ane_train.formats import durable, tensor_file
+from ane_train.formats.files import check_version, json_bytes, read_object, reading
 from ane_train.formats.tensor_file import bytes_of, read_shapes, read_tensor, stored_type_of
 from ane_train.long_phases import Phase
 from ane_train.model.parameters import check_shapes, shapes_of
@@ -34,6 +34,8 @@ class DamagedError(Error):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder, and what its manifest says."""
+
     path: Path
     step: int
     checksums: dict[str, str]
@@ -50,11 +52,8 @@ class Checkpoint:
             raise DamagedError(str(error)) from None
         if manifest.pop("sha256", None) != _digest(manifest):
             raise DamagedError(f"{path / MANIFEST} does not match its checksum")
-        if manifest.get("version") != VERSION:
-            raise Error(
-                f"{path} has format version {manifest.get('version')!r}, and this ane_train reads "
-                f"version {VERSION}; upgrade ane_train"
-            )
+        with reading(path):
+            check_version(manifest.get("version"), VERSION)
         match manifest:
             case {"step": int(step), "files": dict(checksums), "notes": dict(notes)}:
                 return cls(path, step, checksums, notes)
@@ -62,7 +61,7 @@ class Checkpoint:
 
     @classmethod
     def write(cls, path: Path, step: int, files: Mapping[str, Tensors], notes: dict[str, Any]) -> Checkpoint:
-        """The folder appears under its name only when all of it is on disk."""
+        """Writes a checkpoint, which appears under its name only when all of it is on disk."""
         partial = path.with_name(path.name + durable.PARTIAL)
         with durable.writing(path):
             try:
@@ -100,7 +99,7 @@ class Checkpoint:
 
 
 def delete(path: Path) -> None:
-    """Renamed first, so that a crash leaves nothing that looks like a damaged checkpoint."""
+    """Deletes a checkpoint. It is renamed first, so that a crash leaves none that looks damaged."""
     with durable.writing(path):
         if path.is_symlink():
             path.unlink()
@@ -111,9 +110,8 @@ def delete(path: Path) -> None:
 def write_tensors(path: Path, weights: Mapping[str, Weight]) -> str:
     """Streams arrays to a safetensors file from where they lie, and returns its SHA-256."""
     tensors = stored_tensors(weights)
-    layout = {name: (stored_type_of(array), array.shape) for name, array in tensors.items()}
     digest = hashlib.sha256()
-    tensor_file.write_tensors(path, layout, tensors.values(), on_write=digest.update)
+    tensor_file.write_tensors(path, tensor_file.layout_of(tensors), tensors.values(), on_write=digest.update)
     durable.sync_file(path)
     return digest.hexdigest()
 
@@ -123,8 +121,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     tensors = map_tensors(path)
     with reading(path):
         for name, tensor in Phase(f"Reading {path.name}", len(tensors)).over(tensors.items()):
-            if tensor.dtype != np.uint32 and tensor.ndim and tensor.size:
-                mapped_tensors.require_finite(name, tensor)
+            tensor_file.require_finite(name, tensor)
     return tensors
 
 
@@ -139,10 +136,11 @@ def read_into(path: Path, targets: Tensors) -> None:
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Arrays that are paged in from the file, for tensors too large to hold twice."""
     with reading(path):
-        return mapped_tensors.map_tensors(path)
+        return tensor_file.map_tensors(path)
 
 
 def fingerprint(weights: Mapping[str, Weight]) -> str:
+    """A hash of the weights' names, types, shapes and values. Runs and adapters store it."""
     digest, tensors = hashlib.sha256(), stored_tensors(weights)
     for name, tensor in Phase("Fingerprinting the weights", len(tensors)).over(sorted(tensors.items())):
         digest.update(f"{name} {stored_type_of(tensor)} {list(tensor.shape)}".encode())

@@ -18,7 +18,7 @@ from typing import Any
 from ane_train import shell
 from ane_train.errors import Error
 from ane_train.formats import durable, huggingface_tokenizer, proofs, run_checkpoint, towers
-from ane_train.formats.files import read_object, read_small_file, reading
+from ane_train.formats.files import check_version, read_object, read_small_file, reading
 from ane_train.formats.run_checkpoint import MANIFEST, WEIGHTS, Checkpoint, DamagedError
 from ane_train.model import Adapter, Model, ModelConfig
 from ane_train.model.provenance import Provenance
@@ -72,11 +72,7 @@ class Description:
     def from_json(cls, stored: dict[str, Any]) -> Description:
         if stored.get("format") != FORMAT:
             raise Error("does not describe a run of ane_train")
-        if stored.get("version") != VERSION:
-            raise Error(
-                f"has format version {stored.get('version')!r:.20}, and this ane_train reads version "
-                f"{VERSION}; upgrade ane_train"
-            )
+        check_version(stored.get("version"), VERSION)
         examples, stored = vars(cls({})), {"command": "train", "id": ""} | stored
         _require(stored, **{name: type(example) for name, example in examples.items()})
         description = cls(**{name: stored[name] for name in examples})
@@ -130,7 +126,7 @@ class RunFolder:
         return files
 
     def latest_sample(self) -> dict[str, Any] | None:
-        """step, prompt and text."""
+        """The newest sample: its step, prompt and text."""
         return self._optional(SAMPLE)
 
     def report(self) -> dict[str, Any] | None:
@@ -140,7 +136,7 @@ class RunFolder:
         return self.path / CHECKPOINTS / f"step-{step:08}"
 
     def checkpoint_paths(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """The checkpoints' folders by step, oldest first."""
         folder = self.path / CHECKPOINTS
         with reading(folder):
             names = os.listdir(folder) if folder.is_dir() else []

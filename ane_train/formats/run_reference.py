@@ -11,6 +11,7 @@ import safetensors.numpy
 from ane_train.data.reference import Reference
 from ane_train.errors import Error
 from ane_train.formats import durable
+from ane_train.formats.files import check_version, reading
 
 FORMAT = "ane_train.reference"
 VERSION = "1"
@@ -31,11 +32,9 @@ def read_reference(path: Path) -> Reference:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             notes = file.metadata() or {}
-            if notes.get("format") == FORMAT and notes.get("version") != VERSION:
-                raise Error(
-                    f"{path} has format version {notes.get('version', ''):.20}, and this ane_train reads "
-                    f"version {VERSION}; upgrade ane_train"
-                )
+            if notes.get("format") == FORMAT:
+                with reading(path):
+                    check_version(notes.get("version"), VERSION)
             reference = Reference(file.get_tensor("keys"), file.get_tensor("logprobs"))
     except (OSError, safetensors.SafetensorError) as error:
         raise Error(f"cannot read DPO's reference, {path}: {error}. {advice}") from None

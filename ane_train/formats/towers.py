@@ -12,7 +12,6 @@ from ane_train.errors import Error
 from ane_train.formats import durable, tensor_file
 from ane_train.formats.files import read_object, reading
 from ane_train.formats.folders import Folder
-from ane_train.formats.mapped_tensors import map_tensors
 from ane_train.formats.quantized_config import QUANTIZATION_KEYS
 from ane_train.model import ModelConfig, mapped
 from ane_train.model.towers import Towers
@@ -28,7 +27,7 @@ _KEY = "ane_train.towers"
 
 
 def stored_name(prefix: str, name: str) -> str:
-    """Of one of the text model's parameters, or of its adapter's."""
+    """The name in a checkpoint of one of the text model's parameters, or of its adapter's."""
     if name.startswith(PLAIN):
         return prefix + name.removeprefix(PLAIN)
     return f"language_model.{name}" if prefix == IN_MLX_LM else name
@@ -94,14 +93,8 @@ def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, A
     return outer | {"model_type": config.architecture.wrapped_in, "text_config": inner}
 
 
-def layout_of(towers: Towers) -> tensor_file.Layout:
-    return {
-        name: (tensor_file.stored_type_of(tensor), tensor.shape) for name, tensor in towers.tensors.items()
-    }
-
-
 def arrays_of(towers: Towers) -> Iterator[np.ndarray]:
-    """With no more than one of them in memory."""
+    """The tensors, with no more than one of them in memory."""
     for tensor in towers.tensors.values():
         mapped.check_unchanged(tensor)
         yield tensor
@@ -109,19 +102,16 @@ def arrays_of(towers: Towers) -> Iterator[np.ndarray]:
 
 
 def store(towers: Towers, path: Path) -> None:
-    """In one file, for a run folder."""
+    """Writes the towers as one file, for a run folder."""
     notes = {name: getattr(towers, name) for name in ("settings", "prefix", "processors")}
     metadata = {_KEY: json.dumps({"format_version": _FORMAT_VERSION, **notes})}
-    with durable.writing(path):
-        partial = path.with_name(path.name + durable.PARTIAL)
-        tensor_file.write_tensors(partial, layout_of(towers), arrays_of(towers), metadata)
-        durable.sync_file(partial)
-        partial.replace(path)
+    with durable.writing(path), durable.replacing(path) as partial:
+        tensor_file.write_tensors(partial, tensor_file.layout_of(towers.tensors), arrays_of(towers), metadata)
 
 
 def restore(path: Path) -> Towers:
     with reading(path):
-        tensors = map_tensors(path)
+        tensors = tensor_file.map_tensors(path)
         try:
             notes = json.loads(tensor_file.read_metadata(path).get(_KEY, "null"))
         except ValueError:

@@ -233,5 +233,5 @@ def test_a_start_token_in_the_data_is_not_doubled(record, tmp_path):
 
 def test_the_fingerprint_outlives_a_new_version_of_the_cache(tmp_path, monkeypatch):
     first = numbered(tmp_path, 20).fingerprint
-    monkeypatch.setattr("ane_train.data.store.FORMAT_VERSION", 99)
+    monkeypatch.setattr("ane_train.data.token_cache.FORMAT_VERSION", 99)
     assert numbered(tmp_path, 20).fingerprint == first != numbered(tmp_path, 21).fingerprint

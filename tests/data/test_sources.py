@@ -8,7 +8,6 @@ import pytest
 from support.text_data import make_tokenizer, open_data, prose, targets_of, write_ids, write_jsonl
 
 from ane_train import Error
-from ane_train.data import named
 
 
 def text_of(dataset, batches):
@@ -158,7 +157,7 @@ def test_a_named_source_never_falls_back(hub, name):
 
 
 def test_a_hub_that_never_answers_is_given_up(hub, monkeypatch):
-    monkeypatch.setattr(named, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr("ane_train.data.hub.ANSWER_SECONDS", 0.05)
     release = threading.Event()
     hub.answer = release.wait
     try:

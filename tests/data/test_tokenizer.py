@@ -8,7 +8,7 @@ import pytest
 from support.text_data import STYLES, in_transformers, make_tokenizer, open_data, prose, write_jsonl
 
 from ane_train import Error
-from ane_train.data import Tokenizer, prepare
+from ane_train.data import Tokenizer, bpe
 from ane_train.data.bpe import train_tokenizer
 
 TEXT = " Hello  naïve 日本語🙂👩‍👩‍👧 world\n\n𝔘 done"  # noqa: RUF001
@@ -158,7 +158,7 @@ def test_training_gives_the_same_bytes_in_another_process():
 
 
 def test_the_sample_is_bounded_and_drawn_from_each_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "SAMPLE_CHARACTERS", 10_000)
+    monkeypatch.setattr(bpe, "SAMPLE_CHARACTERS", 10_000)
     (tmp_path / "a.txt").write_text(" alpha" * 2000 + " omega" * 2000)
     (tmp_path / "b.txt").write_text(" beta" * 2000)
     tokenizer = open_data(tmp_path).tokenizer

@@ -149,10 +149,7 @@ def test_layers_that_a_format_cannot_describe_are_refused(tmp_path):
 def test_without_the_package_there_is_one_line(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert main(["export", "tiny", "--to", str(tmp_path / "out"), "--format", "gguf"]) == 1
-    assert (
-        capsys.readouterr().err
-        == "error: the format gguf needs the package gguf: pip install 'ane_train[gguf]'\n"
-    )
+    assert capsys.readouterr().err == "error: the format gguf needs the package gguf: pip install gguf\n"
 
 
 @pytest.mark.slow

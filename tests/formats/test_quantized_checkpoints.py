@@ -14,7 +14,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import ane_train
 from ane_train import Error, formats
-from ane_train.formats import huggingface, mapped_tensors
+from ane_train.formats import huggingface, tensor_file
 from ane_train.formats.folders import Folder
 from ane_train.model.quantized import QuantizedWeight
 
@@ -70,7 +70,7 @@ def change_config(folder, **changes):
     ],
 )
 def test_the_weights_are_those_that_mlx_lm_loads(kind, dtype, options, described, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped_tensors, "_LEAST_MAPPED_BYTES", 0)
+    monkeypatch.setattr(tensor_file, "_LEAST_MAPPED_BYTES", 0)
     folder = converted(tmp_path, kind, dtype, **options)
     model, modules = ane_train.load(folder), dict(mlx_lm.load(folder)[0].named_modules())
     assert isinstance(model.parameters["model.embed_tokens.weight"], QuantizedWeight)

@@ -7,7 +7,7 @@ import pytest
 from support.text_data import make_tokenizer, open_data, prose, targets_of, write_jsonl
 
 from ane_train import Error
-from ane_train.data import prepare, store
+from ane_train.data import token_cache, tokenising
 
 
 @pytest.fixture(params=["text", "records"])
@@ -20,8 +20,8 @@ def source(request, tmp_path):
 
 @pytest.fixture
 def builds(monkeypatch):
-    paths, build = [], store._build
-    monkeypatch.setattr(store, "_build", lambda path, fill: paths.append(path) or build(path, fill))
+    paths, build = [], token_cache._build
+    monkeypatch.setattr(token_cache, "_build", lambda path, fill: paths.append(path) or build(path, fill))
     return paths
 
 
@@ -38,7 +38,7 @@ def test_data_is_tokenised_once_for_each_content_tokenizer_and_version(source, b
     assert read(source, "llama2") != first
     source.write_bytes(source.read_bytes().replace(b"cat", b"dog"))
     assert read(source) != first
-    monkeypatch.setattr(store, "FORMAT_VERSION", store.FORMAT_VERSION + 1)
+    monkeypatch.setattr(token_cache, "FORMAT_VERSION", token_cache.FORMAT_VERSION + 1)
     read(source)
     assert len(set(builds)) == 4
 
@@ -64,7 +64,7 @@ def test_a_full_disk_is_an_error_and_leaves_no_entry(source, cache_root, monkeyp
     def fail(writer):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(store.Writer, "finish", fail)
+    monkeypatch.setattr(token_cache.Writer, "finish", fail)
     with pytest.raises(Error, match=r"No space left.*ANE_TRAIN_CACHE"):
         read(source)
     assert {path.suffix for path in (cache_root / "tokens").iterdir()} <= {".lock"}
@@ -73,9 +73,9 @@ def test_a_full_disk_is_an_error_and_leaves_no_entry(source, cache_root, monkeyp
 def test_a_file_that_changes_while_it_is_read_is_not_cached(source, monkeypatch):
     def change_then_build(key, build):
         source.write_bytes(source.read_bytes().replace(b"cat", b"dog"))
-        return store.load_or_build(key, build)
+        return token_cache.load_or_build(key, build)
 
-    monkeypatch.setattr(prepare, "load_or_build", change_then_build)
+    monkeypatch.setattr(tokenising, "load_or_build", change_then_build)
     with pytest.raises(Error, match="changed while"):
         read(source)
 
@@ -90,7 +90,7 @@ def test_a_run_outlives_the_deletion_of_the_cache(source, cache_root):
 def test_of_several_processes_one_builds():
     script = """
 import sys, time
-from ane_train.data.store import load_or_build
+from ane_train.data.token_cache import load_or_build
 
 def build(writer):
     print("built")

@@ -1,4 +1,4 @@
-"""Tokenises inputs through the cache, training a tokenizer first if there is none."""
+"""Tokenises inputs, or finds their tokens in the cache."""
 
 import hashlib
 import json
@@ -8,53 +8,26 @@ from typing import TypeVar
 
 import tokenizers
 
-from ane_train.data.bpe import train_tokenizer
 from ane_train.data.documents import encode_documents
 from ane_train.data.examples import Encoder, Example
 from ane_train.data.holdout import keys_of
 from ane_train.data.inputs import Input, Kind
-from ane_train.data.notes import Notes, summarise
-from ane_train.data.records import Chat, Completion, Pair, Text
+from ane_train.data.notes import summarise
 from ane_train.data.rules import Rules
-from ane_train.data.store import Stored, Writer, load_or_build
+from ane_train.data.token_cache import CachedTokens, Writer, load_or_build
 from ane_train.data.tokenizer import Tokenizer
 from ane_train.errors import Error
 from ane_train.long_phases import Phase
-
-SAMPLE_CHARACTERS = 1 << 22
-_LEAST_SAMPLE_OF_A_FILE = 1 << 12
 
 T = TypeVar("T")
 logger = logging.getLogger("ane_train")
 
 
-def tokenizer_for(inputs: list[Input], vocab_size: int, rules: Rules) -> Tokenizer:
-    """A tokenizer trained on the beginnings of the inputs, SAMPLE_CHARACTERS in all."""
-    sample: list[str] = []
-    chat = False
-    chosen = inputs[:: -(-len(inputs) * _LEAST_SAMPLE_OF_A_FILE // SAMPLE_CHARACTERS)]
-    left = SAMPLE_CHARACTERS
-    for number, item in enumerate(chosen):
-        share, size, texts = left // (len(chosen) - number), 0, []
-        for text, is_chat in _texts(item, rules):
-            chat |= is_chat
-            texts.append(text)
-            size += len(text)
-            if size >= share:
-                break
-        # Joined, so that it does not matter where the file's encoding made its blocks end.
-        sample.append("".join(texts)[:share])
-        left -= len(sample[-1])
-    tokenizer = train_tokenizer(sample, vocab_size, chat=chat)
-    logger.info("Trained a byte-level BPE tokenizer of %s tokens on the data", f"{tokenizer.vocab_size:,}")
-    return tokenizer
-
-
-def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> Stored:
+def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> CachedTokens:
     """The tokens of inputs that are all text, or all records."""
     digests = [item.digest() for item in inputs]
     is_text = inputs[0].kind is Kind.TEXT
-    recipe = [
+    ingredients = [
         digests,
         tokenizer.fingerprint,
         tokenizers.__version__,
@@ -74,7 +47,7 @@ def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> Stored:
             if item.digest() != digest:
                 raise Error(f"{item.path} changed while it was being read; try again when it is complete")
 
-    return load_or_build(hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:40], build)
+    return load_or_build(hashlib.sha256(json.dumps(ingredients).encode()).hexdigest()[:40], build)
 
 
 def _examples(
@@ -96,21 +69,3 @@ def _reporting(items: Iterable[T], writer: Writer) -> Iterator[T]:
     for item in items:
         yield item
         phase.reach(writer.count)
-
-
-def _texts(item: Input, rules: Rules) -> Iterator[tuple[str, bool]]:
-    """The input's text in pieces, and whether each is from a chat."""
-    if item.kind is Kind.TEXT:
-        return ((block, False) for document in item.documents() for block in document.blocks)
-    records = (
-        record.chosen if isinstance(record, Pair) else record for _, record in item.records(rules, Notes())
-    )
-    return ((_plain_text(record) + "\n", isinstance(record, Chat)) for record in records)
-
-
-def _plain_text(record: Text | Completion | Chat) -> str:
-    if isinstance(record, Text):
-        return record.text
-    if isinstance(record, Completion):
-        return f"{record.prompt}\n{record.completion}"
-    return "\n".join(f"{message['role']}\n{message.get('content', '')}" for message in record.messages)

@@ -26,7 +26,7 @@ from ane_train.errors import Error
 
 FORMAT_VERSION = 2  # Raise it whenever the same input would give other tokens or another layout.
 TARGET_BIT = 1 << 31  # Set on the ids of an example that the loss counts.
-EXAMPLE_TABLE = np.dtype([("length", "<i8"), ("first_target", "<i8"), ("shape", "<i8")])
+EXAMPLE_TABLE = np.dtype([("length", "<i8"), ("first_target", "<i8"), ("placement", "<i8")])
 # The keys are equal for copies of a record, and for records with one prompt. `reply` is as in an Example.
 DETAIL_TABLE = np.dtype([("content_key", "<i8"), ("prompt_key", "<i8"), ("reply", "<i8", 2)])
 NO_TARGET = -1
@@ -39,7 +39,9 @@ logger = logging.getLogger("ane_train")
 
 
 @dataclass(frozen=True)
-class Stored:
+class CachedTokens:
+    """An entry of the cache. Its ids stay on disk."""
+
     tokens: TokenFile
     examples: np.ndarray  # EXAMPLE_TABLE
     details: np.ndarray  # DETAIL_TABLE
@@ -48,6 +50,8 @@ class Stored:
 
 
 class Writer:
+    """Writes an entry of the cache, from a stream or from examples."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._digest = hashlib.sha256()
@@ -71,7 +75,7 @@ class Writer:
         self.count += len(ids)
         self.examples += 1
         first_target = example.targets.tobytes().find(1, 1)  # Nothing comes before the first token.
-        self._table.extend([len(ids), first_target if first_target > 0 else NO_TARGET, example.shape])
+        self._table.extend([len(ids), first_target if first_target > 0 else NO_TARGET, example.placement])
         self._details.extend([*keys, *example.reply])
 
     def finish(self) -> None:
@@ -89,22 +93,22 @@ class Writer:
         self._file.write(content)
 
 
-def load_or_build(key: str, build: Callable[[Writer], None]) -> Stored:
+def load_or_build(key: str, build: Callable[[Writer], None]) -> CachedTokens:
     """The entry for `key`. Of several processes that lack it, one builds it while the others wait."""
     from filelock import FileLock
 
     path = cache_folder("tokens") / f"v{FORMAT_VERSION}-{key}.tokens"
     try:
-        if stored := _load(path):
-            return stored
+        if cached := _load(path):
+            return cached
         with FileLock(path.with_suffix(".lock")):
-            if stored := _load(path):
-                return stored
+            if cached := _load(path):
+                return cached
             if path.exists():
                 logger.warning("The cached tokens in %s are damaged; tokenising again.", path)
             _build(path, build)
-            if stored := _load(path):
-                return stored
+            if cached := _load(path):
+                return cached
         cause = "it does not read back as it was written"
     except OSError as error:
         cause = error.strerror or str(error)
@@ -121,7 +125,7 @@ def _build(path: Path, build: Callable[[Writer], None]) -> None:
         writer.finish()
 
 
-def _load(path: Path) -> Stored | None:
+def _load(path: Path) -> CachedTokens | None:
     """None if the entry is missing or damaged. It stays open, so a run outlives the cache's deletion."""
     with ExitStack() as cleanup:
         try:
@@ -151,4 +155,4 @@ def _load(path: Path) -> Stored | None:
         tokens = TokenFile(path, np.dtype(f"<u{id_bytes}"), count, handle=file)
         weakref.finalize(tokens, cleanup.pop_all().close)
         tables = np.frombuffer(table, EXAMPLE_TABLE), np.frombuffer(details, DETAIL_TABLE)
-        return Stored(tokens, *tables, Notes.from_bytes(notes), content)
+        return CachedTokens(tokens, *tables, Notes.from_bytes(notes), content)
