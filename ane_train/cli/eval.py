@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from ane_train import formats
-from ane_train.cli.flags import add_option_flags, default_text, given_options
+from ane_train.cli.flags import NO_MODEL, add_option_flags, default_text, given_options
 from ane_train.cli.terminal import one_line, say
 from ane_train.data import Dataset
 from ane_train.data.dataset import Exchange
@@ -86,7 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     given = inputs.anchored(given_options(arguments))
     if "model" not in given:
-        raise Error("--model is needed: a run folder, a Hugging Face id, a folder or a file")
+        raise Error(NO_MODEL)
     source, is_run = given["model"], run_folder.is_run_folder(given["model"])
     if not is_run and "data" not in given:
         raise Error(f"--data is needed, because {source} is no run folder with a held-out split")

@@ -18,6 +18,7 @@ from ane_train.options import FIELDS, checked, flag
 from ane_train.suggestions import suggestion
 
 MAX_CONFIG_BYTES = 2**20
+NO_MODEL = "--model is needed: a Hugging Face id, a run folder, a model's folder or file, or a preset"
 
 
 class HelpFormatter(argparse.RawDescriptionHelpFormatter):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.flags import NO_MODEL, add_option_flags, given_options
 from ane_train.cli.terminal import say_json, write_stream
 from ane_train.data import Tokenizer
 from ane_train.data.prompts import FilePrompt, read_prompts
@@ -76,7 +76,7 @@ def add_generator_flags(
 def open_generator(arguments: argparse.Namespace) -> Generator:
     setup = given_options(arguments)
     if "model" not in setup:
-        raise Error("--model is needed: a run folder, a Hugging Face id, a folder or a file")
+        raise Error(NO_MODEL)
     generator = Generator(prefill=arguments.prefill, **setup)
     logger.info("device: %s", generator.device.description)
     if not generator.model.pretrained:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ane_train import formats
+from ane_train.cli.flags import NO_MODEL
 from ane_train.data import Dataset
 from ane_train.device import open_device
 from ane_train.errors import Error
@@ -22,8 +23,6 @@ from ane_train.tuning.memory import Budget
 
 if TYPE_CHECKING:
     from ane_train.training import Trainer
-
-NO_MODEL = "--model is needed: a preset such as tiny, a Hugging Face id, a folder or a file"
 
 
 def folder_of(given: Mapping[str, Any]) -> str:

@@ -62,12 +62,10 @@ def default_folder(model: str) -> str:
 def open_model(source: str | Model, options: Options, given: Collection[str]) -> tuple[Model, Options]:
     """The model that a new run starts from, and the options with what follows from it."""
     check_lora_options(options)
-    if not isinstance(source, Model):
-        model = formats.load(source, seed=options.seed, scratch=options.scratch)
-    elif options.scratch and source.pretrained:
-        raise Error("scratch is set when the model is loaded, as in ane_train.load(source, scratch=True)")
+    if isinstance(source, Model):
+        check_scratch(model := source, options)
     else:
-        model = source
+        model = formats.load(source, seed=options.seed, scratch=options.scratch)
     if options.adapter:
         formats.read_adapter(options.adapter, model)
     elif model.adapter and not options.lora_rank:
@@ -83,6 +81,11 @@ def open_model(source: str | Model, options: Options, given: Collection[str]) ->
     elif model.pretrained and not options.lora_rank and "lr" not in given:
         options = options.replace(lr=FINE_TUNE_LR)
     return model, options
+
+
+def check_scratch(loaded: Model, options: Options) -> None:
+    if options.scratch and loaded.pretrained:
+        raise Error("scratch is set when the model is loaded, as in ane_train.load(source, scratch=True)")
 
 
 def peek_adapter(source: str, config: ModelConfig) -> Adapter:

@@ -26,7 +26,7 @@ from ane_train.options import (
     with_adapter,
 )
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import fit, health
+from ane_train.runs import fit, health, inputs
 from ane_train.runs.callbacks import Callback, History
 from ane_train.runs.trainer import StepReport, TrainerState
 from ane_train.runtime.batch import token_weight
@@ -351,8 +351,8 @@ class Trainer(Evaluator):
 
 def _apply_to_model(model: Model, options: Options, keywords: Collection[str]) -> Options:
     """Options that speak of the model, which is already loaded, take effect or are refused."""
-    if "scratch" in keywords and options.scratch and model.pretrained:
-        raise Error("scratch is set when the model is loaded, as in ane_train.load(source, scratch=True)")
+    if "scratch" in keywords:
+        inputs.check_scratch(model, options)
     if options.adapter and model.adapter is None:
         formats.read_adapter(options.adapter, model)
     elif options.adapter and "adapter" in keywords:

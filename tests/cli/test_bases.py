@@ -91,6 +91,21 @@ def test_a_base_that_its_folder_does_not_have_is_stored(shop, change, caplog):
     assert_loads_as("adapter", model)
 
 
+def test_finetune_stores_a_base_that_was_edited_after_loading(shop):
+    edit_in_place(model := ane_train.load(shop.model), shop)
+    ane_train.finetune(model, shop.data, out="run", steps=1, sample_tokens=1, quiet=True)
+    assert_loads_as("run", model)
+
+
+def test_a_run_that_holds_its_base_goes_on_holding_it_when_a_folder_has_it_too(shop):
+    model = ane_train.load(shop.model)
+    shop.model.rename("moved")
+    fit_lora(shop, model, out="run", max_time=1e-6)
+    fit_lora(shop, model := ane_train.load("moved"), out="run", resume=True)
+    shutil.rmtree("moved")
+    assert_loads_as("run", model)
+
+
 def test_an_unedited_base_is_only_named(shop, caplog):
     model = ane_train.load(shop.model)
     fit_lora(shop, model, out="run")

@@ -70,7 +70,7 @@ def test_sampling_is_the_models_own_unless_a_flag_says_otherwise(tmp_path, chat)
     assert [out] == replies(model, "a", repetition_penalty=1.2) and "no effect" not in err
 
 
-def test_a_talk_that_outgrows_the_model_forgets_its_oldest_turns(tmp_path, chat):
+def test_a_conversation_that_outgrows_the_model_forgets_its_oldest_turns(tmp_path, chat):
     model = save_model(tmp_path, max_position_embeddings=64)
     out, err = chat(model, "a\nb\nc\nd\n")
     assert "messages are forgotten" in err and "may pass" not in err

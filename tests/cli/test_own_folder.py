@@ -67,9 +67,10 @@ def test_a_folder_that_moves_in_the_middle_of_a_checkpoint_still_gets_it(shop, r
     Checkpoint.open(runs.checkpoint(shop.root / "run.old", 10)).verify("optimizer.safetensors")
 
 
-def test_a_run_whose_folder_is_deleted_stops(shop, replace_run):
+def test_a_run_whose_folder_is_deleted_stops(shop, replace_run, caplog):
     with pytest.raises(Error, match="was deleted or moved"):
         fit(shop, At(4, lambda: replace_run(shutil.rmtree)), out="run")
+    assert "was deleted" not in caplog.text, "it is said once"
     assert contents(shop.root / "run") == replace_run.written
 
 
