@@ -62,7 +62,7 @@ class Convolution:
         self.output = np.multiply(total, self._gate, out=total)
 
     def backward(self, d_output: np.ndarray, d_taps: np.ndarray | None) -> np.ndarray:
-        """Gives the gradient of the tokens' own inputs, and fills `d_taps`."""
+        """Gives the gradient of `x`, and fills `d_taps`."""
         d_total = 1 - self._gate
         d_total *= self.output
         d_total += self._gate
@@ -73,7 +73,7 @@ class Convolution:
             d_x[:, window] += np.multiply(d_total, self._taps[:, tap, None], out=part)
             if d_taps is not None:
                 d_taps[:, tap] = np.vecdot(d_total, self._x[:, window])
-        return d_x[:, self._windows[-1]]
+        return d_x
 
 
 class Normalised:
@@ -99,7 +99,7 @@ class DeltaRule:
         heads: tuple[np.ndarray, np.ndarray, np.ndarray],
         strength: np.ndarray,
         log_decay: np.ndarray,
-        state: np.ndarray | float,
+        state: np.ndarray,
     ) -> None:
         self._chunks, self._heads, self._strength = chunks, heads, strength
         queries, keys, values = heads
@@ -127,12 +127,13 @@ class DeltaRule:
         self.output += self._recalled
         self.state = self._states[-1]
 
-    def backward(self, d_output: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The gradients of the queries, keys and values, of the strength, and of the decay's logarithm."""
+    def backward(self, d_output: np.ndarray, d_state: np.ndarray) -> tuple[np.ndarray, ...]:
+        """From the last state's gradient: those of the first, the three heads, strength and log_decay."""
         (queries, keys, values), strength, updates = self._heads, self._strength, self._updates
         between, from_start, to_end, before = self._between, self._from_start, self._to_end, self._states[:-1]
         d_recalled, d_updates = d_output * from_start, d_output @ self._scores.mT
-        d_states = np.zeros_like(self._states)
+        d_states = np.empty_like(self._states)
+        d_states[-1] = d_state
         np.matmul(d_recalled, queries.mT, out=d_states[:-1])
         d_kept, d_weighted, d_answers = (np.empty_like(values) for _ in range(3))
         answer_slope = -strength * from_start
@@ -161,7 +162,7 @@ class DeltaRule:
         d_keys = _over_group(d_states[1:].mT @ (updates * to_end) + before.mT @ d_answers)
         d_keys += queries @ d_scores.mT
         d_keys += keys @ (d_overlaps + d_overlaps.mT)
-        return d_queries, d_keys, d_values, d_strength, d_total[..., ::-1].cumsum(-1)[..., ::-1]
+        return d_states[0], d_queries, d_keys, d_values, d_strength, d_total[..., ::-1].cumsum(-1)[..., ::-1]
 
 
 def sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

@@ -20,6 +20,10 @@ from ane_train.model import layers
 HEAD_TOKENS = 512
 """Key heads times tokens in one piece of work: enough to hide Python, and few enough to stay in the cache."""
 
+REUSED_BYTES = 31 << 20
+"""Once a block so large has been freed, glibc keeps freed memory for the next piece. Having the system clear
+it afresh each time took a third of the recurrence's time."""
+
 
 class DeltaRule(Op[layers.DeltaRule]):
     def result(self) -> Operand:
@@ -49,19 +53,20 @@ class DeltaRule(Op[layers.DeltaRule]):
     def _forward(self, positions: Positions, arrays: Sequence[np.ndarray], host: Host) -> None:
         """In generation a pass may be run twice, so the state that it began with stays beside the new one."""
         *inputs, output = arrays
-        node, kept = self.node, host.states()
+        node, kept, weights = self.node, host.states(), self._weights(host)
         start, count = int(positions.of_columns[0]), output.shape[1] if kept is None else positions.count
-        chunks, weights = Chunks(positions.of_columns[:count]), self._weights(host)
+        spans = _spans(positions.of_columns[:count])
         earlier = kept[start] if kept is not None and start else None
-        later = None if kept is None else _empty_state(node)
+        later = _empty_state(node)
 
         def run(heads: slice) -> None:
-            piece = _Piece(node, heads, chunks, inputs, weights, earlier)
-            _write(chunks.join(piece.unit.output * weights.gain), output[piece.result_rows, :count])
-            if later:
-                later.matrices[heads], later.tail[piece.mixed_rows] = piece.rule.state, piece.tail
+            rows = _Rows.of(node, heads)
+            state = _State(earlier.matrices[heads], earlier.tail[rows.mixed]) if earlier else _ZERO
+            for span in spans:
+                state = _Piece(node, rows, span, inputs, weights, state).finish(output)
+            later.matrices[heads], later.tail[rows.mixed] = state
 
-        _for_each_piece(node, count, run)
+        for_all_heads(node, count, run)
         output[:, count:] = output[:, count - 1 : count]
         if kept is not None:
             kept.clear()
@@ -69,16 +74,23 @@ class DeltaRule(Op[layers.DeltaRule]):
 
     def _backward(self, positions: Positions, arrays: Sequence[np.ndarray], host: Host) -> None:
         *inputs, d_output, d_mixed, d_strength, d_rate = arrays
-        node, chunks, weights = self.node, Chunks(positions.of_columns), self._weights(host)
+        node, spans, weights = self.node, _spans(positions.of_columns), self._weights(host)
         learns = self.spec.trains_base
         gradients = _Weights(*map(np.zeros_like, weights))
-        gradients = gradients._replace(gain=np.zeros((node.key_heads, len(weights.gain))))  # for each piece
+        gradients = gradients._replace(gain=np.zeros((node.key_heads, len(weights.gain))))  # for each thread
 
         def run(heads: slice) -> None:
-            piece = _Piece(node, heads, chunks, inputs, weights, None)
-            piece.backward(d_output, (d_mixed, d_strength, d_rate), gradients if learns else None)
+            rows, pieces, d_state = _Rows.of(node, heads), list[_Piece](), _ZERO
+            for span in spans:
+                pieces.append(
+                    _Piece(node, rows, span, inputs, weights, pieces[-1].state if pieces else _ZERO)
+                )
+            while pieces:
+                d_state = pieces.pop().backward(
+                    d_output, d_state, (d_mixed, d_strength, d_rate), gradients if learns else None
+                )
 
-        _for_each_piece(node, len(positions.of_columns), run)
+        for_all_heads(node, len(positions.of_columns), run)
         for parameter, gradient in zip(node.parameters() if learns else (), gradients, strict=False):
             host.add_gradient(parameter.path, gradient.sum(0) if gradient is gradients.gain else gradient)
 
@@ -96,9 +108,14 @@ class _Weights(NamedTuple):
 
 
 class _State(NamedTuple):
+    """What one token hands to the next, or the gradient of that."""
+
     matrices: np.ndarray
     tail: np.ndarray
     """The convolution's last inputs."""
+
+
+_ZERO = _State(np.zeros((), np.float32), np.zeros((), np.float32))
 
 
 def _empty_state(node: layers.DeltaRule) -> _State:
@@ -106,84 +123,124 @@ def _empty_state(node: layers.DeltaRule) -> _State:
     return _State(np.empty(shape, np.float32), np.empty((node.inputs[0].width, node.taps - 1), np.float32))
 
 
+class _Rows(NamedTuple):
+    """Where some key heads lie, with their value heads. They depend on no other heads."""
+
+    key_heads: slice
+    value_heads: slice
+    result: slice
+    parts: tuple[slice, slice, slice]
+    """Their queries, keys and values in the first input."""
+    mixed: np.ndarray
+    """The same rows in one list."""
+
+    @classmethod
+    def of(cls, node: layers.DeltaRule, heads: slice) -> _Rows:
+        def rows(each: int, first: int = 0) -> slice:
+            return slice(first + heads.start * each, first + heads.stop * each)
+
+        group, keys = node.result.heads // node.key_heads, node.key_heads * node.key_size
+        values = group * node.result.head_size
+        parts = rows(node.key_size), rows(node.key_size, keys), rows(values, 2 * keys)
+        return cls(heads, rows(group), rows(values), parts, np.r_[parts])
+
+    def split(self, mixed: np.ndarray) -> list[np.ndarray]:
+        keys = self.parts[0].stop - self.parts[0].start
+        return [mixed[:keys], mixed[keys : 2 * keys], mixed[2 * keys :]]
+
+
+def _spans(positions: np.ndarray) -> list[tuple[slice, Chunks]]:
+    columns = (
+        slice(at, min(at + HEAD_TOKENS, len(positions))) for at in range(0, len(positions), HEAD_TOKENS)
+    )
+    return [(each, Chunks(positions[each])) for each in columns]
+
+
 class _Piece:
-    """The forward pass of some key heads and their value heads, which depend on no others."""
+    """The forward pass of some heads over a span of columns, from the `state` before it."""
 
     def __init__(
         self,
         node: layers.DeltaRule,
-        heads: slice,
-        chunks: Chunks,
+        rows: _Rows,
+        span: tuple[slice, Chunks],
         inputs: Sequence[np.ndarray],
         weights: _Weights,
-        earlier: _State | None,
+        state: _State,
     ) -> None:
-        self._heads, self._chunks, self._weights = heads, chunks, weights
-        group, count, size = node.result.heads // node.key_heads, len(chunks.positions), node.result.head_size
-        self._shape = (heads.stop - heads.start, group)
-        self._value_heads, self.result_rows = _rows(heads, group), _rows(heads, group * size)
-        keys = node.key_heads * node.key_size
-        self._spans = [_rows(heads, node.key_size, first) for first in (0, keys)]
-        self._spans.append(_rows(heads, group * size, 2 * keys))
-        self.mixed_rows = np.r_[tuple(self._spans)]
-        self._ends = np.cumsum([span.stop - span.start for span in self._spans[:2]])
+        columns, chunks = self._columns, self._chunks = span
+        self._rows, self._weights, self._behind = rows, weights, node.taps - 1
+        count, size = len(chunks.positions), node.result.head_size
+        self._shape = (rows.key_heads.stop - rows.key_heads.start, node.result.heads // node.key_heads)
 
-        mixed = np.empty((len(self.mixed_rows), node.taps - 1 + count), np.float32)
-        mixed[:, : node.taps - 1] = earlier.tail[self.mixed_rows] if earlier else 0
-        for span, part in zip(self._spans, np.split(mixed[:, node.taps - 1 :], self._ends), strict=True):
-            native.unstage(inputs[0][span, :count], part)
-        self.tail = mixed[:, count:]
-        self._convolution = Convolution(mixed, weights.taps[self.mixed_rows], chunks.positions)
-        q, k, v = np.split(self._convolution.output, self._ends)
+        mixed = np.empty((len(rows.mixed), self._behind + count), np.float32)
+        mixed[:, : self._behind] = state.tail
+        for part, target in zip(rows.parts, rows.split(mixed[:, self._behind :]), strict=True):
+            native.unstage(inputs[0][part, columns], target)
+        self._convolution = Convolution(mixed, weights.taps[rows.mixed], chunks.positions)
+        q, k, v = rows.split(self._convolution.output)
         self._queries = Normalised(self._cut(q, 1), L2_EPSILON, node.key_size**-0.5)
         self._keys = Normalised(self._cut(k, 1), L2_EPSILON)
 
-        strength, rate = (each[self._value_heads, :count].astype(np.float32) for each in inputs[1:])
-        self._strength, self._rate = recurrence.sigmoid(strength), rate + weights.bias[self._value_heads]
-        self._speed = -np.exp(weights.log_rate[self._value_heads])
+        strength, rate = (each[rows.value_heads, columns].astype(np.float32) for each in inputs[1:])
+        self._strength, self._rate = recurrence.sigmoid(strength), rate + weights.bias[rows.value_heads]
+        self._speed = -np.exp(weights.log_rate[rows.value_heads])
         self._log_decay = self._speed * np.logaddexp(0, self._rate)
-        self.rule = recurrence.DeltaRule(
+        self._rule = recurrence.DeltaRule(
             chunks,
             (self._queries.output, self._keys.output, self._cut(v)),
             self._cut(self._strength),
             self._cut(self._log_decay),
-            earlier.matrices[heads] if earlier else 0.0,
+            state.matrices,
         )
-        self.unit = Normalised(self.rule.output, size * node.norm.epsilon, math.sqrt(size))
+        self._unit = Normalised(self._rule.output, size * node.norm.epsilon, math.sqrt(size))
+        self.state = _State(self._rule.state, mixed[:, count:])
 
-    def backward(self, d_output: np.ndarray, d_inputs: Sequence[np.ndarray], sums: _Weights | None) -> None:
-        """Writes its rows of `d_inputs`, and of the parameters' gradients."""
-        join, values = self._chunks.join, self._value_heads
-        halves = d_output[self.result_rows]
+    def finish(self, output: np.ndarray) -> _State:
+        """Writes its part of `output`, and gives the state after it."""
+        result = self._chunks.join(self._unit.output * self._weights.gain)
+        _write(result, output[self._rows.result, self._columns])
+        return self.state
+
+    def backward(
+        self, d_output: np.ndarray, d_state: _State, d_inputs: Sequence[np.ndarray], sums: _Weights | None
+    ) -> _State:
+        """Writes its part of `d_inputs`, adds to the parameters' `sums`, and takes `d_state` back over it."""
+        join, rows, columns, values = self._chunks.join, self._rows, self._columns, self._rows.value_heads
+        halves = d_output[rows.result, columns]
         native.unstage(halves, floats := np.empty(halves.shape, np.float32))
         d_result = self._cut(floats)
-        d_q, d_k, d_v, *d_gates = self.rule.backward(self.unit.backward(d_result * self._weights.gain))
+        d_recalled = self._unit.backward(d_result * self._weights.gain)
+        d_matrices, d_q, d_k, d_v, *d_gates = self._rule.backward(d_recalled, d_state.matrices)
         d_heads = (self._queries.backward(d_q), self._keys.backward(d_k), d_v)
-        d_taps = np.empty_like(sums.taps[self.mixed_rows]) if sums else None
+        d_taps = np.empty_like(sums.taps[rows.mixed]) if sums else None
         d_mixed = self._convolution.backward(np.concatenate([*map(join, d_heads)]), d_taps)
-        for span, part in zip(self._spans, np.split(d_mixed, self._ends), strict=True):
-            _write(part, d_inputs[0][span])
+        d_mixed[:, halves.shape[1] :] += d_state.tail
+        for part, source in zip(rows.parts, rows.split(d_mixed[:, self._behind :]), strict=True):
+            _write(source, d_inputs[0][part, columns])
         d_strength, d_log_decay = map(join, d_gates)
         d_rate = d_log_decay * self._speed * recurrence.sigmoid(self._rate)
-        _write(d_strength * self._strength * (1 - self._strength), d_inputs[1][values])
-        _write(d_rate, d_inputs[2][values])
+        _write(d_strength * self._strength * (1 - self._strength), d_inputs[1][values, columns])
+        _write(d_rate, d_inputs[2][values, columns])
         if sums:
-            sums.taps[self.mixed_rows] = d_taps
-            sums.log_rate[values, 0], sums.bias[values, 0] = (
-                np.vecdot(d_log_decay, self._log_decay),
-                d_rate.sum(1),
-            )
-            sums.gain[self._heads] = np.vecdot(d_result, self.unit.output).sum((0, 2))
+            sums.taps[rows.mixed] += d_taps
+            sums.log_rate[values, 0] += np.vecdot(d_log_decay, self._log_decay)
+            sums.bias[values, 0] += d_rate.sum(1)
+            sums.gain[rows.key_heads] += np.vecdot(d_result, self._unit.output).sum((0, 2))
+        return _State(d_matrices, d_mixed[:, : self._behind])
 
     def _cut(self, x: np.ndarray, group: int | None = None) -> np.ndarray:
         return self._chunks.cut(x.reshape(self._shape[0], group or self._shape[1], -1, x.shape[1]))
 
 
-def _for_each_piece(node: layers.DeltaRule, tokens: int, run: Callable[[slice], None]) -> None:
+def for_all_heads(node: layers.DeltaRule, tokens: int, run: Callable[[slice], None]) -> None:
+    """Calls `run` on all the key heads, a few at a time, on several threads."""
+
     def quietly(first: int) -> None:
         with np.errstate(all="ignore"):  # The scales see an overflow in the results.
             run(slice(first, min(first + step, node.key_heads)))
 
+    np.empty(REUSED_BYTES, np.uint8)
     step = max(1, HEAD_TOKENS // tokens)
     firsts = range(0, node.key_heads, step)
     if (threads := min(native.thread_count(), len(firsts))) == 1:
@@ -191,10 +248,6 @@ def _for_each_piece(node: layers.DeltaRule, tokens: int, run: Callable[[slice], 
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(quietly, firsts))
-
-
-def _rows(heads: slice, each: int, first: int = 0) -> slice:
-    return slice(first + heads.start * each, first + heads.stop * each)
 
 
 def _write(values: np.ndarray, halves: np.ndarray) -> None:
