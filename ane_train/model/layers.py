@@ -311,6 +311,11 @@ class LayerBuilder:
     def glu(self, gate: Value, up: Value, activation: str, name: str = "hidden") -> Value:
         return self.add(Glu((gate, up), dataclasses.replace(up, name=name), activation))
 
+    def mlp(self, x: Value, width: int, activation: str) -> None:
+        """The usual feed-forward network, which ends its branch."""
+        gate, up = (self.linear(f"mlp.{name}_proj", x, width) for name in ("gate", "up"))
+        self.output("mlp.down_proj", self.glu(gate, up, activation))
+
     def send(self, x: Value, name: str) -> Value:
         return self.add(Send((x,), dataclasses.replace(x, name=name)))
 

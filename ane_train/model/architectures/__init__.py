@@ -24,4 +24,5 @@ ARCHITECTURES: dict[str, Architecture] = {
 def architecture_of(c: Hyperparameters) -> Architecture:
     """The one that `model_type` names, unless a switch that was set in Python makes it a relative of that."""
     named = ARCHITECTURES.get(c.model_type, ARCHITECTURES[Llama.model_type])
-    return next((each for each in (named, *ARCHITECTURES.values()) if each.describes(c)), named)
+    relatives = (ARCHITECTURES[each.model_type] for each in (Llama, Qwen2, Qwen3))
+    return next((each for each in (named, *relatives) if each.describes(c)), named)

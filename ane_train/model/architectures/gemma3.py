@@ -18,10 +18,11 @@ from ane_train.model.architectures.settings import (
     read_by_layer,
     require,
     rope_by_type,
+    unscaled_theta,
 )
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Norm
-from ane_train.model.rope import RopeScaling, Rotation, not_implemented, read_rope
+from ane_train.model.rope import RopeScaling, Rotation, read_rope
 
 
 class Gemma3(Architecture):
@@ -67,8 +68,7 @@ class Gemma3(Architecture):
             k = b.rope(b.head_norm(self.norm(c, "self_attn.k_norm"), k), rotation)
             b.output("self_attn.o_proj", b.attention(q, k, v, window))
         with b.branch("ffn", *(self.norm(c, f"{at}_feedforward_layernorm") for at in ("pre", "post"))) as x:
-            gate, up = (b.linear(f"mlp.{n}_proj", x, c.intermediate_size) for n in ("gate", "up"))
-            b.output("mlp.down_proj", b.glu(gate, up, "gelu_tanh"))
+            b.mlp(x, c.intermediate_size, "gelu_tanh")
 
     def norm(self, c: Hyperparameters, module: str) -> Norm:
         return Norm(module, c.rms_norm_eps, offset=1.0)
@@ -78,14 +78,11 @@ class Gemma3(Architecture):
 
     def read(self, settings: Settings) -> dict[str, Any]:
         require(settings, hidden_activation="gelu_pytorch_tanh", use_bidirectional_attention=False)
-        key = f"rope_parameters.{SLIDING}"
-        theta, scaling = read_rope(key, rope_by_type(settings, SLIDING), settings["rope_local_base_freq"])
-        if scaling:
-            raise not_implemented(f"{key}.rope_type", scaling.rope_type)
+        local_theta = POSITIVE.check("rope_local_base_freq", settings["rope_local_base_freq"])
         pattern = every_nth(count(settings, "sliding_window_pattern"), SLIDING)
         own = {
             **{name: count(settings, name) for name in ("query_pre_attn_scalar", "sliding_window")},
-            "rope_local_base_freq": POSITIVE.check("rope_local_base_freq", theta),
+            "rope_local_base_freq": unscaled_theta(SLIDING, rope_by_type(settings, SLIDING), local_theta),
             "layer_types": read_by_layer(settings, "layer_types", pattern),
         }
         return super().read(settings) | {"own": own}

@@ -21,11 +21,12 @@ from ane_train.model.architectures.settings import (
     read_by_layer,
     require,
     rope_by_type,
+    unscaled_theta,
     window_of,
 )
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LAYER_INPUT, LayerBuilder, LayerInputs, Network, Norm, Value
-from ane_train.model.rope import RopeScaling, Rotation, not_implemented, read_rope, rope_entries
+from ane_train.model.rope import RopeScaling, Rotation, not_implemented, rope_entries
 
 INPUT_WIDTH = "hidden_size_per_layer_input"
 _LARGEST_WIDTH = 1 << 12
@@ -97,8 +98,7 @@ class Gemma4(Architecture):
             b.output("self_attn.o_proj", b.attention(q, k, v, window_of(c, index)))
         inner = c.intermediate_size * (2 if shares and c.own["use_double_wide_mlp"] else 1)
         with b.branch("ffn", *(self.norm(c, f"{at}_feedforward_layernorm") for at in ("pre", "post"))) as x:
-            gate, up = (b.linear(f"mlp.{n}_proj", x, inner) for n in ("gate", "up"))
-            b.output("mlp.down_proj", b.glu(gate, up, "gelu_tanh"))
+            b.mlp(x, inner, "gelu_tanh")
         if width := c.own[INPUT_WIDTH]:
             with b.branch("token", None, self.norm(c, "post_per_layer_input_norm")) as x:
                 gate, own = b.linear("per_layer_input_gate", x, width), b.receive(Value(LAYER_INPUT, width))
@@ -113,15 +113,16 @@ class Gemma4(Architecture):
         return math.sqrt(c.hidden_size)
 
     def network(self, c: Hyperparameters) -> Network:
-        network, norm = super().network(c), self.norm(c, "model.per_layer_projection_norm")
-        names = (
-            f"model.{module}.weight" for module in ("embed_tokens_per_layer", "per_layer_model_projection")
-        )
-        inputs = (
-            LayerInputs(c.own[INPUT_WIDTH], next(names), next(names), norm) if c.own[INPUT_WIDTH] else None
+        inputs = LayerInputs(
+            c.own[INPUT_WIDTH],
+            table="model.embed_tokens_per_layer.weight",
+            projection="model.per_layer_model_projection.weight",
+            norm=self.norm(c, "model.per_layer_projection_norm"),
         )
         return dataclasses.replace(
-            network, layer_inputs=inputs, logit_cap=c.own["final_logit_softcapping"] or 0.0
+            super().network(c),
+            layer_inputs=inputs if inputs.width else None,
+            logit_cap=c.own["final_logit_softcapping"] or 0.0,
         )
 
     def read(self, settings: Settings) -> dict[str, Any]:
@@ -131,8 +132,8 @@ class Gemma4(Architecture):
             hidden_activation="gelu_pytorch_tanh",
             enable_moe_block=False,
             attention_k_eq_v=False,
+            use_bidirectional_attention="vision",  # which leaves text causal
         )
-        require(settings, use_bidirectional_attention="vision")  # which leaves text causal
         fields, cap = super().read(settings), settings.get("final_logit_softcapping")
         layers, usual = settings["num_hidden_layers"], every_nth(6, SLIDING)
         period = read_by_layer(settings, "layer_types", lambda n: FULL if n == layers - 1 else usual(n))
@@ -144,16 +145,12 @@ class Gemma4(Architecture):
             )
         if width := count(settings, INPUT_WIDTH, 0, _LARGEST_WIDTH):
             require(settings, vocab_size_per_layer_input=settings["vocab_size"])
-        key = f"rope_parameters.{SLIDING}"
-        theta, scaling = read_rope(key, rope_by_type(settings, SLIDING), None)
-        if scaling:
-            raise not_implemented(f"{key}.rope_type", scaling.rope_type)
         own = {
             "layer_types": period,
             "first_sharing_layer": first_sharing,
             "sliding_window": count(settings, "sliding_window"),
             "global_head_dim": _global_head_size(settings, types),
-            "rope_local_base_freq": POSITIVE.check(f"{key}.rope_theta", theta),
+            "rope_local_base_freq": unscaled_theta(SLIDING, rope_by_type(settings, SLIDING)),
             "partial_rotary_factor": _full_rope(settings)[1],
             "use_double_wide_mlp": SWITCH.check("use_double_wide_mlp", settings["use_double_wide_mlp"]),
             "final_logit_softcapping": None
@@ -187,9 +184,7 @@ def _full_rope(settings: Settings) -> tuple[float, float]:
     rope = rope_entries(key, rope_by_type(settings, FULL))
     is_partial = rope.get("rope_type") == "proportional"
     share = rope.pop("partial_rotary_factor", 1.0) if is_partial else 1.0
-    theta, scaling = read_rope(key, rope | ({"rope_type": "default"} if is_partial else {}), None)
-    if scaling:
-        raise not_implemented(f"{key}.rope_type", scaling.rope_type)
+    theta = unscaled_theta(FULL, rope | ({"rope_type": "default"} if is_partial else {}))
     return theta, FRACTION.check(f"{key}.partial_rotary_factor", share)
 
 

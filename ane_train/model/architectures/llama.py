@@ -30,8 +30,7 @@ class Llama(Architecture):
             k = b.head_norm(self.norm(c, "self_attn.k_norm"), k) if c.qk_norm else k
             b.output("self_attn.o_proj", b.attention(q, self.keys(b, c, index, k), v, window_of(c, index)))
         with b.branch("ffn", self.norm(c, "post_attention_layernorm")) as x:
-            gate, up = (b.linear(f"mlp.{n}_proj", x, c.intermediate_size) for n in ("gate", "up"))
-            b.output("mlp.down_proj", b.glu(gate, up, "silu"))
+            b.mlp(x, c.intermediate_size, "silu")
 
     def queries(self, b: LayerBuilder, c: Hyperparameters, index: int, q: Value) -> Value:
         """Gives them their positions, and the scale of the scores."""

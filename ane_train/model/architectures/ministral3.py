@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ane_train.checks import NOT_NEGATIVE
 from ane_train.model.architectures.llama import Llama
-from ane_train.model.architectures.settings import Settings, count, read_windows, rope_key, take_from_rope
+from ane_train.model.architectures.settings import Settings, count, read_one_window, rope_key, take_from_rope
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Value
 from ane_train.model.rope import ORIGINAL_LENGTH
@@ -47,9 +47,6 @@ class Ministral3(Llama):
         growth = (c.own[GROWTH], c.own[ORIGINAL_LENGTH])
         return b.rope(q, dataclasses.replace(self.rotation(c), growth=growth), c.head_dim**-0.5)
 
-    def describes(self, c: Hyperparameters) -> bool:
-        return c.model_type == self.model_type and super().describes(c)
-
     def read(self, settings: Settings) -> dict[str, Any]:
         key = rope_key(settings)
         settings, taken = take_from_rope(settings, GROWTH, "max_position_embeddings")
@@ -57,7 +54,7 @@ class Ministral3(Llama):
         own = {
             GROWTH: NOT_NEGATIVE.check(f"{key}.{GROWTH}", taken.get(GROWTH)),
             ORIGINAL_LENGTH: count(lengths, ORIGINAL_LENGTH),
-            **read_windows({**settings, "layer_types": None}, lambda _: bool(settings.get("sliding_window"))),
+            **read_one_window(settings),
         }
         return super().read(settings) | {"own": own}
 

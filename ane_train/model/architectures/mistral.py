@@ -26,9 +26,6 @@ class Mistral(Llama):
     layer_types = (FULL, SLIDING)
     example: ClassVar[Settings] = {"sliding_window": 24}
 
-    def describes(self, c: Hyperparameters) -> bool:
-        return c.model_type == self.model_type and super().describes(c)
-
     def read(self, settings: Settings) -> dict[str, Any]:
         own = read_windows(settings, lambda _: settings["sliding_window"] is not None)
         return super().read(settings) | {"own": own}

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from ane_train.model.architectures.base import Architecture
 from ane_train.model.architectures.settings import (
     FRACTION,
+    ROTARY_SHARE,
     Settings,
-    read_windows,
+    partial_rotation,
+    read_one_window,
     require,
     rope_key,
     take_from_rope,
@@ -17,8 +19,6 @@ from ane_train.model.architectures.settings import (
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder
 from ane_train.model.rope import ORIGINAL_LENGTH, Rotation, not_implemented
-
-SHARE = "partial_rotary_factor"
 
 
 class Phi3(Architecture):
@@ -31,16 +31,16 @@ class Phi3(Architecture):
         "max_position_embeddings": 4096,
         ORIGINAL_LENGTH: 4096,
         "rms_norm_eps": 1e-5,
-        SHARE: 1.0,
+        ROTARY_SHARE: 1.0,
     }
-    handled = ("sliding_window", SHARE)
+    handled = ("sliding_window", ROTARY_SHARE)
     example: ClassVar[Settings] = {
         "hidden_size": 96,
         "num_attention_heads": 6,
         "head_dim": 16,
         "max_position_embeddings": 8192,
         ORIGINAL_LENGTH: 1024,
-        SHARE: 0.75,
+        ROTARY_SHARE: 0.75,
         "rope_scaling": {
             "type": "longrope",
             "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
@@ -60,30 +60,27 @@ class Phi3(Architecture):
             b.output("mlp.down_proj", b.glu(gate, up, "silu"))
 
     def rotation(self, c: Hyperparameters) -> Rotation:
-        passed = c.head_dim - int(c.head_dim * c.own.get(SHARE, 1))
-        return Rotation(c.head_dim, c.rope_theta, c.rope_scaling, passed)
+        return partial_rotation(c)
 
     def read(self, settings: Settings) -> dict[str, Any]:
         require(settings, resid_pdrop=0, embd_pdrop=0, lm_head_bias=False)
         key = rope_key(settings)
-        rest, taken = take_from_rope(settings, SHARE, "type", "rope_type")
+        rest, taken = take_from_rope(settings, ROTARY_SHARE, "type", "rope_type")
         kind = taken.get("rope_type", taken.get("type", "default"))
         if kind not in ("default", "longrope", "su", "yarn"):  # The last two are LongRoPE's earlier names.
             raise not_implemented(f"{key}.rope_type", kind)
         if kind != "default":
             rest[key] |= {"rope_type": "longrope"}
         own = {
-            SHARE: FRACTION.check(SHARE, taken.get(SHARE, settings[SHARE])),
-            **read_windows(
-                {**settings, "layer_types": None}, lambda _: settings.get("sliding_window") is not None
-            ),
+            ROTARY_SHARE: FRACTION.check(ROTARY_SHARE, taken.get(ROTARY_SHARE, settings[ROTARY_SHARE])),
+            **read_one_window(settings),
         }
         return super().read(rest) | {"own": own}
 
     def write(self, c: Hyperparameters) -> dict[str, Any]:
         """transformers 4 takes no key in rope_scaling but the type and the two lists."""
         written = super().write(c) | {
-            name: c.own[name] for name in (SHARE, "sliding_window") if name in c.own
+            name: c.own[name] for name in (ROTARY_SHARE, "sliding_window") if name in c.own
         }
         if rope := written["rope_scaling"]:
             written[ORIGINAL_LENGTH], rope["type"] = rope.pop(ORIGINAL_LENGTH), rope.pop("rope_type")

@@ -25,10 +25,8 @@ class Qwen2(Llama):
 
     def read(self, settings: Settings) -> dict[str, Any]:
         """Only use_sliding_window turns the window on, for the layers from max_window_layers up."""
-        fields, window = (
-            super().read(settings),
-            settings.get("use_sliding_window") and settings["sliding_window"],
-        )
+        fields = super().read(settings)
+        window = settings.get("use_sliding_window") and settings["sliding_window"]
         own = read_windows(
             {**settings, "sliding_window": window or None},
             lambda index: bool(window) and index >= count(settings, "max_window_layers", least=0),

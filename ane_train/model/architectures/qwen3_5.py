@@ -12,10 +12,12 @@ from ane_train.model.architectures.base import Architecture
 from ane_train.model.architectures.settings import (
     FRACTION,
     FULL,
+    ROTARY_SHARE,
     Settings,
     by_layer,
     count,
     every_nth,
+    partial_rotation,
     period_of,
     read_by_layer,
     require,
@@ -25,7 +27,7 @@ from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import DeltaRule, LayerBuilder, Norm, Value
 from ane_train.model.rope import Rotation
 
-LINEAR, SHARE = "linear_attention", "partial_rotary_factor"
+LINEAR = "linear_attention"
 _LINEAR_SIZES = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -50,10 +52,10 @@ class Qwen35(Architecture):
         "num_key_value_heads": 4,
         "head_dim": 256,
         "full_attention_interval": 4,
-        SHARE: 0.25,
+        ROTARY_SHARE: 0.25,
         **_LINEAR_SIZES,
     }
-    handled = (SHARE,)
+    handled = (ROTARY_SHARE,)
     layer_types = (FULL, LINEAR)
     example: ClassVar[Settings] = {
         "layer_types": [LINEAR, FULL],
@@ -61,7 +63,7 @@ class Qwen35(Architecture):
         "linear_value_head_dim": 32,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
-        "rope_parameters": {"rope_theta": 100.0, SHARE: 0.25, "mrope_section": [2, 1, 1]},
+        "rope_parameters": {"rope_theta": 100.0, ROTARY_SHARE: 0.25, "mrope_section": [2, 1, 1]},
     }
 
     def layer(self, b: LayerBuilder, c: Hyperparameters, index: int) -> None:
@@ -69,8 +71,7 @@ class Qwen35(Architecture):
         with b.branch("attn" if attends else "delta", self.norm(c, "input_layernorm")) as x:
             (self._attention if attends else self._delta_rule)(b, c, x)
         with b.branch("ffn", self.norm(c, "post_attention_layernorm")) as x:
-            gate, up = (b.linear(f"mlp.{n}_proj", x, c.intermediate_size) for n in ("gate", "up"))
-            b.output("mlp.down_proj", b.glu(gate, up, "silu"))
+            b.mlp(x, c.intermediate_size, "silu")
 
     def _attention(self, b: LayerBuilder, c: Hyperparameters, x: Value) -> None:
         size, heads, rotation = c.head_dim, c.num_attention_heads, self.rotation(c)
@@ -94,16 +95,16 @@ class Qwen35(Architecture):
         return Norm(module, c.rms_norm_eps, offset=1.0)
 
     def rotation(self, c: Hyperparameters) -> Rotation:
-        return Rotation(c.head_dim, c.rope_theta, c.rope_scaling, c.head_dim - int(c.head_dim * c.own[SHARE]))
+        return partial_rotation(c)
 
     def read(self, settings: Settings) -> dict[str, Any]:
-        require(settings, attn_output_gate=True, num_experts=0)
-        rest, taken = take_from_rope(settings, SHARE, *_FOR_IMAGES)
+        require(settings, attn_output_gate=True, output_gate_type="swish", num_experts=0)
+        rest, taken = take_from_rope(settings, ROTARY_SHARE, *_FOR_IMAGES)
         pattern = every_nth(count(settings, "full_attention_interval"), LINEAR)
         own = {
             **taken,
             **{name: count(settings, name, most=1 << 12) for name in _LINEAR_SIZES},
-            SHARE: FRACTION.check(SHARE, taken.get(SHARE, settings[SHARE])),
+            ROTARY_SHARE: FRACTION.check(ROTARY_SHARE, taken.get(ROTARY_SHARE, settings[ROTARY_SHARE])),
             "layer_types": read_by_layer(settings, "layer_types", pattern),
         }
         if own["linear_num_value_heads"] % own["linear_num_key_heads"]:
@@ -113,15 +114,17 @@ class Qwen35(Architecture):
     def write(self, c: Hyperparameters) -> dict[str, Any]:
         written: dict[str, Any] = super().write(c) | dict(c.own) | {"layer_types": by_layer(c, "layer_types")}
         rope = written.pop("rope_scaling") or {"rope_type": "default"}
-        rope |= {name: written.pop(name) for name in ("rope_theta", SHARE, *_FOR_IMAGES) if name in written}
+        rope |= {
+            name: written.pop(name) for name in ("rope_theta", ROTARY_SHARE, *_FOR_IMAGES) if name in written
+        }
         if period := period_of(written["layer_types"]):  # mlx-lm and llama.cpp read only this
             written["full_attention_interval"] = period
         return written | {"rope_parameters": rope, "hidden_act": "silu"}
 
     def undo_conversion(self, c: Hyperparameters, weights: dict[str, Any]) -> None:
         """mlx-lm turns the convolution's axes, and adds the 1 to the gains."""
-        turned = [name for name, each in weights.items() if "conv1d" in name and each.ndim == 3]
-        if not (turned := [name for name in turned if weights[name].shape[1] > 1]):
+        convolutions = (name for name, each in weights.items() if "conv1d" in name and each.ndim == 3)
+        if not (turned := [name for name in convolutions if weights[name].shape[1] > 1]):
             return
         for name in turned:
             weights[name] = np.ascontiguousarray(weights[name].swapaxes(1, 2))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from ane_train.checks import integer, real
+from ane_train.checks import POSITIVE, integer, real
 from ane_train.errors import Error
 from ane_train.model.hyperparameters import MOST_LAYERS, Hyperparameters
-from ane_train.model.rope import not_implemented, rope_entries
+from ane_train.model.rope import Rotation, not_implemented, read_rope, rope_entries
 
 Settings = Mapping[str, Any]
 """The contents of a config.json, as transformers 4 or 5 writes it."""
@@ -16,6 +16,7 @@ Settings = Mapping[str, Any]
 T = TypeVar("T")
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+ROTARY_SHARE = "partial_rotary_factor"
 FRACTION = real("a number above 0, up to 1", lambda x: 0 < x <= 1)
 
 
@@ -69,6 +70,13 @@ def read_windows(settings: Settings, slides: Callable[[int], bool]) -> dict[str,
     )
 
 
+def read_one_window(settings: Settings) -> dict[str, Any]:
+    """The same for a family in which a window is that of every layer, whatever layer_types says."""
+    return read_windows(
+        {**settings, "layer_types": None}, lambda _: settings.get("sliding_window") is not None
+    )
+
+
 def write_windows(c: Hyperparameters) -> dict[str, Any]:
     if "sliding_window" not in c.own:
         return {}
@@ -86,6 +94,21 @@ def take_from_rope(settings: Settings, *names: str) -> tuple[dict[str, Any], dic
     rope = rope_entries(key, settings.get(key))
     taken = {name: rope.pop(name) for name in names if name in rope}
     return {**settings, key: rope}, taken
+
+
+def partial_rotation(c: Hyperparameters) -> Rotation:
+    """RoPE on the leading ROTARY_SHARE of each head."""
+    turned = int(c.head_dim * c.own.get(ROTARY_SHARE, 1))
+    return Rotation(c.head_dim, c.rope_theta, c.rope_scaling, passed=c.head_dim - turned)
+
+
+def unscaled_theta(layer_type: str, rope: Any, otherwise: Any = None) -> float:
+    """The base in one layer type's RoPE settings, which may not scale it."""
+    key = f"rope_parameters.{layer_type}"
+    theta, scaling = read_rope(key, rope, otherwise)
+    if scaling:
+        raise not_implemented(f"{key}.rope_type", scaling.rope_type)
+    return float(POSITIVE.check(f"{key}.rope_theta", theta))
 
 
 def rope_key(settings: Settings) -> str:

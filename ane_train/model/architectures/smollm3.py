@@ -35,9 +35,6 @@ class SmolLM3(Llama):
     def keys(self, b: LayerBuilder, c: Hyperparameters, index: int, k: Value) -> Value:
         return super().keys(b, c, index, k) if by_layer(c, USES_ROPE)[index] else k
 
-    def describes(self, c: Hyperparameters) -> bool:
-        return c.model_type == self.model_type and super().describes(c)
-
     def read(self, settings: Settings) -> dict[str, Any]:
         period = count(settings, "no_rope_layer_interval")
         marks = read_by_layer(settings, USES_ROPE, lambda index: int((index + 1) % period != 0))
