@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     spec, costs = Spec.of(config, options), CostModel(chip)
     kernels = Plan(spec).all_kernels()
     sources = {kernel.name: made_up_source(kernel) for kernel in kernels}
-    programs = [describe_program(kernel, sources[kernel.name], chip) for kernel in kernels]
+    programs = [describe_program(kernel, sources[kernel.name], costs) for kernel in kernels]
     for program in programs if arguments.mil else ():
         program["mil"] = sources[program["name"]].text
     report: dict[str, Any] = {

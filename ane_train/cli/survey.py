@@ -37,10 +37,9 @@ def check_size(options: Options, chip: mil.Chip) -> None:
         raise Error(f"the attention mask of --seq-len {options.seq_len} does not fit in memory; shorten it")
 
 
-def describe_program(kernel: Kernel, source: mil.Source, chip: mil.Chip) -> dict[str, Any]:
+def describe_program(kernel: Kernel, source: mil.Source, costs: CostModel) -> dict[str, Any]:
     module = mil.parse(source.text)
-    function = module.functions["main"]
-    cost = mil.estimate(function, chip)
+    function, cost = module.functions["main"], costs.kernel(kernel, module)
     return {
         "name": kernel.name,
         "inputs": _ports(kernel.inputs),
@@ -51,7 +50,7 @@ def describe_program(kernel: Kernel, source: mil.Source, chip: mil.Chip) -> dict
         "blob_bytes": sum(map(len, source.blobs.values())),
         "flops": cost.flops,
         "modelled_seconds": cost.seconds,
-        "violations": [str(violation) for violation in mil.violations(module, source.blobs, chip)],
+        "violations": [str(violation) for violation in mil.violations(module, source.blobs, costs.chip)],
     }
 
 

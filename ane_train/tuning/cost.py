@@ -75,15 +75,16 @@ class CostModel:
         self._by_kernel: dict[Kernel, mil.Cost] = {}
         self._by_program: dict[tuple[object, ...], mil.Cost] = {}
 
-    def kernel(self, kernel: Kernel) -> mil.Cost:
+    def kernel(self, kernel: Kernel, module: mil.Module | None = None) -> mil.Cost:
+        """`module` is its program with made-up weights, if the caller has that already."""
         if kernel not in self._by_kernel:
             spec, ports = kernel.spec, str((kernel.inputs.types, kernel.outputs.types))
             # Shares leave a program as it is, and building one is the slow part.
             key = dataclasses.replace(spec, dw_share=0.0, classifier_share=0.0), kernel.name, ports
             if key not in self._by_program:
                 # Equal arrays share a chunk, so baked zeros would understate the traffic.
-                function = mil.parse(made_up_source(kernel).text).functions["main"]
-                self._by_program[key] = mil.estimate(function, self.chip)
+                module = module or mil.parse(made_up_source(kernel).text)
+                self._by_program[key] = mil.estimate(module.functions["main"], self.chip)
             self._by_kernel[kernel] = self._by_program[key]
         return self._by_kernel[kernel]
 
