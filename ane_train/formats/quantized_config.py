@@ -85,8 +85,9 @@ class Storage:
 
 def parse_storage(settings: dict[str, Any]) -> Storage:
     """Refuses every scheme but MLX's affine one. A config that names no type counts as fp32, the largest."""
-    named = settings.get("dtype") or settings.get("torch_dtype")
-    dtype = named if named in FLOAT_TYPES else "float32"
+    places = [each for each in (settings, settings.get("text_config")) if isinstance(each, dict)]
+    named = (each.get(key) for each in places for key in ("dtype", "torch_dtype"))
+    dtype = next((each for each in named if each in FLOAT_TYPES), "float32")
     # mlx-lm writes both keys, and reads the first.
     if mlx := settings.get("quantization"):
         usual = _parse_affine("quantization", mlx, {})

@@ -192,6 +192,12 @@ class Plan:
             try:
                 mil.check(mil.parse(source.text), source.blobs, chip, label=f"kernel {kernel.name}")
             except Error as refusal:
+                widest = max(max(op.weight.shape) for site in self.sites for op in site.plan.linears)
+                if widest > most and not kernel.baked:
+                    raise Error(
+                        f"this model does not fit {chip.name}: one of its projections has {widest:,} "
+                        f"channels, and a program there takes up to {most:,}"
+                    ) from None
                 ways = "--weights separate, " if kernel.packed else ""
                 raise Error(
                     f"this model does not fit {chip.name} with --plan {spec.plan} "

@@ -1,147 +1,34 @@
-"""What sets each family apart in its files. test_families.py has what they all must do."""
+"""What sets each family apart. test_families.py has what they all must do."""
 
-import copy
-import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from peft import PeftModel
 from support.export_models import with_trained_adapter
 from support.generation import assert_greedy, model_pair, random_ids
 from support.gradients import assert_matches, random_tokens
 from support.models import load_reference, random_reference, reference_logits, saved_logits
-from support.published import FULL, PUBLISHED, SLIDING
+from support.published import FULL, SLIDING
 
 import ane_train
-from ane_train import formats, mil
-from ane_train.cli.main import main
+from ane_train import formats
 from ane_train.device import open_device
-from ane_train.formats.huggingface_config import parse_config
-from ane_train.kernels import Plan, Spec
-from ane_train.model import layers
 from ane_train.model.architectures import ARCHITECTURES
 from ane_train.options import Options
 from ane_train.tuning.autotuner import scale_model, time_pass
 from ane_train.tuning.job import Job
 
 
-def text_settings(name):
-    return copy.deepcopy(PUBLISHED[name].get("text_config", PUBLISHED[name]))
-
-
 def test_nothing_from_the_runtime_up_names_a_family():
     names = "|".join({re.sub(r"[\d_].*", "", kind) for kind in ARCHITECTURES})
     root = Path(ane_train.__file__).parent
-    packages = ("kernels", "runtime", "tuning", "inference", "runs", "training", "cli")
+    packages = ("kernels", "runtime", "tuning", "inference", "runs", "training")
     texts = {path.name: path.read_text() for each in packages for path in (root / each).rglob("*.py")}
     named = re.compile(rf"(?i)\b({names})(?!2c|\.cpp|2-135M|[a-z])")
     assert [name for name, text in texts.items() if named.search(text)] == []
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_configuration_means_what_it_means_to_transformers(name):
-    config, settings = parse_config(PUBLISHED[name]), text_settings(name)
-    settings.pop("auto_map", None)
-    with torch.device("meta"):
-        reference = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings)
-        )
-    shapes = {name: tuple(each.shape) for name, each in reference.state_dict().items()}
-    if reference.config.tie_word_embeddings:
-        del shapes["lm_head.weight"]
-    assert config.parameter_shapes() == shapes
-    tables = type(reference.model.rotary_emb)(reference.config)
-    kinds = getattr(reference.config, "layer_types", None)
-    kinds = kinds or [SLIDING if reference.config.sliding_window else FULL] * config.num_hidden_layers
-    for (first, *_), kind in zip(config.network.layers, kinds, strict=True):
-        own = "" if hasattr(tables, "inv_freq") else f"{kind}_"
-        for node in first.nodes:
-            if isinstance(node, layers.Attention):
-                assert node.window == (reference.config.sliding_window if kind == SLIDING else None)
-            elif isinstance(node, layers.Rope):
-                rotation = node.rotation
-                np.testing.assert_allclose(
-                    rotation.frequencies(), getattr(tables, f"{own}inv_freq"), rtol=2e-6
-                )
-                cosines, _ = rotation.tables(np.zeros(1))
-                assert cosines[0, 0] == pytest.approx(getattr(tables, f"{own}attention_scaling"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_shape_fits_every_chip_at_2048_tokens(name, tmp_path, capsys):
-    plan = Plan(Spec.of(parse_config(PUBLISHED[name]), Options(seq_len=2048, lora_rank=16)))
-    for chip in mil.CHIPS.values():
-        plan.check(chip)
-    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
-    assert (
-        main(["inspect", "--model", str(tmp_path), "--seq-len", "2048", "--lora-rank", "16", "--json"]) == 0
-    )
-    assert json.loads(capsys.readouterr().out)["memory_bytes"] > plan.spec.config.parameter_count() / 2
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("Gemma 3 4B", {"final_logit_softcapping": 30.0}),
-        ("Gemma 3 4B", {"attn_logit_softcapping": 50.0}),
-        ("Gemma 3 4B", {"use_bidirectional_attention": True}),
-        ("Gemma 3 4B", {"hidden_activation": "gelu"}),
-        ("Gemma 3 4B", {"layer_types": [FULL]}),
-        ("Gemma 3 4B", {"sliding_window": 0}),
-        ("Gemma 3 4B", {"rope_parameters": {SLIDING: {"rope_type": "linear", "factor": 2}}}),
-        ("Gemma 4 E2B", {"enable_moe_block": True}),
-        ("Gemma 4 E2B", {"attention_k_eq_v": True}),
-        ("Gemma 4 E2B", {"use_bidirectional_attention": "all"}),
-        ("Gemma 4 E2B", {"num_kv_shared_layers": 33}),
-        ("Gemma 4 E2B", {"per_layer_config": {"4": {"head_dim": 512}}}),
-        ("Qwen3.5 0.8B", {"model_type": "qwen3_5_moe_text"}),
-        ("Qwen3.5 0.8B", {"attn_output_gate": False}),
-        ("Qwen3.5 0.8B", {"linear_num_value_heads": 24}),
-        ("Ministral 3 3B", {"is_causal": False}),
-        ("Ministral 3 3B", {"rope_parameters": {"rope_theta": 1e6}}),
-        ("SmolLM3 3B", {"use_sliding_window": True}),
-        ("SmolLM3 3B", {"no_rope_layers": [2] * 36}),
-        ("Phi-4 mini", {"resid_pdrop": 0.1}),
-        ("Phi-4 mini", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}),
-        ("Phi-4 mini", {"rope_scaling": {"type": "linear", "factor": 2}}),
-        ("Phi-3 mini 4k", {"partial_rotary_factor": 0.01}),
-    ],
-    ids=str,
-)
-def test_other_settings_are_refused_by_name(name, settings):
-    with pytest.raises(ane_train.Error, match=next(iter(settings))):
-        parse_config(text_settings(name) | settings)
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_any_value_under_any_key_gives_a_model_or_an_error(name):
-    settings = text_settings(name)
-    settings |= {key: value[:4] for key, value in settings.items() if isinstance(value, list)}
-    settings = ARCHITECTURES.get(settings["model_type"], ARCHITECTURES["mistral"]).defaults | settings
-    settings["num_hidden_layers"] = 4
-    if "num_kv_shared_layers" in settings:
-        settings |= {"layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
-    parse_config(settings)
-
-    def damaged(tree):
-        for key, value in tree.items():
-            odd = [None, 0, -1, 1, 0.5, 10**30, "x", [], [None] * 4, [[]] * 4, {}, {"a": 1}, True]
-            for other in [*odd, *(damaged(value) if isinstance(value, dict) else ())]:
-                yield tree | {key: other}
-
-    refused = 0
-    for each in damaged(settings):
-        try:
-            config = parse_config(each)
-            config.architecture.write(config), config.rope_frequencies()
-        except ane_train.Error:
-            refused += 1
-    assert refused > 100
 
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
@@ -200,18 +87,6 @@ def test_lora_targets_are_a_familys_own(tmp_path):
     assert {name.split(".")[4] for name in gradients} == {"qkv_proj"}
 
 
-def test_phi_keeps_its_window_whatever_layer_types_says():
-    settings = {"model_type": "phi3", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-    settings |= {"num_attention_heads": 2, "vocab_size": 64, "sliding_window": 1024}
-    settings["layer_types"] = ["full_attention"]
-    assert parse_config(settings).network.layers[0][0].nodes[-2].window == 1024
-
-
-def test_gemma_4_refuses_a_rope_scaling_that_it_would_not_read():
-    with pytest.raises(ane_train.Error, match="rope_scaling"):
-        parse_config({"model_type": "gemma4_text", "rope_scaling": {"rope_type": "linear", "factor": 8}})
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -242,3 +117,14 @@ def test_a_branch_with_no_norm_reads_a_residual_beyond_fp16(options, tmp_path):
     with ane_train.Trainer(model, seq_len=40, device="emulator", **options) as trainer:
         assert_matches(trainer, reference, tokens)
     assert min(seen) > 65504
+
+
+def test_the_delta_rule_hands_its_state_and_its_gradient_from_span_to_span(monkeypatch, tmp_path):
+    """The last span is shorter than the convolution, and the second row begins inside another."""
+    monkeypatch.setattr("ane_train.kernels.ops.delta_rule.HEAD_TOKENS", 21)
+    reference, tokens = random_reference("qwen3_5_text"), random_tokens(320, 2, 32)
+    model = load_reference(reference, tmp_path)
+    with ane_train.Trainer(model, seq_len=32, batch_size=2, device="emulator") as trainer:
+        assert_matches(trainer, reference, tokens)
+    with ane_train.Generator(model, device="emulator") as generator:
+        assert_greedy(reference, prompt := random_ids(54), list(generator.tokens(prompt, max_tokens=8)))

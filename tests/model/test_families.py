@@ -9,11 +9,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from support.export_models import byte_level_files, with_trained_adapter
 from support.generation import assert_greedy, model_pair, random_ids
-from support.gradients import assert_matches, random_tokens, relative_errors, usual_tolerance
+from support.gradients import assert_matches, random_tokens, reference_loss, relative_errors, usual_tolerance
 from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
 
 import ane_train
 from ane_train import formats
+from ane_train.data import Batch
 from ane_train.model import ModelConfig
 from ane_train.model.quantized import quantize_parameters
 
@@ -101,6 +102,20 @@ def test_streaming_recomputation_packing_and_blocks_change_nothing_together(kind
     assert max(relative_errors(gradients, expected).values()) < 0.02
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_folded_steps_are_single_steps(kind, tmp_path):
+    reference, batches = random_reference(kind), [Batch(row[None], None) for row in TOKENS]
+    model, gradients = load_reference(reference, tmp_path), {}
+    for fold in (1, 2):
+        with ane_train.Trainer(model, device="emulator", seq_len=70, accum=3, fold=fold) as trainer:
+            losses = [trainer.step(each, ahead=batches[n + 1 :]) for n, each in enumerate(batches)]
+            flat = trainer.state().arrays["gradient"]
+            gradients[fold] = {name: flat[span].copy() for name, span in model.trainable().spans.items()}
+            assert trainer.pipeline.plan.spec.rows == fold
+    assert losses == pytest.approx([reference_loss(reference, row[None]).item() for row in TOKENS], abs=2e-3)
+    assert max(relative_errors(gradients[2], gradients[1]).values()) < 0.01
+
+
 @cross(GENERATION, always=1)
 def test_greedy_text_is_that_of_transformers(kind, options):
     reference, model = model_pair(kind, tie_word_embeddings=False)
@@ -127,6 +142,31 @@ FOR_MLX_LM = {
     "mistral": {"sliding_window": None},  # ignores this window,
     "phi3": {"original_max_position_embeddings": 32},  # and always takes LongRoPE's long factors.
 }
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_greedy_text_from_a_streamed_4_bit_checkpoint_that_mlx_lm_made(kind, tmp_path):
+    mlx_lm = pytest.importorskip("mlx_lm")
+    settings = {"gemma4_text": {"hidden_size_per_layer_input": 32}, "qwen2": FOR_MLX_LM["qwen2"]}.get(
+        kind, {}
+    )
+    reference = random_reference(kind, tie_word_embeddings=False, **settings)
+    model = load_reference(reference, tmp_path / "in")
+    model.tokenizer_files = byte_level_files()
+    model.save(tmp_path / "floats")
+    mlx_lm.convert(
+        str(tmp_path / "floats"), str(tmp_path / "mlx"), quantize=True, q_group_size=32, dtype="float32"
+    )
+    model = ane_train.load(tmp_path / "mlx")
+    for name, weight in reference.named_parameters():
+        if weight.ndim == 2:
+            assert model.parameters[name].bits == 4
+            weight.data = torch.from_numpy(np.asarray(model.parameters[name]))
+    model.tokenizer_files = {}  # or its end of text would stop the reply
+    with ane_train.Generator(model, device="emulator", weights="streamed") as generator:
+        tokens = list(generator.tokens(prompt := random_ids(41, seed=1), max_tokens=32))
+    assert len(tokens) == 32 and len(set(tokens)) > 2
+    assert_greedy(reference, prompt, tokens)
 
 
 @pytest.mark.parametrize("kind", KINDS)
