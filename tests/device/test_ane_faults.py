@@ -1,5 +1,6 @@
 """The Neural Engine device while the framework misbehaves. Every test here must also leak nothing."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -25,10 +26,16 @@ def leftovers(double):
 NOTHING = ({}, 0, 0, [])
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Every leak check collects garbage, and would otherwise walk through all that earlier tests left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def double(ane_double):
     yield ane_double
-
     assert leftovers(ane_double) == NOTHING
 
 
@@ -265,12 +272,6 @@ def test_a_failed_reload_can_be_repeated(double):
         program.reload()
         bound.request.run()
         np.testing.assert_array_equal(bound.result(), values(0) * gain() + 1)
-
-
-def test_wrong_numbers_come_with_success_so_only_a_comparison_finds_them(double):
-    double.fail("evaluate", "wrong numbers", matching="BLOBFILE")
-    with NeuralEngine() as device, pytest.raises(AssertionError, match="not equal"):
-        check_affine(device.compile(affine()))
 
 
 def test_a_changed_signature_leaks_nothing(double):

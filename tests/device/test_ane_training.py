@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support.generation import model_pair
 from support.gradients import random_tokens
 from support.models import random_reference
 
@@ -67,6 +68,15 @@ def test_losses_and_weights_equal_the_emulators(ane_double, folder, chip, option
     assert (ane_double.loaded, ane_double.staged(), ane_double.live_surfaces()) == ({}, [], 0)
 
 
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen3_5_text"])
+def test_the_gradients_of_families_with_work_on_the_host_equal_the_emulators(ane_double, kind):
+    options, results = SETTINGS | {"plan": "fused", "weights": "separate", "batch_size": 1}, []
+    for device in ("ane", "emulator"):
+        with ane_train.Trainer(model_pair(kind)[1], device=device, **options) as trainer:
+            results.append(trainer.loss_and_grads(random_tokens(320, 1, 32)))
+    np.testing.assert_equal(*results)
+
+
 def test_long_rows_are_tested_and_run_in_blocks(ane_double, folder, small_blocks):
     options, tokens = {"seq_len": 150, "plan": "fused", "weights": "separate"}, random_tokens(320, 2, 150)
     results = []
@@ -128,7 +138,7 @@ def test_the_command_trains_on_the_neural_engine_by_default(ane_double, folder, 
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_so_do_those_of_packed_rows(ane_double, folder, pack):
+def test_the_losses_of_packed_rows_equal_the_emulators(ane_double, folder, pack):
     segments = np.arange(66).reshape(2, 33) // 12
     emulated = trainer_on("emulator", folder, chip="m4", pack=pack)
     ane_double.machine.chip, ane_double.machine.exact = "m4", emulated.device.exact

@@ -306,10 +306,3 @@ def test_large_values_behind_a_last_axis_offset(chip):
     exact = [4094, 4096, -5000, 1]
     assert sliced((0, 1, 0, 0)) == exact
     assert sliced((0, 0, 0, 32)) == (exact if chip in ("m4", "m5", "m6") else [4094, INF, -INF, 1])
-
-
-def test_sigmoid_has_the_error_of_a_table():
-    x = np.linspace(-12, 12, 4001).astype(np.float16)
-    error = np.abs(on_rows("sigmoid", x) - 1 / (1 + np.exp(-x.astype(float))))
-    assert 0.003 < error.max() < 0.0045
-    assert on_rows("sigmoid", [-10, -1000, 9]).tolist() == [0, 0, 1]

@@ -30,12 +30,7 @@ EMITTED_WITH = {
     "tiles": {"tile": 32},
 }
 ONLY_BAKED = ["baked-weights", "several-functions"]
-"""`auto` meets these only in a rival that it times."""
-
-
-@pytest.fixture
-def no_rivals(monkeypatch):
-    monkeypatch.setattr("ane_train.tuning.autotuner.Autotuner.candidates", lambda _: [])
+"""`auto` meets these only in a candidate that it times."""
 
 
 def train(config=CONFIG, steps=6, **options):
@@ -58,7 +53,7 @@ def named(text):
 
 @pytest.mark.parametrize("name", [name for name in WITH_FALLBACK if name not in ONLY_BAKED])
 def test_a_refused_form_is_named_and_swapped_alone(
-    ane_double, no_rivals, caplog, right_losses, name, monkeypatch
+    ane_double, no_timing, caplog, right_losses, name, monkeypatch
 ):
     if name == "attention-blocks":
         monkeypatch.setattr("ane_train.kernels.spec.BLOCK", 16)
@@ -78,7 +73,7 @@ def test_a_refused_form_is_named_and_swapped_alone(
 
 
 @pytest.mark.parametrize("name", ONLY_BAKED)
-def test_a_rival_with_a_refused_form_is_passed_over(ane_double, monkeypatch, caplog, name):
+def test_a_candidate_with_a_refused_form_is_passed_over(ane_double, monkeypatch, caplog, name):
     deep = dataclasses.replace(CONFIG, num_hidden_layers=8)
     monkeypatch.setattr("ane_train.runtime.programs.MOST_PROGRAMS", 12)
     monkeypatch.setattr(
@@ -104,14 +99,14 @@ def test_all_of_them_at_once(ane_double, monkeypatch, caplog, right_losses):
     assert ane_double.calls["compile"] <= ANE_COMPILE_BUDGET
 
 
-def test_wrong_numbers_are_traced_too_and_need_no_rest(ane_double, no_rivals, caplog, right_losses):
+def test_wrong_numbers_are_traced_too_and_need_no_rest(ane_double, no_timing, caplog, right_losses):
     ane_double.fail("evaluate", "wrong numbers", matching=has_form("norm-by-maximum"))
     losses, chosen = train()
     assert (losses, chosen.avoid, ane_double.sleeps) == (right_losses, ("norm-by-maximum",), [])
     assert "kernel attention, node q_norm: wrong numbers" in caplog.text
 
 
-def test_a_verdict_serves_other_shapes_on_this_os_build_only(ane_double, no_rivals, caplog):
+def test_a_known_failure_serves_other_shapes_on_this_os_build_only(ane_double, no_timing, caplog):
     ane_double.fail("compile", "refused", matching=has_form("rope-halves"))
     train(steps=1)
     rests = len(ane_double.sleeps)
@@ -123,7 +118,7 @@ def test_a_verdict_serves_other_shapes_on_this_os_build_only(ane_double, no_riva
     assert train(steps=1)[1].avoid == ()
 
 
-def test_a_program_that_has_passed_keeps_its_forms(ane_double, no_rivals):
+def test_a_program_that_has_passed_keeps_its_forms(ane_double, no_timing):
     train(steps=1)
     ane_double.fail("compile", "refused", matching=has_form("rope-halves"))
     assert train(dataclasses.replace(CONFIG, head_dim=32), 1)[1].avoid == ("rope-halves",)
@@ -131,7 +126,7 @@ def test_a_program_that_has_passed_keeps_its_forms(ane_double, no_rivals):
     assert train(steps=1, plan="fused")[1].avoid == ()
 
 
-def test_with_no_trials_left_it_takes_every_fallback(ane_double, no_rivals, monkeypatch, right_losses):
+def test_with_no_trials_left_it_takes_every_fallback(ane_double, no_timing, monkeypatch, right_losses):
     monkeypatch.setattr(blame, "MOST_REFUSALS", 0)
     ane_double.fail("compile", "refused", matching=has_form("rope-halves"))
     losses, chosen = train()
@@ -139,7 +134,7 @@ def test_with_no_trials_left_it_takes_every_fallback(ane_double, no_rivals, monk
     assert (chosen.plan, chosen.weights, chosen.activation) == ("classic", "packed", "exp")
 
 
-def test_a_passing_failure_during_the_search_blames_nothing(ane_double, no_rivals, cache_root):
+def test_a_passing_failure_during_the_search_blames_nothing(ane_double, no_timing, cache_root):
     ane_double.fail("compile", "refused", matching="= softmax")
     ane_double.fail("compile", "lost connection", matching=has_form("rope-halves"))
     with pytest.raises(TransientCompileError):
@@ -147,7 +142,7 @@ def test_a_passing_failure_during_the_search_blames_nothing(ane_double, no_rival
     assert not list(cache_root.glob("failed-forms/*")) and not ane_double.loaded
 
 
-def test_a_run_stores_its_forms_and_resumes_with_them(ane_double, no_rivals, tmp_path, cache_root):
+def test_a_run_stores_its_forms_and_resumes_with_them(ane_double, no_timing, tmp_path, cache_root):
     ane_double.fail("compile", "refused", matching=has_form("weight-left"))
     (tmp_path / "ids.bin").write_bytes(np.random.default_rng(0).integers(0, 128, 4000, np.uint16).tobytes())
     Model.random(CONFIG).save(tmp_path / "model")

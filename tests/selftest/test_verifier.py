@@ -16,18 +16,14 @@ from ane_train.runtime.executor import Executor
 from ane_train.selftest import verifier
 from ane_train.training.evaluator import Evaluator
 
+pytestmark = pytest.mark.usefixtures("no_timing")
+
 CONFIG = dataclasses.replace(
     PRESETS["tiny"], hidden_size=64, intermediate_size=96, num_hidden_layers=3, head_dim=16, vocab_size=128
 )
 TOKENS = np.random.default_rng(0).integers(0, 128, (1, 33))
 SEVERAL_INPUTS = r"> i01\b"
 FUSED_FFN_BACKWARD = r"(?s)= exp\(.*= sub\("
-
-
-@pytest.fixture(autouse=True)
-def no_rivals(monkeypatch):
-    """Timing other plans takes longer than all the rest, and has tests of its own."""
-    monkeypatch.setattr("ane_train.tuning.autotuner.Autotuner.candidates", lambda _: [])
 
 
 def trainer(**options):
@@ -165,6 +161,6 @@ def test_evaluation_is_tested_too(ane_double):
 
 def test_no_program_gets_past_it_by_skipping_the_choice(ane_double):
     ane_double.fail("evaluate", "wrong numbers", matching=r"= exp\(")
-    recipe = Spec(CONFIG, 1, 32, backward=False)
+    spec = Spec(CONFIG, 1, 32, backward=False)
     with open_device("ane") as device, pytest.raises(Error, match="self-test failed for kernel ffn"):
-        Executor(Model.random(CONFIG), recipe, device).logprobs(Batch(TOKENS, None))
+        Executor(Model.random(CONFIG), spec, device).logprobs(Batch(TOKENS, None))

@@ -216,7 +216,12 @@ def installed(folder):
 
 def has_form(*names):
     """For `matching`: whether a program has one of these forms of the table."""
-    return lambda text: any(form.name in names for form in forms_of(spellings(mil.parse(text))))
+    return lambda text: any(form.name in names for form in _forms_in(text))
+
+
+@functools.lru_cache(512)
+def _forms_in(text):
+    return forms_of(spellings(mil.parse(text)))
 
 
 def install_from_environment():

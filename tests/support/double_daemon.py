@@ -7,7 +7,7 @@ import re
 import threading
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +78,13 @@ def failure_of(fault):
                 4097, "connection to service named com.apple.ANECompilerService", "NSCocoaErrorDomain"
             )
     return Refusal(fault.code, fault.text, fault.domain)
+
+
+@lru_cache(256)  # Tests compile the same small programs again and again.
+def checked_source(text, blobs, chip):
+    source = mil.merge_blobs(mil.Source(text, dict(blobs)))
+    mil.check(mil.parse(source.text), source.blobs, mil.chip(chip), strict=False)
+    return source
 
 
 def padded_row(port):
@@ -220,8 +227,7 @@ class Daemon:
             blobs = {path: (directory / path.removeprefix("@model_path/")).read_bytes() for path in paths}
             if question["route"] == "memory" and int(self.machine.version.split(".")[0]) >= 27:
                 self._verify_bundle(directory, text, blobs)
-            source = mil.merge_blobs(mil.Source(text, blobs))
-            mil.check(mil.parse(source.text), source.blobs, mil.chip(self.machine.chip), strict=False)
+            source = checked_source(text, tuple(blobs.items()), self.machine.chip)
         except (OSError, Error) as error:
             raise CompilerFailure(f"InvalidMILProgram ({error})") from None
         self.compiled[question["key"]] = source
