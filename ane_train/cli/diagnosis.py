@@ -20,15 +20,15 @@ from ane_train.model.architectures.base import SIZES
 from ane_train.options import Options
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.selftest import (
-    Investigation,
+    FailedForms,
+    FormSearch,
     SelfTestError,
-    Verdicts,
     Verifier,
     WrongNumbersError,
     relative_error,
     structure_key,
 )
-from ane_train.selftest.blame import spellings_of, without
+from ane_train.selftest.form_search import spellings_of, without
 from ane_train.training.trainer import Trainer
 
 SMALL = replace(PRESETS["tiny"], num_hidden_layers=2, num_key_value_heads=2, vocab_size=256)
@@ -85,7 +85,7 @@ def check_kernels(device: Device, config: ModelConfig, options: Options) -> Iter
 class _KernelChecker:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._investigation = Investigation(device, ANE_COMPILE_BUDGET)
+        self._search = FormSearch(device, ANE_COMPILE_BUDGET)
         self._guilty: dict[Form, bool] = {}
         """For each form that has failed, whether its program did not even run."""
         self._faults = 0
@@ -111,15 +111,15 @@ class _KernelChecker:
             )
         for form in forms:
             if form.fallback and form not in self._guilty:
-                self._investigation.acquit(form)
+                self._search.forget(form)
         return Check("", "", "passed", difference)
 
-    def _blame(self, kernel: Kernel) -> Verdicts:
+    def _blame(self, kernel: Kernel) -> FailedForms:
         """Where the search comes to nothing twice, the fault is not one of forms."""
         if self._unexplained >= 2:
             return {}
         try:
-            verdicts = self._investigation.blame(kernel, lambda _: True)
+            verdicts = self._search.find(kernel, lambda _: True)
         except TransientCompileError:
             verdicts = {}
         self._unexplained += not verdicts

@@ -24,7 +24,7 @@ from ane_train.device.arithmetic import measure_arithmetic
 from ane_train.kernels.forms import FORMS
 from ane_train.options import Options, as_flags
 from ane_train.selftest import TOLERANCE
-from ane_train.selftest.blame import without
+from ane_train.selftest.form_search import without
 from ane_train.version import version
 
 DESCRIPTION = """\

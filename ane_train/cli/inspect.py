@@ -18,7 +18,7 @@ from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Spec
 from ane_train.options import CHOICES, Options, as_flags, warn_of_too_many_layers, with_defaults
-from ane_train.selftest.trials import made_up_source
+from ane_train.selftest.cases import random_source
 from ane_train.tuning.cost import CostModel
 from ane_train.tuning.memory import Budget, MemoryEstimate
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = with_defaults(fitted)
     spec, costs = Spec.of(config, options), CostModel(chip)
     kernels = Plan(spec).all_kernels()
-    sources = {kernel.name: made_up_source(kernel) for kernel in kernels}
+    sources = {kernel.name: random_source(kernel) for kernel in kernels}
     programs = [describe_program(kernel, sources[kernel.name], costs) for kernel in kernels]
     for program in programs if arguments.mil else ():
         program["mil"] = sources[program["name"]].text

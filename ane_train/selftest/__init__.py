@@ -3,17 +3,17 @@
 The hardware can report success and return wrong numbers, and its compiler refuses programs without a reason.
 """
 
-from ane_train.selftest.blame import Investigation, Verdicts
+from ane_train.selftest.cases import function_name
 from ane_train.selftest.comparison import TOLERANCE, SelfTestError, WrongNumbersError, relative_error
-from ane_train.selftest.trials import function_name
+from ane_train.selftest.form_search import FailedForms, FormSearch
 from ane_train.selftest.verifier import Structure, Verifier, structure_key
 
 __all__ = [
     "TOLERANCE",
-    "Investigation",
+    "FailedForms",
+    "FormSearch",
     "SelfTestError",
     "Structure",
-    "Verdicts",
     "Verifier",
     "WrongNumbersError",
     "function_name",

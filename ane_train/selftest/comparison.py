@@ -10,7 +10,7 @@ import numpy as np
 from ane_train.device import Device, Emulator, Program
 from ane_train.device.failures import failure_details
 from ane_train.errors import DeviceError
-from ane_train.selftest.trials import Arrays, Trial
+from ane_train.selftest.cases import Arrays, Case
 
 TOLERANCE = 0.02
 """Relative L2. A chip differs from the emulator by about one rounding for each op, which is far less."""
@@ -23,19 +23,19 @@ class SelfTestError(DeviceError):
 
 
 class WrongNumbersError(SelfTestError):
-    """It ran, and reported success."""
+    """A program reported success, but its results differ from the emulator's."""
 
 
-def differences(program: Program, trial: Trial, reference: Device) -> dict[str, float]:
+def differences(program: Program, case: Case, reference: Device) -> dict[str, float]:
     """How far each value of each function is from the reference's. Beyond a sample, it must be finite."""
-    oracle = reference.compile(trial.sample, trial.label, strict=False)
+    oracle = reference.compile(case.sample, case.label, strict=False)
     found = {}
     try:
         for function in program.module.functions:
-            actual = trial.values(_evaluate(program, trial.inputs, function))
+            actual = case.values(_evaluate(program, case.inputs, function))
             place = f" of {function}" if len(program.module.functions) > 1 else ""
-            for name, expected in trial.values(oracle.evaluate(trial.inputs, function)).items():
-                error = relative_error(actual[name][:, :: trial.stride], expected)
+            for name, expected in case.values(oracle.evaluate(case.inputs, function)).items():
+                error = relative_error(actual[name][:, :: case.stride], expected)
                 found[name + place] = error if np.isfinite(actual[name]).all() else math.inf
     finally:
         oracle.close()
@@ -43,28 +43,28 @@ def differences(program: Program, trial: Trial, reference: Device) -> dict[str, 
 
 
 def reference_for(device: Device) -> Emulator:
-    """The chip's exact arithmetic; for an emulator, its own arithmetic run op by op."""
+    """What to compare with: the chip's exact arithmetic, or for an emulator its own, run op by op."""
     if isinstance(device, Emulator):
         return Emulator(device.chip, exact=device.exact, shortcuts=False)
     return Emulator(device.chip, exact=True)
 
 
-def compare(program: Program, trial: Trial) -> float:
+def compare(program: Program, case: Case) -> float:
     """The largest difference from the reference, or SelfTestError."""
     device = program.device
     with reference_for(device) as reference:
-        found = differences(program, trial, reference)
+        found = differences(program, case, reference)
     if wrong := [f"{name} by {_percent(error)}" for name, error in found.items() if error > TOLERANCE]:
         more = f" and {len(wrong) - 4} more" if len(wrong) > 4 else ""
         raise WrongNumbersError(
-            f"{trial.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
-            f"where {TOLERANCE:.0%} is allowed\n" + failure_details(program, trial.label, device.description)
+            f"{case.label}: wrong numbers; {', '.join(wrong[:4])}{more} off the emulator's, "
+            f"where {TOLERANCE:.0%} is allowed\n" + failure_details(program, case.label, device.description)
         )
     return max(found.values())
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Infinite unless both are finite."""
+    """The relative L2 error; infinite unless both arrays are finite."""
     if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
         return math.inf
     distance, size = _length(np.subtract(actual, expected, dtype=np.float32)), _length(expected)

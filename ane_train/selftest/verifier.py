@@ -7,12 +7,12 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from ane_train.device import Device, Program, TransientCompileError
-from ane_train.device.findings import Findings
+from ane_train.device.machine_cache import MachineCache
 from ane_train.errors import DeviceError
 from ane_train.kernels import Kernel
 from ane_train.long_phases import Phase, stop_if_asked
+from ane_train.selftest.cases import make_case
 from ane_train.selftest.comparison import SelfTestError, compare
-from ane_train.selftest.trials import make_trial
 
 VERSION = 3
 """Of the test itself: its inputs and its comparison. Passes of another version do not count."""
@@ -25,19 +25,19 @@ class Passes:
     """The programs that have passed on one chip and OS build."""
 
     def __init__(self, device: Device) -> None:
-        self._findings = Findings(device, "self-test", VERSION)
+        self._cache = MachineCache(device, "self-test", VERSION)
         self._known: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
-        return key in self._known or self._findings.recall(key) is not None
+        return key in self._known or self._cache.recall(key) is not None
 
     def add(self, key: str, label: str, error: float) -> None:
         self._known.add(key)
-        self._findings.record(key, {"program": label, "difference": error})
+        self._cache.record(key, {"program": label, "difference": error})
 
     def discard(self, key: str) -> None:
         self._known.discard(key)
-        self._findings.forget(key)
+        self._cache.forget(key)
 
 
 _passes: WeakKeyDictionary[Device, Passes] = WeakKeyDictionary()
@@ -52,7 +52,7 @@ def structure_key(kernel: Kernel, functions: int) -> str:
 
 
 class Verifier:
-    """Keeps what it has compiled loaded until it closes, so that a user of the same program shares it."""
+    """Runs the self-test. Its programs stay loaded until it closes, so that training can share them."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -82,12 +82,12 @@ class Verifier:
 
     def test(self, kernel: Kernel, functions: int = 1) -> float:
         """Tests it whatever is cached. Gives the largest difference, or raises SelfTestError."""
-        key, trial = structure_key(kernel, functions), make_trial(kernel, functions)
+        key, case = structure_key(kernel, functions), make_case(kernel, functions)
         self._passes.discard(key)
         try:
             if key not in self._held:
-                self._held[key] = self.device.compile(trial.source, trial.label)
-            difference = compare(self._held[key], trial)
+                self._held[key] = self.device.compile(case.source, case.label)
+            difference = compare(self._held[key], case)
         except TransientCompileError:
             raise
         except DeviceError as fault:
@@ -98,7 +98,7 @@ class Verifier:
             if key in self._held and (kernel.baked or key in self._failures):
                 self._held.pop(key).close(purge=True)
         if self.device.name == "ane":
-            self._passes.add(key, trial.label, difference)
+            self._passes.add(key, case.label, difference)
         return difference
 
     def untested(self, structures: Iterable[Structure]) -> list[Structure]:
@@ -115,7 +115,7 @@ class Verifier:
             self._held.pop(key).close()
 
     def compiles_needed(self, structures: Iterable[Structure]) -> int:
-        """To test and run them. A baked one is tested with made-up weights, so it compiles twice."""
+        """The compiles to test and run them. A baked one is tested with random weights, so it takes two."""
         keyed = {structure_key(*structure): structure[0] for structure in structures}
         return sum(2 if kernel.baked else key not in self._held for key, kernel in keyed.items())
 

@@ -19,7 +19,7 @@ import numpy as np
 from ane_train import mil
 from ane_train.data import Batch
 from ane_train.device import Emulator
-from ane_train.device.findings import Findings
+from ane_train.device.machine_cache import MachineCache
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Positions, Spec
 from ane_train.kernels.forms import Form, forms_of
@@ -44,7 +44,7 @@ from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from ane_train.runtime.schedule import Counters
 from ane_train.selftest import SelfTestError, Verifier
-from ane_train.selftest.blame import spellings_of
+from ane_train.selftest.form_search import spellings_of
 from ane_train.tuning.cost import CostModel, StepEstimate
 from ane_train.tuning.fallbacks import failure, first_that_passes
 from ane_train.tuning.folds import best_fold
@@ -151,8 +151,8 @@ def settle(job: Job, asked: Options) -> Options:
 
 
 def _remembered_or_timed(job: Job, verifier: Verifier, asked: Options) -> tuple[Options, list[str]]:
-    findings, subject = Findings(job.device, "tuning", VERSION), _subject(job, asked)
-    known = findings.recall(subject)
+    cache, subject = MachineCache(job.device, "tuning", VERSION), _subject(job, asked)
+    known = cache.recall(subject)
     winner = asked.replace(**known["choices"]) if known else None
     if _all_ranks_have(job, winner) and winner and failure(job, verifier, winner) is None:
         return winner, known["notices"]
@@ -160,7 +160,7 @@ def _remembered_or_timed(job: Job, verifier: Verifier, asked: Options) -> tuple[
     tuner = Autotuner(job, asked, usual)
     winner = tuner.winner(verifier)
     choices = {name: getattr(winner, name) for name in (*CHOICES, "avoid")}
-    findings.record(subject, {"choices": choices, "notices": notices})
+    cache.record(subject, {"choices": choices, "notices": notices})
     return winner, notices + tuner.notices
 
 

@@ -10,10 +10,10 @@ from ane_train import mil
 from ane_train.kernels import Kernel, Spec
 from ane_train.runtime.programs import Call
 from ane_train.runtime.schedule import Action, Schedule, Turns, take_turns
-from ane_train.selftest.trials import made_up_source
+from ane_train.selftest.cases import random_source
 from ane_train.tuning.dry_run import DryRun
 
-# docs/internals/cost-model.md derives each constant, and names its source. None is fitted to this package.
+# docs/internals/cost-model.md names the source of each constant. None is fitted to this package.
 HOST_BANDWIDTH = 3 * 245e6 / 13.5e-3
 """Bytes/s. Staging 245 MB of fp16, and twice as much fp32 on the other side, took 13.5 ms on M4 Pro."""
 
@@ -83,7 +83,7 @@ class CostModel:
             key = dataclasses.replace(spec, dw_share=0.0, classifier_share=0.0), kernel.name, ports
             if key not in self._by_program:
                 # Equal arrays share a chunk, so baked zeros would understate the traffic.
-                module = module or mil.parse(made_up_source(kernel).text)
+                module = module or mil.parse(random_source(kernel).text)
                 self._by_program[key] = mil.estimate(module.functions["main"], self.chip)
             self._by_kernel[kernel] = self._by_program[key]
         return self._by_kernel[kernel]

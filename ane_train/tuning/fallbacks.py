@@ -14,8 +14,8 @@ from ane_train.kernels import Kernel, Scale
 from ane_train.kernels.forms import AVOIDABLE, FORMS, Form, forms_of
 from ane_train.options import Options, as_flags, is_auto, with_defaults
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
-from ane_train.selftest import Investigation, SelfTestError, Verifier
-from ane_train.selftest.blame import spellings_of, without
+from ane_train.selftest import FormSearch, SelfTestError, Verifier
+from ane_train.selftest.form_search import spellings_of, without
 from ane_train.tuning.job import Job
 
 SAFER: dict[str, tuple[Any, ...]] = {
@@ -67,8 +67,8 @@ class _Mender:
         self._verifier = verifier
         self._free = free
         allowance = int(SEARCH_SHARE * (usual.compile_budget or ANE_COMPILE_BUDGET))
-        self._investigation = Investigation(job.device, allowance)
-        self._known = self._investigation.remembered() if job.device.name == "ane" else {}
+        self._search = FormSearch(job.device, allowance)
+        self._known = self._search.remembered() if job.device.name == "ane" else {}
 
     def mend(self, options: Options) -> tuple[Options, Error | None]:
         """The options with fallbacks, and the problem that is left, if any."""
@@ -108,7 +108,7 @@ class _Mender:
         verdicts, interruption = {}, None
         try:
             if failed:
-                verdicts = self._investigation.blame(failed[0], partial(self._may_swap, failed[0]))
+                verdicts = self._search.find(failed[0], partial(self._may_swap, failed[0]))
         except TransientCompileError as error:
             interruption = error
         _on_any_rank(self._job, interruption)

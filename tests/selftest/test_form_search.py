@@ -16,7 +16,7 @@ from ane_train.device import TransientCompileError
 from ane_train.kernels.forms import AVOIDABLE, FORMS
 from ane_train.model import PRESETS
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
-from ane_train.selftest import blame
+from ane_train.selftest import form_search
 
 CONFIG = dataclasses.replace(
     PRESETS["tiny"], model_type="qwen3", qk_norm=True, hidden_size=64, intermediate_size=96,
@@ -126,8 +126,8 @@ def test_a_program_that_has_passed_keeps_its_forms(ane_double, no_timing):
     assert train(steps=1, plan="fused")[1].avoid == ()
 
 
-def test_with_no_trials_left_it_takes_every_fallback(ane_double, no_timing, monkeypatch, right_losses):
-    monkeypatch.setattr(blame, "MOST_REFUSALS", 0)
+def test_with_no_compiles_left_it_takes_every_fallback(ane_double, no_timing, monkeypatch, right_losses):
+    monkeypatch.setattr(form_search, "MOST_REFUSALS", 0)
     ane_double.fail("compile", "refused", matching=has_form("rope-halves"))
     losses, chosen = train()
     assert losses == right_losses

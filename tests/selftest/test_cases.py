@@ -14,8 +14,8 @@ from ane_train.kernels.forms import AVOIDABLE
 from ane_train.kernels.operands import TARGET_PEAKS
 from ane_train.model import PRESETS, PROJECTION_PATHS
 from ane_train.selftest import sampling
+from ane_train.selftest.cases import make_case
 from ane_train.selftest.comparison import TOLERANCE, differences, relative_error
-from ane_train.selftest.trials import make_trial
 
 SMALL = dataclasses.replace(
     PRESETS["tiny"], hidden_size=96, intermediate_size=172, num_attention_heads=6, num_key_value_heads=2,
@@ -45,24 +45,24 @@ def kernels_of(name):
     return [kernel for kernel in Plan(BLOCKED[name]).all_kernels() if "attention_block" in kernel.name]
 
 
-def run(trial, chip="m4", inputs=None, source=None, exact=False):
+def run(case, chip="m4", inputs=None, source=None, exact=False):
     with Emulator(mil.chip(chip), exact=exact) as device:
-        return device.compile(source or trial.source, strict=False).evaluate(inputs or trial.inputs)
+        return device.compile(source or case.source, strict=False).evaluate(inputs or case.inputs)
 
 
-def worst(trial, actual, expected):
-    actual, expected = trial.values(actual), trial.values(expected)
+def worst(case, actual, expected):
+    actual, expected = case.values(actual), case.values(expected)
     return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
 def assert_profiles_agree(kernels):
     for kernel in kernels:
-        trial = make_trial(kernel)
-        results = [run(trial, chip, exact=True) for chip in mil.CHIPS]
-        assert max(worst(trial, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
+        case = make_case(kernel)
+        results = [run(case, chip, exact=True) for chip in mil.CHIPS]
+        assert max(worst(case, a, b) for a in results for b in results if a is not b) < TOLERANCE / 4, (
             kernel.name
         )
-        for name, values in trial.values(results[0]).items():
+        for name, values in case.values(results[0]).items():
             assert 0 < np.abs(values).max() < kernel.outputs.slots[name].operand.limit, (kernel.name, name)
 
 
@@ -99,76 +99,76 @@ def test_so_do_the_kernels_of_the_presets(preset, plan, weights):
 def test_one_rounding_in_every_input_raises_no_alarm(spec):
     random = np.random.default_rng(0)
     for kernel in kernels_of(spec):
-        trial = make_trial(kernel)
+        case = make_case(kernel)
         nudged = {
             port: np.nextafter(x, random.choice(np.float16([-np.inf, np.inf]), x.shape))
-            for port, x in trial.inputs.items()
+            for port, x in case.inputs.items()
         }
-        assert worst(trial, run(trial, inputs=nudged), run(trial)) < TOLERANCE / 4, kernel.name
+        assert worst(case, run(case, inputs=nudged), run(case)) < TOLERANCE / 4, kernel.name
 
 
 @pytest.mark.parametrize("spec", SPECS | BLOCKED)
 def test_any_operand_that_does_not_arrive_shows(spec):
     for kernel in kernels_of(spec):
-        trial = make_trial(kernel)
-        expected = run(trial)
+        case = make_case(kernel)
+        expected = run(case)
         for name, slot in kernel.inputs.slots.items():
-            port = trial.inputs[slot.port].copy()
+            port = case.inputs[slot.port].copy()
             rows = port.reshape(-1, port.shape[-1])
             rows[slot.row : slot.row + slot.rows, slot.column : slot.column + slot.columns] = 0
-            actual = run(trial, inputs={**trial.inputs, slot.port: port})
-            assert worst(trial, actual, expected) > TOLERANCE, (kernel.name, name)
+            actual = run(case, inputs={**case.inputs, slot.port: port})
+            assert worst(case, actual, expected) > TOLERANCE, (kernel.name, name)
 
 
 def test_any_two_ports_swapped_show():
     swaps = 0
     for kernel in Plan(SPECS["fused"]).all_kernels():
-        trial = make_trial(kernel)
-        expected = run(trial)
-        for a, b in itertools.combinations(trial.inputs, 2):
-            if trial.inputs[a].shape == trial.inputs[b].shape:
-                swapped = {**trial.inputs, a: trial.inputs[b], b: trial.inputs[a]}
-                assert worst(trial, run(trial, inputs=swapped), expected) > TOLERANCE, (kernel.name, a, b)
+        case = make_case(kernel)
+        expected = run(case)
+        for a, b in itertools.combinations(case.inputs, 2):
+            if case.inputs[a].shape == case.inputs[b].shape:
+                swapped = {**case.inputs, a: case.inputs[b], b: case.inputs[a]}
+                assert worst(case, run(case, inputs=swapped), expected) > TOLERANCE, (kernel.name, a, b)
                 swaps += 1
         for a, b in itertools.combinations(expected, 2):
             if expected[a].shape == expected[b].shape:
-                assert worst(trial, {**expected, a: expected[b], b: expected[a]}, expected) > TOLERANCE
+                assert worst(case, {**expected, a: expected[b], b: expected[a]}, expected) > TOLERANCE
     assert swaps > 20
 
 
 @pytest.mark.parametrize("spec", ["classic", "fused"])
 def test_a_wrong_row_stride_shows(spec):
     for kernel in Plan(SPECS[spec]).all_kernels():
-        trial = make_trial(kernel)
-        port, x = max(trial.inputs.items(), key=lambda item: item[1].size)
+        case = make_case(kernel)
+        port, x = max(case.inputs.items(), key=lambda item: item[1].size)
         padded = np.pad(x.reshape(-1, x.shape[-1]), ((0, 0), (0, 32)))
         misread = padded.ravel()[: x.size].reshape(x.shape)
-        assert worst(trial, run(trial, inputs={**trial.inputs, port: misread}), run(trial)) > TOLERANCE
+        assert worst(case, run(case, inputs={**case.inputs, port: misread}), run(case)) > TOLERANCE
 
 
 def test_a_small_value_that_is_zeroed_shows_beside_large_ones_in_its_packed_port():
     kernel = Plan(SPECS["classic"]).kernels["attention_backward_1"]
-    trial = make_trial(kernel)
-    expected, actual = run(trial), run(trial)
-    trial.values(actual)["probs"][...] = 0
+    case = make_case(kernel)
+    expected, actual = run(case), run(case)
+    case.values(actual)["probs"][...] = 0
     assert relative_error(actual["o00"], expected["o00"]) < TOLERANCE
-    assert worst(trial, actual, expected) == 1
+    assert worst(case, actual, expected) == 1
 
 
 @pytest.mark.parametrize("spec", SPECS)
 @pytest.mark.parametrize("kernel", ["attention", "attention_backward_1"])
 def test_an_ignored_mask_shows(spec, kernel, monkeypatch):
     kernel = Plan(SPECS[spec]).kernels[kernel]
-    trial = make_trial(kernel)
+    case = make_case(kernel)
     monkeypatch.setattr("ane_train.kernels.ops.attention.MASKED", 0.0)
-    assert worst(trial, run(trial, source=make_trial(kernel).source), run(trial)) > 10 * TOLERANCE
+    assert worst(case, run(case, source=make_case(kernel).source), run(case)) > 10 * TOLERANCE
 
 
 def test_a_grouped_program_that_runs_the_wrong_function_shows():
-    trial = make_trial(Plan(SPECS["baked"]).kernels["ffn"], functions=3)
-    swapped = re.sub(r"func main_00([12])", lambda m: f"func main_00{3 - int(m[1])}", trial.source.text)
+    case = make_case(Plan(SPECS["baked"]).kernels["ffn"], functions=3)
+    swapped = re.sub(r"func main_00([12])", lambda m: f"func main_00{3 - int(m[1])}", case.source.text)
     with Emulator(mil.chip("m4")) as device, Emulator(mil.chip("m4")) as reference:
-        found = differences(device.compile(mil.Source(swapped, trial.source.blobs)), trial, reference)
+        found = differences(device.compile(mil.Source(swapped, case.source.blobs)), case, reference)
     assert found["ffn_out of main"] == 0
     assert min(found["ffn_out of main_001"], found["ffn_out of main_002"]) > 0.5
 
@@ -176,8 +176,8 @@ def test_a_grouped_program_that_runs_the_wrong_function_shows():
 @pytest.mark.parametrize("spec", SPECS)
 def test_scaled_values_are_at_the_levels_that_training_steers_to(spec):
     for kernel in Plan(SPECS[spec]).all_kernels():
-        trial, peaks = make_trial(kernel), {}
-        for ports, arrays in ((kernel.inputs, trial.inputs), (kernel.outputs, run(trial))):
+        case, peaks = make_case(kernel), {}
+        for ports, arrays in ((kernel.inputs, case.inputs), (kernel.outputs, run(case))):
             for slot in (slot for slot in ports.slots.values() if slot.operand.role is Role.ACTIVATION):
                 rows = arrays[slot.port].reshape(-1, arrays[slot.port].shape[-1])
                 peak = np.abs(rows[slot.row : slot.row + slot.rows, : slot.columns]).max()
@@ -188,19 +188,19 @@ def test_scaled_values_are_at_the_levels_that_training_steers_to(spec):
 
 def test_an_int8_sum_that_overflows_at_the_steered_level_shows(monkeypatch):
     monkeypatch.setattr("ane_train.kernels.builder._int8_shrink", lambda *_: 1.0)
-    trial = make_trial(Plan(SPECS["int8"]).kernels["ffn"])
-    assert worst(trial, run(trial, exact=True), run(trial)) > TOLERANCE
+    case = make_case(Plan(SPECS["int8"]).kernels["ffn"])
+    assert worst(case, run(case, exact=True), run(case)) > TOLERANCE
 
 
 @pytest.mark.parametrize("spec", SPECS)
 def test_a_sample_has_the_very_numbers_of_the_whole_program(spec, monkeypatch):
     monkeypatch.setattr(sampling, "MOST_PRODUCTS", 1)
     for kernel in Plan(SPECS[spec]).all_kernels():
-        trial = make_trial(kernel)
-        whole, sample = run(trial, exact=True), run(trial, source=trial.sample, exact=True)
-        assert trial.stride >= 4
+        case = make_case(kernel)
+        whole, sample = run(case, exact=True), run(case, source=case.sample, exact=True)
+        assert case.stride >= 4
         for port, values in whole.items():
-            assert np.array_equal(values[..., :: trial.stride], sample[port]), kernel.name
+            assert np.array_equal(values[..., :: case.stride], sample[port]), kernel.name
 
 
 def test_a_large_kernel_costs_the_emulator_a_fraction_of_its_work():
@@ -217,10 +217,10 @@ def test_a_large_kernel_costs_the_emulator_a_fraction_of_its_work():
 def test_an_overflow_outside_the_sample_shows(monkeypatch):
     monkeypatch.setattr(sampling, "MOST_PRODUCTS", 1)
     kernel = Plan(SPECS["fused"]).kernels["ffn"]
-    trial = make_trial(kernel)
-    trial.inputs[kernel.inputs.slots["ffn_in"].port][..., 1] = 6e4
+    case = make_case(kernel)
+    case.inputs[kernel.inputs.slots["ffn_in"].port][..., 1] = 6e4
     with Emulator(mil.chip("m4")) as device, Emulator(mil.chip("m4")) as reference:
-        assert max(differences(device.compile(trial.source), trial, reference).values()) == np.inf
+        assert max(differences(device.compile(case.source), case, reference).values()) == np.inf
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])

@@ -1,6 +1,6 @@
-"""Makes up a kernel's inputs, as they look in a healthy run and at the levels that training steers to.
+"""Makes a kernel's test case: random inputs that look like a healthy run's, at the scales of training.
 
-The weights are made up too. A real model's can be so sharp that one rounding changes its attention, and
+The weights are random too. A real model's can be so sharp that one rounding changes its attention, and
 the test would then blame the chip.
 """
 
@@ -22,12 +22,12 @@ from ane_train.selftest.sampling import keep_sample, stride_for
 
 Arrays = Mapping[str, np.ndarray]
 
-STEERING_CHIP = mil.chip("m5")
+SCALING_CHIP = mil.chip("m5")
 """It has the widest limits, and its fast sums show every overflow as an inf."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class Case:
     """A kernel's program, and the inputs that every one of its functions gets."""
 
     kernel: Kernel
@@ -47,21 +47,21 @@ class Trial:
 
 
 def function_name(index: int) -> str:
-    """They sort in the order of the text, whichever of the two a procedure index follows."""
+    """Names a function of a baked program. Names sort in the text's order, as the hardware may use either."""
     return f"main_{index:03d}" if index else "main"
 
 
-def made_up_graphs(kernel: Kernel, functions: int = 1) -> list[mil.Graph]:
-    """Each function of a baked kernel has other weights, so that running the wrong one shows."""
+def random_graphs(kernel: Kernel, functions: int = 1) -> list[mil.Graph]:
+    """A kernel's functions with random baked weights, which differ so that running the wrong one shows."""
     return [kernel.graph(function_name(i), partial(_baked_weight, kernel, i)) for i in range(functions)]
 
 
-def made_up_source(kernel: Kernel) -> mil.Source:
-    return mil.build(*made_up_graphs(kernel))
+def random_source(kernel: Kernel) -> mil.Source:
+    return mil.build(*random_graphs(kernel))
 
 
-def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
-    graphs = made_up_graphs(kernel, functions)
+def make_case(kernel: Kernel, functions: int = 1) -> Case:
+    graphs = random_graphs(kernel, functions)
     source = sample = mil.build(*graphs)
     if (stride := stride_for(graphs)) > 1:
         for graph in graphs:
@@ -71,40 +71,40 @@ def make_trial(kernel: Kernel, functions: int = 1) -> Trial:
     for slot in kernel.inputs.slots.values():
         values = realistic(slot.operand)
         _window(inputs, slot)[...] = values.T if slot.transposed else values.reshape(slot.rows, slot.columns)
-    return _steered(Trial(kernel, source, inputs, sample, stride))
+    return _scaled_for_training(Case(kernel, source, inputs, sample, stride))
 
 
 def realistic(operand: Operand, seed: int = 0) -> np.ndarray:
-    """[rows, columns]. No two operands are alike, so that swapped ones show."""
+    """Typical values, [rows, columns]. No two operands are alike, so that swapped ones show."""
     random = np.random.default_rng([seed, zlib.crc32(operand.name.encode())])
     return operand.typical(random.standard_normal((operand.rows, operand.columns), np.float32))
 
 
-def _steered(trial: Trial) -> Trial:
-    """A scaled result is linear in the inputs that carry its scale, so one run gives their factor."""
-    kernel = trial.kernel
+def _scaled_for_training(case: Case) -> Case:
+    """Scales the inputs as training would. Results are linear in them, so one run gives the factor."""
+    kernel = case.kernel
     scales = {slot.operand.scale for slot in kernel.outputs.slots.values()} & TARGET_PEAKS.keys()
     if not scales:
-        return trial
-    with Emulator(STEERING_CHIP) as emulator:
-        program = emulator.compile(trial.sample, trial.label, strict=False)
-        peaks = _peaks(trial, program.evaluate(trial.inputs))
+        return case
+    with Emulator(SCALING_CHIP) as emulator:
+        program = emulator.compile(case.sample, case.label, strict=False)
+        peaks = _peaks(case, program.evaluate(case.inputs))
         factors = {
             scale: 2.0 ** math.floor(math.log2(TARGET_PEAKS[scale] / peaks[scale]))
             for scale in scales
             if 0 < peaks[scale] < math.inf
         }
         for share in (1, 1 / 8):  # An odd shape of adapter can overflow inside, before a result shows it.
-            raised = _raised(trial, {scale: share * factor for scale, factor in factors.items()})
+            raised = _raised(case, {scale: share * factor for scale, factor in factors.items()})
             if max(_peaks(raised, program.evaluate(raised.inputs)).values()) < math.inf:
                 return raised
-    return trial
+    return case
 
 
-def _peaks(trial: Trial, outputs: Arrays) -> dict[Scale, float]:
-    """As the levels see them in training."""
+def _peaks(case: Case, outputs: Arrays) -> dict[Scale, float]:
+    """The largest magnitude that carries each scale, as training measures it."""
     peaks = dict.fromkeys(Scale, 0.0)
-    for ports, arrays in ((trial.kernel.inputs, trial.inputs), (trial.kernel.outputs, outputs)):
+    for ports, arrays in ((case.kernel.inputs, case.inputs), (case.kernel.outputs, outputs)):
         for slot in ports.slots.values():
             if (operand := slot.operand).role is Role.ACTIVATION:
                 peak = float(np.abs(_window(arrays, slot), dtype=np.float32).max()) * ALARM / operand.limit
@@ -112,14 +112,14 @@ def _peaks(trial: Trial, outputs: Arrays) -> dict[Scale, float]:
     return peaks
 
 
-def _raised(trial: Trial, factors: Mapping[Scale, float]) -> Trial:
-    inputs = dict(trial.inputs)
-    slots = [slot for slot in trial.kernel.inputs.slots.values() if slot.operand.scale in factors]
+def _raised(case: Case, factors: Mapping[Scale, float]) -> Case:
+    inputs = dict(case.inputs)
+    slots = [slot for slot in case.kernel.inputs.slots.values() if slot.operand.scale in factors]
     inputs |= {port: inputs[port].copy() for port in {slot.port for slot in slots}}
     for slot in slots:
         with np.errstate(over="ignore"):
             _window(inputs, slot)[...] *= np.float32(factors[slot.operand.scale])
-    return replace(trial, inputs=inputs)
+    return replace(case, inputs=inputs)
 
 
 def _baked_weight(kernel: Kernel, function: int, name: str) -> np.ndarray:

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 from ane_train import mil
 from ane_train.device import Device
-from ane_train.device.findings import Findings
+from ane_train.device.machine_cache import MachineCache
 from ane_train.kernels import Kernel, Spec
 from ane_train.kernels.builder import Fragment, Scope, make_kernels
 from ane_train.kernels.forms import FORMS, Form, forms_of, spellings
 from ane_train.kernels.operands import LARGEST_HALF, activation
 from ane_train.model.layers import Value
 from ane_train.options import Options
+from ane_train.selftest.cases import function_name
 from ane_train.selftest.comparison import SelfTestError, WrongNumbersError
-from ane_train.selftest.trials import function_name
 from ane_train.selftest.verifier import VERSION, Verifier
 
 MOST_REFUSALS = 24
@@ -25,13 +25,12 @@ MOST_REFUSALS = 24
 
 Choices = TypeVar("Choices", Spec, Options)
 
-
-Verdicts = dict[Form, str]
-"""Each guilty form, with how its smallest program failed and where that MIL is saved."""
+FailedForms = dict[Form, str]
+"""Each form that fails, with how its smallest program failed and where that MIL is saved."""
 
 
 def without(choices: Choices, forms: Iterable[Form]) -> Choices:
-    """With the fallbacks of these forms."""
+    """The same choices, with the fallbacks of these forms."""
     for form in forms:
         avoid = tuple(sorted({*choices.avoid, form.name}))
         change: dict[str, Any] = dict([form.choice]) if form.choice else {"avoid": avoid}
@@ -40,62 +39,63 @@ def without(choices: Choices, forms: Iterable[Form]) -> Choices:
 
 
 def spellings_of(kernel: Kernel, functions: int = 1) -> set[str]:
+    """The spellings in a program that has this many functions of the kernel."""
     graphs = [kernel.graph(function_name(index)) for index in range(min(functions, 2))]
     return spellings(mil.parse(mil.build(*graphs).text))
 
 
-class _OutOfTrials(Exception):
+class _OutOfCompiles(Exception):
     pass
 
 
-class Investigation:
-    """Its trials end when the device has made `most_compiles`, refused ones included. Verdicts are cached."""
+class FormSearch:
+    """Finds and caches failing forms, until the device has made `most_compiles`, counting refusals."""
 
     def __init__(self, device: Device, most_compiles: int) -> None:
         self._device = device
         self._most_compiles = most_compiles
-        self._findings = Findings(device, "failed-forms", VERSION)
+        self._cache = MachineCache(device, "failed-forms", VERSION)
         self._problems: dict[str, str | None] = {}
         self._cleared: set[str] = set()
         """The spellings of the programs that passed."""
         self._refusals = 0
 
-    def remembered(self) -> Verdicts:
-        """Of this chip and OS build, in this run or an earlier one."""
-        problems = ((form, self._findings.recall(form.name)) for form in FORMS.values() if form.fallback)
+    def remembered(self) -> FailedForms:
+        """The forms that have failed on this chip and OS build, in this run or an earlier one."""
+        problems = ((form, self._cache.recall(form.name)) for form in FORMS.values() if form.fallback)
         return {form: problem for form, problem in problems if isinstance(problem, str)}
 
-    def acquit(self, form: Form) -> None:
-        self._findings.forget(form.name)
+    def forget(self, form: Form) -> None:
+        self._cache.forget(form.name)
 
-    def blame(self, kernel: Kernel, may_swap: Callable[[Form], bool]) -> Verdicts:
-        """For a kernel that has failed. Empty if no fallback that it may take mends a part of it."""
-        verdicts: Verdicts = {}
-        with suppress(_OutOfTrials):
-            self._search(kernel, lambda form: may_swap(form) and not form.regroups, verdicts)
-            for form in () if verdicts else forms_of(spellings_of(kernel)):
+    def find(self, kernel: Kernel, may_swap: Callable[[Form], bool]) -> FailedForms:
+        """The forms that make a kernel fail. Empty if no fallback that it may take mends a part of it."""
+        failed: FailedForms = {}
+        with suppress(_OutOfCompiles):
+            self._search(kernel, lambda form: may_swap(form) and not form.regroups, failed)
+            for form in () if failed else forms_of(spellings_of(kernel)):
                 if form.regroups and may_swap(form) and (problem := self._problem(kernel)):
-                    verdicts[form] = problem
-        for form, problem in verdicts.items():
-            self._findings.record(form.name, problem)
-        return verdicts
+                    failed[form] = problem
+        for form, problem in failed.items():
+            self._cache.record(form.name, problem)
+        return failed
 
-    def _search(self, kernel: Kernel, may_swap: Callable[[Form], bool], verdicts: Verdicts) -> None:
+    def _search(self, kernel: Kernel, may_swap: Callable[[Form], bool], failed: FailedForms) -> None:
         # Nodes whose forms have all passed elsewhere could only fail by their size, so they come last.
         for only_new_forms in (True, False):
             for fragment in kernel.fragments:
-                spec = without(kernel.spec, verdicts)
+                spec = without(kernel.spec, failed)
                 node = _part(kernel, [fragment], spec)
                 if (only_new_forms and spellings_of(node) <= self._cleared) or not self._problem(node):
                     continue
                 if not (found := self._mend(node, may_swap, only_new_forms=False)):
                     return
-                verdicts |= found
-            if verdicts:
+                failed |= found
+            if failed:
                 return
-        verdicts |= self._mend(kernel, may_swap, only_new_forms=True)
+        failed |= self._mend(kernel, may_swap, only_new_forms=True)
 
-    def _mend(self, failing: Kernel, may_swap: Callable[[Form], bool], only_new_forms: bool) -> Verdicts:
+    def _mend(self, failing: Kernel, may_swap: Callable[[Form], bool], only_new_forms: bool) -> FailedForms:
         """Swaps form after form until it passes, then takes back each swap that it did not need."""
 
         def variant(forms: list[Form]) -> Kernel:
@@ -112,14 +112,14 @@ class Investigation:
         for form in list(swapped):
             if not self._problem(variant(others := [each for each in swapped if each is not form])):
                 swapped = others
-        verdicts: Verdicts = {}
+        failed: FailedForms = {}
         for form in swapped:
             smallest = variant([each for each in swapped if each is not form])
             # Forms that share one fallback cannot be told apart by taking it.
             alike = [f for f in forms_of(spellings_of(smallest) - self._cleared) if f.choice == form.choice]
             problem = str(self._problem(smallest))
-            verdicts |= dict.fromkeys(alike if form.choice and alike else [form], problem)
-        return verdicts
+            failed |= dict.fromkeys(alike if form.choice and alike else [form], problem)
+        return failed
 
     def _problem(self, kernel: Kernel) -> str | None:
         if kernel.digest not in self._problems:
@@ -127,7 +127,7 @@ class Investigation:
                 self._refusals >= MOST_REFUSALS
                 or self._device.compiles + self._refusals >= self._most_compiles
             ):
-                raise _OutOfTrials
+                raise _OutOfCompiles
             try:
                 with Verifier(self._device) as verifier:
                     verifier.test(kernel)

@@ -1,4 +1,4 @@
-"""What has been found out about this Mac, kept between runs. Losing it only costs time."""
+"""Results that hold for one chip and OS build, kept between runs. Losing them only costs time."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ LARGEST_FILE = 1 << 16
 _log = logging.getLogger("ane_train")
 
 
-class Findings:
-    """A file for each subject, so that processes never overwrite each other's findings."""
+class MachineCache:
+    """The results on one topic. Each subject has a file, so that processes never overwrite each other's."""
 
     def __init__(self, device: Device, topic: str, version: int) -> None:
         self._topic = topic
@@ -28,17 +28,17 @@ class Findings:
         self._complained = False
 
     def recall(self, subject: str) -> Any:
-        """None if nothing is known, or if the file is damaged."""
+        """The recorded result; None if there is none, or if its file is damaged."""
         with suppress(Error, OSError, ValueError, RecursionError, KeyError, TypeError):
             with self._path(subject).open("rb") as file:
-                finding = json.loads(stored := file.read(LARGEST_FILE))["finding"]
-            if stored == self._encode(subject, finding):
-                return finding
+                result = json.loads(stored := file.read(LARGEST_FILE))["finding"]
+            if stored == self._encode(subject, result):
+                return result
         return None
 
-    def record(self, subject: str, finding: Any) -> None:
+    def record(self, subject: str, result: Any) -> None:
         try:
-            write_whole(self._path(subject), self._encode(subject, finding))
+            write_whole(self._path(subject), self._encode(subject, result))
         except (Error, OSError) as error:
             if not self._complained:
                 _log.warning(
@@ -53,8 +53,8 @@ class Findings:
     def _path(self, subject: str) -> Path:
         return cache_folder(self._topic) / f"{_digest([self._heading, subject])}.json"
 
-    def _encode(self, subject: str, finding: Any) -> bytes:
-        entry = self._heading | {"subject": subject, "finding": finding}
+    def _encode(self, subject: str, result: Any) -> bytes:
+        entry = self._heading | {"subject": subject, "finding": result}
         return json.dumps(entry | {"checksum": _digest(entry)}, indent=1).encode()
 
 
