@@ -23,8 +23,17 @@ def set_thread_count(count: int) -> None:
 def stage(src: np.ndarray, dst: np.ndarray, scale: float = 1.0, transpose: bool = False) -> float:
     """float16 dst = scale * float32 src, or its transpose. Returns the peak."""
 
-def unstage(src: np.ndarray, dst: np.ndarray, scale: float = 1.0, base: np.ndarray | None = None) -> float:
-    """float32 dst = base + scale * float16 src. Returns the peak of src."""
+def unstage(
+    src: np.ndarray,
+    dst: np.ndarray,
+    scale: float = 1.0,
+    base: np.ndarray | None = None,
+    uncached: bool = False,
+) -> float:
+    """float32 dst = base + scale * float16 src. Returns the peak of src.
+
+    `uncached` says that this thread will not read dst soon.
+    """
 
 def copy_half(src: np.ndarray, dst: np.ndarray) -> float:
     """Copies float16 values, and returns their peak."""
@@ -87,11 +96,13 @@ def add_rmsnorm_backward(
     staged: np.ndarray | None = None,
     staged_scale: float = 1.0,
     normalized: np.ndarray | None = None,
+    copy: np.ndarray | None = None,
+    copy_scale: float = 1.0,
 ) -> tuple[float, float]:
     """dx = base + the norm's gradient, where its output's is scale * the sum of 1 to 3 float16 matrices dy.
 
-    It adds to dgain, and writes float16 staged = staged_scale * dx, and the norm's output again to float32
-    normalized. Returns the peaks of dy and staged.
+    It adds to dgain, and writes float16 staged = staged_scale * dx. For the sgemm queue, it writes
+    float32 copy = copy_scale * dx, and the norm's output to normalized. Returns the peaks of dy and staged.
     """
 
 def glu_backward(

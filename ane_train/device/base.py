@@ -20,6 +20,13 @@ class TransientCompileError(DeviceError):
     """The compiler kept running out of memory or losing its connection, which is no fault of the program."""
 
 
+def aligned_zeros(nbytes: int) -> np.ndarray:
+    """Bytes that start on a cache line, as a surface's do."""
+    memory = np.zeros(nbytes + ROW_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ROW_ALIGNMENT
+    return memory[start : start + nbytes]
+
+
 class Surface(ABC):
     """Zero-filled memory that host and device share. The host touches `data` only while it holds the lock."""
 

@@ -121,7 +121,10 @@ class BackwardPass:
         dispatcher = Dispatcher(self._pipeline, schedule, layer, stream.next_branch())
         dispatcher.start(plan.backward)
 
-        self._weights.begin(site, d_output, factor)
+        self._weights.begin(site)
+        if not is_fed and (copy := self._weights.output_gradient(site)) is not None:
+            keep = partial(np.multiply, d_output, np.float32(factor), copy)
+            schedule.add("staging", keep, Cost(moved=2 * copy.nbytes))
         # The layer that had the queue's operands before this one now has all of its products done.
         above = layer + self._pipeline.plan.spec.queued_layers
         if plan.branch == self._config.network.layers[layer][0] and above < self._config.num_hidden_layers:
@@ -132,18 +135,16 @@ class BackwardPass:
 
     def _add_norm(self, site: Site) -> bool:
         """Takes the gradient through the branch's norm, and says whether the branch below is then fed too."""
-        (number, layer, plan), forward, scales = site, self._forward, self._work.scales.loss
-        norm, home, below = (
-            plan.branch.norm,
-            self._pipeline.workspace.home,
-            self._pipeline.plan.sites[number - 1],
-        )
+        number, layer, plan = site
+        forward, scales, home = self._forward, self._work.scales.loss, self._pipeline.workspace.home
+        norm, below = plan.branch.norm, self._pipeline.plan.sites[number - 1]
         if not norm:
             self._add_plain_input(site)
             return False
         is_direct = not (below.plan.branch.post_norm or below.plan.branch.scalar)
         feeds = number > 0 and below.plan.spec.backward and is_direct
         incoming = home(below.plan.output.gradient(), below.layer) if feeds else None
+        copy = self._weights.output_gradient(below) if feeds else None
         parts = [home(operand, layer) for operand in plan.input_gradients]
         x, dx, normalised = forward.residuals[number], self._d_residual, self._weights.normalised_input(site)
         d_gain = self._work.gradients.get(gain_name(norm, layer))
@@ -167,13 +168,15 @@ class BackwardPass:
                         incoming.values if incoming else None,
                         scales.values[number - 1] * self._config.residual_scale,
                         normalised,
+                        copy,
+                        self._config.residual_scale,
                     )
                     scales.watch(number, plan.input_gradients[first], peak)
             if incoming:
                 scales.see(number - 1, fed)
 
         staged = sum(region.nbytes for region in (*parts, incoming) if region)
-        moved = staged + (0 if normalised is None else normalised.nbytes)
+        moved = staged + sum(each.nbytes for each in (normalised, copy) if each is not None)
         self.schedule.add("norms", run, Cost(staged, moved, normalised=x.size))
         return feeds
 

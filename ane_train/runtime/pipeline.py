@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -10,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from ane_train.device import Device
+from ane_train.device.base import aligned_zeros
 from ane_train.kernels import HostFragment, HostWork, Kernel, Operand, Plan, Positions, Role
 from ane_train.kernels.host import LayerWork
 from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAttention
@@ -26,7 +28,10 @@ class HostMemory:
     """Where the passes get their arrays, so that a dry run can count them instead."""
 
     def full(self, shape: tuple[int, ...], value: float = 0, dtype: type = np.float32) -> np.ndarray:
-        return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+        array = aligned_zeros(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+        if value:
+            array.fill(value)
+        return array
 
 
 class Pipeline:

@@ -42,11 +42,13 @@ class Region:
         finally:
             self.surface.unlock(True)
 
-    def read(self, target: np.ndarray, scale: float = 1.0, base: np.ndarray | None = None) -> float:
+    def read(
+        self, target: np.ndarray, scale: float = 1.0, base: np.ndarray | None = None, uncached: bool = False
+    ) -> float:
         """target = base + scale * values."""
         self.surface.lock(False)
         try:
-            return native.unstage(self.values, target, scale, base)
+            return native.unstage(self.values, target, scale, base, uncached)
         finally:
             self.surface.unlock(False)
 

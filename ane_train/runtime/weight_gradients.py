@@ -18,7 +18,7 @@ from ane_train.kernels.ops.linear import DeviceGradient
 from ane_train.model.layers import parameter_name
 from ane_train.runtime.levels import Scales
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
-from ane_train.runtime.schedule import Cost, Schedule, conversion
+from ane_train.runtime.schedule import Schedule, conversion
 from ane_train.runtime.surfaces import LevelInput, Region, as_matrix
 
 MOST_DW_FACTOR = 8.0
@@ -93,14 +93,19 @@ class WeightGradients:
         """By dW site: the scale that the device's gradient really has, and any boost on top of that."""
         self._current: tuple[Site, Dispatcher] | None = None
 
-    def begin(self, site: Site, d_output: np.ndarray, factor: float) -> None:
+    def begin(self, site: Site) -> None:
         """While the branch's kernels run."""
         self.collect()
         self._current = site, Dispatcher(self._pipeline, self._schedule, site.layer)
-        self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
-        if any(term.left == (left := site.plan.output.gradient()) for term in self._host_terms(site)):
-            keep = partial(np.multiply, d_output, np.float32(factor), self._array(site, left))
-            self._schedule.add("staging", keep, Cost(moved=2 * d_output.nbytes))
+        self._wait_for_queue(site)
+
+    def output_gradient(self, site: Site) -> np.ndarray | None:
+        """If the queue needs the branch's incoming gradient: the array for the next action to fill."""
+        operand = site.plan.output.gradient()
+        if not any(term.left == operand for term in self._host_terms(site)):
+            return None
+        self._wait_for_queue(site)
+        return self._array(site, operand)
 
     def normalised_input(self, site: Site) -> np.ndarray | None:
         """If the queue needs the branch's input: the array that the caller must put it in, after `begin`."""
@@ -142,6 +147,9 @@ class WeightGradients:
             add = partial(self._accumulate, dw_site, result, made.constant, gradient)
             self._schedule.add("staging", add, conversion(result.nbytes, adding=True))
 
+    def _wait_for_queue(self, site: Site) -> None:
+        self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
+
     def _host_terms(self, site: Site) -> list[GradientTerm]:
         return [term for term in site.plan.gradient_terms if not (term.right and self._on_device(site))]
 
@@ -177,7 +185,8 @@ class WeightGradients:
         scales = self._work.scales
         for operand, region, target in reads:
             levels = scales.of(operand)
-            scales.loss.watch(site, operand, region.read(target, 1 / levels.values[site] if levels else 1.0))
+            peak = region.read(target, 1 / levels.values[site] if levels else 1.0, uncached=True)
+            scales.loss.watch(site, operand, peak)
         slot.submit(products)
 
     def _set_factor(self, site: Site, dw_site: int, made: DeviceGradient, factor_input: LevelInput) -> None:

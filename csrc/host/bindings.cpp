@@ -96,11 +96,11 @@ void bind_staging(py::module_& module) {
       "src"_a, "dst"_a, "scale"_a = 1.0, "transpose"_a = false);
   module.def(
       "unstage",
-      [](Array src, Array dst, float scale, Array base) {
+      [](Array src, Array dst, float scale, Array base, bool uncached) {
         return call(unstage, matrix<const Half>(src, "src"), matrix<float>(dst, "dst"), scale,
-                    optional_matrix<const float>(base, "base"));
+                    optional_matrix<const float>(base, "base"), uncached);
       },
-      "src"_a, "dst"_a, "scale"_a = 1.0, "base"_a = py::none());
+      "src"_a, "dst"_a, "scale"_a = 1.0, "base"_a = py::none(), "uncached"_a = false);
   module.def(
       "copy_half",
       [](Array src, Array dst) {
@@ -148,7 +148,7 @@ void bind_norms(py::module_& module) {
   module.def(
       "add_rmsnorm_backward",
       [](const py::sequence& dy, float scale, Array x, Array gain, Array inv_rms, Array base, Array dx,
-         Array dgain, Array staged, float staged_scale, Array normalized) {
+         Array dgain, Array staged, float staged_scale, Array normalized, Array copy, float copy_scale) {
         const py::tuple held(dy);  // Another thread could empty a list while the GIL is released.
         if (held.empty() || held.size() > HalfSum::kMostParts) refuse("dy", " must have 1 to 3 parts");
         HalfSum sum{{}, scale};
@@ -157,14 +157,17 @@ void bind_norms(py::module_& module) {
         const NormGradients out{optional_matrix<const float>(base, "base"),
                                 matrix<float>(dx, "dx"),
                                 optional_matrix<float>(normalized, "normalized"),
+                                optional_matrix<float>(copy, "copy"),
                                 optional_matrix<Half>(staged, "staged"),
                                 staged_scale,
+                                copy_scale,
                                 optional_span<float>(dgain, "dgain")};
         return call(add_rmsnorm_backward, sum, matrix<const float>(x, "x"), span<const float>(gain, "gain"),
                     span<const float>(inv_rms, "inv_rms"), out);
       },
       "dy"_a, "scale"_a, "x"_a, "gain"_a, "inv_rms"_a, "base"_a, "dx"_a, "dgain"_a = py::none(),
-      "staged"_a = py::none(), "staged_scale"_a = 1.0, "normalized"_a = py::none());
+      "staged"_a = py::none(), "staged_scale"_a = 1.0, "normalized"_a = py::none(), "copy"_a = py::none(),
+      "copy_scale"_a = 1.0);
   module.def(
       "rmsnorm_backward",
       [](Array dy, Array x, Array gain, Array inv_rms, Array dx, Array dgain) {

@@ -57,14 +57,14 @@ struct HalfSum {
 // What follows from a norm's backward. All but dx may be absent.
 struct NormGradients {
   In<float> base;
-  Matrix<float> dx, normalized;
+  Matrix<float> dx, normalized, copy;
   Matrix<Half> staged;
-  float staged_scale;
+  float staged_scale, copy_scale;
   Span<float> dgain;
 
   NormGradients operator[](const Block& at) const {
     const Span<float> part = dgain.data ? Span<float>{&dgain[at.row], at.rows} : dgain;
-    return {base[at], dx[at], normalized[at], staged[at], staged_scale, part};
+    return {base[at], dx[at], normalized[at], copy[at], staged[at], staged_scale, copy_scale, part};
   }
 };
 
@@ -75,6 +75,7 @@ struct Loops {
   Half (*stage)(In<float> source, Matrix<Half> destination, float scale);
   Half (*stage_transposed)(In<float> source, Matrix<Half> destination, float scale);
   Half (*unstage)(In<Half> source, Matrix<float> destination, float scale, In<float> base);
+  Half (*unstage_uncached)(In<Half> source, Matrix<float> destination, float scale);
   Half (*copy_half)(In<Half> source, Matrix<Half> optional_destination);
   Half (*glu_backward)(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,
                        Activation activation);

@@ -84,6 +84,19 @@ Half unstage_loop(In<Half> source, Matrix<float> destination, float scale, In<fl
   return peak.bits();
 }
 
+Half unstage_uncached_loop(In<Half> source, Matrix<float> destination, float scale) {
+  const UncachedWriter writer;
+  Peak peak;
+  for (std::size_t row = 0; row < source.rows; ++row) {
+    const Half* from = source[row];
+    float* to = destination[row];
+    for_lanes(
+        source.columns,
+        ANE_TRAIN_LANES(at) { writer.store(at, to, widen(peak.see(at.load(from))) * scale); });
+  }
+  return peak.bits();
+}
+
 Half copy_half_loop(In<Half> source, Matrix<Half> destination) {
   Peak peak;
   for (std::size_t row = 0; row < source.rows; ++row) {
@@ -171,6 +184,7 @@ constexpr Loops kLoops{
     stage_loop,
     stage_transposed_loop,
     unstage_loop,
+    unstage_uncached_loop,
     copy_half_loop,
     glu_backward_loop,
     column_dots_loop,

@@ -103,6 +103,7 @@ void exp_sums_loop(Logits logits, float cap, float* maxima, double* sums) {
 template <bool capped, class T>
 Half softmax_gradient_of(In<T> logits, std::size_t first_row, const Softmax softmax, Matrix<Half> halves,
                          Matrix<float> floats) {
+  const UncachedWriter writer;
   Peak peak;
   for (std::size_t row = 0; row < logits.rows; ++row) {
     const T* from = logits[row];
@@ -120,7 +121,9 @@ Half softmax_gradient_of(In<T> logits, std::size_t first_row, const Softmax soft
           gradient = at.load(softmax.targets) == std::int32_t(first_row + row) ? at.load(softmax.at_targets)
                                                                                : gradient;
           if (to_halves) at.store(to_halves, peak.see(narrow(gradient * softmax.scale)));
-          if (to_floats) at.store(to_floats, gradient);
+          // The gradient of the host's own logits takes their place, and is read at once.
+          if (to_floats)
+            std::is_same_v<T, Half> ? writer.store(at, to_floats, gradient) : at.store(to_floats, gradient);
         });
   }
   return peak.bits();

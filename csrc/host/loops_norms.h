@@ -112,12 +112,13 @@ Half half_column_dots_loop(const HalfSum& dy, In<float> x, const float* gain, fl
 
 Half half_normalize_backward_loop(const HalfSum& dy, In<float> x, const float* gain, const float* inv_rms,
                                   const float* projection, const NormGradients& out) {
+  const UncachedWriter writer;
   Peak peak, unused;
-  const float staged_scale = out.staged_scale;
+  const float staged_scale = out.staged_scale, copy_scale = out.copy_scale;
   for (std::size_t row = 0; row < x.rows; ++row) {
     const HalfSumRow dy_row(dy, row);
     const float factor = gain[row], *x_row = x[row], *base_row = out.base[row];
-    float *dx_row = out.dx[row], *normalized_row = out.normalized[row];
+    float *dx_row = out.dx[row], *normalized_row = out.normalized[row], *copy_row = out.copy[row];
     Half* staged_row = out.staged[row];
     Floats sums{};
     for_lanes(
@@ -129,7 +130,8 @@ Half half_normalize_backward_loop(const HalfSum& dy, In<float> x, const float* g
           const Floats dx = base + inverse * (d * factor - normalized * at.load(projection));
           at.store(dx_row, dx);
           if (staged_row) at.store(staged_row, peak.see(narrow(dx * staged_scale)));
-          if (normalized_row) at.store(normalized_row, normalized * factor);
+          if (normalized_row) writer.store(at, normalized_row, normalized * factor);
+          if (copy_row) writer.store(at, copy_row, dx * copy_scale);
         });
     if (out.dgain.data) out.dgain[row] += sum_of_lanes(sums);
   }

@@ -95,6 +95,7 @@ std::pair<float, float> add_rmsnorm_backward(const HalfSum& dy, In<float> x, Spa
   if (out.base.data) require_like("rmsnorm_backward: base", out.base, x);
   if (out.staged.data) require_like("rmsnorm_backward: staged", out.staged, x);
   if (out.normalized.data) require_like("rmsnorm_backward: normalized", out.normalized, x);
+  if (out.copy.data) require_like("rmsnorm_backward: copy", out.copy, x);
   Largest<Half> dy_peak;
   float* projection = column_means(x, [&](const Block& band, float* sums) {
     dy_peak.see(loops().half_column_dots(dy[band], x[band], &gain[band.row], sums));

@@ -9,16 +9,25 @@
 namespace ane_train {
 namespace {
 
-// Calls body(channel, token) for all of a [channels, tokens] matrix, in tiles that suit both it and the
-// table. One thread takes a channel's tokens, in order, so a token may repeat.
-template <class Body>
-void for_embedded(In<float> matrix, const Body& body) {
-  constexpr size_t kTokens = 16;
+// Calls body(value, entry) for each value of a [channels, tokens] matrix and its entry in the table, in tiles
+// that suit both. One thread takes a channel's tokens, in order, so a token may repeat.
+template <class Value, class Entry, class Body>
+void for_embedded(Matrix<Value> matrix, Span<const std::int32_t> tokens, Matrix<Entry> table,
+                  const Body& body) {
+  constexpr size_t kTokens = 16, kLine = 16;
   Grid::bands(matrix, 64).run([&](const Block& band, size_t) {
-    for (size_t first = 0; first < band.columns; first += kTokens) {
-      const size_t end = std::min(first + kTokens, band.columns);
+    for (size_t first = 0; first < tokens.size; first += kTokens) {
+      const size_t count = std::min(kTokens, tokens.size - first);
+      Entry* entries[kTokens];
+      for (size_t t = 0; t < count; ++t) entries[t] = table[size_t(tokens[first + t])];
+      // The processor cannot guess which rows of the table come next.
+      for (size_t t = first + count; t < std::min(first + 2 * kTokens, tokens.size); ++t) {
+        for (size_t c = 0; c < band.rows; c += kLine)
+          __builtin_prefetch(table[size_t(tokens[t])] + band.row + c);
+      }
       for (size_t c = band.row; c < band.row + band.rows; ++c) {
-        for (size_t t = first; t < end; ++t) body(c, t);
+        Value* values = matrix[c] + first;
+        for (size_t t = 0; t < count; ++t) body(values[t], entries[t][c]);
       }
     }
   });
@@ -47,11 +56,13 @@ float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose) {
   });
 }
 
-float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> base) {
+float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> base, bool uncached) {
   require_like("unstage: dst", dst, src);
   if (base.data) require_like("unstage: base", base, src);
-  return Grid::elementwise(src).peak(
-      [&](const Block& at) { return loops().unstage(src[at], dst[at], scale, base[at]); });
+  return Grid::elementwise(src).peak([&](const Block& at) {
+    return uncached && !base.data ? loops().unstage_uncached(src[at], dst[at], scale)
+                                  : loops().unstage(src[at], dst[at], scale, base[at]);
+  });
 }
 
 float copy_half(In<Half> src, Matrix<Half> dst) {
@@ -77,13 +88,13 @@ float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, 
 void embed(In<float> table, Span<const std::int32_t> tokens, Matrix<float> out) {
   require_shape("embed: out", out, table.columns, tokens.size);
   for (size_t t = 0; t < tokens.size; ++t) require_token("embed: tokens", tokens, t, table.rows);
-  for_embedded(out.readonly(), [=](size_t c, size_t t) { out[c][t] = table[size_t(tokens[t])][c]; });
+  for_embedded(out, tokens, table, [](float& value, float entry) { value = entry; });
 }
 
 void embed_backward(In<float> dx, Span<const std::int32_t> tokens, Matrix<float> dtable) {
   require_shape("embed_backward: dx", dx, dtable.columns, tokens.size);
   for (size_t t = 0; t < tokens.size; ++t) require_token("embed_backward: tokens", tokens, t, dtable.rows);
-  for_embedded(dx, [=](size_t c, size_t t) { dtable[size_t(tokens[t])][c] += dx[c][t]; });
+  for_embedded(dx, tokens, dtable, [](float value, float& entry) { entry += value; });
 }
 
 double sum_squares(Span<const float> values) {

@@ -14,7 +14,7 @@
 namespace ane_train {
 
 float stage(In<float> src, Matrix<Half> dst, float scale, bool transpose);
-float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> optional_base);
+float unstage(In<Half> src, Matrix<float> dst, float scale, In<float> optional_base, bool uncached);
 float copy_half(In<Half> src, Matrix<Half> dst);
 float peak(In<Half> src);
 float glu_backward(In<Half> dh, In<Half> gate, In<Half> up, Matrix<Half> dgate, Matrix<Half> dup,

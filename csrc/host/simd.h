@@ -164,6 +164,24 @@ struct Lanes {
   }
 };
 
+// Writes floats that are for the sgemm queue. On x86 an ordinary store first reads the line that it replaces,
+// and pushes the residual stream out of the cache.
+class UncachedWriter {
+ public:
+#if defined(ANE_TRAIN_AVX2)
+  ANE_TRAIN_INLINE ~UncachedWriter() { _mm_sfence(); }
+#endif
+
+  ANE_TRAIN_INLINE void store(Lanes at, float* row, Floats value) const {
+#if defined(ANE_TRAIN_AVX2)
+    if (at.count == kLanes && reinterpret_cast<std::uintptr_t>(row) % 64 == 0) {
+      return _mm256_stream_ps(row + at.start, value);
+    }
+#endif
+    at.store(row, value);
+  }
+};
+
 // Once the body is inlined, `count` is a constant in the loop and each copy above is one instruction.
 template <class Body>
 ANE_TRAIN_INLINE void for_lanes(std::size_t count, const Body& body) {

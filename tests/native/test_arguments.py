@@ -37,8 +37,18 @@ def good_call(name):
         "rmsnorm_backward": (dict(norm, dy=f(), dx=f(), dgain=floats(4)), "dx dgain"),
         "add_rmsnorm": (dict(norm, branch=h(), scale=1.0, y=f(), eps=1e-5, out=h()), "y inv_rms out"),
         "add_rmsnorm_backward": (
-            dict(norm, dy=[h()], scale=1.0, base=f(), dx=f(), dgain=floats(4), staged=h(), normalized=f()),
-            "dx dgain staged normalized",
+            dict(
+                norm,
+                dy=[h()],
+                scale=1.0,
+                base=f(),
+                dx=f(),
+                dgain=floats(4),
+                staged=h(),
+                normalized=f(),
+                copy=f(),
+            ),
+            "dx dgain staged normalized copy",
         ),
         "cross_entropy_blocks": (
             dict(blocks=[(h(), h(), f())], targets=ids(6), weights=floats(6), logprobs=floats(6)),

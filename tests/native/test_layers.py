@@ -63,7 +63,7 @@ def test_adding_a_branch_gives_the_bits_of_the_separate_routines(shape, dtype):
 @pytest.mark.parametrize("parts", [1, 2, 3])
 def test_the_norm_backward_from_float16_follows_the_reference(shape, parts):
     rng = np.random.default_rng(6)
-    x, base, dx, normalized, expected_normalized = (random_window(rng, shape) for _ in range(5))
+    x, base, dx, copy, normalized, expected_normalized = (random_window(rng, shape) for _ in range(6))
     staged, *dy = (random_window(rng, shape, np.float16, 64) for _ in range(1 + parts))
     (gain, dgain), inv_rms = rng.standard_normal((2, shape[0]), np.float32), np.empty(shape[1], np.float32)
     native.rmsnorm_forward(x, gain, 1e-2, inv_rms, expected_normalized)
@@ -73,12 +73,13 @@ def test_the_norm_backward_from_float16_follows_the_reference(shape, parts):
     native.rmsnorm_backward(summed, x, gain, inv_rms, base.copy(), expected_dgain)
     common = (dy, 1 / 64, x, gain, inv_rms)
 
-    peaks = native.add_rmsnorm_backward(*common, base, dx, dgain, staged, 3, normalized)
+    peaks = native.add_rmsnorm_backward(*common, base, dx, dgain, staged, 3, normalized, copy, 5)
     assert peaks == (magnitude(*dy), magnitude(staged))
     assert_allclose(dx, expected_dx, atol=1e-6 * magnitude(expected_dx))
     assert_array_equal(dgain, expected_dgain)
     assert_array_equal(staged, (dx * np.float32(3)).astype(np.float16))
     assert_array_equal(normalized, expected_normalized)
+    assert_array_equal(copy, dx * np.float32(5))
     assert native.add_rmsnorm_backward(*common, base, base) == (magnitude(*dy), 0)
     assert_array_equal(base, dx)
     native.add_rmsnorm_backward(*common, None, dx)

@@ -37,12 +37,13 @@ def test_unstage_reads_every_half():
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("base_kind", ["none", "apart", "dst"])
-def test_unstage_scales_and_adds(shape, base_kind):
+@pytest.mark.parametrize("uncached", [False, True])
+def test_unstage_scales_and_adds(shape, base_kind, uncached):
     rng = np.random.default_rng(1)
     src, dst = random_window(rng, shape, np.float16), random_window(rng, shape)
     base = {"none": None, "apart": rng.standard_normal(shape, np.float32), "dst": dst}[base_kind]
     expected = src.astype(np.float64) * 0.25 + (0 if base is None else base)
-    assert native.unstage(src, dst, 0.25, base) == magnitude(src)
+    assert native.unstage(src, dst, 0.25, base, uncached) == magnitude(src)
     assert_allclose(dst, expected, rtol=1e-7)
     assert_fence_intact(dst)
 

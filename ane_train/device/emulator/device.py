@@ -5,8 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 
-import numpy as np
-
 from ane_train import mil
 from ane_train._native import emulator as native
 from ane_train.device import base
@@ -83,9 +81,7 @@ class Emulator(base.Device):
 
 class EmulatorSurface(base.Surface):
     def __init__(self, nbytes: int) -> None:
-        memory = np.zeros(nbytes + ROW_ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % ROW_ALIGNMENT
-        self.data = memory[start : start + nbytes]
+        self.data = base.aligned_zeros(nbytes)
         self.locks: list[bool] = []
 
     def lock(self, write: bool) -> None:
