@@ -85,8 +85,8 @@ _TABLE = (
         "a copy of the mask for each head",
     ),
     Form(
-        "norm-by-maximum", "a head norm that divides by the largest value", r"abs|inverse|reduce_max along h",
-        PMETAL, "a rough sum of squares, then an exact one",
+        "norm-by-maximum", "the largest magnitude in each head", r"abs|inverse|reduce_max along h",
+        PMETAL, "a rough sum of squares in a head norm, and the host's own search for overflows",
     ),
     Form(
         "tiled-vector", "a bias or gain that is tiled over the tokens", r"tile", FORGE,

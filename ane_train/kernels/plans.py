@@ -18,6 +18,7 @@ from ane_train.kernels.ops import make_op
 from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import ResidualNorm
+from ane_train.kernels.peaks import Peaks
 from ane_train.kernels.spec import Spec
 from ane_train.model.layers import Branch, Value
 
@@ -34,8 +35,10 @@ class BranchPlan:
         self._wiring = wiring = Wiring(spec, branch, layers, pattern)
         self._ops = _wire(wiring)
         self.input, self.output = wiring.operands[branch.input], wiring.operands[branch.output]
-        self.last_input = wiring.operands[branch.nodes[-1].inputs[0]]
-        """Of its last projection. The output scale multiplies it, so the host must see its peak."""
+        last_input = wiring.operands[branch.nodes[-1].inputs[0]]
+        peaks = Peaks(last_input) if _finds_peaks(spec) else None
+        self.watched = peaks.result if peaks else last_input
+        """The input of its last projection, or that one's peaks. The host reads it in every pass."""
         self.output_scale = wiring.output_scale
         self.input_scale = wiring.input_scale
         # The delta rule magnifies the error of its input, and a norm in fp16 would triple that.
@@ -57,6 +60,7 @@ class BranchPlan:
 
         forward: Steps = [self.device_norm] if self.device_norm else []
         forward += [step for op in self._ops.values() for step in op.forward()]
+        forward += [peaks] if peaks else []
         backward = self._backward_steps() if spec.backward else []
         dw: Steps = [*self.device_gradients]
         groups: dict[str, list[Fragment]] = {}
@@ -110,7 +114,7 @@ class BranchPlan:
 
     def _host_reads(self, on_host: list[HostWork]) -> set[str]:
         reads = [self.output, *self.input_gradients, *(each for work in on_host for each in work.reads)]
-        reads += [self.last_input, *(gradient.result for gradient in self.device_gradients)]
+        reads += [self.watched, *(gradient.result for gradient in self.device_gradients)]
         for term in self.gradient_terms:
             # The host works a branch's normalised input out again in fp32.
             reads += [each for each in (term.left, term.right) if each and each != self.input]
@@ -208,6 +212,11 @@ class Plan:
 
 # Settling `auto`, the estimates and the trainer all ask for the same plans, and tracing is the slow part.
 _shared_plan = lru_cache(maxsize=128)(BranchPlan)
+
+
+def _finds_peaks(spec: Spec) -> bool:
+    """With an adapter's gradients on the device, the host has no other use for the wide activations."""
+    return bool(spec.lora_rank and spec.dw_share) and not spec.avoids("norm-by-maximum")
 
 
 def _wire(wiring: Wiring) -> dict[Value, Op[Any]]:

@@ -66,6 +66,6 @@ def channels(graph: Graph, x: Value, span: slice) -> Value:
 
 
 def block(graph: Graph, matrix: Value, rows: slice, columns: slice) -> Value:
-    """Of a [1, 1, rows, columns] matrix."""
-    size = (1, 1, rows.stop - rows.start, columns.stop - columns.start)
+    """Of each matrix in [1, count, rows, columns]."""
+    size = (*matrix.shape[:2], rows.stop - rows.start, columns.stop - columns.start)
     return graph.slice_by_size(matrix, (0, 0, rows.start, columns.start), size)

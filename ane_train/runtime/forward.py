@@ -56,13 +56,13 @@ class ForwardPass:
         for before, site in zip([None, *plan.sites], plan.sites, strict=False):
             dispatcher = self._add_branch(before, site, self.schedule, stream)
             # The scan runs beside the next branch's kernels, unless these write the very surface.
-            if before and before.plan.last_input != site.plan.last_input:
+            if before and before.plan.watched != site.plan.watched:
                 self._watch_last_input(before)
             dispatcher.finish()
             following = plan.sites[site.number + 1 : site.number + 2]
-            if all(each.plan.last_input == site.plan.last_input for each in following):
+            if all(each.plan.watched == site.plan.watched for each in following):
                 self._watch_last_input(site)
-            dispatcher.audit(self._scales, site.number, but_for=[site.plan.output, site.plan.last_input])
+            dispatcher.audit(self._scales, site.number, but_for=[site.plan.output, site.plan.watched])
         self._add_final_norm(plan.sites[-1])
 
     def place(self, positions: Positions) -> None:
@@ -165,7 +165,7 @@ class ForwardPass:
     def _watch_last_input(self, site: Site) -> None:
         """From M4 on a matmul reads an inf as 65,536, so small weights would hide it from the output."""
         (number, layer, plan), scales = site, self._scales
-        operand, region = plan.last_input, self.pipeline.workspace.home(plan.last_input, layer)
+        operand, region = plan.watched, self.pipeline.workspace.home(plan.watched, layer)
 
         def watch() -> None:
             scales.watch(number, operand, peak := region.peak())

@@ -45,7 +45,11 @@ def test_pieces_cover_an_axis_in_aligned_parts_that_are_not_too_long(tile):
 
 @pytest.mark.parametrize(
     "options",
-    [{"lora_rank": 8, **SHARED}, {"batch_size": 10, "seq_len": 512, **SHARED}],
+    [
+        {"lora_rank": 8, "seq_len": 1024, **SHARED},
+        {"lora_rank": 8, "seq_len": 8192},
+        {"batch_size": 10, "seq_len": 512, **SHARED},
+    ],
     ids=str,
 )
 def test_llama_8b_has_no_deep_sum_and_no_weight_in_the_notch(options):

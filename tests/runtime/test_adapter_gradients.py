@@ -82,5 +82,4 @@ def test_the_layers_of_a_1b_model_convert_little_more_than_the_residual():
     dry = DryRun(Spec.of(LLAMA_1B, Options(batch_size=4, lora_rank=8, dw_share=1.0)))
     forward, _, backward = dry.schedules
     staged = sum(action.cost.staged for (each,) in forward + backward for action in each.actions)
-    scanned_for_overflows = 16 * 1024 * (2048 + 8192) * 2
-    assert staged - scanned_for_overflows <= 650e6
+    assert staged <= 650e6

@@ -110,11 +110,8 @@ def test_a_residual_past_fp16s_matmul_limit(chip, tmp_path):
     assert loss == pytest.approx(reference_loss(reference, tokens).item(), abs=2e-3)
 
 
-@pytest.mark.parametrize("chip", ["m3", "m4"])
-@pytest.mark.parametrize("branch", ["feed-forward", "attention"])
-def test_an_overflow_that_small_weights_would_hide(branch, chip, tmp_path):
-    """M4's matmul reads an inf as 65,536, so the branch's output alone looks healthy."""
-    reference, tokens = random_reference(), random_tokens(320, 1, 64)
+def with_small_last_weights(branch):
+    reference = random_reference()
     with torch.no_grad():
         mlp, attention = reference.model.layers[0].mlp, reference.model.layers[0].self_attn
         first, last = (
@@ -122,6 +119,14 @@ def test_an_overflow_that_small_weights_would_hide(branch, chip, tmp_path):
         )
         first.weight *= 1200
         last.weight /= 1200
+    return reference
+
+
+@pytest.mark.parametrize("chip", ["m3", "m4"])
+@pytest.mark.parametrize("branch", ["feed-forward", "attention"])
+def test_an_overflow_that_small_weights_would_hide(branch, chip, tmp_path):
+    """M4's matmul reads an inf as 65,536, so the branch's output alone looks healthy."""
+    reference, tokens = with_small_last_weights(branch), random_tokens(320, 1, 64)
     with Evaluator(
         load_reference(reference, tmp_path), seq_len=64, device="emulator", chip=chip
     ) as evaluator:
@@ -129,6 +134,22 @@ def test_an_overflow_that_small_weights_would_hide(branch, chip, tmp_path):
     expected = reference(torch.as_tensor(tokens[:, :-1])).logits.log_softmax(-1)
     expected = expected.gather(2, torch.as_tensor(tokens[:, 1:, None]))[..., 0].detach()
     np.testing.assert_allclose(logprobs, expected, atol=0.01)
+
+
+@pytest.mark.parametrize("branch", ["feed-forward", "attention"])
+def test_the_device_finds_the_peaks_that_the_host_would(branch, tmp_path):
+    reference, tokens = with_small_last_weights(branch), random_tokens(320, 1, 64)
+
+    def output_scales(**options):
+        model = load_reference(reference, tmp_path)
+        with ane_train.Trainer(
+            model, seq_len=64, lora_rank=4, device="emulator", chip="m4", **options
+        ) as trainer:
+            return trainer.step(tokens), trainer.state().values["levels"]
+
+    (loss, on_device), (expected, on_host) = output_scales(dw_share=1.0), output_scales(dw_share=0.0)
+    assert loss == expected
+    assert on_device["gains"] == on_host["gains"]
 
 
 def test_masked_targets_do_not_count(tmp_path):

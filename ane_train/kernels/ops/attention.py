@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from ane_train.kernels.builder import HostFragment, Scope
 from ane_train.kernels.operands import LARGEST_HALF, MATMUL_LIMIT, Operand, Positions, Role, activation
 from ane_train.kernels.ops.base import CUT, Op, Program, Steps
+from ane_train.kernels.tiles import block, pieces
 from ane_train.mil import Graph, Value
 from ane_train.model import layers
 
@@ -163,17 +165,18 @@ class Attention(Op[layers.Attention]):
 
     def _heads(self, scope: Scope) -> Heads:
         q, k, _ = self.node.inputs
-        return Heads(scope.graph, q.head_size, q.heads // k.heads, self.spec.rows)
+        return Heads(scope.graph, q.head_size, q.heads // k.heads, self.spec.rows, scope.tile)
 
 
 class Heads:
     """Moves between activations, [1, heads * size, 1, rows * length], and the operands of attention."""
 
-    def __init__(self, graph: Graph, size: int, group: int, rows: int) -> None:
+    def __init__(self, graph: Graph, size: int, group: int, rows: int, tile: int) -> None:
         self._graph = graph
         self._rows = rows
         self._size = size
         self._group = group
+        self._tile = tile
 
     def split(self, x: Value) -> Value:
         """To [1, rows * heads, size, length]."""
@@ -198,7 +201,13 @@ class Heads:
     def sum_over_queries(self, weights: Value, queries: Value) -> Value:
         """For each key, as activations. `queries` come from a transpose, which the matmul must not undo."""
         graph = self._graph
-        return self.merge(graph.transpose(graph.matmul(weights, queries, transpose_x=True), (0, 1, 3, 2)))
+
+        def part(span: slice) -> Value:
+            left, right = (block(graph, each, span, slice(0, each.shape[3])) for each in (weights, queries))
+            return graph.matmul(left, right, transpose_x=True)
+
+        total = reduce(graph.add, map(part, pieces(weights.shape[2], self._tile)))
+        return self.merge(graph.transpose(total, (0, 1, 3, 2)))
 
     def group(self, x: Value) -> Value:
         """Stacks query head h with the others that read KV head h // group.
