@@ -24,7 +24,8 @@ from ane_train.runtime.classifier import Classifier, ClassifierPass
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.levels import FIRST_SLACK, LATER_SLACK, MOST_TRIES, WINDOW, Scales
 from ane_train.runtime.pipeline import HostMemory, Pipeline
-from ane_train.runtime.schedule import Counters, Schedule, take_turns
+from ane_train.runtime.schedule import Counters, Schedule, Turns, take_turns
+from ane_train.runtime.update_order import update_shares
 from ane_train.runtime.weight_gradients import GradientWork
 
 logger = logging.getLogger("ane_train")
@@ -114,7 +115,7 @@ class Executor:
         products run on into the next pass, and the gradients must be left alone until `wait_for_gradients`.
         A batch whose weights are all far below `usual_weight` is learnt, like one whose targets are likely.
         """
-        logprobs = self._run_both(batch, weigh, self._passes % WINDOW == WINDOW - 1, layer_done, usual_weight)
+        logprobs = self._run_both(batch, weigh, self._audit_is_due, layer_done, usual_weight)
         if wait:
             self.wait_for_gradients()
         self._passes += 1
@@ -150,12 +151,25 @@ class Executor:
             with self.counters.timed("dw_wait"):
                 self._work.queue.wait_all()
 
-    def mark_updated(self) -> None:
-        """For an optimizer that has changed what is trained, and restaged that in the layers."""
+    def update(self, turns: Turns, following: Batch | None = None) -> None:
+        """Runs an update, which pauses after each of `update_shares`, and restages what it changes.
+
+        The device meanwhile runs the `following` batch forward, and the next pass on that batch starts there.
+        """
+        with self.counters.timed("update"):
+            next(turns)
+        try:
+            if following:
+                with self._pass():
+                    self._forward_once(following, self._audit_is_due, turns)
+        finally:
+            with self.counters.timed("update"):
+                take_turns([turns])
         before = self._model.revision
         self.pipeline.mark_updated(baked_too=self.spec.trains_base)
         if self._work and self.classifier.name not in self._work.gradients:
             self.classifier.mark_frozen(before)
+        self._ran_ahead = self._inputs_of_forward(following, self._audit_is_due) if following else None
 
     def schedules(self) -> list[list[list[Schedule]]]:
         """A step whose targets all count: its parts in order, and in each part what each lane runs."""
@@ -198,6 +212,10 @@ class Executor:
         return self.scales.loss.overflowed or self.scales.dw.overflowed
 
     @property
+    def _audit_is_due(self) -> bool:
+        return self._passes % WINDOW == WINDOW - 1
+
+    @property
     def _slack(self) -> float:
         return LATER_SLACK if self._calibrated else FIRST_SLACK
 
@@ -207,6 +225,9 @@ class Executor:
             self._model, self._device, plan, self.counters, budget=self._budget, memory=self._memory
         )
         self.classifier = Classifier(self.pipeline, self._vocabulary)
+        trained = self._work.gradients if self._work else {}
+        self.update_shares = update_shares(plan, {name: each.shape for name, each in trained.items()})
+        self._ran_ahead: object = None
         self._lanes: list[_Lane] = []
         if self._work:
             self._work.table_slots.clear()
@@ -237,10 +258,9 @@ class Executor:
 
         def run() -> None:
             self.prepare()
-            for index, lane in enumerate(self._lanes):
-                lay_out(self.spec, lane_part(self.spec, index, batch.tokens[:, :-1]), lane.forward.tokens)
-                lane.forward.place(positions(self.spec, index, batch.segments))
-            take_turns([lane.forward.turns(audit) for lane in self._lanes])
+            ran_ahead, self._ran_ahead = self._ran_ahead, None
+            if not ran_ahead or ran_ahead != self._inputs_of_forward(batch, audit):
+                self._forward_once(batch, audit)
             spread = max(lane.forward.square_spread for lane in self._lanes)
             *scales.peaks, spread = _agree(ranks, [*scales.peaks, spread])
             if spread > SAFE_SQUARE_SPREAD * spread_allowance and self.spec.norm_on_device:
@@ -251,6 +271,17 @@ class Executor:
                 run()
 
         self.scales.fit_outputs(run, self._slack)
+
+    def _forward_once(self, batch: Batch, audit: bool, update: Turns | None = None) -> None:
+        for index, lane in enumerate(self._lanes):
+            lay_out(self.spec, lane_part(self.spec, index, batch.tokens[:, :-1]), lane.forward.tokens)
+            lane.forward.place(positions(self.spec, index, batch.segments))
+        take_turns([lane.forward.turns(audit, update) for lane in self._lanes])
+
+    def _inputs_of_forward(self, batch: Batch, audit: bool) -> object:
+        """All that the pass's results depend on."""
+        arrays = [each.tolist() for each in (batch.tokens, batch.segments) if each is not None]
+        return arrays, audit, self._model.revision, list(self.scales.output.values)
 
     def _classify(self, batch: Batch, weights: np.ndarray, gradient: bool) -> np.ndarray:
         spec, turns = self.spec, []

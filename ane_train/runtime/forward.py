@@ -22,6 +22,7 @@ from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
 from ane_train.runtime.streaming import WeightStream
 from ane_train.runtime.surfaces import LevelInput, Region, to_float32
+from ane_train.runtime.update_order import can_overlap_update
 
 PLAIN_PEAK = 1024.0
 """The most that a residual with no norm may be on the device, and the most that it is divided by."""
@@ -43,6 +44,7 @@ class ForwardPass:
         """The input of each branch and of the final norm. Only those that backward needs are kept apart."""
         self.square_spread = 0.0
         """With norms on the device: the largest ratio between two tokens' sums of squares."""
+        self._update: Turns = iter(())
 
         self.schedule = Schedule(pipeline.counters)
         self._add_position_inputs()
@@ -58,6 +60,8 @@ class ForwardPass:
             # The scan runs beside the next branch's kernels, unless these write the very surface.
             if before and before.plan.watched != site.plan.watched:
                 self._watch_last_input(before)
+            if can_overlap_update(plan.spec):
+                self.schedule.add("update", lambda: next(self._update, None))
             dispatcher.finish()
             following = plan.sites[site.number + 1 : site.number + 2]
             if all(each.plan.watched == site.plan.watched for each in following):
@@ -69,7 +73,9 @@ class ForwardPass:
         """Says where the next passes' columns lie in their sequence."""
         self.pipeline.positions = positions
 
-    def turns(self, audit: bool = False) -> Turns:
+    def turns(self, audit: bool = False, update: Turns | None = None) -> Turns:
+        """An `update` of the weights gets a turn beside each branch."""
+        self._update = update or iter(())
         self._scales.clear()
         self.square_spread = 0.0
         return self.schedule.turns(audit)

@@ -14,7 +14,7 @@ from ane_train.model import FlatParameters
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.pipeline import Pipeline
-from ane_train.runtime.schedule import Counters
+from ane_train.runtime.schedule import Counters, Turns
 from ane_train.runtime.surfaces import StagedWeights, as_matrix
 
 BETAS = (0.9, 0.95)
@@ -55,18 +55,27 @@ class Optimizer(ABC):
         return math.sqrt(native.sum_squares(self.gradients.buffer)) * scale
 
     def update(
-        self, lr: float, scale: float, norm: float, weights: StagedWeights, counters: Counters
-    ) -> None:
+        self,
+        lr: float,
+        scale: float,
+        norm: float,
+        weights: StagedWeights,
+        counters: Counters,
+        shares: list[list[str]],
+    ) -> Turns:
+        """It pauses after each of these shares of the tensors."""
         if self.options.clip:
             scale *= min(1.0, self.options.clip / (norm + 1e-6))
         self.updates += 1
-        for name in self.parameters.arrays:
-            direct, others = weights.update_targets.get(name, (None, None))
-            with direct.surface.locked(write=True) if direct else nullcontext():
-                self.update_tensor(name, lr, scale, direct.values if direct else None)
-            counters.weight_bytes += direct.nbytes if direct else 0
-            if others:
-                weights.stage(name, others)
+        for share in shares:
+            for name in share:
+                direct, others = weights.update_targets.get(name, (None, None))
+                with direct.surface.locked(write=True) if direct else nullcontext():
+                    self.update_tensor(name, lr, scale, direct.values if direct else None)
+                counters.weight_bytes += direct.nbytes if direct else 0
+                if others:
+                    weights.stage(name, others)
+            yield
 
 
 class AdamW(Optimizer):

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from ane_train import formats
 from ane_train.data import Batch
+from ane_train.data.dataset import stacked
 from ane_train.errors import CompileBudgetError, Error
 from ane_train.formats.stored_state import ACCUMULATION, FOLDED_STEP
 from ane_train.inference.samples import Samples
@@ -32,6 +33,7 @@ from ane_train.runs.trainer import StepReport, TrainerState
 from ane_train.runtime.batch import token_weight
 from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.surfaces import WeightRangeError
+from ane_train.runtime.update_order import can_overlap_update
 from ane_train.training.evaluator import Evaluator
 from ane_train.training.folding import Fold, FoldedStep, checksum
 from ane_train.training.losses import Loss, Weighted
@@ -239,6 +241,7 @@ class Trainer(Evaluator):
             left = min(left, self.options.steps - self.steps_done)
         closes, joining = left == 1, 0 if group.ahead else min(left, self._executor.spec.fold) - 1
         losses = [objective, *(self._loss(batch, None, None, None) for batch in islice(ahead, joining))]
+        following = self._next_fold(step, ahead) if closes else None
         self._executor.prepare()
         if not group.steps or group.first_levels is None:
             group.first_levels = self._executor.levels_to_json()
@@ -269,7 +272,7 @@ class Trainer(Evaluator):
             group.trusted and trusted,
         )
         lr = learning_rate(self.options, step)
-        norm = self._update(lr) if closes else None
+        norm = self._update(lr, following) if closes else None
         executor = self._executor
         self.last = StepReport(
             step=step,
@@ -285,6 +288,15 @@ class Trainer(Evaluator):
             metrics=means,
         )
         return loss
+
+    def _next_fold(self, step: int, ahead: Iterable[Batch]) -> Batch | None:
+        """The rows of the first pass after this step's update, if that can begin beside the update."""
+        spec = self._executor.spec
+        count = min(spec.fold, self.options.accum, max(0, self.options.steps - step)) * can_overlap_update(
+            spec
+        )
+        batches = [self._batch(batch, None, None) for batch in islice(ahead, count)]
+        return stacked(batches) if batches else None
 
     def _adopt_replaced_arrays(self) -> None:
         """After `model.parameters[name] = array`, the optimizer would go on updating the old one."""
@@ -319,7 +331,7 @@ class Trainer(Evaluator):
             steps.append(FoldedStep(checksum(loss.batch), means, int(count), trusted))
         return steps
 
-    def _update(self, lr: float) -> float | None:
+    def _update(self, lr: float, following: Batch | None) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""
         executor, group = self._executor, self._group
         scale = 1 / (max(group.targets, 1) * token_weight(executor.spec))
@@ -327,19 +339,21 @@ class Trainer(Evaluator):
             norm = self._optimizer.gradient_norm(scale) if group.trusted else math.inf
             good = math.isfinite(norm)
             self._reset_group(clear=not good)
-            if not good:
-                self.skipped_updates += 1
-                return None
-            try:
-                self._optimizer.update(lr, scale, norm, executor.pipeline.weights, self.counters)
-            except BaseException as error:
-                # Some tensors have moved: none may keep its gradient, or its old copy on the device.
-                self._reset_group(clear=True)
-                self.model.revision += 1
-                if isinstance(error, WeightRangeError):
-                    raise health.diverged(self.steps_done, str(error), self.options.lr) from None
-                raise
-            executor.mark_updated()
+        if not good:
+            self.skipped_updates += 1
+            return None
+        weights, shares = executor.pipeline.weights, executor.update_shares
+        try:
+            executor.update(
+                self._optimizer.update(lr, scale, norm, weights, self.counters, shares), following
+            )
+        except BaseException as error:
+            # Some tensors have moved: none may keep its gradient, or its old copy on the device.
+            self._reset_group(clear=True)
+            self.model.revision += 1
+            if isinstance(error, WeightRangeError):
+                raise health.diverged(self.steps_done, str(error), self.options.lr) from None
+            raise
         return norm
 
     def _reset_group(self, clear: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ane_train import mil
@@ -35,8 +36,8 @@ COMPILE_SECONDS = 47.5e-3
 SPEED_RANGE = (0.75, 1.6)
 """Published training steps have run at this many times their modelled speed."""
 
-UPDATE_BYTES = 4 + 2 * 4 * 4
-"""For each parameter: the norm reads its gradient, then AdamW reads and writes four fp32 arrays."""
+UPDATE_BYTES = 2 * 4 * 4
+"""For each parameter, AdamW reads and writes four fp32 arrays."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class CostModel:
         time.run(dry.schedules)
         if spec.backward:
             time.finish_queue(dry.schedules, passes)
-            time.work("update", _update_bytes(dry) / HOST_BANDWIDTH / passes)
+            time.work("update", _update_seconds(self, dry) / passes)
         for kernel in dry.executor.pipeline.plan.kernels.values() if spec.trains_base else ():
             baking = max(kernel.baked_bytes / BAKING_RATE, COMPILE_SECONDS) * bool(kernel.baked)
             time.work("compile", len(kernel.layers) * baking / passes)
@@ -114,7 +115,9 @@ class Timeline:
     `phases` is where the host's thread spends its time, under the names that a trainer measures.
     """
 
-    def __init__(self, model: CostModel) -> None:
+    def __init__(self, model: CostModel, update: Iterable[float] = ()) -> None:
+        """`update` gives the seconds of each share of one that runs beside the forward pass."""
+        self._update = iter(update)
         self.phases: dict[str, float] = defaultdict(float)
         self.device_seconds = self.sgemm_seconds = 0.0
         self.dispatches = self.staged_bytes = 0
@@ -152,6 +155,7 @@ class Timeline:
             self._wait(phase, self._done_at.get(awaited, 0.0))
         self.staged_bytes += cost.staged
         arithmetic = cost.normalised * NORM_SECONDS + cost.exponentials * EXP_SECONDS
+        arithmetic += next(self._update, 0.0) if phase == "update" else 0.0
         self.work(phase, cost.moved / HOST_BANDWIDTH + arithmetic)
         if isinstance(action.starts, Call):
             seconds = self._model.kernel(action.starts.kernel).seconds
@@ -170,13 +174,23 @@ class Timeline:
         self.work(phase, max(0.0, moment - self._now))
 
 
-def _update_bytes(dry: DryRun) -> int:
-    """The optimizer writes one staged copy as it goes; each other copy reads the weights again."""
-    targets = dry.executor.pipeline.weights.update_targets
+def _update_seconds(model: CostModel, dry: DryRun) -> float:
+    """How much later the next forward pass ends for it."""
     classifier = dry.executor.classifier
     moved = sum(3 * region.nbytes for region in classifier.staged if classifier.name in dry.trained)
-    for name, tensor in dry.trained.items():
-        direct, others = targets.get(name, (None, []))
-        moved += UPDATE_BYTES * tensor.size + (direct.nbytes if direct else 0)
-        moved += sum(3 * copy.region.nbytes for copy in others)
-    return moved
+    moved += sum(4 * tensor.size for tensor in dry.trained.values())  # for the gradient's norm
+    first, *beside = (
+        sum(_update_bytes(dry, name) for name in share) / HOST_BANDWIDTH
+        for share in dry.executor.update_shares
+    )
+    delayed, alone = Timeline(model, beside), Timeline(model)
+    for time in (delayed, alone) if beside else ():
+        time.run(dry.schedules[:1])
+    return moved / HOST_BANDWIDTH + first + sum(delayed.phases.values()) - sum(alone.phases.values())
+
+
+def _update_bytes(dry: DryRun, name: str) -> int:
+    """The optimizer writes one staged copy as it goes; each other copy reads the weights again."""
+    direct, others = dry.executor.pipeline.weights.update_targets.get(name, (None, []))
+    staged = (direct.nbytes if direct else 0) + sum(3 * copy.region.nbytes for copy in others)
+    return UPDATE_BYTES * dry.trained[name].size + staged

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.models import load_reference, random_reference
 
 import ane_train
 from ane_train import Error, Model, Trainer, mil
@@ -110,6 +111,57 @@ def test_a_run_that_stops_inside_a_fold_resumes_exactly(data, tmp_path, stop):
     rest, resumed = fit(data, {"fold": 3}, out=tmp_path / "run", resume=True)
     assert [each["loss"] for each in first + rest] == [each["loss"] for each in whole]
     assert resumed.model.trainable().buffer.tobytes() == unbroken.model.trainable().buffer.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"lanes": 2, "dw_share": 0.5, "classifier_share": 0.5}),
+        ("llama", {"plan": "classic", "weights": "packed"}),
+        ("qwen3", {"optimizer": "muon"}),
+        ("gemma4_text", {"lanes": 2}),
+        ("qwen3_5_text", {}),
+    ],
+    ids=str,
+)
+def test_an_update_beside_the_next_forward_pass_changes_no_bit_and_adds_no_dispatch(kind, options, tmp_path):
+    reference, steps = random_reference(kind), batches(6)
+
+    def run(sees_past_updates):
+        model = load_reference(reference, tmp_path)
+        with Trainer(model, **OPTIONS | {"accum": 2, "fold": 2} | options) as trainer:
+            losses, dispatches = [], []
+            for index, batch in enumerate(steps):
+                losses.append(
+                    trainer.step(
+                        batch, ahead=steps[index + 1 :] if sees_past_updates or index % 2 == 0 else ()
+                    )
+                )
+                dispatches.append(trainer.counters.dispatches)
+            return (losses, model.trainable().buffer.tobytes(), dispatches[-1]), dispatches[1]
+
+    (result, early), (expected, late) = run(True), run(False)
+    assert result == expected
+    assert early > late
+
+
+@pytest.mark.parametrize("between", ["another batch", "evaluation", "new weights"])
+def test_a_forward_pass_that_ran_ahead_is_not_used_once_it_is_stale(between):
+    def run(announced):
+        steps = batches(4)
+        with Trainer(model := Model.random(SMALL), **OPTIONS | {"accum": 2, "fold": 2}) as trainer:
+            take(trainer, steps, stop=1)
+            trainer.step(steps[1], ahead=steps[2:] if announced else ())
+            if between == "another batch":
+                steps[3] = batches(1, seed=1)[0]
+            elif between == "evaluation":
+                trainer.evaluate(steps[0])
+            else:
+                model.parameters["model.norm.weight"] *= 2
+                model.mark_updated()
+            return take(trainer, steps, start=2), model.trainable().buffer.tobytes()
+
+    assert run(True) == run(False)
 
 
 def test_another_batch_than_the_folded_one_is_refused():
