@@ -138,8 +138,13 @@ class Spec:
         )
 
     def dw_on_device(self, layer: int) -> bool:
-        """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry."""
-        return round((layer + 1) * self.dw_share) > round(layer * self.dw_share)
+        """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry.
+
+        It has the first layer, whose backward comes last, so that the update need not wait for the queue.
+        """
+        layers = self.config.num_hidden_layers
+        count = round(layers * self.dw_share)
+        return layer * count % layers < count
 
     def of_layer(self, layer: int) -> Spec:
         """Only what decides that layer's programs, so that equal programs have equal specs."""

@@ -128,6 +128,8 @@ class Executor:
                 levels.follow(counts=not is_easy)
             else:
                 levels.back_off()
+        if trusted:
+            self.scales.dw.raise_unfitted()  # A resumed run may give the device other layers' gradients.
         return logprobs, trusted
 
     def calibrate(self, batch: Batch, weigh: Weigh) -> np.ndarray:

@@ -32,6 +32,7 @@ class Levels:
         self.peaks = [0.0] * sites
         self.least = least
         self._target = TARGET_PEAKS[scale]
+        self._start = start
         self._most = most
         self._recent = [0.0] * sites
         self._passes = 0
@@ -80,6 +81,12 @@ class Levels:
                 self.values[site] = self._fitted(value, recent * value)
         if quiet:
             self._restart(self.values)
+
+    def raise_unfitted(self) -> None:
+        """A level that has never moved, and is far too low, does not wait for a quiet window."""
+        for site, (value, peak) in enumerate(zip(self.values, self.peaks, strict=True)):
+            if value == self._start and peak * LATER_SLACK < self._target:
+                self.values[site] = self._fitted(value, peak)
 
     def to_json(self) -> dict[str, Any]:
         return {"values": list(self.values), "recent": list(self._recent), "passes": self._passes}

@@ -26,6 +26,7 @@ FAMILIES = {
 VARIANTS = {
     "shared": {"batch_size": 2, "dw_share": 1.0, "classifier_share": 1.0},
     "lora": {"lora_rank": 4, "activation": "sigmoid"},
+    "shared lora": {"lora_rank": 4, "dw_share": 1.0},
     "some lora": {"lora_rank": 4, "lora_targets": ("v_proj", "down_proj")},
 }
 FORMS = [(plan, weights) for plan in ("classic", "fused") for weights in ("packed", "separate", "baked")]

@@ -1,7 +1,10 @@
 import math
 
+import numpy as np
+
+import ane_train
 from ane_train.kernels import Scale
-from ane_train.runtime.levels import WINDOW, Levels
+from ane_train.runtime.levels import LATER_SLACK, WINDOW, Levels
 
 
 def levels():
@@ -41,3 +44,21 @@ def test_a_level_drops_at_once_but_rises_only_after_a_quiet_window():
         observe(each, 1.0, 1.0)
         each.follow()
     assert each.values == [0.125, 8.0]
+
+
+def test_a_run_that_resumes_with_dw_on_the_device_fits_those_scales_in_one_step():
+    tokens = np.random.default_rng(0).integers(0, 2048, (1, 33))
+
+    def trainer(share):
+        return ane_train.Trainer(ane_train.load("tiny"), seq_len=32, dw_share=share, device="emulator")
+
+    with trainer(0.0) as first, trainer(1.0) as resumed, trainer(1.0) as unbroken:
+        first.step(tokens)
+        resumed.restore(first.state())
+        for each in (resumed, unbroken):
+            each.step(tokens)
+        found, expected = (
+            each.state().values["levels"]["dw_scales"]["values"] for each in (resumed, unbroken)
+        )
+    assert max(expected) > LATER_SLACK * 2**6
+    assert np.abs(np.log2(found) - np.log2(expected)).max() <= np.log2(LATER_SLACK)
