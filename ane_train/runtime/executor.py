@@ -49,6 +49,9 @@ class _Lane(NamedTuple):
 class Executor:
     """The passes of one spec, and the scales that keep them in range. With `gradients`, it adds to them."""
 
+    _ran_ahead: object
+    """The inputs of a forward pass that ran beside an update, while its results are still in place."""
+
     def __init__(
         self,
         model: Model,
@@ -229,7 +232,7 @@ class Executor:
         self.classifier = Classifier(self.pipeline, self._vocabulary)
         trained = self._work.gradients if self._work else {}
         self.update_shares = update_shares(plan, {name: each.shape for name, each in trained.items()})
-        self._ran_ahead: object = None
+        self._ran_ahead = None
         self._lanes: list[_Lane] = []
         if self._work:
             self._work.table_slots.clear()

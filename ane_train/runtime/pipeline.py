@@ -28,7 +28,8 @@ class HostMemory:
     """Where the passes get their arrays, so that a dry run can count them instead."""
 
     def full(self, shape: tuple[int, ...], value: float = 0, dtype: type = np.float32) -> np.ndarray:
-        array = aligned_zeros(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        array: np.ndarray = aligned_zeros(nbytes).view(dtype).reshape(shape)
         if value:
             array.fill(value)
         return array
