@@ -11,7 +11,6 @@ from ane_train.device import base
 from ane_train.device.emulator.executable import Executable
 from ane_train.device.emulator.lowering import lower
 from ane_train.errors import DeviceError
-from ane_train.mil.ir import ROW_ALIGNMENT
 
 LARGEST_TENSOR = 4 << 30
 """In bytes. The hardware maps a program into an address window of about this size."""
