@@ -52,10 +52,10 @@ HELPS = {
 }
 INHERITED = ("seq_len", "batch_size", "mask_prompt", "pack", "columns")
 MISSES_SHOWN = 5
-OF_TOKENS = "loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens"
+OF_TOKENS = "loss {loss:.4f}  perplexity {perplexity:.2f}  over {size}"
 OF_PAIRS = (
     "{name} loss {loss:.4f}  reward margin {reward_margin:.3f}  accuracy {reward_accuracy:.1%}  "
-    "perplexity of the chosen {perplexity:.2f}  over {pairs:,} pairs"
+    "perplexity of the chosen {perplexity:.2f}  over {size}"
 )
 
 
@@ -130,7 +130,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise Error(f"the loss of {source} is {loss}, so its weights have diverged")
     result |= {"perplexity": math.exp(loss), "tokens": targets} | ({"pairs": count} if dataset.paired else {})
     if not arguments.json:
-        say((OF_PAIRS if dataset.paired else OF_TOKENS).format(name=options.loss.upper(), **result))
+        form, size = (
+            (OF_PAIRS, counted(count, "pair")) if dataset.paired else (OF_TOKENS, counted(targets, "token"))
+        )
+        say(form.format(name=options.loss.upper(), size=size, **result))
     if arguments.exact_match:
         exchanges = itertools.islice(
             dataset.exchanges(held_out), None if arguments.limit is None else examples
@@ -175,7 +178,8 @@ def _exact_match(
         misses, tried = find_misses(generator, exchanges)
     share, shown = (tried - len(misses)) / tried, [asdict(miss) for miss in misses[:MISSES_SHOWN]]
     if show:
-        say(f"exact match {share:.1%}  {tried - len(misses):,} of {tried:,} replies")
+        replies = "reply" if tried == 1 else "replies"
+        say(f"exact match {share:.1%}  {tried - len(misses):,} of {tried:,} {replies}")
         for number, miss in enumerate(shown, 1):
             say(f"miss {number} of {len(misses):,}")
             for name, text in miss.items():

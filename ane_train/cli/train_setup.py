@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ane_train import formats
 from ane_train.cli.flags import NO_MODEL
 from ane_train.data import Dataset
+from ane_train.data.notes import counted
 from ane_train.device import open_device
 from ane_train.errors import Error
 from ane_train.model import Model
@@ -23,6 +24,8 @@ from ane_train.tuning.memory import Budget
 
 if TYPE_CHECKING:
     from ane_train.training import Trainer
+
+SHOWN_IF_UNUSUAL = "quantize recompute activation dw_share classifier_share tile fold lanes"
 
 
 def folder_of(given: Mapping[str, Any]) -> str:
@@ -111,20 +114,11 @@ def _summary(model: Model) -> str:
 
 def _plan(options: Options) -> str:
     plan = (
-        f"{options.steps:,} steps of {options.batch_size} x {options.seq_len} tokens, an update every "
-        f"{options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
+        f"{counted(options.steps, 'step')} of {options.batch_size} x {options.seq_len} tokens, an update "
+        f"every {options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
     )
     usual = with_defaults(Options())
-    for name in (
-        "quantize",
-        "recompute",
-        "activation",
-        "dw_share",
-        "classifier_share",
-        "tile",
-        "fold",
-        "lanes",
-    ):
+    for name in SHOWN_IF_UNUSUAL.split():
         if (value := getattr(options, name)) != getattr(usual, name):
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid:

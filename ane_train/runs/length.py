@@ -33,7 +33,11 @@ def describe(options: Options, dataset: Dataset, ranks: int) -> str:
     if not options.eval_batches or not dataset.validation_rows:
         return text + "no validation"
     if 0 < options.eval_every < options.steps:
-        return text + f"validation every {counted(options.eval_every, 'step')}"
+        return (
+            text
+            + "validation every "
+            + (f"{options.eval_every:,} steps" if options.eval_every > 1 else "step")
+        )
     return text + "validation only at the start and the end"
 
 

@@ -114,5 +114,6 @@ def data_rules(description: Description) -> int:
 def check_ranks(folder: RunFolder, description: Description, size: int) -> None:
     if description.model and description.ranks != size:
         raise Error(
-            f"cannot resume {folder.path} with {size} processes: it was trained by {description.ranks}"
+            f"cannot resume {folder.path} with {size} process{'es' * (size > 1)}: "
+            f"it was trained by {description.ranks}"
         )

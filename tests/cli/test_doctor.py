@@ -37,7 +37,7 @@ def test_a_healthy_mac_passes_and_its_passes_are_cached(ane_double, capsys, cach
     assert len(found["gradients"]) == 2
     assert found["forms"] == [] and not any(each["differs"] for each in found["arithmetic"])
     passes = len(list((cache_root / "self-test").iterdir()))
-    assert passes + arithmetic.COMPILES == ane_double.calls["compile"] <= ANE_COMPILE_BUDGET
+    assert passes + len(arithmetic._PROGRAMS) == ane_double.calls["compile"] <= ANE_COMPILE_BUDGET
     assert not ane_double.loaded
 
 

@@ -148,7 +148,7 @@ def test_a_terminal_gets_a_bar_and_no_markup_is_obeyed(shop):
 
 def test_the_training_line_names_unusual_choices(shop, capsys):
     shop.train("usual", steps=1)
-    assert "plan fused, weights separate\n" in capsys.readouterr().out
+    assert re.search("training: 1 step of .*; plan fused, weights separate\n", capsys.readouterr().out)
     shop.train("run", steps=1, batch_size=2, lanes=2, activation="sigmoid", dw_share=1, classifier_share=0.5)
     assert "activation sigmoid, dw share 1, classifier share 0.5, lanes 2\n" in capsys.readouterr().out
 
