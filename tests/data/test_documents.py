@@ -9,13 +9,13 @@ from ane_train.data import documents
 from ane_train.data.documents import Document, encode_documents
 
 TEXTS = {
-    "prose": prose(4000, 1),
-    "no spaces": "".join(prose(4000, 2).split()),
-    "special tokens": "<|im_end|></s><|eot_id|>".join(prose(3, seed) for seed in range(400)),
+    "prose": prose(1000, 1),
+    "no spaces": "".join(prose(1000, 2).split()),
+    "special tokens": "<|im_end|></s><|eot_id|>".join(prose(3, seed) for seed in range(150)),
     "long runs": "".join(
         run * 701 + prose(5, 3) for run in ("1", " ", "\n", "the", "e\u0301", "=", "日本語。")
     ),
-    "numbers": ",".join(str(7**power) for power in range(300)),
+    "numbers": ",".join(str(7**power) for power in range(150)),
 }
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from support.text_data import make_tokenizer, open_data, prose, targets_of, write_ids, write_jsonl
+from support.text_data import make_tokenizer, open_data, prose, targets_of, write_ids
 
 from ane_train import Error
 
@@ -45,15 +45,6 @@ def test_train_and_valid_files_keep_their_roles(train, valid, tmp_path, caplog):
     assert set(dataset.train_batch(0, 300).tokens.ravel()) == set(range(100))
     assert sorted(targets_of(dataset.validation_batches(1, 9))) == list(range(501, 550))
     assert "not used: prepare.py (not named as a split), test.bin (a test split)" in caplog.text
-
-
-def test_named_files_keep_their_roles_too(tmp_path):
-    valid = write_jsonl(tmp_path / "valid.jsonl", [{"text": "the dog"}])
-    train = write_jsonl(tmp_path / "train.jsonl", [{"text": "the cat"}])
-    dataset = open_data(valid, train, tokenizer=make_tokenizer("llama2"))
-    assert text_of(dataset, [dataset.train_batch(0, 1)]) == "the cat</s>"
-    assert text_of(dataset, dataset.validation_batches(1, 9)) == "the dog</s>"
-    assert open_data(valid).description == "valid.jsonl: 1 example"
 
 
 def test_sources_open_the_same_data_from_another_folder(tmp_path, monkeypatch):

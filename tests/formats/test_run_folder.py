@@ -130,6 +130,15 @@ def test_a_checkpoint_appears_only_after_its_files_are_synced(tmp_path, monkeypa
     assert visible == [False, False, False, True]
 
 
+def test_replacing_a_file_spares_what_a_leftover_links_to_and_leaves_nothing_on_failure(tmp_path):
+    (tmp_path / "in use").write_text("weights")
+    (tmp_path / "new.partial").hardlink_to(tmp_path / "in use")
+    with pytest.raises(KeyboardInterrupt), durable.replacing(tmp_path / "new") as partial:
+        partial.write_text("half")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"in use": "weights"}
+
+
 def test_metrics_survive_a_torn_line_and_rubbish(tmp_path):
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(b'{"step": 1}\n\0\0\xff\n[]\n{"step": 2}\n{"step": 3}\n{"step": 4}')

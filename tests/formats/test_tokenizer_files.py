@@ -97,7 +97,16 @@ def test_transformers_reads_a_converted_tokenizer(pair, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(0, "llama2.model"), (0, "tokenizer.model.v3"), (1, "own.bin")])
+@pytest.mark.parametrize(
+    ("pair", "kind", "name"),
+    [
+        ("llama2", 0, "llama2.model"),
+        ("small", 0, "tokenizer.model.v3"),
+        ("small", 1, "own.bin"),
+        ("llama2", 1, "own.bin"),
+    ],
+    indirect=["pair"],
+)
 def test_an_export_holds_a_sentencepiece_model_whatever_the_file_was_called(kind, name, pair, tmp_path):
     (tmp_path / name).write_bytes(pair[kind].read_bytes())
     original = SentencePieceProcessor(str(pair[0]))
