@@ -135,12 +135,16 @@ def _verdict(label: object, form: Form, rules: Rules, notes: Notes) -> bool | No
         return None
     if spelled in ("true", "false"):
         return spelled == "true"
+    try:
+        number = float(spelled)
+    except ValueError:
+        return None
     # In a pair, a number is the place of the better reply.
-    if rules.version < 3 or spelled not in ("0", "1", "0.0", "1.0") or "chosen" in form.keys:
+    if rules.version < 3 or number not in (0, 1) or "chosen" in form.keys:
         return None
     if not rules.columns:
-        return spelled[0] == "1"
-    if spelled[0] == "0":  # Data for classification needs --columns, and numbers its classes from 0.
+        return number == 1
+    if number == 0:  # Data for classification needs --columns, and numbers its classes from 0.
         notes.remark('with --columns, a "label" of 0 is taken for a class; to leave a reply out, write false')
     return None
 

@@ -202,7 +202,10 @@ def test_without_the_extra_one_line_names_it(source, tmp_path, monkeypatch):
     [
         ({"prompt": "hi", "completion": "bad", "label": False}, '"label" is false'),
         ({"messages": conversation("hi", "bad"), "Label": "FALSE"}, '"label" is false'),
-        *(({"prompt": "hi", "completion": "bad", "label": zero}, '"label" is 0') for zero in (0, 0.0, "0")),
+        *(
+            ({"prompt": "hi", "completion": "bad", "label": zero}, '"label" is 0')
+            for zero in (0, "0", "0.0E+00")
+        ),
         ({"prompt": "hi", "completion": " "}, "there is no reply to learn"),
     ],
 )
