@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 
@@ -17,6 +16,7 @@ from ane_train.runtime.forward import ForwardPass, gain_name
 from ane_train.runtime.pipeline import Dispatcher
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
 from ane_train.runtime.streaming import WeightStream
+from ane_train.runtime.surfaces import Locks
 from ane_train.runtime.weight_gradients import GradientWork, WeightGradients
 
 MOST_PARTS = 3
@@ -149,12 +149,10 @@ class BackwardPass:
         x, dx, normalised = forward.residuals[number], self._d_residual, self._weights.normalised_input(site)
         d_gain = self._work.gradients.get(gain_name(norm, layer))
 
+        locks = Locks(parts, [incoming] if incoming else [])
+
         def run() -> None:
-            with ExitStack() as locks:
-                for surface in dict.fromkeys(part.surface for part in parts):
-                    locks.enter_context(surface.locked(write=False))
-                if incoming:
-                    locks.enter_context(incoming.surface.locked(write=True))
+            with locks:
                 for first in range(0, len(parts), MOST_PARTS):
                     peak, fed = native.add_rmsnorm_backward(
                         [part.values for part in parts[first : first + MOST_PARTS]],

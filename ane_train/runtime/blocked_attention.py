@@ -12,21 +12,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ane_train import native
-from ane_train.device import Device, Surface
+from ane_train.device import Device
 from ane_train.kernels import Kernel, Operand, Positions
 from ane_train.kernels.operands import ALARM
 from ane_train.kernels.ops.attention import MASKED
 from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAttention, Pair
 from ane_train.runtime.programs import Programs
 from ane_train.runtime.schedule import Cost, Counters, Schedule, conversion
-from ane_train.runtime.surfaces import Region, Workspace
+from ane_train.runtime.surfaces import Locks, Region, Workspace
 
 LARGEST_D_MIXED = 2.0**10
 LARGEST_D_WEIGHT = 2.0**8
@@ -68,32 +68,30 @@ class Turn:
         self.pattern: bytes | None = None
         """Of the mask that is in its surface."""
         self.is_skipped = False
-        self._inputs: dict[str, np.ndarray] = {}
-        self._outputs: dict[str, np.ndarray] = {}
-        self._surfaces: dict[bool, set[Surface]] = {True: set(), False: set()}
+        self._inputs: dict[str, Region] = {}
+        self._outputs: dict[str, Region] = {}
         self.copies: dict[Kernel, list[tuple[Region, Region]]] = {}
         """What a packed kernel needs of the one before it."""
-        made: dict[str, Region] = {}
         for kernel, call in self.calls.items():
             self.copies[kernel] = []
             for ports, surfaces in ((kernel.inputs, call.inputs), (kernel.outputs, call.outputs)):
                 is_input = ports is kernel.inputs
                 for name, slot in ports.slots.items():
-                    surface = surfaces[slot.port]
-                    rows = surface.rows(ports.types[slot.port])[slot.row : slot.row + slot.rows]
-                    (self._inputs if is_input else self._outputs)[name] = rows
-                    self._surfaces[is_input].add(surface)
-                    if not is_input:
-                        made[name] = Region(surface, rows)
-                    elif name in made and made[name].surface is not surface:
-                        self.copies[kernel].append((made[name], Region(surface, rows)))
+                    surface, made = surfaces[slot.port], self._outputs.get(name)
+                    region = Region(
+                        surface, surface.rows(ports.types[slot.port])[slot.row : slot.row + slot.rows]
+                    )
+                    (self._inputs if is_input else self._outputs)[name] = region
+                    if is_input and made and made.surface is not surface:
+                        self.copies[kernel].append((made, region))
+        self._writing, self._reading = Locks(writes=self._inputs.values()), Locks(self._outputs.values())
 
     @contextmanager
     def opened(self, write: bool) -> Iterator[Block]:
         """Gives the inputs to write, or the outputs to read."""
-        arrays = self._inputs if write else self._outputs
-        with _locked(self._surfaces[write], write):
-            yield lambda operand: arrays[operand.name].reshape(operand.rows, operand.columns)
+        regions = self._inputs if write else self._outputs
+        with self._writing if write else self._reading:
+            yield lambda operand: regions[operand.name].values.reshape(operand.rows, operand.columns)
 
 
 class BlockRunner:
@@ -151,11 +149,11 @@ class BlockRunner:
 
         def open_part(part: Part, kept: np.ndarray | None) -> None:
             self._positions, self._part, self._sources = positions(), part, reads
-            with _locked({each.surface for each in reads}, write=False), np.errstate(all="ignore"):
+            with Locks(reads), np.errstate(all="ignore"):
                 begin(kept)
 
         def close_part(kept: np.ndarray | None) -> None:
-            with _locked({each.surface for each in writes}, write=True), np.errstate(all="ignore"):
+            with Locks(writes=writes), np.errstate(all="ignore"):
                 end(kept, writes)
 
         read, written = (
@@ -402,11 +400,3 @@ def _matrix(array: np.ndarray) -> np.ndarray:
 def _unless_skipped(turn: Turn, run: Callable[..., object], *arguments: object) -> None:
     if not turn.is_skipped:
         run(*arguments)
-
-
-@contextmanager
-def _locked(surfaces: set[Surface], write: bool) -> Iterator[None]:
-    with ExitStack() as locks:
-        for surface in surfaces:
-            locks.enter_context(surface.locked(write))
-        yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from ane_train.runtime.pipeline import Pipeline
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Schedule, Turns, conversion
 from ane_train.runtime.streaming import HostTable, expansion
-from ane_train.runtime.surfaces import Region, Workspace, to_float32
+from ane_train.runtime.surfaces import Locks, Region, Workspace, to_float32
 from ane_train.runtime.weight_gradients import GradientWork, Product, QueueSlot
 
 
@@ -256,13 +255,10 @@ class ClassifierPass:
         blocks: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]] = []
         results = self._regions(plan.logits, columns)
         gradients = self._regions(plan.logits.gradient(), columns) if gradient else []
-        with ExitStack() as locks:
+        with Locks(results, gradients):
             for index, chunk in enumerate(plan.chunks):
-                rows, halves = chunk.stop - chunk.start, None
-                locks.enter_context(results[index].surface.locked(write=False))
-                if gradient:
-                    locks.enter_context(gradients[index].surface.locked(write=True))
-                    halves = gradients[index].values[:rows]
+                rows = chunk.stop - chunk.start
+                halves = gradients[index].values[:rows] if gradient else None
                 floats = logits[chunk, :columns] if gradient and self._d_table is not None else None
                 blocks.append((results[index].values[:rows], halves, floats))
             if len(own := self._host_part(logits, columns)):

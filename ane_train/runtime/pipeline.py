@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -21,7 +20,7 @@ from ane_train.runtime.host_side import BranchHost, HostSide
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Counters, Schedule
-from ane_train.runtime.surfaces import Region, StagedWeights, Workspace, owner_in
+from ane_train.runtime.surfaces import Locks, Region, StagedWeights, Workspace, owner_in
 
 
 class HostMemory:
@@ -184,7 +183,7 @@ class Dispatcher:
     def _add_host_work(self, work: HostFragment) -> None:
         pipeline = self._pipeline
         regions = {each: pipeline.workspace.home(each, self._layer) for each in (*work.reads, *work.writes)}
-        writes = {region.surface: operand in work.writes for operand, region in regions.items()}
+        locks = Locks(regions.values(), (regions[each] for each in work.writes))
         arrays = [region.values for region in regions.values()]
         host: list[BranchHost] = []
         if isinstance(work, LayerWork):
@@ -193,9 +192,7 @@ class Dispatcher:
             host.append(BranchHost(pipeline.host, site.number, self._layer))
 
         def run() -> None:
-            with ExitStack() as locks:
-                for surface, write in writes.items():
-                    locks.enter_context(surface.locked(write))
+            with locks:
                 work.run(pipeline.positions, arrays, *host)
 
         # A state is as long as the sequence, and a pass touches only its own columns of it.

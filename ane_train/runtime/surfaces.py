@@ -65,6 +65,29 @@ class Region:
             return native.peak(self.values)
 
 
+class Locks:
+    """Holds the surfaces of some regions for the host, each once. It may be entered again and again."""
+
+    def __init__(self, reads: Iterable[Region] = (), writes: Iterable[Region] = ()) -> None:
+        modes = {each.surface: False for each in reads} | {each.surface: True for each in writes}
+        self._modes = list(modes.items())
+        self._held: list[tuple[Surface, bool]] = []
+
+    def __enter__(self) -> None:
+        try:
+            for surface, write in self._modes:
+                surface.lock(write)
+                self._held.append((surface, write))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        while self._held:
+            surface, write = self._held.pop()
+            surface.unlock(write)
+
+
 class LevelInput:
     """One number that a kernel reads, written only when it changes."""
 

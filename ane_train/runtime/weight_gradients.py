@@ -16,7 +16,7 @@ from ane_train.kernels import Operand, Site
 from ane_train.kernels.ops.base import GradientTerm
 from ane_train.kernels.ops.linear import DeviceGradient
 from ane_train.model.layers import parameter_name
-from ane_train.runtime.levels import Scales
+from ane_train.runtime.levels import Levels, Scales
 from ane_train.runtime.pipeline import Dispatcher, Pipeline
 from ane_train.runtime.schedule import Schedule, conversion
 from ane_train.runtime.surfaces import LevelInput, Region, as_matrix
@@ -131,12 +131,12 @@ class WeightGradients:
         terms, made_on_host = self._host_terms(site), (site.plan.input, site.plan.output.gradient())
         operands = dict.fromkeys(each for term in terms for each in (term.left, term.right) if each)
         reads = [
-            (each, home(each, site.layer), self._array(site, each))
+            (each, self._work.scales.of(each), home(each, site.layer), self._array(site, each))
             for each in operands
             if each not in made_on_host
         ]
         products = [product for term in terms for product in self._products(site, term)]
-        cost = conversion(sum(region.nbytes for _, region, _ in reads))
+        cost = conversion(sum(region.nbytes for _, _, region, _ in reads))
         cost, slot = cost._replace(flops=sum(product.flops for product in products)), self._slot(site)
         run = partial(self._read_and_submit, site.number, reads, slot, products)
         self._schedule.add("staging", run, cost, starts=slot)
@@ -178,15 +178,13 @@ class WeightGradients:
     def _read_and_submit(
         self,
         site: int,
-        reads: list[tuple[Operand, Region, np.ndarray]],
+        reads: list[tuple[Operand, Levels | None, Region, np.ndarray]],
         slot: QueueSlot,
         products: list[Product],
     ) -> None:
-        scales = self._work.scales
-        for operand, region, target in reads:
-            levels = scales.of(operand)
+        for operand, levels, region, target in reads:
             peak = region.read(target, 1 / levels.values[site] if levels else 1.0, uncached=True)
-            scales.loss.watch(site, operand, peak)
+            self._work.scales.loss.watch(site, operand, peak)
         slot.submit(products)
 
     def _set_factor(self, site: Site, dw_site: int, made: DeviceGradient, factor_input: LevelInput) -> None:
