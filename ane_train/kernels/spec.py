@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from ane_train.checks import choice, several
@@ -140,11 +141,11 @@ class Spec:
     def dw_on_device(self, layer: int) -> bool:
         """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry.
 
-        It has the first layer, whose backward comes last, so that the update need not wait for the queue.
+        A folded pass usually ends in an update, which waits for the queue. So the device then takes layer 0,
+        whose backward comes last.
         """
-        layers = self.config.num_hidden_layers
-        count = round(layers * self.dw_share)
-        return layer * count % layers < count
+        whole = math.ceil if self.fold > 1 else round
+        return bool(whole((layer + 1) * self.dw_share) > whole(layer * self.dw_share))
 
     def of_layer(self, layer: int) -> Spec:
         """Only what decides that layer's programs, so that equal programs have equal specs."""

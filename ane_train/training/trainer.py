@@ -119,7 +119,8 @@ class Trainer(Evaluator):
 
         `segments` is shaped like `tokens`: equal neighbours are one example, which sees no other.
         With `weights`, one for each target, the loss is -(weights * logprobs).sum().
-        `ahead` gives the batches of the next calls; up to `fold` - 1 of them then share these dispatches.
+        `ahead` gives the batches of the next calls. With `fold`, they share these dispatches, or run forward
+        beside this step's update.
         If the batch fails, the trainer goes back to its last update.
         """
         with self._in_use():
