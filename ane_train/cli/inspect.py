@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_train import formats, mil
-from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.flags import NO_MODEL, add_option_flags, given_options
 from ane_train.cli.survey import check_size, compare_choices, describe_program, describe_step
 from ane_train.cli.terminal import one_line, say
 from ane_train.device import DEFAULT_CHIP
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     asked = Options.from_keywords(**given_options(arguments))
     if asked.model is None:
-        raise Error("--model is needed: a preset, a Hugging Face id or folder, a model file or a run folder")
+        raise Error(NO_MODEL)
     chip = mil.chip(asked.chip or _own_chip())
     check_size(with_defaults(asked), chip)
     config = formats.peek_config(asked.model)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from ane_train.data.messages import with_reasoning
-from ane_train.data.sandbox import Template, plain_data
 from ane_train.errors import Error
 
 Message = dict[str, Any]
@@ -29,6 +28,8 @@ class ChatTemplate:
         added_tokens: Sequence[str],
         now: Callable[[], datetime] = datetime.now,
     ) -> None:
+        from ane_train.data.sandbox import Template  # Jinja is slow to import, so only templates wait for it.
+
         if "default" not in sources:
             raise Error(f"none of the tokenizer's chat templates is named default: {', '.join(sources)}")
         self._default = Template(sources["default"])
@@ -40,6 +41,8 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: Tools = None, *, open_reply: bool = False) -> str:
         """The text of transformers' `apply_chat_template`. `open_reply` adds the generation prompt."""
+        from ane_train.data.sandbox import plain_data
+
         given = [{key: item for key, item in message.items() if item is not None} for message in messages]
         return self._render(list(map(with_reasoning, plain_data(given))), plain_data(tools), open_reply)
 

@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tokenizers
 
+from ane_train.data.chat import ChatTemplate
 from ane_train.errors import Error
-
-if TYPE_CHECKING:
-    from ane_train.data.chat import ChatTemplate
 
 CONTEXT_CHARACTERS = 128
 """This much of the text before a place decides the tokens after it. No special token is as long."""
@@ -174,8 +172,6 @@ class Tokenizer:
         return all(token in self.added_tokens for token in range(first_id, self.vocab_size))
 
     def _template(self, now: Callable[[], datetime]) -> ChatTemplate:
-        from ane_train.data.chat import ChatTemplate  # Jinja is slow to import.
-
         if not self.has_chat_template:
             raise Error(
                 "the tokenizer has no chat template; use an instruction-tuned model, "

@@ -1,6 +1,7 @@
 """Signals, threads, closed streams and wrong arguments give the right result or one line."""
 
 import dataclasses
+import functools
 import logging
 import os
 import signal
@@ -252,6 +253,13 @@ def test_more_lora_layers_than_the_model_has_get_one_notice(shop, caplog):
         assert (
             caplog.text.count("--lora-layers") == caplog.text.count("2 is more than the model's 1") == count
         )
+
+
+def test_scratch_is_refused_for_a_model_that_is_loaded_already(shop):
+    model = ane_train.load(shop.model)
+    for use in (make_trainer, functools.partial(ane_train.finetune, data=shop.data, quiet=True)):
+        with pytest.raises(Error, match="scratch is set when the model is loaded"):
+            use(model, scratch=True)
 
 
 def test_an_alpha_that_fp16_cannot_hold_is_named(shop, refusal):

@@ -61,6 +61,7 @@ def test_two_ranks_fine_tune_packed_rows_like_one_process_and_resume_exactly(sho
         "epochs": 0.2,
         "seq_len": 96,
         "batch_size": 1,
+        "sample_tokens": 1,
     }
     options |= {"accum": 1}  # A stop inside an accumulation sums the ranks in another order.
 
