@@ -12,9 +12,12 @@ import numpy as np
 from ane_train import native
 from ane_train.model import layers
 from ane_train.model.layers import LAYER_INPUT, Network, parameter_name
+from ane_train.model.quantized import Weight, release
 from ane_train.runtime.levels import Levels
 from ane_train.runtime.schedule import Cost
 from ane_train.runtime.surfaces import StagedWeights, as_matrix, to_float32
+
+ROWS_AT_ONCE = 16
 
 NewArray = Callable[[tuple[int, ...]], np.ndarray]
 States = dict[int, dict[int, Any]]
@@ -101,8 +104,10 @@ class LayerInputs:
         own, weights = self.description, self._weights
         projection, gain = weights.on_host(own.projection), weights.on_host(own.norm.path)
         native.gemm(projection, embedded, _stacked(self._projected), alpha=len(embedded) ** -0.5)
-        rows, table = np.unique(tokens, return_inverse=True), weights.stored(own.table)
-        native.embed(to_float32(table[rows[0]]), rows[1].astype(np.int32), _stacked(self.values))
+        rows, places = np.unique(tokens, return_inverse=True)
+        native.embed(
+            _read_rows(weights.stored(own.table), rows), places.astype(np.int32), _stacked(self.values)
+        )
         normalised = np.empty_like(self.values[0])
         for values, projected, inverse in zip(self.values, self._projected, self._inverse_rms, strict=True):
             native.rmsnorm_forward(projected, gain, own.norm.epsilon, inverse, normalised)
@@ -131,6 +136,16 @@ class LayerInputs:
         d_projected, scale = _stacked(d_projected), len(embedded) ** -0.5
         native.gemm(d_projected, embedded, gradients[own.projection], False, True, scale, 1.0)
         native.gemm(self._weights.on_host(own.projection), d_projected, d_embedded, True, False, scale, 1.0)
+
+
+def _read_rows(table: Weight, rows: np.ndarray) -> np.ndarray:
+    """Sorted rows, in fp32. A read maps megabytes around it, so a table's pages are given back on the way."""
+    found = np.empty((len(rows), table.shape[1]), np.float32)
+    for first in range(0, len(rows), ROWS_AT_ONCE):
+        some = rows[first : first + ROWS_AT_ONCE]
+        found[first : first + ROWS_AT_ONCE] = to_float32(table[some])
+        release(table[some[0] : some[-1] + 1])
+    return found
 
 
 def _stacked(by_layer: np.ndarray) -> np.ndarray:

@@ -175,7 +175,8 @@ class Budget:
         spec, config = self._spec(options), self.config
         adapted = sum(map(math.prod, adapter_shapes(spec).values()))
         trained = sum(self._sizes.values()) if spec.trains_base else adapted * spec.backward
-        in_layers = sum(size for name, size in self._sizes.items() if name not in (EMBEDDING, CLASSIFIER))
+        tables = (EMBEDDING, CLASSIFIER, *self._layer_tables)
+        in_layers = sum(size for name, size in self._sizes.items() if name not in tables)
         residuals = 2 + (config.num_hidden_layers - spec.first_adapted) * spec.backward
         parts = {
             "weights": 4 * trained if spec.trains_base else self._frozen_bytes(spec) + 4 * adapted,
@@ -189,6 +190,8 @@ class Budget:
     def _frozen_bytes(self, spec: Spec) -> int:
         used = self._in_use(spec.quantize if spec.streams else "none")
         total = used.nbytes(self._shapes)
+        if used.is_mapped:
+            total -= used.nbytes({name: self._shapes[name] for name in self._layer_tables})
         if used != self.storage and not self.storage.is_mapped:
             total += self.storage.nbytes(self._shapes)
         if not spec.streams and (used.quantization or used.dtype != "float32"):
@@ -208,6 +211,11 @@ class Budget:
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return self.config.parameter_shapes()
+
+    @property
+    def _layer_tables(self) -> list[str]:
+        """The embeddings for each layer, if there are any. Only the rows of a batch's tokens are read."""
+        return [inputs.table] if (inputs := self.config.network.layer_inputs) else []
 
     @cached_property
     def _sizes(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """What sets each family apart. test_families.py has what they all must do."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -128,3 +129,14 @@ def test_the_delta_rule_hands_its_state_and_its_gradient_from_span_to_span(monke
         assert_matches(trainer, reference, tokens)
     with ane_train.Generator(model, device="emulator") as generator:
         assert_greedy(reference, prompt := random_ids(54), list(generator.tokens(prompt, max_tokens=8)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_with_lora_the_embeddings_for_each_layer_stay_in_their_file(tmp_path):
+    settings = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "hidden_size": 32}
+    reference = random_reference("gemma4_text", vocab_size=16384, hidden_size_per_layer_input=512, **settings)
+    with ane_train.Trainer(load_reference(reference, tmp_path), lora_rank=2, device="emulator") as trainer:
+        trainer.step(random_tokens(16384, 1, 256))
+        mappings = Path("/proc/self/smaps").read_text()
+    resident = re.findall(rf"(?s){re.escape(str(tmp_path))}/model.safetensors.*?Rss: +(\d+)", mappings)
+    assert resident and sum(map(int, resident)) < 16 << 10  # kB, of a table of 64 MB

@@ -6,10 +6,12 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from support.published import PUBLISHED
 from support.shapes import LLAMA_8B
 
 import ane_train
 from ane_train import Error, formats
+from ane_train.formats.huggingface_config import parse_config
 from ane_train.formats.quantized_config import Quantization, Storage
 from ane_train.model import PRESETS, Model
 from ane_train.options import Options, with_defaults
@@ -30,6 +32,12 @@ def limit(monkeypatch):
 def chosen(budget, options=LORA):
     options = with_defaults(budget.check(options).options)
     return options.weights, options.recompute
+
+
+def test_embeddings_for_each_layer_count_only_when_they_leave_their_file():
+    config, options = parse_config(PUBLISHED["Gemma 4 E2B"]), Options(lora_rank=8, weights="streamed")
+    mapped, held = (Budget(config, each).estimate(options).total for each in (BF16, Storage("bfloat16")))
+    assert held - mapped == 262144 * 35 * 256 * 2
 
 
 def test_auto_streams_and_then_recomputes_only_to_fit(limit):
