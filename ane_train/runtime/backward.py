@@ -125,9 +125,11 @@ class BackwardPass:
         if not is_fed and (copy := self._weights.output_gradient(site)) is not None:
             keep = partial(np.multiply, d_output, np.float32(factor), copy)
             schedule.add("staging", keep, Cost(moved=2 * copy.nbytes))
-        # The layer that had the queue's operands before this one now has all of its products done.
+        # The layer that had the queue's operands before this one ends with its first branch's products.
         above = layer + self._pipeline.plan.spec.queued_layers
         if plan.branch == self._config.network.layers[layer][0] and above < self._config.num_hidden_layers:
+            first = next(each for each in self._pipeline.plan.sites if each.layer == above)
+            self._weights.wait_for_queue(first)  # A branch of another kind has arrays of its own.
             schedule.add("reduce", partial(self._announce, above))
         dispatcher.finish()
         dispatcher.audit(scales, number, but_for=plan.input_gradients)

@@ -97,14 +97,14 @@ class WeightGradients:
         """While the branch's kernels run."""
         self.collect()
         self._current = site, Dispatcher(self._pipeline, self._schedule, site.layer)
-        self._wait_for_queue(site)
+        self.wait_for_queue(site)
 
     def output_gradient(self, site: Site) -> np.ndarray | None:
         """If the queue needs the branch's incoming gradient: the array for the next action to fill."""
         operand = site.plan.output.gradient()
         if not any(term.left == operand for term in self._host_terms(site)):
             return None
-        self._wait_for_queue(site)
+        self.wait_for_queue(site)
         return self._array(site, operand)
 
     def normalised_input(self, site: Site) -> np.ndarray | None:
@@ -147,7 +147,8 @@ class WeightGradients:
             add = partial(self._accumulate, dw_site, result, made.constant, gradient)
             self._schedule.add("staging", add, conversion(result.nbytes, adding=True))
 
-    def _wait_for_queue(self, site: Site) -> None:
+    def wait_for_queue(self, site: Site) -> None:
+        """For the products that were last submitted on that branch's arrays."""
         self._schedule.add("dw_wait", self._slot(site).wait, awaits=[self._slot(site)])
 
     def _host_terms(self, site: Site) -> list[GradientTerm]:

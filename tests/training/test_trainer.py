@@ -13,6 +13,7 @@ from support.models import load_reference, random_reference
 
 import ane_train
 from ane_train import formats, native
+from ane_train.data import Batch
 from ane_train.errors import CompileBudgetError, DeviceError
 from ane_train.options import Options
 from ane_train.runs.trainer import TrainerState
@@ -427,13 +428,14 @@ def test_a_frozen_classifier_is_staged_once():
         assert loss != trainer.step(tokens) == pytest.approx(np.log(2048), abs=1e-4)
 
 
-def test_products_that_run_on_into_the_next_step_change_no_bit(monkeypatch):
-    """The queue here does nothing until somebody waits, which is as late as a real one can be."""
+@pytest.fixture
+def late_queue():
+    """A queue that does nothing until somebody waits, which is as late as a real one can be."""
 
     class Late:
         def __init__(self):
             self.products, self.done = [], 0
-            queues.append(self)
+            Late.newest = self
 
         def submit(self, *product):
             self.products.append(product)
@@ -441,21 +443,42 @@ def test_products_that_run_on_into_the_next_step_change_no_bit(monkeypatch):
 
         def wait(self, ticket):
             for product in self.products[self.done : ticket]:
-                ane_train.native.gemm(*product)
+                native.gemm(*product)
             self.done = max(self.done, ticket)
 
         def wait_all(self):
             self.wait(len(self.products))
 
+    return Late
+
+
+@pytest.mark.parametrize("recompute", ["off", "on"])
+def test_ranks_sum_a_layer_only_once_its_gradient_is_whole(recompute, late_queue, monkeypatch, tmp_path):
+    """Layers of two kinds do not take turns in the same arrays."""
+    monkeypatch.setattr(native, "GemmQueue", late_queue)
+    types = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
+    model = load_reference(random_reference("qwen3_5_text", num_hidden_layers=4, layer_types=types), tmp_path)
+    with ane_train.Trainer(model, seq_len=32, recompute=recompute, dw_share=0, device="emulator") as trainer:
+        gradients, summed = trainer._gradients.arrays, {}
+
+        def layer_done(layer):
+            summed.update({name: each.copy() for name, each in gradients.items() if f".{layer}." in name})
+
+        trainer._executor.backward(Batch(BATCHES[0], None), lambda _: np.ones((1, 32)), layer_done)
+        assert "model.layers.2.self_attn.q_proj.weight" in summed
+        assert [name for name, each in summed.items() if (each != gradients[name]).any()] == []
+
+
+def test_products_that_run_on_into_the_next_step_change_no_bit(late_queue, monkeypatch):
     def train():
         batches = np.random.default_rng(0).integers(0, 2048, (5, 2, 33))
         options = {"seq_len": 32, "batch_size": 2, "lanes": 2, "accum": 3, "device": "emulator"}
         with ane_train.Trainer(ane_train.load("tiny"), **options) as trainer:
             losses = [trainer.step(tokens) for tokens in batches]
-            assert all(queue.done < len(queue.products) for queue in queues[-1:])
+            if native.GemmQueue is late_queue:
+                assert late_queue.newest.done < len(late_queue.newest.products)
             return losses, trainer.state().arrays["gradient"].tobytes()
 
-    queues = []
     expected = train()
-    monkeypatch.setattr(ane_train.native, "GemmQueue", Late)
-    assert train() == expected and queues
+    monkeypatch.setattr(native, "GemmQueue", late_queue)
+    assert train() == expected
