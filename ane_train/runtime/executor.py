@@ -124,6 +124,8 @@ class Executor:
         self._passes += 1
         self.scales.output.follow()
         trusted = not self._gradients_overflowed
+        if trusted:
+            self.scales.dw.raise_unfitted()  # A resumed run may give the device other layers' gradients.
         # Scales that followed easy batches all the way up would lose each rare hard one to an overflow.
         is_easy = self._worst_miss < EASY_MISS
         for levels in (self.scales.loss, self.scales.dw):
@@ -131,8 +133,6 @@ class Executor:
                 levels.follow(counts=not is_easy)
             else:
                 levels.back_off()
-        if trusted:
-            self.scales.dw.raise_unfitted()  # A resumed run may give the device other layers' gradients.
         return logprobs, trusted
 
     def calibrate(self, batch: Batch, weigh: Weigh) -> np.ndarray:

@@ -36,6 +36,8 @@ class Levels:
         self._most = most
         self._recent = [0.0] * sites
         self._passes = 0
+        self._unseen = list(range(sites))
+        """The sites that no pass has given a peak."""
 
     def see(self, site: int, peak: float) -> None:
         if peak > self.peaks[site]:
@@ -57,6 +59,7 @@ class Levels:
 
     def centre(self, slack: float) -> bool:
         """If the last pass overflowed or was over `slack` times too low, moves every level and says so."""
+        self._mark_seen()
         wanted = [self._fitted(value, peak) for value, peak in zip(self.values, self.peaks, strict=True)]
         too_low = any(new > old * slack for new, old in zip(wanted, self.values, strict=True))
         if not (self.overflowed or too_low) or wanted == self.values:
@@ -83,13 +86,21 @@ class Levels:
             self._restart(self.values)
 
     def raise_unfitted(self) -> None:
-        """A level that has never moved, and is far too low, does not wait for a quiet window."""
-        for site, (value, peak) in enumerate(zip(self.values, self.peaks, strict=True)):
+        """Before `follow`: a level whose first peak is far too low does not wait for a quiet window."""
+        for site in self._unseen:
+            value, peak = self.values[site], self.peaks[site]
             if value == self._start and peak * LATER_SLACK < self._target:
                 self.values[site] = self._fitted(value, peak)
+                self.peaks[site] *= self.values[site] / value
+        self._mark_seen()
 
     def to_json(self) -> dict[str, Any]:
-        return {"values": list(self.values), "recent": list(self._recent), "passes": self._passes}
+        return {
+            "values": list(self.values),
+            "recent": list(self._recent),
+            "passes": self._passes,
+            "unseen": list(self._unseen),
+        }
 
     def restore(self, stored: dict[str, Any]) -> None:
         if not len(stored["values"]) == len(stored["recent"]) == len(self.values):
@@ -97,6 +108,11 @@ class Levels:
         self.values[:] = map(float, stored["values"])
         self._recent = [float(peak) for peak in stored["recent"]]
         self._passes = int(stored["passes"])
+        sites = range(len(self.values))
+        self._unseen = [site for site in sites if site in stored.get("unseen", sites)]
+
+    def _mark_seen(self) -> None:
+        self._unseen = [site for site in self._unseen if not self.peaks[site]]
 
     def _restart(self, values: list[float]) -> None:
         self.values[:] = values

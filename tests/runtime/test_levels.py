@@ -46,6 +46,26 @@ def test_a_level_drops_at_once_but_rises_only_after_a_quiet_window():
     assert each.values == [0.125, 8.0]
 
 
+def test_a_level_that_was_fitted_to_its_starting_value_does_not_chase_one_small_gradient():
+    each, resumed = levels(), levels()
+    observe(each, 1000.0, 0.0)
+    assert not each.centre(2.0)
+    resumed.restore(each.to_json())
+    for one in (each, resumed):
+        observe(one, 1.0, 1.0)
+        one.raise_unfitted()
+        assert one.values == [1.0, 1024.0]
+
+
+def test_a_level_that_is_raised_as_a_window_ends_is_raised_once():
+    each = levels()
+    for number in range(WINDOW):
+        observe(each, 1000.0, float(number == WINDOW - 1))
+        each.raise_unfitted()
+        each.follow()
+    assert each.values == [1.0, 1024.0]
+
+
 def test_a_run_that_resumes_with_dw_on_the_device_fits_those_scales_in_one_step():
     tokens = np.random.default_rng(0).integers(0, 2048, (1, 33))
 
