@@ -32,6 +32,12 @@ def number(value: float | None, digits: int = 4) -> str:
     return "not finite" if value is None else f"{value:.{digits}f}"
 
 
+def token_rate(value: float) -> str:
+    """Whole tokens a second, but never fewer than two significant digits."""
+    decimals = 1 - math.floor(math.log10(float(f"{value:.2g}"))) if 0 < value < 10 else 0
+    return f"{value:,.{decimals}f}"
+
+
 def seconds_left(record: Record, steps: int) -> float:
     """At the run's pace so far. A validation or sample before the first step would swamp that of a few."""
     apart = sum(record["phase_seconds"].get(phase, 0.0) for phase in ("setup", "validation", "sample"))
@@ -53,13 +59,12 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     if ranked := _preference(report, "val_"):
         lines.append(f"  held-out pairs   {ranked.strip()}")
     lines.append(
-        f"  tokens/s         {report['tokens_per_s']:,.0f} in training steps, optimizer included; "
-        f"{report['overall_tokens_per_s']:,.0f} over the whole run"
+        f"  tokens/s         {token_rate(report['tokens_per_s'])} in training steps, optimizer included; "
+        f"{token_rate(report['overall_tokens_per_s'])} over the whole run"
     )
     lines.append(f"  examples/s       {_rate(report['examples_per_s'])}, for {report['examples']:,} in all")
-    lines.append(
-        f"  target tokens/s  {report['target_tokens_per_s']:,.0f}, for {report['target_tokens']:,} in all"
-    )
+    targets = token_rate(report["target_tokens_per_s"])
+    lines.append(f"  target tokens/s  {targets}, for {report['target_tokens']:,} in all")
     for label, key in (
         ("updates", "updates"),
         ("skipped updates", "skipped_updates"),
@@ -152,8 +157,9 @@ class Lines(Callback):
             say(
                 f"step {step}/{steps}  loss {number(record['loss'])}  {_preference(record)}"
                 f"lr {record['lr']:.2e}  "
-                f"{record['tokens_per_s']:,.0f} tokens/s  {_rate(record['examples_per_s'])} examples/s  "
-                f"{record['target_tokens_per_s']:,.0f} target tokens/s  "
+                f"{token_rate(record['tokens_per_s'])} tokens/s  "
+                f"{_rate(record['examples_per_s'])} examples/s  "
+                f"{token_rate(record['target_tokens_per_s'])} target tokens/s  "
                 f"{duration(seconds_left(record, steps))} left"
             )
 
@@ -202,7 +208,9 @@ class Bar(Lines):
     def on_step(self, record: Record) -> None:
         self._show_held_out_pairs(record)
         left = duration(seconds_left(record, self.run.options.steps))
-        summary = f"loss {number(record['loss'], 3)}  {record['tokens_per_s']:,.0f} tokens/s  {left} left"
+        summary = (
+            f"loss {number(record['loss'], 3)}  {token_rate(record['tokens_per_s'])} tokens/s  {left} left"
+        )
         self._bar.update(self._task, completed=record["step"], description=summary)
 
     def on_end(self, report: Report) -> None:

@@ -214,6 +214,15 @@ def test_a_validation_loss_says_when_it_was_measured(shop):
     assert f"  validation loss  {shown}" in report_lines(report, None)
 
 
+def test_a_slow_rate_keeps_two_significant_digits(shop):
+    ane_train.finetune(base(), CHATS, out="run", steps=1, eval_batches=0, sample_tokens=1, quiet=True)
+    report = runs.report(shop.root / "run")
+    for rate, text in {0: "0", 0.0432: "0.043", 0.4: "0.40", 2.46: "2.5", 9.97: "10", 1e3: "1,000"}.items():
+        slow = report | {name: rate for name in report if name.endswith("tokens_per_s")}
+        lines = "\n".join(report_lines(slow, None))
+        assert all(f" {text}{after}" in lines for after in (" in training", " over the whole", ", for"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ane_train.cli.dashboard.state import RunState
-from ane_train.cli.progress import LEAST_SHARE_SHOWN, number, seconds_left
+from ane_train.cli.progress import LEAST_SHARE_SHOWN, number, seconds_left, token_rate
 from ane_train.cli.terminal import duration, one_line
 from ane_train.runs.callbacks import Record
 from ane_train.runs.curves import as_number
@@ -41,7 +41,7 @@ def figures(state: RunState) -> dict[str, str]:
     shown = {
         "loss": number(last["loss"]),
         "validation": "none yet" if curves.last_val_loss is None else validation,
-        "tokens/s": f"{last['tokens_per_s']:,.0f}",
+        "tokens/s": token_rate(last["tokens_per_s"]),
         "learning rate": f"{last['lr']:.2e}",
         "loss scale": f"{last['loss_scale']:,.10g}, {last['skipped_updates']:,.0f} updates skipped",
         "ANE use": _device_use(state),
