@@ -56,7 +56,7 @@ def trainer_of(model, options):
 
 
 def tolerance(reference, options):
-    return usual_tolerance(reference) * (2 if options.get("chip") in ("m1", "m3") else 1)
+    return 0.02 if options.get("chip") in ("m1", "m3") else usual_tolerance(reference)
 
 
 def adapted_pair(kind, folder, **placement):
