@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,8 +49,16 @@ EXTRAS: dict[str, dict[str, Any]] = {
     "LoRA on int8": {"lora_rank": 8, "quantize": "int8", "weights": "baked"},
 }
 
+OWN_GROUPS = ("fused, separate", "generation", *TRAINING, *EXTRAS)
+"""The kernels of the model that is checked, with the most used first."""
+
 MOST_FAULTS = 5
 """A burst of refused programs can stall the system's compiler for every app."""
+
+MOST_KERNELS = ANE_COMPILE_BUDGET // 2
+"""A process can compile only so much. The rest is for the arithmetic, the gradients and tracing faults."""
+GRADIENT_COMPILES = 12
+"""Enough for any plan of the small model."""
 
 GRADIENT_TOLERANCE = 0.03
 LOSS_CHANGE = 0.08
@@ -72,26 +81,57 @@ class Check:
 
 def check_kernels(device: Device, config: ModelConfig, options: Options) -> Iterator[Check]:
     """Whatever the cache says. A program that several groups share is run once."""
+    groups = dict(kernel_groups(config, options))
+    chosen, checker = choose_programs(groups), _KernelChecker(device)
     done: dict[str, Check] = {}
-    checker = _KernelChecker(device)
-    for group, kernels in _groups(config, options):
+    for group, kernels in groups.items():
         for kernel in kernels:
-            functions = 2 if kernel.baked else 1
-            if (key := structure_key(kernel, functions)) not in done:
-                done[key] = checker.check(kernel, functions)
+            # Under another family's name, the kernels that it shares would seem to vouch for its own.
+            if (key := _key(kernel)) not in chosen or (key in done and group not in OWN_GROUPS):
+                continue
+            if key not in done:
+                done[key] = checker.check(kernel, len(chosen) - len(done) + GRADIENT_COMPILES)
             yield replace(done[key], group=group, name=kernel.name)
+
+
+def choose_programs(groups: Mapping[str, list[Kernel]]) -> dict[str, Kernel]:
+    """Each that brings a new spelling of a form, then the model's own others up to MOST_KERNELS.
+
+    So a new family adds a program only if it adds a spelling.
+    """
+    chosen: dict[str, Kernel] = {}
+    seen: set[str] = set()
+    own = [kernel for name in OWN_GROUPS for kernel in groups.get(name, ())]
+    every = {_key(kernel): kernel for kernel in itertools.chain(own, *groups.values())}
+    for key, kernel in every.items():
+        if not (found := spellings_of(kernel, _functions(kernel))) <= seen:
+            chosen[key], seen = kernel, seen | found
+    for kernel in own:
+        if len(chosen) < MOST_KERNELS:
+            chosen[_key(kernel)] = kernel
+    return chosen
+
+
+def _functions(kernel: Kernel) -> int:
+    return 2 if kernel.baked else 1
+
+
+def _key(kernel: Kernel) -> str:
+    return structure_key(kernel, _functions(kernel))
 
 
 class _KernelChecker:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._search = FormSearch(device, ANE_COMPILE_BUDGET)
+        self._search = FormSearch(device, 0)
         self._guilty: dict[Form, bool] = {}
         """For each form that has failed, whether its program did not even run."""
         self._faults = 0
         self._unexplained = 0
 
-    def check(self, kernel: Kernel, functions: int) -> Check:
+    def check(self, kernel: Kernel, reserved: int) -> Check:
+        """Tracing a fault leaves `reserved` compiles of the budget for later."""
+        self._search.most_compiles = ANE_COMPILE_BUDGET - reserved
         if self._faults >= MOST_FAULTS:
             return Check("", "", "skipped", problem=f"not tried after {self._faults} faults")
         forms = forms_of(spellings_of(kernel))
@@ -99,7 +139,7 @@ class _KernelChecker:
             return Check("", "", "skipped", problem=f"it has the form {refused[0]}")
         try:
             with Verifier(self._device) as verifier:
-                difference = verifier.test(kernel, functions)
+                difference = verifier.test(kernel, _functions(kernel))
         except Error as error:
             is_fault = not isinstance(error, WrongNumbersError)
             self._faults += is_fault
@@ -156,7 +196,7 @@ def check_gradients(device: Device, kernels: list[Check]) -> list[Check]:
     ]
 
 
-def _groups(config: ModelConfig, options: Options) -> Iterator[tuple[str, list[Kernel]]]:
+def kernel_groups(config: ModelConfig, options: Options) -> Iterator[tuple[str, list[Kernel]]]:
     for name, choices in (TRAINING | EXTRAS).items():
         yield name, Plan(Spec.of(config, options.replace(**choices))).all_kernels()
     for architecture in ARCHITECTURES.values() if config is SMALL else ():

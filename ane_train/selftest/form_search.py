@@ -53,7 +53,7 @@ class FormSearch:
 
     def __init__(self, device: Device, most_compiles: int) -> None:
         self._device = device
-        self._most_compiles = most_compiles
+        self.most_compiles = most_compiles
         self._cache = MachineCache(device, "failed-forms", VERSION)
         self._problems: dict[str, str | None] = {}
         self._cleared: set[str] = set()
@@ -125,7 +125,7 @@ class FormSearch:
         if kernel.digest not in self._problems:
             if (
                 self._refusals >= MOST_REFUSALS
-                or self._device.compiles + self._refusals >= self._most_compiles
+                or self._device.compiles + self._refusals >= self.most_compiles
             ):
                 raise _OutOfCompiles
             try:

@@ -9,7 +9,9 @@ from ane_train import mil, native
 from ane_train.cli import diagnosis
 from ane_train.cli.main import main
 from ane_train.device import arithmetic, open_device
+from ane_train.options import Options
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
+from ane_train.selftest.form_search import spellings_of
 
 QUICK = ["doctor", "--seq-len", "32"]
 
@@ -37,8 +39,29 @@ def test_a_healthy_mac_passes_and_its_passes_are_cached(ane_double, capsys, cach
     assert len(found["gradients"]) == 2
     assert found["forms"] == [] and not any(each["differs"] for each in found["arithmetic"])
     passes = len(list((cache_root / "self-test").iterdir()))
-    assert passes + len(arithmetic._PROGRAMS) == ane_double.calls["compile"] <= ANE_COMPILE_BUDGET
+    assert passes + len(arithmetic._PROGRAMS) == ane_double.calls["compile"] <= 0.6 * ANE_COMPILE_BUDGET
     assert not ane_double.loaded
+
+
+@pytest.mark.parametrize("family", [None, "gemma4_text"])
+def test_half_the_budget_covers_every_spelling_and_the_usual_plan(family):
+    config = diagnosis.small_config(diagnosis.ARCHITECTURES[family]) if family else diagnosis.SMALL
+    groups = dict(diagnosis.kernel_groups(config, Options(seq_len=32)))
+    every = {kernel.digest: kernel for kernels in groups.values() for kernel in kernels}
+    chosen = {kernel.digest: kernel for kernel in diagnosis.choose_programs(groups).values()}
+    assert len(chosen) <= ANE_COMPILE_BUDGET / 2 < len(every)
+    assert set().union(*map(spellings_of, chosen.values())) == set().union(*map(spellings_of, every.values()))
+    assert {kernel.digest for kernel in groups["fused, separate"]} <= chosen.keys()
+
+
+def test_tracing_a_fault_leaves_compiles_for_the_other_checks(ane_double, capsys, monkeypatch):
+    monkeypatch.setattr(diagnosis, "EXTRAS", {})
+    monkeypatch.setattr(diagnosis, "ARCHITECTURES", {})
+    monkeypatch.setattr(diagnosis, "ANE_COMPILE_BUDGET", 32)
+    ane_double.fail("evaluate", "wrong numbers", matching=has_form("rope-halves"))
+    code, found = report(capsys)
+    assert code == 1 and ane_double.calls["compile"] <= 32
+    assert found["kernels"][-1]["status"] == "passed"
 
 
 @pytest.mark.slow
