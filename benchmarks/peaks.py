@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 from cases import Case
-from random_checkpoints import write_checkpoint
+from random_checkpoints import SHAPES, write_checkpoint
 
 from ane_train import Error, formats, native
 from ane_train.cli.main import main
@@ -32,7 +32,7 @@ def measure_peak(case: Case) -> dict[str, Any]:
         os.environ[LIMIT_VARIABLE] = str(limit)
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        write_checkpoint(folder, case.model, bits)
+        write_checkpoint(folder, SHAPES[case.model], bits)
         config = formats.peek_config(folder)
         estimate = Budget(config, formats.peek_storage(folder)).check(Options(**settings))
         tokens = np.random.default_rng(0).integers(min(config.vocab_size, 2**16), size=64 * case.seq_len)

@@ -44,9 +44,9 @@ SHAPES = {
 }
 
 
-def write_checkpoint(folder: Path, shape: str, bits: int) -> None:
+def write_checkpoint(folder: Path, shape: dict[str, Any], bits: int) -> None:
     """In bf16 if `bits` is 16, and else as mlx-lm quantises."""
-    settings = dict(SHAPES[shape])
+    settings = dict(shape)
     if bits != 16:
         settings["quantization"] = {"bits": bits, "group_size": GROUP_SIZE}
     (folder / "config.json").write_text(json.dumps(settings))

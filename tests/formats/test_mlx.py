@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from peft import AutoPeftModelForCausalLM
 from support.export_models import WORLD_TEXT, byte_level_files, with_trained_adapter
+from support.gradients import assert_matches
 from support.models import load_reference, random_reference, saved_logits
 
 import ane_train
@@ -85,6 +87,30 @@ def test_a_run_on_a_4_bit_base_merges_to_mlx_lms_logits(quantised_base, tmp_path
     assert main(["export", "run", "--to", "adapter", "--format", "mlx"]) == 0
     expected = mlx_logits(quantised_base, tmp_path / "adapter")
     np.testing.assert_allclose(merged_logits(tmp_path / "run"), expected, atol=1e-4)
+
+
+def test_lora_on_a_4_bit_base_has_pefts_gradients_on_what_mlx_lm_dequantises(quantised_base, tmp_path):
+    twin = tmp_path / "twin"
+    mlx_lm.convert(str(quantised_base), str(twin), dequantize=True, dtype="float32")
+    formats.export(with_trained_adapter(ane_train.load(twin)), tmp_path / "adapter", "peft")
+    reference = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", is_trainable=True)
+    model = with_trained_adapter(ane_train.load(quantised_base))
+    with ane_train.Trainer(model, batch_size=2, seq_len=23, device="emulator") as trainer:
+        assert trainer.resolved_options.weights == "streamed"
+        assert_matches(trainer, reference, TOKENS, tolerance=0.01)
+
+
+def test_mlx_lm_writes_our_greedy_text_with_our_adapter_on_a_4_bit_base(quantised_base, tmp_path):
+    from mlx_lm.generate import generate_step
+
+    model, prompt = with_trained_adapter(ane_train.load(quantised_base)), TOKENS[0].tolist()
+    formats.export(model, tmp_path / "adapter", "mlx")
+    theirs, _ = mlx_lm.load(str(quantised_base), adapter_path=str(tmp_path / "adapter"))
+    expected = [int(token) for token, _ in generate_step(mx.array(prompt), theirs, max_tokens=32)]
+    model.tokenizer_files = {}  # or its end of text would stop the reply
+    with ane_train.Generator(model, device="emulator") as generator:
+        assert list(generator.tokens(prompt, max_tokens=32)) == expected
+    assert len(set(expected)) > 2
 
 
 def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(quantised_base, tmp_path, caplog):
