@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = {
         name: f"the run's, or else {default_text(FIELDS[name])}" for name in (*INHERITED, "loss", "beta")
     }
-    defaults["tokenizer"] = "the model's"
+    defaults |= {"tokenizer": "the model's", "columns": "the run's, or else the usual keys"}
     group = parser.add_argument_group("model and data")
     add_option_flags(parser, INPUT_OPTIONS.split(), group=group, helps=HELPS, defaults=defaults)
     add_option_flags(parser, DEVICE_OPTIONS.split())

@@ -17,7 +17,7 @@ from ane_train.device.ane.system import this_mac
 from ane_train.device.program_files import program_files, write_files
 from ane_train.errors import Error
 from ane_train.kernels import Plan, Spec
-from ane_train.options import CHOICES, Options, as_flags, warn_of_too_many_layers, with_defaults
+from ane_train.options import CHOICES, Options, as_flags, folded_steps, warn_of_too_many_layers, with_defaults
 from ane_train.selftest.cases import random_source
 from ane_train.tuning.cost import CostModel
 from ane_train.tuning.memory import Budget, MemoryEstimate
@@ -125,7 +125,9 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
 
     step = report["modelled_step"]
     phases = sorted(step["phases"].items(), key=lambda item: -item[1])
-    yield "\nA step, modelled from published figures and not measured, with its share of an update:"
+    folded = folded_steps(options)
+    steps = f"A fold of {folded} steps" if folded > 1 else "A step"
+    yield f"\n{steps}, modelled from published figures and not measured, with its share of an update:"
     yield f"  {step['seconds'] * 1e3:.1f} ms, {_speed(step)} tokens/s"
     yield f"  {step['dispatches']} dispatches, {step['staged_bytes'] / 1e6:.0f} MB staged"
     device, sgemm = step["device_seconds"] * 1e3, step["sgemm_seconds"] * 1e3

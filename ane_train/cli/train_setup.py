@@ -113,9 +113,10 @@ def _summary(model: Model) -> str:
 
 
 def _plan(options: Options) -> str:
+    every = f"{options.accum:,} steps" if options.accum > 1 else "step"
     plan = (
         f"{counted(options.steps, 'step')} of {options.batch_size} x {options.seq_len} tokens, an update "
-        f"every {options.accum}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
+        f"every {every}, lr {options.lr:g}; plan {options.plan}, weights {options.weights}"
     )
     usual = with_defaults(Options())
     for name in SHOWN_IF_UNUSUAL.split():

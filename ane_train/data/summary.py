@@ -52,7 +52,7 @@ class Summary:
         sizes += [
             f"{n:,} {what}" for n, what in [(self.skipped, "left out"), (self.truncated, "truncated")] if n
         ]
-        rows = f"{self.rows_per_epoch:,} of {counted(self.seq_len, 'token')} in an epoch"
+        rows = f"{self.rows_per_epoch:,} in an epoch, each of {counted(self.seq_len, 'token')}"
         lines = [
             (
                 "form",

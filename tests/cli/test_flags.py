@@ -139,4 +139,6 @@ def test_each_command_has_help(command, capsys):
     assert command in capsys.readouterr().out
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    assert f"usage: ane-train {command}" in capsys.readouterr().out
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"usage: ane-train {command}" in text
+    assert " )" not in text  # a default with no words

@@ -54,6 +54,12 @@ def test_saved_programs_compile_and_are_never_overwritten(capsys, tmp_path):
     assert "is not empty" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("fold", "timed"), [("1", "A step,"), ("5", "A fold of 5 steps,")])
+def test_it_says_how_many_steps_its_time_is_for(capsys, fold, timed):
+    assert main(["inspect", "--model", "tiny", "--seq-len", "32", "--fold", fold]) == 0
+    assert f"\n{timed} modelled" in capsys.readouterr().out
+
+
 def test_the_comparison_covers_what_the_flags_leave_open(capsys):
     assert main(["inspect", "--model", "tiny", "--compare", "--plan", "fused", "--dw-share", "0"]) == 0
     text = capsys.readouterr().out

@@ -151,7 +151,7 @@ def test_the_summary_shows_what_will_be_learnt(tmp_path):
         "keys:       prompt, completion; ignored: id",
         "files:      q\\x1b.csv",
         "size:       1 example to train on, 0 held out, 1 left out",
-        f"rows:       1 of 63 tokens in an epoch; {summary.padding_share:.1%} is padding",
+        f"rows:       1 in an epoch, each of 63 tokens; {summary.padding_share:.1%} is padding",
         "is given:   <s>[INST] 2+2= [/INST]",
         "learns:      4 </s>",
     ]
