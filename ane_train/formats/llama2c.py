@@ -12,6 +12,7 @@ from ane_train.errors import Error
 from ane_train.formats.files import check_finite
 from ane_train.formats.raw_tensors import check_size, halves_to_pairs, is_rotated, pairs_to_halves, read_array
 from ane_train.formats.rounding import plain_weight, row_blocks
+from ane_train.long_phases import Phase
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import CLASSIFIER, EMBEDDING, FINAL_NORM
 
@@ -176,7 +177,8 @@ def write_model(model: Model, path: Path, quantised: bool) -> None:
         header = _BARE_HEADER.pack(*sizes, vocabulary if tied else -vocabulary, positions)
     with path.open("wb") as file:
         file.write(header)
-        for name, shape in layout.sections().items():
+        sections = layout.sections()
+        for name, shape in Phase(f"Writing {path.name}", len(sections)).over(sections.items()):
             if name == _ROPE_TABLES:
                 file.write(_rope_tables(config).data)
                 continue
