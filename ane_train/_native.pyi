@@ -118,21 +118,6 @@ def glu_backward(
     The activation is "silu" or "gelu_tanh", the tanh form of GELU.
     """
 
-def cross_entropy(
-    logits: np.ndarray,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    gradient: bool,
-    logprobs: np.ndarray | None = None,
-    cap: float = 0.0,
-) -> float:
-    """The sum of -weight * log-probability, for float32 logits [vocabulary, tokens] and int32 targets.
-
-    Weights may have either sign. With `gradient`, logits become the gradient of that sum. `logprobs` receives
-    each target's log-probability. A `cap` other than 0 first turns each logit into cap * tanh(logit / cap).
-    Where a weight is 0 the target and the logits may hold anything; the gradient and logprobs are exactly 0.
-    """
-
 def cross_entropy_blocks(
     blocks: Sequence[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]],
     targets: np.ndarray,
@@ -141,10 +126,14 @@ def cross_entropy_blocks(
     logprobs: np.ndarray | None = None,
     cap: float = 0.0,
 ) -> tuple[float, float]:
-    """`cross_entropy` for a vocabulary whose rows lie in blocks, in order.
+    """The sum of -weight * log-probability of int32 targets, for logits [vocabulary, tokens] in blocks.
 
     A block is (logits, halves, floats). Its logits are float16 or float32. The float16 halves receive scale *
     gradient and the float32 floats the gradient; either may be None. Returns the sum, and the halves' peak.
+
+    Weights may have either sign. `logprobs` receives each target's log-probability. A `cap` other than 0
+    first turns each logit into cap * tanh(logit / cap). Where a weight is 0 the target and the logits may
+    hold anything; the gradient and logprobs are exactly 0.
     The exponential of a float16 logit is good to 4e-6, and that of a float32 one to 2e-7.
     """
 

@@ -203,21 +203,7 @@ void bind_layers(py::module_& module) {
       "dx"_a, "tokens"_a, "dtable"_a);
 }
 
-Loss loss_of(Array targets, Array weights, Array logprobs, float cap, float scale) {
-  return {span<const std::int32_t>(targets, "targets"), span<const float>(weights, "weights"),
-          optional_span<float>(logprobs, "logprobs"), cap, scale};
-}
-
 void bind_loss(py::module_& module) {
-  module.def(
-      "cross_entropy",
-      [](Array logits, Array targets, Array weights, bool gradient, Array logprobs, float cap) {
-        const LogitBlock block{{{}, matrix<const float>(logits, "logits")},
-                               {},
-                               gradient ? matrix<float>(logits, "logits") : Matrix<float>{}};
-        return call(cross_entropy, std::vector{block}, loss_of(targets, weights, logprobs, cap, 1)).first;
-      },
-      "logits"_a, "targets"_a, "weights"_a, "gradient"_a, "logprobs"_a = py::none(), "cap"_a = 0.0);
   module.def(
       "cross_entropy_blocks",
       [](const py::sequence& blocks, Array targets, Array weights, float scale, Array logprobs, float cap) {
@@ -231,7 +217,9 @@ void bind_loss(py::module_& module) {
                            optional_matrix<Half>(part(1), "halves"),
                            optional_matrix<float>(part(2), "floats")});
         }
-        return call(cross_entropy, views, loss_of(targets, weights, logprobs, cap, scale));
+        const Loss loss{span<const std::int32_t>(targets, "targets"), span<const float>(weights, "weights"),
+                        optional_span<float>(logprobs, "logprobs"), cap, scale};
+        return call(cross_entropy, views, loss);
       },
       "blocks"_a, "targets"_a, "weights"_a, "scale"_a = 1.0, "logprobs"_a = py::none(), "cap"_a = 0.0);
 }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
+from support.arrays import misaligned
 
 from ane_train import native
 
@@ -22,6 +23,10 @@ def ids(count):
 
 def submit(**arguments):
     native.GemmQueue().submit(**arguments)
+
+
+def cross_entropy(logits, halves, floats, **others):
+    native.cross_entropy_blocks([(logits, halves, floats)], **others)
 
 
 def good_call(name):
@@ -56,8 +61,8 @@ def good_call(name):
         ),
         "glu_backward": (dict(dh=h(), gate=h(), up=h(), dgate=h(), dup=h()), "dgate dup"),
         "cross_entropy": (
-            dict(logits=f(), targets=ids(6), weights=floats(6), gradient=True, logprobs=floats(6)),
-            "logits logprobs",
+            dict(logits=f(), halves=h(), floats=f(), targets=ids(6), weights=floats(6), logprobs=floats(6)),
+            "halves floats logprobs",
         ),
         "embed": (dict(table=floats(5, 4), tokens=ids(6), out=f()), "out"),
         "embed_backward": (dict(dx=f(), tokens=ids(6), dtable=floats(5, 4)), "dtable"),
@@ -65,16 +70,13 @@ def good_call(name):
         "gemm": (dict(a=floats(4, 3), b=floats(3, 6), c=f()), "c"),
         "submit": (dict(a=floats(4, 3), b=floats(3, 6), c=f()), "c"),
     }[name]
-    return submit if name == "submit" else getattr(native, name), arguments, written.split()
+    wrappers = {"submit": submit, "cross_entropy": cross_entropy}
+    return wrappers.get(name) or getattr(native, name), arguments, written.split()
 
 
 ROUTINES = ["stage", "unstage", "copy_half", "rmsnorm_forward", "rmsnorm_backward", "glu_backward"]
 ROUTINES += ["cross_entropy", "embed", "embed_backward", "adamw", "gemm", "submit"]
 ROUTINES += ["add_rmsnorm", "add_rmsnorm_backward", "cross_entropy_blocks"]
-
-
-def misaligned(array):
-    return np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
 
 
 def assert_refused(name, changes, error, message):
@@ -100,7 +102,7 @@ def test_a_bad_array_is_refused(name):
             (misaligned(array), ValueError, f"{key} is not aligned"),
             (array[..., :-1], ValueError, "must have"),
         ]
-        if array.ndim == 2 and key not in ("table", "dtable", "logits"):
+        if array.ndim == 2 and key not in ("table", "dtable"):
             faults.append((array[:-1], ValueError, "must have"))
         if key in written:
             faults.append((as_strided(array, writeable=False), ValueError, f"{key} is read-only"))

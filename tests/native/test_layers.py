@@ -109,6 +109,12 @@ def test_glu_backward_saturates_and_works_in_place(activation):
     assert_array_equal(up, [[0, 0, 0, 50, 32752]])
 
 
+def in_one_block(logits, targets, weights, gradient, logprobs=None, cap=0):
+    """The loss. With `gradient`, the logits become its gradient."""
+    block = (logits, None, logits if gradient else None)
+    return native.cross_entropy_blocks([block], targets, weights, 1, logprobs, cap)[0]
+
+
 @pytest.mark.parametrize("shape", [*FILLED_SHAPES, (32000, 9)])
 @pytest.mark.parametrize("spread", [1, 40])
 def test_cross_entropy_follows_the_reference(shape, spread):
@@ -120,9 +126,9 @@ def test_cross_entropy_follows_the_reference(shape, spread):
     expected_loss, expected_gradient, _ = reference.cross_entropy(logits, targets, weights)
 
     before = logits.copy()
-    loss = native.cross_entropy(logits, targets, weights, False)
+    loss = in_one_block(logits, targets, weights, False)
     assert_array_equal(logits, before)
-    assert native.cross_entropy(logits, targets, weights, True) == loss == pytest.approx(expected_loss, 2e-7)
+    assert in_one_block(logits, targets, weights, True) == loss == pytest.approx(expected_loss, 2e-7)
     assert_allclose(logits, expected_gradient, rtol=1e-5, atol=1e-13)
     assert not ((logits != 0) & (np.abs(logits) < np.finfo(np.float32).tiny)).any()
     assert_fence_intact(logits)
@@ -131,7 +137,7 @@ def test_cross_entropy_follows_the_reference(shape, spread):
 def test_cross_entropy_keeps_a_tail_that_float32_sums_lose():
     logits = np.full((50_000, 8), -17.5, np.float32)
     logits[0] = 0
-    loss = native.cross_entropy(logits, np.zeros(8, np.int32), np.full(8, 1 / 8, np.float32), True)
+    loss = in_one_block(logits, np.zeros(8, np.int32), np.full(8, 1 / 8, np.float32), True)
     tail = 49_999 * np.exp(-17.5)
     assert loss == pytest.approx(np.log1p(tail), 1e-6)
     assert_allclose(logits[0], -tail / (1 + tail) / 8, rtol=1e-6)
@@ -141,7 +147,7 @@ def test_cross_entropy_ignores_whatever_has_no_weight():
     logits = np.zeros((600, 2), np.float32)
     logits[:, 0] = np.nan
     logits[:590, 1] = -np.inf
-    loss = native.cross_entropy(logits, np.array([-100, 599], np.int32), np.array([0, 1], np.float32), True)
+    loss = in_one_block(logits, np.array([-100, 599], np.int32), np.array([0, 1], np.float32), True)
     assert loss == pytest.approx(np.log(10))
     assert not logits[:, 0].any()
     assert_allclose(logits[:, 1], [0] * 590 + [0.1] * 9 + [-0.9], rtol=1e-6)
@@ -173,7 +179,7 @@ def test_cross_entropy_with_signed_weights_and_a_cap(shape, cap):
         logits, targets, weights, cap
     )
     logprobs = np.full(shape[1], 7, np.float32)
-    loss = native.cross_entropy(logits, targets, weights, True, logprobs, cap)
+    loss = in_one_block(logits, targets, weights, True, logprobs, cap)
     rounding = 2e-7 * max(cap, 4)  # of one logit
     assert loss == pytest.approx(expected_loss, abs=2 * rounding * float(np.abs(weights).sum()))
     assert_allclose(logprobs, np.where(weights == 0, 0, expected_logprobs), rtol=1e-7, atol=2 * rounding)

@@ -53,7 +53,7 @@ def test_the_number_of_threads_changes_no_bit():
         product = np.empty((1700, 1700), np.float32)
         native.rmsnorm_forward(x, gain, 1e-5, inv_rms, out)
         native.rmsnorm_backward(dy, x, gain, inv_rms, out, dgain)
-        loss = native.cross_entropy(out, np.arange(203, dtype=np.int32), inv_rms, True)
+        loss = native.cross_entropy_blocks([(out, None, out)], np.arange(203, dtype=np.int32), inv_rms)[0]
         halves = x.astype(np.float16)
         native.add_rmsnorm(x, halves, 0.3, x, gain, 1e-5, inv_rms, halves)
         native.add_rmsnorm_backward([halves], 0.3, x, gain, inv_rms, out, out, dgain, halves)

@@ -4,18 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support.arrays import SHAPES, assert_fence_intact, magnitude, random_window, window
+from support.arrays import SHAPES, assert_fence_intact, magnitude, misaligned, random_window, window
 
 from ane_train import native
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16]
 OUTPUTS = [np.float16, np.float32]
-
-
-def misaligned(array):
-    moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    moved[...] = array
-    return moved
 
 
 def unpacked(codes, bits):

@@ -20,6 +20,12 @@ def random_window(rng, shape, dtype=np.float32, scale=1.0):
     return window(scale * rng.standard_normal(shape), dtype)
 
 
+def misaligned(array):
+    moved = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
+
+
 def assert_fence_intact(*views):
     for view in views:
         whole = view.base.copy()
