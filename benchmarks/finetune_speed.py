@@ -64,8 +64,10 @@ class TakingTurns(ane_train.Callback):
 
 def measure(source: str, data: Path | None, steps: int, options: dict[str, Any]) -> dict[str, Any]:
     """`data` is JSON Lines with `messages`. Everything but validation and samples has its default."""
-    records = data.read_bytes().splitlines() if data else []
-    chats = [json.loads(line) for line in records if line] or splits("extraction", 200)["train"]
+    if data:
+        chats = [json.loads(line) for line in data.read_bytes().splitlines() if line.strip()]
+    else:
+        chats = splits("extraction", 200)["train"]
     turns = TakingTurns(source, chats, steps)
     quiet: dict[str, Any] = {"eval_batches": 0, "sample_tokens": 1, "quiet": True}
     model = ane_train.finetune(source, chats, callbacks=[turns], **quiet, **options)

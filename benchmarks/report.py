@@ -48,7 +48,7 @@ def print_tables(rows: list[Row], console: Console) -> None:
             table.add_row(
                 label(row),
                 f"{row['tokens_per_s']:,.0f}",
-                f"{row['target_tokens_per_s']:,.0f}" if "target_tokens_per_s" in row else "",
+                f"{row['target_tokens_per_s']:,.0f}",
                 f"{joules * 1e3:.2f}" if (joules := row.get("joules_per_target")) else "",
                 f"{row['step_s'] * 1e3:,.0f}",
                 f"{row['time_over_torch']:.2f}" if "time_over_torch" in row else "",
