@@ -1,14 +1,13 @@
 """llama.cpp gives our ids, or the export is refused."""
 
 import json
-import os
 import random
-from pathlib import Path
 
 import pytest
 from support.checkpoints import CORPUS, sample_texts, tokenizer_bin, train_sentencepiece
 from support.export_models import WORLD_TEXT, as_files, byte_level_files, small_model, split_by
 from support.gguf_programs import llama_ids
+from support.real_data import real_file
 from tokenizers import pre_tokenizers
 
 from ane_train import Error, formats
@@ -108,9 +107,7 @@ def test_sentencepiece_models(settings, tmp_path, caplog):
 @pytest.mark.parametrize("name", ["llama2-tokenizer.model", "llama2-tokenizer.bin", "own.bin"])
 def test_llama_2s_kind_of_tokenizer(name, tmp_path):
     (tmp_path / "own.bin").write_bytes(tokenizer_bin(train_sentencepiece()))
-    path = (tmp_path if name == "own.bin" else Path(os.environ.get("ANE_TRAIN_TEST_DATA", ""))) / name
-    if not path.exists():
-        pytest.skip("ANE_TRAIN_TEST_DATA does not name a folder with Llama 2's tokenizer")
+    path = tmp_path / name if name == "own.bin" else real_file(name)
     assert_same_ids(formats.read_tokenizer(path), tmp_path / "out")
 
 

@@ -1,11 +1,10 @@
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import transformers
 from sentencepiece import SentencePieceProcessor
 from support.checkpoints import CORPUS, RunCTokenizer, sample_texts, tokenizer_bin, train_sentencepiece
+from support.real_data import real_file
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from ane_train import Error, Model, formats
@@ -16,9 +15,7 @@ from ane_train.model import PRESETS
 def pair(request, tmp_path_factory):
     """One tokenizer as a SentencePiece model and in llama2.c's format."""
     if request.param == "llama2":
-        path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "llama2-tokenizer.model"
-        if not path.exists():
-            pytest.skip("ANE_TRAIN_TEST_DATA does not name a folder with Llama 2's tokenizer")
+        path = real_file("llama2-tokenizer.model")
     else:
         path = tmp_path_factory.mktemp("pair") / "small.model"
         path.write_bytes(train_sentencepiece())

@@ -1,14 +1,13 @@
 """A real model, fetched from the Hugging Face hub."""
 
-import os
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from support.generation import assert_greedy
+from support.real_data import real_file
 
 import ane_train
 from ane_train.data import Tokenizer
@@ -62,9 +61,7 @@ def test_a_reply_ends_at_the_end_of_its_turn(model):
 
 
 def test_int8_weights_raise_the_loss_on_shakespeare_by_less_than_0_05(model):
-    path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "tinyshakespeare.txt"
-    if not path.is_file():
-        pytest.skip("ANE_TRAIN_TEST_DATA does not name a folder with tinyshakespeare.txt")
+    path = real_file("tinyshakespeare.txt")
     ids = np.array(Tokenizer(model.tokenizer_files).encode(path.read_text()))
     rows = [ids[None, start : start + 257] for start in np.linspace(0, len(ids) - 257, 8, dtype=int)]
     losses = {}

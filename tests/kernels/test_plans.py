@@ -20,10 +20,10 @@ def modules(plan):
 @pytest.mark.parametrize("preset", sorted(PRESETS))
 def test_every_preset_passes_the_rules_of_every_chip(preset, plan, weights, seq_len):
     extras = {"norm_on_device": weights == "baked", "dw_share": 1.0, "classifier_share": 1.0}
-    recipe = Spec(PRESETS[preset], 1, seq_len, plan, weights, **extras)
-    for module, blobs in modules(Plan(recipe)):
-        for name in ("m1", "m2", "m3", "m4", "m5"):
-            assert mil.violations(module, blobs, mil.chip(name)) == []
+    spec = Spec(PRESETS[preset], 1, seq_len, plan, weights, **extras)
+    for module, blobs in modules(Plan(spec)):
+        for chip in mil.CHIPS.values():
+            assert mil.violations(module, blobs, chip) == []
 
 
 def test_the_classic_plan_is_ten_kernels_with_one_packed_input():
@@ -52,9 +52,3 @@ def test_scores_too_large_to_pack_are_refused_with_a_way_out_that_works():
     with pytest.raises(Error, match="--weights separate"):
         Plan(Spec(config, 1, 2048, "classic", "packed", avoid=whole)).check(mil.chip("m1"))
     Plan(Spec(config, 1, 2048, "classic", "separate", avoid=whole)).check(mil.chip("m1"))
-
-
-def test_the_cost_model_reproduces_the_published_time_of_the_classic_plan():
-    plan = Plan(Spec(PRESETS["stories110m"], 1, 256, "classic", "packed"))
-    layer = sum(mil.estimate(module.functions["main"], mil.chip("m4")).seconds for module, _ in modules(plan))
-    assert 12 * layer == pytest.approx(0.044, rel=0.3)

@@ -1,26 +1,19 @@
 """Wide products are cut into tiles, and give the same gradients."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from support.gradients import assert_matches, random_tokens, relative_errors
-from support.models import load_reference, random_reference
+from support.models import UNALIGNED, load_reference, random_reference
+from support.shapes import LLAMA_8B
 
 import ane_train
 from ane_train import Error, mil
 from ane_train.kernels import Plan, Spec
 from ane_train.kernels.tiles import pieces, summed_over_tokens
 from ane_train.mil.cost import work_of
-from ane_train.model import PRESETS
 from ane_train.options import TILES, Options
 
-LLAMA_8B = replace(
-    PRESETS["stories110m"], hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, head_dim=128,
-    num_attention_heads=32, num_key_value_heads=8, vocab_size=128256,
-)  # fmt: skip
 SHARED = {"dw_share": 1.0, "classifier_share": 1.0}
-UNEVEN = {"hidden_size": 72, "intermediate_size": 172, "head_dim": 12, "vocab_size": 301}
 
 
 def modules(config, **options):
@@ -75,7 +68,7 @@ def test_the_fallback_cuts_nothing():
     ids=str,
 )
 def test_gradients_match_transformers(chip, options, tmp_path):
-    reference = random_reference("qwen2", **UNEVEN)
+    reference = random_reference("qwen2", **UNALIGNED)
     shape = {"batch_size": 2, "seq_len": 70, "tile": 32, "device": "emulator", "chip": chip}
     with ane_train.Trainer(load_reference(reference, tmp_path), **shape, **options) as trainer:
         assert_matches(

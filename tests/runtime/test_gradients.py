@@ -14,7 +14,7 @@ from support.gradients import (
     relative_errors,
 )
 from support.int8 import round_to_int8
-from support.models import KINDS, UNLIKE_KINDS, load_reference, random_reference
+from support.models import KINDS, UNALIGNED, UNLIKE_KINDS, load_reference, random_reference
 
 import ane_train
 from ane_train.kernels.forms import AVOIDABLE
@@ -48,8 +48,7 @@ def test_every_plan_matches(kind, plan, weights, tmp_path):
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("plan", PLANS)
 def test_sizes_that_are_not_aligned_are_padded(plan, weights, tmp_path):
-    shape = {"hidden_size": 72, "intermediate_size": 172, "head_dim": 12, "vocab_size": 301}
-    check(random_reference("qwen2", **shape), tmp_path, rows=3, seq_len=100, plan=plan, weights=weights)
+    check(random_reference("qwen2", **UNALIGNED), tmp_path, rows=3, seq_len=100, plan=plan, weights=weights)
 
 
 @pytest.mark.parametrize("seq_len", [1, 33])

@@ -1,14 +1,12 @@
 """Rows of 4,096 tokens, with each chip's own arithmetic. Run with -m slow -s to see the figures."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 import transformers
 from support.gradients import random_tokens, reference_loss_and_grads, relative_errors
 from support.models import load_reference, random_reference
+from support.real_data import real_file
 
 import ane_train
 
@@ -26,9 +24,7 @@ def random_model():
 
 def pretrained_layers():
     """SmolLM2's first four, whose attention is sharp, with only the words of the text."""
-    path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "tinyshakespeare.txt"
-    if not path.exists():
-        pytest.skip("set ANE_TRAIN_TEST_DATA to a folder that holds tinyshakespeare.txt")
+    path = real_file("tinyshakespeare.txt")
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(path.read_text()[:20_000]).input_ids
     words, tokens = np.unique(ids[: LENGTH + 1], return_inverse=True)
     whole = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)

@@ -1,10 +1,8 @@
 """SmolLM2-135M, downloaded by name, on Shakespeare. Run with -m slow -s to see the figures."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import peft
@@ -13,6 +11,7 @@ import torch
 import transformers
 from support.gradients import reference_loss, reference_loss_and_grads, relative_errors
 from support.int8 import round_to_int8
+from support.real_data import real_file
 
 import ane_train
 from ane_train.data import Tokenizer, open_dataset
@@ -23,10 +22,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M"
 
 @pytest.fixture(scope="module")
 def shakespeare():
-    path = Path(os.environ.get("ANE_TRAIN_TEST_DATA", "")) / "tinyshakespeare.txt"
-    if not path.exists():
-        pytest.skip("set ANE_TRAIN_TEST_DATA to a folder that holds tinyshakespeare.txt")
-    return path
+    return real_file("tinyshakespeare.txt")
 
 
 @pytest.fixture(scope="module")

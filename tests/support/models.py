@@ -14,6 +14,9 @@ KINDS = (*ARCHITECTURES, "llama3")
 UNLIKE_KINDS = ("llama3", "qwen2", "qwen3", "gemma3_text")
 """For tests with many cases of their own, which test_families.py repeats in part for the rest."""
 
+UNALIGNED = {"hidden_size": 72, "intermediate_size": 172, "head_dim": 12, "vocab_size": 301}
+"""Sizes that the kernels must pad."""
+
 _SHAPE = {
     "hidden_size": 96,
     "intermediate_size": 160,

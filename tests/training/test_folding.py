@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.models import load_reference, random_reference
+from support.runs import At
+from support.thread_ranks import two_ranks
 
-import ane_train
 from ane_train import Error, Model, Trainer, mil
 from ane_train.cli.main import main
 from ane_train.data import Batch
@@ -17,7 +17,6 @@ from ane_train.formats.quantized_config import Storage
 from ane_train.kernels import Spec
 from ane_train.model import PRESETS
 from ane_train.options import Options, with_defaults
-from ane_train.parallel.ranks import Ranks
 from ane_train.tuning.autotuner import sharings
 from ane_train.tuning.cost import CostModel
 from ane_train.tuning.folds import best_fold
@@ -35,14 +34,6 @@ STORIES = Budget(PRESETS["stories110m"], Storage())
 def data(tmp_path):
     (tmp_path / "ids.bin").write_bytes(np.random.default_rng(0).integers(0, 40, 6000, np.uint16).tobytes())
     return tmp_path / "ids.bin"
-
-
-class Stop(ane_train.Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step(self, record):
-        self.should_stop = record["step"] == self.step
 
 
 def fit(data, options, **keywords):
@@ -107,7 +98,7 @@ def test_each_step_of_preference_pairs_gets_its_own_weights():
 @pytest.mark.parametrize("stop", [2, 4, 5, 12])
 def test_a_run_that_stops_inside_a_fold_resumes_exactly(data, tmp_path, stop):
     whole, unbroken = fit(data, {"fold": 3})
-    first, _ = fit(data, {"fold": 3}, out=tmp_path / "run", callbacks=[Stop(stop)])
+    first, _ = fit(data, {"fold": 3}, out=tmp_path / "run", callbacks=[At(stop)])
     rest, resumed = fit(data, {"fold": 3}, out=tmp_path / "run", resume=True)
     assert [each["loss"] for each in first + rest] == [each["loss"] for each in whole]
     assert resumed.model.trainable().buffer.tobytes() == unbroken.model.trainable().buffer.tobytes()
@@ -173,39 +164,16 @@ def test_another_batch_than_the_folded_one_is_refused():
         assert take(trainer, batches(3), stop=1) == pytest.approx(first, abs=1e-3)
 
 
-class Threads(Ranks):
-    size = 2
-
-    def __init__(self, rank, slots, barrier):
-        self.rank, self._slots, self._barrier = rank, slots, barrier
-
-    def gather(self, value):
-        self._slots[self.rank] = value
-        self._barrier.wait()
-        both = list(self._slots)
-        self._barrier.wait()
-        return both
-
-    def maximum(self, array):
-        return np.maximum(*self.gather(array))
-
-    def total(self, array):
-        return np.add(*self.gather(array.copy()))
-
-    def start_sum(self, array):
-        array[...] = self.total(array)
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_two_ranks_resume_inside_a_fold_whose_gradients_are_summed(optimizer):
-    slots, barrier = [None, None], threading.Barrier(2, timeout=60)
+    ranks = two_ranks()
 
     def run(rank, stop):
         own, model = batches(7, seed=rank), Model.random(SMALL)
-        options = OPTIONS | {"fold": 3, "optimizer": optimizer, "ranks": Threads(rank, slots, barrier)}
+        options = OPTIONS | {"fold": 3, "optimizer": optimizer, "ranks": ranks[rank]}
         with Trainer(model, **options) as trainer:
             take(trainer, own, stop=stop)
-            state = options["ranks"].gather(trainer.state())[0]
+            state = ranks[rank].gather(trainer.state())[0]
         with Trainer(model, **options) as trainer:
             trainer.restore(state)
             take(trainer, own, start=stop)

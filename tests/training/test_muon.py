@@ -7,8 +7,8 @@ import pytest
 import torch
 from support.gradients import random_tokens, reference_loss
 from support.models import load_reference, random_reference
+from support.runs import At
 
-import ane_train
 from ane_train import Model, Trainer
 from ane_train.kernels.newton_schulz import CUBIC, LINEAR, QUINTIC
 from ane_train.model import PRESETS
@@ -69,17 +69,13 @@ def test_the_rounds_survive_each_chips_accumulator(chip, spectrum):
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 4, "weights": "packed"}], ids=str)
 def test_a_run_resumes_exactly(options, tmp_path):
-    class Stop(ane_train.Callback):
-        def on_step(self, record):
-            self.should_stop = record["step"] == 3
-
     def losses(**keywords):
         with Trainer(Model.random(SMALL), **OPTIONS | options | {"steps": 6}) as trainer:
             return [each["loss"] for each in trainer.fit(tmp_path / "ids.bin", eval_batches=0, **keywords)]
 
     (tmp_path / "ids.bin").write_bytes(np.random.default_rng(0).integers(0, 40, 4000, np.uint16).tobytes())
     assert (
-        losses(out=tmp_path / "run", callbacks=[Stop()]) + losses(out=tmp_path / "run", resume=True)
+        losses(out=tmp_path / "run", callbacks=[At(3)]) + losses(out=tmp_path / "run", resume=True)
         == losses()
     )
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.thread_ranks import two_ranks
 
 import ane_train
 from ane_train import Model, Trainer
@@ -171,9 +172,9 @@ def test_the_shortlist_for_stories110m_shares_work_with_the_device_and_keeps_wha
         Job(Shape, open_device("emulator"), True, Ranks()),
         Options(weights="separate", dw_share=0.5),
     )
-    rivals = autotuner.Autotuner(work, asked, with_defaults(asked)).candidates()
-    assert rivals[0].classifier_share > 0
-    assert {(rival.weights, rival.dw_share) for rival in rivals} == {("separate", 0.5)}
+    candidates = autotuner.Autotuner(work, asked, with_defaults(asked)).candidates()
+    assert candidates[0].classifier_share > 0
+    assert {(each.weights, each.dw_share) for each in candidates} == {("separate", 0.5)}
 
 
 @pytest.mark.parametrize(
@@ -190,28 +191,13 @@ def test_a_wide_model_has_its_tiles_and_the_side_of_its_weights_timed(ane_double
         assert evaluator.resolved_options == evaluator.resolved_options.replace(**quickest)
 
 
-class Threads(Ranks):
-    size = 2
-
-    def __init__(self, rank, arrays, barrier):
-        self.rank, self._arrays, self._barrier = rank, arrays, barrier
-
-    def maximum(self, array):
-        self._arrays[self.rank] = array
-        self._barrier.wait()
-        largest = np.maximum(*self._arrays)
-        self._barrier.wait()
-        return largest
-
-
 def choices_of_two_ranks(devices, names):
-    arrays, barrier = [None, None], threading.Barrier(2, timeout=60)
+    ranks = two_ranks()
 
     def choose_on(rank):
         threading.current_thread().name = names[rank]
         with open_device(devices[rank]) as device:
-            ranks = Threads(rank, arrays, barrier)
-            options = choose(Job(Model.random(CONFIG), device, ranks=ranks), Options(seq_len=32))
+            options = choose(Job(Model.random(CONFIG), device, ranks=ranks[rank]), Options(seq_len=32))
         return {name: getattr(options, name) for name in CHOICES}
 
     with ThreadPoolExecutor(2) as pool:
