@@ -100,31 +100,44 @@ void exp_sums_loop(Logits logits, float cap, float* maxima, double* sums) {
   logits.halves.data ? sum(logits.halves) : sum(logits.floats);
 }
 
+// A stretch of a row is worked out first and written afterwards, so that memory gets long runs of one array.
 template <bool capped, class T>
 Half softmax_gradient_of(In<T> logits, std::size_t first_row, const Softmax softmax, Matrix<Half> halves,
                          Matrix<float> floats) {
+  constexpr std::size_t kStretch = 1024;
+  alignas(64) float stretch[kStretch];
   const UncachedWriter writer;
   Peak peak;
   for (std::size_t row = 0; row < logits.rows; ++row) {
-    const T* from = logits[row];
-    Half* to_halves = halves[row];
-    float* to_floats = floats[row];
-    for_lanes(
-        logits.columns, ANE_TRAIN_LANES(at) {
-          const Floats logit = as_floats(at.load(from)), factor = at.load(softmax.factors);
-          const Capped z = capped ? soft_capped(logit, softmax.cap) : Capped{logit, Floats{} + 1.f};
-          const Floats below = z.value - at.load(softmax.maxima);
-          Floats gradient =
-              factor * (std::is_same_v<T, Half> ? quick_exp_nonpositive(below) : exp_nonpositive(below)) *
-              z.slope;
-          gradient = factor == 0.f ? Floats{} : gradient;
-          gradient = at.load(softmax.targets) == std::int32_t(first_row + row) ? at.load(softmax.at_targets)
-                                                                               : gradient;
-          if (to_halves) at.store(to_halves, peak.see(narrow(gradient * softmax.scale)));
-          // The gradient of the host's own logits takes their place, and is read at once.
-          if (to_floats)
-            std::is_same_v<T, Half> ? writer.store(at, to_floats, gradient) : at.store(to_floats, gradient);
-        });
+    for (std::size_t first = 0; first < logits.columns; first += kStretch) {
+      const std::size_t count = std::min(kStretch, logits.columns - first);
+      const T* from = logits[row] + first;
+      Half* to_halves = halves.data ? halves[row] + first : nullptr;
+      for_lanes(
+          count, ANE_TRAIN_LANES(at) {
+            const Lanes column{first + at.start, at.count};
+            column.prefetch(logits, row + 2);
+            const Floats logit = as_floats(at.load(from)), factor = column.load(softmax.factors);
+            const Capped z = capped ? soft_capped(logit, softmax.cap) : Capped{logit, Floats{} + 1.f};
+            const Floats below = z.value - column.load(softmax.maxima);
+            Floats gradient =
+                factor * (std::is_same_v<T, Half> ? quick_exp_nonpositive(below) : exp_nonpositive(below)) *
+                z.slope;
+            gradient = factor == 0.f ? Floats{} : gradient;
+            gradient = column.load(softmax.targets) == std::int32_t(first_row + row)
+                           ? column.load(softmax.at_targets)
+                           : gradient;
+            if (to_halves) at.store(to_halves, peak.see(narrow(gradient * softmax.scale)));
+            at.store(stretch, gradient);
+          });
+      if (!floats.data) continue;
+      float* to = floats[row] + first;
+      if (std::is_same_v<T, Half>) {
+        for_lanes(count, ANE_TRAIN_LANES(at) { writer.store(at, to, at.load(stretch)); });
+      } else {  // The gradient of the host's own logits takes their place, and is read at once.
+        std::copy_n(stretch, count, to);
+      }
+    }
   }
   return peak.bits();
 }
