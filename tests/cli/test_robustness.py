@@ -154,7 +154,6 @@ def test_a_validation_fits_the_scales_once_and_leaves_them_as_they_were(shop, mo
 def test_ctrl_c_during_the_imports_gives_one_line(start, code):
     program = (
         "import runpy, signal, sys\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "sys.addaudithook(lambda event, details: event == 'import' and details[0] == 'ane_train._native'"
         " and signal.raise_signal(signal.SIGINT))\n"
     )
