@@ -166,6 +166,11 @@ class Plan:
         """Of the layers."""
         self.classifier = ClassifierPlan(spec, vocabulary or spec.config.vocab_size)
 
+    @property
+    def widest_projection(self) -> int:
+        """The most channels that any of the layers' weights takes or gives."""
+        return max(max(op.weight.shape) for site in self.sites for op in site.plan.linears)
+
     def all_kernels(self) -> list[Kernel]:
         """The layers' kernels, then the classifier's."""
         return [*self.kernels.values(), *self.classifier.kernels.values()]
@@ -196,8 +201,7 @@ class Plan:
             try:
                 mil.check(mil.parse(source.text), source.blobs, chip, label=f"kernel {kernel.name}")
             except Error as refusal:
-                widest = max(max(op.weight.shape) for site in self.sites for op in site.plan.linears)
-                if widest > most and not kernel.baked:
+                if (widest := self.widest_projection) > most and not kernel.baked:
                     raise Error(
                         f"this model does not fit {chip.name}: one of its projections has {widest:,} "
                         f"channels, and a program there takes up to {most:,}"

@@ -293,9 +293,9 @@ class Trainer(Evaluator):
     def _next_fold(self, step: int, ahead: Iterable[Batch]) -> Batch | None:
         """The rows of the first pass after this step's update, if that can begin beside the update."""
         spec = self._executor.spec
-        count = min(spec.fold, self.options.accum, max(0, self.options.steps - step)) * can_overlap_update(
-            spec
-        )
+        if not can_overlap_update(spec):
+            return None
+        count = min(spec.fold, self.options.accum, max(0, self.options.steps - step))
         batches = [self._batch(batch, None, None) for batch in islice(ahead, count)]
         return stacked(batches) if batches else None
 

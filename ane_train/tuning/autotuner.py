@@ -200,10 +200,7 @@ class Autotuner:
 
     def _shapes(self, best: Options) -> list[Options]:
         """Other tiles, and the weights on the right of their products, if the model is wide enough."""
-        widest = max(
-            max(op.weight.shape) for site in Plan(self._job.spec(best)).sites for op in site.plan.linears
-        )
-        if len(pieces(widest, min(TILES))) == 1:
+        if len(pieces(Plan(self._job.spec(best)).widest_projection, min(TILES))) == 1:
             return []
         tiles = open_values(self._asked, best, "tile", () if "tiles" in best.avoid else TILES)
         turned = best.replace(avoid=tuple(dict.fromkeys((*best.avoid, "weight-left", "weight-transposed"))))
