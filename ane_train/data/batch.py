@@ -19,6 +19,7 @@ class Batch:
     arrays: Mapping[str, np.ndarray]
     # Shaped like `segments`: the earlier segment from which each token's own goes on, or 0.
     parents: np.ndarray | None
+    token_types: np.ndarray | None  # Shaped like `tokens`: 1 in the second text of a pair. None if all are 0.
 
     def __init__(
         self,
@@ -30,11 +31,12 @@ class Batch:
         *,
         arrays: Mapping[str, np.ndarray] | None = None,
         parents: np.ndarray | None = None,
+        token_types: np.ndarray | None = None,
         **named: np.ndarray | None,
     ) -> None:
         given = {name: array for name, array in named.items() if array is not None}
         vars(self).update(tokens=tokens, mask=mask, segments=segments, examples=examples, paired=paired)
-        vars(self).update(arrays={**(arrays or {}), **given}, parents=parents)
+        vars(self).update(arrays={**(arrays or {}), **given}, parents=parents, token_types=token_types)
 
     @property
     def targets(self) -> int:
@@ -50,10 +52,10 @@ class Batch:
 
     def only(self, rows: slice | list[int]) -> "Batch":
         """Gives some rows as a device needs them, without what is for the objective."""
-        mask, segments, parents = (
-            None if x is None else x[rows] for x in (self.mask, self.segments, self.parents)
+        mask, segments, parents, types = (
+            None if x is None else x[rows] for x in (self.mask, self.segments, self.parents, self.token_types)
         )
-        return Batch(self.tokens[rows], mask, segments, parents=parents)
+        return Batch(self.tokens[rows], mask, segments, parents=parents, token_types=types)
 
 
 def stacked(batches: Sequence[Batch]) -> Batch:
@@ -64,6 +66,8 @@ def stacked(batches: Sequence[Batch]) -> Batch:
     has_mask = any(batch.mask is not None for batch in batches)
     segments = [batch.segments for batch in batches if batch.segments is not None]
     parents = [batch.parents for batch in batches if batch.parents is not None]
+    has_types = any(batch.token_types is not None for batch in batches)
+    types = (np.zeros_like(each.tokens) if each.token_types is None else each.token_types for each in batches)
     return Batch(
         np.concatenate([batch.tokens for batch in batches]),
         np.concatenate([batch.full_mask for batch in batches]) if has_mask else None,
@@ -72,4 +76,5 @@ def stacked(batches: Sequence[Batch]) -> Batch:
         first.paired,
         arrays={name: np.concatenate([batch.arrays[name] for batch in batches]) for name in first.arrays},
         parents=np.concatenate(parents) if parents else None,
+        token_types=np.concatenate(list(types)) if has_types else None,
     )

@@ -35,19 +35,19 @@ def check_network(network: Network) -> None:
 
 def stem_rows(scope: Scope, tokens: np.ndarray) -> dict[str, np.ndarray]:
     """Gives the row of each of the stem's tables that each token reads."""
-    stem = scope.weights.network.stem
-    rows = dict.fromkeys(stem.tables, tokens)
-    if stem.positions:
-        rows[stem.positions.table] = scope.sequences.positions
-    return rows
+    stem, sequences = scope.weights.network.stem, scope.sequences
+    return dict.fromkeys(stem.tables, tokens) | stem.added_rows(tokens, sequences.positions, sequences.types)
 
 
 def run_stem(scope: Scope, looked_up: Mapping[str, mx.array]) -> list[mx.array]:
     """Takes the rows of its tables to the first residual, and to each layer's own input, if any."""
     stem = scope.weights.network.stem
     residual = looked_up[stem.table] * stem.scale if stem.scale != 1 else looked_up[stem.table]
-    if stem.positions:
-        residual = residual + looked_up[stem.positions.table]
+    for added in (stem.positions, stem.types):
+        if added:
+            residual = residual + looked_up[added.table]
+    if stem.norm:
+        residual = scope.normalise(stem.norm, residual)
     if not (inputs := stem.layer_inputs):
         return [residual]
     projected = scope.product(inputs.projection, residual * stem.width**-0.5)
@@ -69,6 +69,8 @@ def run_branch(scope: Scope, branch: Branch, given: Mapping[str, mx.array]) -> V
     residual = residual + (output if branch.factor == 1 else branch.factor * output)
     if branch.scalar:
         residual = residual * mx.stop_gradient(scope.parameter(branch.scalar))
+    if branch.sum_norm:
+        residual = scope.normalise(branch.sum_norm, residual)
     return values | {RESIDUAL: residual}
 
 

@@ -23,6 +23,7 @@ def _gelu_tanh(x: mx.array) -> mx.array:
 
 ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
     "silu": lambda x: x * mx.sigmoid(x),
+    "gelu": lambda x: x * (1 + mx.erf(x * math.sqrt(0.5))) / 2,
     "gelu_tanh": _gelu_tanh,
     "sigmoid": mx.sigmoid,
 }

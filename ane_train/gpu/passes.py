@@ -92,6 +92,8 @@ class GpuPass:
 
         ends = None if placed.ends is None else of_tokens(placed.ends)
         self._scope = Scope(weights, Rows(of_tokens(placed.of_columns), of_tokens(placed.is_long), ends))
+        if placed.types is not None:
+            self._scope.sequences.types = of_tokens(placed.types)
         self._run_forward()
 
     def logprobs(self) -> np.ndarray:
@@ -252,7 +254,7 @@ def _products_to_keep(done: Evaluated) -> dict[str, tuple[mx.array, mx.array]]:
     products = list(done.scope.products.items())
     # The delta rule normalises outputs that are nearly 0, which magnifies any rounding.
     kept, dtype = {}, mx.float32 if done.branch.is_recurrent else mx.float16
-    for name, values in products if done.branch.post_norm else products[:-1]:
+    for name, values in products if done.branch.post_norm or done.branch.sum_norm else products[:-1]:
         factors = mx.maximum(mx.abs(values).max(axis=-1, keepdims=True), 1e-20) * 2.0**-14
         kept[name] = (values / factors).astype(dtype), factors
     return kept

@@ -25,6 +25,9 @@ class Sequences(ABC):
     `is_long` marks the tokens whose sequences take LongRoPE's long factors.
     """
 
+    types: np.ndarray | None = None
+    """Each token's type, unless all are 0."""
+
     def __init__(self, positions: np.ndarray, is_long: np.ndarray) -> None:
         self.positions, self.is_long = positions, is_long
 
@@ -62,6 +65,8 @@ class Rows(Sequences):
     def attend(self, node: Attention, layer: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         length = q.shape[2]
         window = min(node.window or length, length)
+        if not node.is_causal:
+            return self._attend_both_ways(window, q, k, v)
         if length <= 2 * QUERY_BLOCK:
             return self._attend_block(0, 0, window, q, k, v)
         blocks = []
@@ -79,6 +84,27 @@ class Rows(Sequences):
         if self._states is not None:
             self._states[layer] = state
         return result
+
+    def _attend_both_ways(self, window: int, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        length = q.shape[2]
+        ends = np.full((1, length), length) if self._ends is None else self._ends
+
+        def attend(own: slice, seen: slice, *heads: mx.array) -> mx.array:
+            is_near = mx.abs(mx.arange(length)[own, None] - mx.arange(length)[seen]) < window
+            mask = is_near & (mx.array(ends[:, None, own, None]) == mx.array(ends[:, None, None, seen]))
+            return mx.fast.scaled_dot_product_attention(*heads, scale=1.0, mask=mask)
+
+        if length <= 2 * QUERY_BLOCK:
+            return attend(slice(length), slice(length), q, k, v)
+        blocks = []
+        for start in range(0, length, QUERY_BLOCK):
+            own = slice(start, start + QUERY_BLOCK)
+            first = max(start - window + 1, int(np.argmax((ends > start).any(axis=0))))
+            seen = slice(first, min(own.stop + window - 1, int(ends[:, own].max())))
+            blocks.append(
+                mx.checkpoint(partial(attend, own, seen))(q[:, :, own], k[:, :, seen], v[:, :, seen])
+            )
+        return mx.concatenate(blocks, axis=2)
 
     def _attend_block(
         self, start: int, first: int, window: int, q: mx.array, k: mx.array, v: mx.array

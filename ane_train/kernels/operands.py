@@ -70,7 +70,9 @@ class Positions:
     is_long: np.ndarray | bool = False
     """Whether LongRoPE takes its long factors, for each column's sequence or for all."""
     ends: np.ndarray | None = None
-    """In rows that branch: for each column, the place in its row before which all that see it lie."""
+    """In an encoder, and in rows that branch: the place in its row before which all that see a column lie."""
+    types: np.ndarray | None = None
+    """Each column's token type, for a model that has them. If not given, all are 0."""
 
     def hidden(self, first: int, queries: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray:
         """Marks the keys that each query may not see, in the branching row that begins at column `first`."""

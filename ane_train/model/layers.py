@@ -175,21 +175,23 @@ class Rope(Node):
 
 @dataclass(frozen=True)
 class Attention(Node):
-    """Causal, of queries that carry the scores' scale. A token sees the last `window`, itself included."""
+    """Attention of queries that carry the scores' scale. A token sees those less than `window` away."""
 
     window: int | None = None
+    is_causal: bool = True
+    """Otherwise a token also sees those after it in its example."""
 
 
 @dataclass(frozen=True)
 class Activation(Node):
-    """Applies `silu`, `gelu_tanh` or `sigmoid` to each number."""
+    """Applies `silu`, `gelu`, `gelu_tanh` or `sigmoid` to each number."""
 
     activation: str
 
 
 @dataclass(frozen=True)
 class Glu(Node):
-    """activation(gate) * up, where the activation is `silu`, `gelu_tanh` or `sigmoid`."""
+    """activation(gate) * up, where the activation is `silu`, `gelu`, `gelu_tanh` or `sigmoid`."""
 
     activation: str
 
@@ -265,6 +267,10 @@ class Branch:
     scalar: str | None = None
     """A stored number that then multiplies the whole residual. Training leaves it as it is."""
     factor: float = 1.0
+    sum_norm: Norm | None = None
+    """It then normalises the residual itself, as in a post-norm transformer."""
+    follows_norm: bool = False
+    """Whether its residual comes straight from a norm: the stem's, or the `sum_norm` of the branch before."""
 
     @property
     def output(self) -> Value:
@@ -289,7 +295,7 @@ class Branch:
 
     def parameters(self) -> list[Parameter]:
         found = [parameter for node in self.nodes for parameter in node.parameters()]
-        for norm in filter(None, (self.norm, self.post_norm)):
+        for norm in filter(None, (self.norm, self.post_norm, self.sum_norm)):
             found += norm.parameters(self.input.width)
         if self.scalar:
             found.append(Parameter(self.scalar, (1,), ParameterKind.NORM_WEIGHT, start=1.0))
@@ -304,15 +310,21 @@ LAYER_INPUT = "layer_input"
 class LayerBuilder:
     """Records one layer. An architecture calls its methods in the order of the forward pass."""
 
-    def __init__(self, width: int, branch_factor: float = 1.0) -> None:
+    def __init__(self, width: int, branch_factor: float = 1.0, follows_norm: bool = False) -> None:
         self.branches: list[Branch] = []
+        self.follows_norm = follows_norm
+        """Whether the residual, after the branches so far, comes straight from a norm."""
         self._width = width
         self._factor = branch_factor
         self._nodes: list[Node] = []
 
     @contextmanager
-    def branch(self, name: str, norm: Norm | None, post_norm: Norm | None = None) -> Iterator[Value]:
+    def branch(
+        self, name: str, norm: Norm | None, post_norm: Norm | None = None, sum_norm: Norm | None = None
+    ) -> Iterator[Value]:
         """Gives the normalised residual. The block must end with `output`."""
+        if norm and self.follows_norm:
+            raise ValueError(f"the branch {name} follows a norm, so it may not begin with another")
         self._nodes = []
         yield (normalised := Value(f"{name}_in", self._width))
         last = self._nodes.pop()
@@ -321,9 +333,9 @@ class LayerBuilder:
         if post_norm and last.bias:
             raise ValueError(f"the branch {name} may end with a bias or with a norm, but not with both")
         last = dataclasses.replace(last, result=Value(f"{name}_out", self._width))
-        self.branches.append(
-            Branch(name, norm, normalised, (*self._nodes, last), post_norm, factor=self._factor)
-        )
+        branch = Branch(name, norm, normalised, (*self._nodes, last), post_norm, factor=self._factor)
+        self.branches.append(dataclasses.replace(branch, sum_norm=sum_norm, follows_norm=self.follows_norm))
+        self.follows_norm = sum_norm is not None
 
     def linear(
         self,
@@ -339,7 +351,7 @@ class LayerBuilder:
 
     def output(self, module: str, x: Value, bias: bool = False, transposed: bool = False) -> None:
         """Adds the projection back to the residual stream."""
-        self.linear(module, x, self._width, bias=bias, transposed=transposed)
+        self.add(Linear((x,), Value("output", self._width), module, bias, transposed))
 
     def split(self, x: Value, widths: Mapping[str, int], head_size: int = 0, runs: int = 1) -> list[Value]:
         """Splits x into named slices that lie one after another in it, or in each of `runs` equal pieces."""
@@ -360,9 +372,11 @@ class LayerBuilder:
     def rope(self, x: Value, rotation: Rotation, scale: float = 1.0) -> Value:
         return self.add(Rope((x,), dataclasses.replace(x, name=f"{x.name}_rotated"), rotation, scale))
 
-    def attention(self, queries: Value, keys: Value, values: Value, window: int | None = None) -> Value:
+    def attention(
+        self, queries: Value, keys: Value, values: Value, window: int | None = None, causal: bool = True
+    ) -> Value:
         context = dataclasses.replace(queries, name="context")
-        return self.add(Attention((queries, keys, values), context, window))
+        return self.add(Attention((queries, keys, values), context, window, causal))
 
     def activation(self, x: Value, activation: str) -> Value:
         return self.add(Activation((x,), dataclasses.replace(x, name=f"{x.name}_activated"), activation))

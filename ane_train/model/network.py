@@ -5,12 +5,38 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ane_train.model.layers import Layer, Linear, Norm, Parameter, ParameterKind
+import numpy as np
+
+from ane_train.model.layers import Attention, Layer, Linear, Norm, Parameter, ParameterKind
 
 
 @dataclass(frozen=True)
 class LearnedPositions:
     """A table with a row for each position in a sequence, so no sequence can be longer than `count`."""
+
+    table: str
+    count: int
+    padding_id: int | None = None
+    """If given, that token takes this row and has no position, and the positions' rows come after it."""
+
+    @property
+    def first_row(self) -> int:
+        return 0 if self.padding_id is None else self.padding_id + 1
+
+    def rows(self, tokens: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Gives each token's row. Examples lie along the last axis. Only padding passes the table's end."""
+        if self.padding_id is None:
+            return np.asarray(np.minimum(positions, self.count - 1))
+        is_padding = tokens == self.padding_id
+        skipped = is_padding.cumsum(axis=-1) - is_padding
+        skipped -= np.take_along_axis(skipped, np.arange(tokens.shape[-1]) - positions, axis=-1)
+        rows = self.first_row + np.minimum(positions - skipped, self.count - 1)
+        return np.where(is_padding, self.padding_id, rows)
+
+
+@dataclass(frozen=True)
+class TokenTypes:
+    """A table with a row for each type of token. The second text of a pair has type 1."""
 
     table: str
     count: int
@@ -31,7 +57,7 @@ class LayerInputs:
 
 @dataclass(frozen=True)
 class Stem:
-    """The first residual is scale * table[token] + positions[the token's position]."""
+    """The first residual is norm(scale * table[token] + positions[its position] + types[its type])."""
 
     table: str
     vocabulary: int
@@ -39,16 +65,34 @@ class Stem:
     scale: float = 1.0
     positions: LearnedPositions | None = None
     layer_inputs: LayerInputs | None = None
+    types: TokenTypes | None = None
+    norm: Norm | None = None
 
     @property
     def tables(self) -> list[str]:
         """The parameters of which a pass reads only some rows."""
-        return [self.table, *(each.table for each in (self.positions, self.layer_inputs) if each)]
+        return [self.table, *(each.table for each in (self.positions, self.types, self.layer_inputs) if each)]
+
+    def added_rows(
+        self, tokens: np.ndarray, positions: np.ndarray, types: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """Gives each token's row in the tables of positions and of types, by their names."""
+        rows = {}
+        if self.positions:
+            rows[self.positions.table] = self.positions.rows(tokens, positions)
+        if self.types:
+            rows[self.types.table] = np.zeros_like(tokens) if types is None else types
+        return {table: each.astype(np.int32) for table, each in rows.items()}
 
     def parameters(self, layers: int) -> list[Parameter]:
         found = [Parameter(self.table, (self.vocabulary, self.width), ParameterKind.WEIGHT)]
         if positions := self.positions:
-            found.append(Parameter(positions.table, (positions.count, self.width), ParameterKind.WEIGHT))
+            shape = (positions.first_row + positions.count, self.width)
+            found.append(Parameter(positions.table, shape, ParameterKind.WEIGHT))
+        if self.types:
+            found.append(Parameter(self.types.table, (self.types.count, self.width), ParameterKind.WEIGHT))
+        if self.norm:
+            found += self.norm.parameters(self.width)
         if inputs := self.layer_inputs:
             found.append(
                 Parameter(inputs.table, (self.vocabulary, layers * inputs.width), ParameterKind.WEIGHT)
@@ -100,6 +144,12 @@ class Network:
     @property
     def is_recurrent(self) -> bool:
         return any(branch.is_recurrent for layer in self.layers for branch in layer)
+
+    @cached_property
+    def is_causal(self) -> bool:
+        """Whether no token sees those after it. Otherwise the model is an encoder."""
+        nodes = (node for layer in self.layers for branch in layer for node in branch.nodes)
+        return all(node.is_causal for node in nodes if isinstance(node, Attention))
 
     def parameter_name(self, layer: int, path: str) -> str:
         return f"{self.layer_prefix}.{layer}.{path}"

@@ -78,7 +78,7 @@ class BackwardPass:
                 fed = self._add_norm(sublayer)
 
     def _add_final_norm(self) -> None:
-        norm = self._device_model.host.norm(self._config.network.head.norm)
+        norm = self._device_model.norm_before(len(self._device_model.plan.sublayers))
         x, inverse_rms = self._forward.residuals[-1], self._forward.inverse_rms[-2]
 
         def run() -> None:
@@ -140,6 +140,9 @@ class BackwardPass:
         number, layer, plan = sublayer
         forward, scales, home = self._forward, self._work.scales.loss, self._device_model.workspace.home
         norm, below = plan.branch.norm, self._device_model.plan.sublayers[number - 1]
+        if plan.branch.follows_norm:
+            self._add_norm_before(sublayer)
+            return False
         if not norm:
             self._add_plain_input(sublayer)
             return False
@@ -177,6 +180,31 @@ class BackwardPass:
         moved = staged + sum(each.nbytes for each in (normalised, copy) if each is not None)
         self.schedule.add("norms", run, Cost(staged, moved + host_norm.extra_bytes, normalised=x.size))
         return feeds
+
+    def _add_norm_before(self, sublayer: Sublayer) -> None:
+        """Adds a branch's input gradient to the residual's, and takes the sum back through its norm."""
+        (number, layer, plan), scales = sublayer, self._work.scales.loss
+        parts = {each: self._device_model.workspace.home(each, layer) for each in plan.input_gradients}
+        x, inverse_rms = self._forward.residuals[number], self._forward.inverse_rms[number]
+        norm, copy = self._device_model.norm_before(number), self._weights.normalised_input(sublayer)
+        dx, dy = self._d_residual, self.d_features  # The final norm is done with the second.
+
+        def run() -> None:
+            total = dx
+            for operand, part in parts.items():
+                scales.watch(number, operand, part.read(dy, 1 / scales.values[number], total))
+                total = dy
+            dx.fill(0)
+            norm.backward(dy, x, inverse_rms, dx, self._work.gradients)
+            if copy is not None:
+                norm.forward(x, inverse_rms, copy)
+
+        cost, passes = (
+            conversion(sum(part.nbytes for part in parts.values()), adding=True),
+            1 if copy is None else 2,
+        )
+        moved = cost.moved + passes * norm.extra_bytes
+        self.schedule.add("norms", run, cost._replace(moved=moved, normalised=passes * x.size))
 
     def _add_plain_input(self, sublayer: Sublayer) -> None:
         """Adds a branch's input gradient to the residual's, where it has no norm for `_add_norm` to undo."""

@@ -24,20 +24,32 @@ def lane_part(spec: Spec, lane: int, rows: np.ndarray) -> np.ndarray:
 
 
 def lay_out(spec: Spec, rows: np.ndarray, columns: np.ndarray) -> None:
-    """Puts rows side by side. Padding follows each row, where causal attention never sees it."""
+    """Puts rows side by side. Padding follows each row, and attention never sees it."""
     columns.fill(0)
     columns.reshape(spec.rows, -1)[: len(rows), : rows.shape[1]] = rows
 
 
 def positions(spec: Spec, lane: int, batch: Batch) -> Positions:
-    """Counts the columns of a lane from the start of their example. Padding goes on with the last."""
+    """Counts the columns of a lane from the start of their example.
+
+    Padding goes on with the last. In an encoder, which would see it there, it is an example of its own.
+    """
     starts, columns = np.zeros(spec.tokens, bool), np.arange(spec.tokens)
     if batch.segments is not None:
         own = lane_part(spec, lane, batch.segments[:, :-1])
         lay_out(spec, own != np.roll(own, 1, axis=1), starts)
     starts[:: spec.row_length] = True
+    is_causal, width = spec.config.network.is_causal, batch.tokens.shape[1] - 1
+    if not is_causal:
+        starts[width :: spec.row_length] = True
     placed = Positions(columns - np.maximum.accumulate(columns * starts), spec.tokens)
-    if spec.branching:
+    if batch.token_types is not None:
+        placed.types = np.zeros(spec.tokens, np.int32)
+        lay_out(spec, lane_part(spec, lane, batch.token_types[:, :-1]), placed.types)
+    if not is_causal:
+        lasts = np.flatnonzero(np.r_[starts[1:], True])
+        placed.ends = lasts[starts.cumsum() - 1] % spec.row_length + 1
+    elif spec.branching:
         placed.of_columns, placed.ends = _branches(spec, lane, batch)
     if spec.config.is_long(spec.seq_len):
         is_input = np.zeros(spec.tokens, bool)
@@ -96,6 +108,8 @@ def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch
     if mask is not None and mask.dtype != bool and not np.isin(mask, (0, 1)).all():
         raise Error("mask must hold booleans, true where a target counts")
     mask = None if mask is None else mask.astype(bool)
+    if batch.token_types is not None:
+        batch = dataclasses.replace(batch, token_types=_checked_types(spec.config, batch.token_types, ids))
     if batch.segments is None:
         if batch.parents is not None:
             raise Error("parents says from which segment each goes on, so it needs segments")
@@ -107,9 +121,19 @@ def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch
             "this model hands a state from token to token, so examples cannot share a prefix, as those of "
             "this batch do"
         )
+    if parents is not None and not spec.config.network.is_causal:
+        raise Error("an encoder's tokens see those after them, so its examples cannot share a prefix")
     within = segments[:, 1:] == segments[:, :-1]
     mask = within if mask is None else within & mask
     return dataclasses.replace(batch, tokens=ids, mask=mask, segments=segments, parents=parents)
+
+
+def _checked_types(config: ModelConfig, values: ArrayLike, tokens: np.ndarray) -> np.ndarray | None:
+    """Gives the token types that the model reads. As in transformers, one with no table ignores them."""
+    types, table = _for_each_token("token_types", values, tokens), config.network.stem.types
+    if table and (types.min() < 0 or types.max() >= table.count):
+        raise Error(f"token_types must be from 0 to {table.count - 1} for this model")
+    return types if table else None
 
 
 def _for_each_token(name: str, values: ArrayLike, tokens: np.ndarray) -> np.ndarray:

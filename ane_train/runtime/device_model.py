@@ -16,6 +16,7 @@ from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAtten
 from ane_train.model import Model
 from ane_train.runtime.blocked_attention import BlockRunner
 from ane_train.runtime.host_side import BranchHost, HostSide
+from ane_train.runtime.norms import HostNorm
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.scales import DynamicScales
 from ane_train.runtime.schedule import Cost, Counters, Schedule
@@ -72,6 +73,15 @@ class DeviceModel:
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
+
+    def norm_before(self, number: int) -> HostNorm:
+        """Gives the norm that a branch follows, or with the number after the last that of the features."""
+        network, sublayers = self.plan.spec.config.network, self.plan.sublayers
+        if number and (norm := sublayers[number - 1].plan.branch.sum_norm):
+            return self.host.norm(norm, sublayers[number - 1])
+        norm = network.head.norm if number else network.stem.norm
+        assert norm
+        return self.host.norm(norm)
 
     def stream(self) -> np.ndarray:
         """Gives a new fp32 array with the shape of the residual stream, [width, tokens]."""

@@ -348,7 +348,7 @@ class Executor:
         """Gives all that the pass's results depend on."""
         arrays = [
             each.tolist()
-            for each in (batch.tokens, batch.segments, batch.parents, batch.mask)
+            for each in (batch.tokens, batch.segments, batch.parents, batch.token_types, batch.mask)
             if each is not None
         ]
         return arrays, audit, self._model.revision, list(self.scales.output.values)

@@ -14,6 +14,7 @@ from ane_train.device import Surface
 from ane_train.kernels import Operand, Positions, Role, Scale, Sublayer
 from ane_train.kernels.operands import ALARM, LARGEST_HALF
 from ane_train.kernels.ops.norm import LARGEST_SQUARE_SUM, ResidualNorm
+from ane_train.model.layers import Branch
 from ane_train.runtime.device_model import DeviceModel, Dispatcher
 from ane_train.runtime.norms import HostNorm
 from ane_train.runtime.scales import DynamicScales
@@ -36,13 +37,18 @@ class ForwardPass:
         plan, memory = device_model.plan, device_model.memory
         self.device_model = device_model
         self._scales = output_scales
-        self._config = plan.spec.config
         self.tokens = memory.full((plan.spec.tokens,), dtype=np.int32)
         self.inverse_rms = memory.full((len(plan.sublayers) + 2, plan.spec.tokens))
         """What a norm's backward needs: of each residual, and last of the latest post-norm's input."""
         self.features = device_model.stream()
         self.residuals = self._make_residuals()
-        """The input of each branch and of the final norm. Only those that backward needs are kept apart."""
+        """The input of each branch and of the final norm. Only those that backward needs are kept apart.
+
+        Where a branch follows a norm, this is that norm's input.
+        """
+        follows_norm = any(sublayer.plan.branch.follows_norm for sublayer in plan.sublayers)
+        self._normalised = device_model.stream() if follows_norm else self.features
+        """The residual of the running branch, if that follows a norm."""
         self.square_spread = 0.0
         """The largest ratio between two tokens' sums of squares, if norms run on the device."""
         self._update: Task = iter(())
@@ -128,7 +134,7 @@ class ForwardPass:
         self.device_model.host.stem.forward(self.tokens, self.device_model.positions, self.residuals[0])
 
     def _add_final_norm(self, last: Sublayer) -> None:
-        norm = self.device_model.host.norm(self._config.network.head.norm)
+        norm = self.device_model.norm_before(last.number + 1)
         run, cost = self._residual_norm(last, last.number + 1, norm, self.features, self.schedule)
         self.schedule.add("norms", run, cost)
 
@@ -150,6 +156,8 @@ class ForwardPass:
                 self._plain_feed(sublayer, plan.input_scale),
                 Cost(moved=11 * self.features.nbytes // 2),
             )
+        elif plan.branch.follows_norm:
+            feed, cost = self._normalised_feed(before, sublayer, schedule)
         else:
             feed, cost = self._feed(before, sublayer, schedule)
 
@@ -186,7 +194,7 @@ class ForwardPass:
         The same pass makes the residual from the output of the branch `before`, if nothing else follows that.
         """
         y, inverse_rms, scales = self.residuals[number], self.inverse_rms[number], self._scales
-        if before and (before.plan.branch.post_norm or before.plan.branch.scalar or before.plan.branch.bias):
+        if before and not _is_plain_sum(before.plan.branch):
             self._add_result(before, schedule)
             before = None
 
@@ -213,6 +221,8 @@ class ForwardPass:
         (number, layer, plan), scales = sublayer, self._scales
         x, y = self.residuals[number : number + 2]
         output, branch = self.device_model.workspace.home(plan.output, layer), plan.branch
+        if branch.follows_norm:
+            x = self._normalised
 
         def add() -> None:
             scales.see(number, output.read(y, branch.factor / scales.values[number], x))
@@ -253,6 +263,23 @@ class ForwardPass:
                 self._scales.watch(number, plan.input, normalise())
 
         return write, cost
+
+    def _normalised_feed(
+        self, before: Sublayer | None, sublayer: Sublayer, schedule: Schedule
+    ) -> tuple[Callable[[], None], Cost]:
+        """Gives the action that runs the norm which a branch follows, and stages its result."""
+        number, layer, plan = sublayer
+        region, norm = (
+            self.device_model.workspace.home(plan.input, layer),
+            self.device_model.norm_before(number),
+        )
+        normalise, cost = self._residual_norm(before, number, norm, self._normalised, schedule)
+
+        def write() -> None:
+            normalise()
+            self._scales.watch(number, plan.input, region.write(self._normalised))
+
+        return write, cost._replace(moved=cost.moved + 3 * region.nbytes)
 
     def _plain_feed(self, sublayer: Sublayer, input_scale: Operand) -> Callable[[], None]:
         """Gives the action that stages the residual for a branch with no norm.
@@ -296,6 +323,11 @@ class ForwardPass:
             region.write(x, scale)
 
         return write
+
+
+def _is_plain_sum(branch: Branch) -> bool:
+    """Says whether the next residual is just the branch's own plus its output."""
+    return not (branch.post_norm or branch.scalar or branch.bias or branch.follows_norm)
 
 
 def _plain_scales(x: np.ndarray) -> np.ndarray:

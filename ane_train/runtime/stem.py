@@ -22,12 +22,13 @@ NewArray = Callable[[tuple[int, ...]], np.ndarray]
 
 
 class Stem:
-    """Runs the network's stem for one lane of `tokens` columns."""
+    """Runs the network's stem for one lane of `tokens` columns. Its norm runs with the first branch."""
 
     def __init__(self, network: Network, weights: StagedWeights, tokens: int, new: NewArray) -> None:
         self._own, self._weights = network.stem, weights
         self._bytes = 4 * network.stem.width * tokens
-        self._placed = new((network.stem.width, tokens)) if network.stem.positions else None
+        adds_rows = network.stem.positions or network.stem.types
+        self._placed = new((network.stem.width, tokens)) if adds_rows else None
         self.layer_inputs = LayerInputs(network, weights, tokens, new) if network.stem.layer_inputs else None
 
     def learns(self, gradients: Gradients) -> bool:
@@ -36,7 +37,7 @@ class Stem:
 
     def cost(self, backward: bool = False) -> Cost:
         """Gives the cost of `forward`, or of `backward`."""
-        lookups = 2 if self._own.positions else 1
+        lookups = 1 + bool(self._own.positions) + bool(self._own.types)
         cost = self.layer_inputs.cost(self._own.width, 2 if backward else 1) if self.layer_inputs else Cost()
         return cost._replace(moved=cost.moved + (3 if backward else 2) * lookups * self._bytes)
 
@@ -45,8 +46,9 @@ class Stem:
         self._look_up(own.table, tokens, out)
         if own.scale != 1:
             out *= np.float32(own.scale)
-        if own.positions and self._placed is not None:
-            self._look_up(own.positions.table, _rows(positions, own.positions.count), self._placed)
+        for table, rows in own.added_rows(tokens, positions.of_columns, positions.types).items():
+            assert self._placed is not None
+            self._look_up(table, rows, self._placed)
             out += self._placed
         if self.layer_inputs:
             self.layer_inputs.forward(tokens, out)
@@ -56,10 +58,9 @@ class Stem:
     ) -> None:
         """Adds to the gradients of its tables, and spoils `d_out`. The layers' inputs have had their turn."""
         own = self._own
-        if own.positions and own.positions.table in gradients:
-            native.embed_backward(
-                d_out, _rows(positions, own.positions.count), gradients[own.positions.table]
-            )
+        for table, rows in own.added_rows(tokens, positions.of_columns, positions.types).items():
+            if table in gradients:
+                native.embed_backward(d_out, rows, gradients[table])
         if own.scale != 1:
             d_out *= np.float32(own.scale)
         _add_table_gradient(self._weights, own.table, tokens, d_out, gradients)
@@ -142,12 +143,6 @@ def _add_table_gradient(
         native.embed_backward(d_out, tokens, gradients[table])
     elif trained := weights.token_rows(table):
         trained.embed_backward(tokens, d_out, gradients)
-
-
-def _rows(positions: Positions, count: int) -> np.ndarray:
-    """Gives each column's row in the table of positions. Only padding can lie past its end."""
-    rows: np.ndarray = np.minimum(positions.of_columns, count - 1).astype(np.int32)
-    return rows
 
 
 def read_rows(table: Weight, rows: np.ndarray) -> np.ndarray:

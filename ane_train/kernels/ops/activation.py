@@ -13,6 +13,8 @@ from ane_train.model import layers
 # GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x^3).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+GELU_QUINTIC = (1.595016, 0.074011, -0.000703)
+"""With these factors of x, x^3 and x^5 in the sigmoid, it is the exact GELU to within 0.00003."""
 GELU_REACH = 6.0
 """Beyond it that sigmoid is 0 or 1 in fp16, and the cube would soon overflow."""
 
@@ -57,11 +59,18 @@ def activate_with_slope(scope: Scope, function: str, x: Value) -> tuple[Value, V
 
 def _argument(scope: Scope, function: str, x: Value) -> tuple[Value, Value | None]:
     """Gives the sigmoid's argument, and its derivative unless that is 1."""
-    if function != "gelu_tanh":
+    if function not in ("gelu", "gelu_tanh"):
         return x, None
     graph = scope.graph
     x = graph.minimum(graph.maximum(x, -GELU_REACH), GELU_REACH)
     square = graph.mul(x, x)
+    if function == "gelu":
+
+        def quadratic(constant: float, first: float, second: float) -> Value:
+            return graph.add(graph.mul(square, graph.add(graph.mul(square, second), first)), constant)
+
+        linear, cubic, quintic = GELU_QUINTIC
+        return graph.mul(x, quadratic(linear, cubic, quintic)), quadratic(linear, 3 * cubic, 5 * quintic)
     argument = graph.mul(x, graph.add(graph.mul(square, GELU_CUBIC), GELU_LINEAR))
     return argument, graph.add(graph.mul(square, 3 * GELU_CUBIC), GELU_LINEAR)
 

@@ -1,4 +1,4 @@
-"""Causal attention with grouped heads, over a whole row or over the KV cache."""
+"""Attention with grouped heads, over a whole row or over the KV cache."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ class Attention(Op[layers.Attention]):
 
     def _row_mask(self, scope: Scope) -> Value:
         length = self.spec.row_length
-        if self.spec.segmented:
+        if self.spec.segmented or not self.node.is_causal:
             if self.spec.rows > 1 and scope.spec.avoids("row-masks"):
                 return scope[self._mask_input(copies=self.node.result.heads)]
             return scope.graph.reshape(scope[self._mask_input()], (self.spec.rows, 1, length, length))
@@ -179,6 +179,8 @@ class Attention(Op[layers.Attention]):
                 return self._mask(
                     positions.of_columns, in_order if positions.of_slots is None else positions.of_slots
                 )
+            if not self.node.is_causal:
+                return self._mask_both_ways(positions).repeat(copies, axis=0)
             if spec.branching:
                 firsts = range(0, spec.tokens, keys)
                 hidden = [positions.hidden(first, in_order, in_order, self.node.window) for first in firsts]
@@ -208,6 +210,15 @@ class Attention(Op[layers.Attention]):
             hidden |= keys < first_keys[:, None]
         if self.node.window:
             hidden |= keys <= queries[:, None] - self.node.window
+        return np.where(hidden, np.float32(MASKED), np.float32(0))
+
+    def _mask_both_ways(self, positions: Positions) -> np.ndarray:
+        """Gives the mask, [rows, queries, keys], in which each token sees its whole example or window."""
+        assert positions.ends is not None
+        ends, places = positions.ends.reshape(self.spec.rows, -1), np.arange(self.spec.row_length)
+        hidden = ends[:, :, None] != ends[:, None, :]
+        if self.node.window:
+            hidden |= abs(places - places[:, None]) >= self.node.window
         return np.where(hidden, np.float32(MASKED), np.float32(0))
 
     def _heads(self, scope: Scope) -> Heads:

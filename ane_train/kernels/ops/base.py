@@ -65,7 +65,8 @@ class Wiring:
         """Makes a program's name that of this branch's kernel."""
         self.operands = {branch.input: activation(spec, branch.input, LARGEST_HALF)}
         self.output_scale = scale_operand(spec, f"{branch.name}_scale", scale=Scale.OUTPUT)
-        self.input_scale = None if branch.norm else scale_operand(spec, f"{branch.name}_input_scale")
+        is_normalised = branch.norm or branch.follows_norm
+        self.input_scale = None if is_normalised else scale_operand(spec, f"{branch.name}_input_scale")
         """What the host divided each token of the residual by to fit fp16, if the branch has no norm."""
 
     def gradient(self, value: Value, through: Node | None = None) -> Operand:

@@ -63,6 +63,8 @@ class BlockedAttention(Attention):
 
     def mask(self) -> Mask:
         blocks = self.programs.blocks
+        if not self.node.is_causal:
+            return RowMask(self.spec, blocks, self.node.window, is_causal=False)
         if self.spec.branching:
             return TreeMask(self.spec, blocks, self.node.window)
         if not self.spec.cache:
@@ -99,28 +101,37 @@ class BlockedAttention(Attention):
 
 
 class RowMask:
-    """In a row, a query sees one stretch of keys: from the start of its example or window, up to itself."""
+    """In a row, a query sees one stretch of keys: from the start of its example or window, up to itself.
 
-    def __init__(self, spec: Spec, blocks: Blocks, window: int | None) -> None:
+    Unless it `is_causal`, the stretch goes on to the end of that example or window.
+    """
+
+    def __init__(self, spec: Spec, blocks: Blocks, window: int | None, is_causal: bool = True) -> None:
         self._length = spec.row_length
-        self._segmented = spec.segmented
+        self._segmented = spec.segmented or not is_causal
+        self._is_causal = is_causal
         self._blocks = blocks
         self._window = window or spec.row_length
 
     def pairs(self) -> list[Pair]:
         queries, keys = self._blocks.queries, self._blocks.keys
-        return [
-            Pair(start // queries, block)
-            for start in range(0, self._length, queries)
-            for block in range(max(0, start - self._window + 1) // keys, start // keys + 1)
-        ]
+        ahead = 0 if self._is_causal else queries - 1 + self._window - 1
+        pairs = []
+        for start in range(0, self._length, queries):
+            first, last = max(0, start - self._window + 1), min(start + ahead, self._length - 1)
+            pairs += [Pair(start // queries, block) for block in range(first // keys, last // keys + 1)]
+        return pairs
 
     def pattern(self, positions: Positions, row: int, pair: Pair) -> bytes | None:
         queries, keys = self._blocks.queries, self._blocks.keys
         places = np.arange(pair.queries * queries, min((pair.queries + 1) * queries, self._length))
         before = positions.of_columns[row * self._length + places] if self._segmented else places
         stretches = np.zeros((2, queries), np.int16)
-        ends = np.stack([places - np.minimum(before, self._window - 1), places + 1])
+        stops = places + 1
+        if not self._is_causal:
+            assert positions.ends is not None
+            stops = np.minimum(positions.ends[row * self._length + places], places + self._window)
+        ends = np.stack([places - np.minimum(before, self._window - 1), stops])
         stretches[:, : len(places)] = np.clip(ends - pair.keys * keys, 0, keys)
         return stretches.tobytes() if (stretches[0] < stretches[1]).any() else None
 

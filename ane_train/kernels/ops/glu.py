@@ -44,8 +44,8 @@ class Glu(Op[layers.Glu]):
 
     @property
     def _is_undone_on_host(self) -> bool:
-        # The host has no routine for a plain gate, and no surface between two pieces of its own work.
-        is_possible = self.node.activation != "sigmoid" and not self.wiring.branch.is_recurrent
+        # The host has routines for only these gates, and no surface between two pieces of its own work.
+        is_possible = self.node.activation in ("silu", "gelu_tanh") and not self.wiring.branch.is_recurrent
         return self.spec.plan == "classic" and is_possible
 
     @property

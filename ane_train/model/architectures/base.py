@@ -103,9 +103,11 @@ class Architecture(ABC):
 
     def network(self, c: Hyperparameters) -> Network:
         layers, factor = [], self.branch_factor(c) * c.residual_scale
+        follows_norm = self.stem(c).norm is not None
         for index in range(c.num_hidden_layers):
-            self.layer(builder := LayerBuilder(c.hidden_size, factor), c, index)
+            self.layer(builder := LayerBuilder(c.hidden_size, factor, follows_norm), c, index)
             layers.append(tuple(builder.branches))
+            follows_norm = builder.follows_norm
         if factor != 1 and any(branch.post_norm for layer in layers for branch in layer):
             raise Error(f"residual_scale must be 1 in {self.title}, whose branches end with a norm")
         return Network(self.stem(c), tuple(layers), self.head(c), self.layer_prefix)
