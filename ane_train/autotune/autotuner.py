@@ -33,7 +33,7 @@ from ane_train.kernels.forms import Form, forms_of
 from ane_train.kernels.tiles import pieces
 from ane_train.model import Model, ModelConfig
 from ane_train.options import TILES, Options
-from ane_train.runtime.batch import counted
+from ane_train.runtime.batch import trial_weights
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.executor import Executor
 from ane_train.runtime.forward import ForwardPass
@@ -408,9 +408,8 @@ def time_pass(job: Job, options: Options) -> float:
     batch = Batch(np.random.default_rng(0).integers(model.config.vocab_size, size=shape), None)
     with closing(Executor(model, spec, job.device, gradients, budget=budget)) as executor:
         if spec.backward:
-            return _quickest(
-                lambda: executor.backward(batch, lambda _: counted(batch)), executor.device_model
-            )
+            weights = trial_weights(model.config, batch)
+            return _quickest(lambda: executor.backward(batch, lambda _: weights), executor.device_model)
         return _quickest(lambda: executor.logprobs(batch), executor.device_model)
 
 

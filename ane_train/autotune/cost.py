@@ -184,7 +184,7 @@ class Timeline:
 def _update_seconds(model: CostModel, dry: DryRun) -> float:
     """Estimates by how much an update delays the end of the next forward pass."""
     head = dry.executor.head
-    moved = sum(3 * region.nbytes for region in head.staged if head.description.table in dry.trained)
+    moved = sum(3 * region.nbytes for region in head.staged if dry.trained.keys() & head.description.matrices)
     moved += sum(4 * tensor.size for tensor in dry.trained.values())  # for the gradient's norm
     first, *beside = (
         sum(_update_bytes(dry, name) for name in share) / HOST_BANDWIDTH

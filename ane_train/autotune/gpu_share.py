@@ -24,7 +24,7 @@ from ane_train.gpu import open_gpu
 from ane_train.kernels.choices import is_auto
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runtime.batch import counted
+from ane_train.runtime.batch import trial_weights
 from ane_train.selftest import Verifier
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import stop_if_asked
@@ -177,7 +177,10 @@ def _time_with_gpu(job: Job, split: Split, on_device: Options | None) -> Times:
             if executor.device_model:
                 executor.device_model.weights.forget_streamed()
             start = perf_counter()
-            executor.backward(batch, lambda _: counted(batch)) if job.backward else executor.logprobs(batch)
+            if job.backward:
+                executor.backward(batch, lambda _: trial_weights(job.model.config, batch))
+            else:
+                executor.logprobs(batch)
             whole = perf_counter() - start
             found.append(Times(whole, *getattr(executor, "busy_seconds", (0.0, whole))))
     return min(found[1:])

@@ -213,7 +213,7 @@ class Budget:
     def bytes_read(self, options: Options) -> int:
         """Counts the weights that the GPU reads in one forward pass. It only looks rows up in the stem's."""
         network = self.config.network
-        unread = set(network.stem.tables) - {network.head.table}
+        unread = set(network.stem.tables) - set(network.head.matrices)
         storage = Storage() if self._spec(options).trains_base else self._in_use(options.quantize)
         return storage.nbytes({name: shape for name, shape in self._shapes.items() if name not in unread})
 
@@ -225,7 +225,7 @@ class Budget:
         spec, config = self._spec(options), self.config
         adapted = sum(map(math.prod, adapter_shapes(spec).values()))
         trained = self.trained_count(options)
-        tables = (*config.network.stem.tables, config.network.head.table)
+        tables = (*config.network.stem.tables, *config.network.head.matrices)
         in_layers = sum(size for name, size in self._sizes.items() if name not in tables)
         residuals = 2 + spec.backward_layers
         parts = {
@@ -250,7 +250,7 @@ class Budget:
         if used != self.storage and not self.storage.is_mapped:
             total += self.storage.nbytes(self._shapes)
         if not spec.streams and (used.quantization or used.dtype != "float32"):
-            total += 4 * self._sizes[self.config.network.head.table]
+            total += 4 * sum(self._sizes[name] for name in self.config.network.head.matrices)
         return total
 
     def _in_use(self, quantize: str) -> Storage:

@@ -68,7 +68,7 @@ def plain_weight(model: Model, name: str) -> Iterator[np.ndarray]:
 
     The pages of one that is mapped from a file are given back afterwards.
     """
-    stored = model.parameters[name]
+    stored = model.parameters[name] if name in model.parameters else model.weight_in_use(name)
     if isinstance(stored, np.ndarray):
         mapped.check_unchanged(stored)
     yield model.plain_weight(name)

@@ -13,7 +13,8 @@ from ane_train.data import Batch
 from ane_train.gpu import gpu_errors
 from ane_train.gpu.limits import MOST_SPARE_BYTES
 from ane_train.gpu.network import check_network
-from ane_train.gpu.passes import GpuPass, Gradient
+from ane_train.gpu.passes import Gradient
+from ane_train.gpu.pooled import pass_class
 from ane_train.gpu.weights import GpuWeights
 from ane_train.kernels import Spec
 from ane_train.model import Model
@@ -43,6 +44,7 @@ class GpuExecutor:
         self.spec, self.counters = spec, Counters()
         self.gpu_weights = GpuWeights(model, spec.quantize, is_shared=is_shared)
         self._model, self._gradients, self._vocabulary = model, gradients or {}, vocabulary
+        self._pass_class = pass_class(model.config.network)
         self.update_shares = [list(self._gradients)]
 
     def prepare(self) -> None:
@@ -83,7 +85,9 @@ class GpuExecutor:
     def forward(self, batch: Batch, check: Callable[[], None] = lambda: None) -> np.ndarray:
         """Gives the log-probabilities. Any thread may call it, once it is prepared."""
         with _pass():
-            return GpuPass(self.gpu_weights, self.spec, batch, (), self._vocabulary, check).logprobs()
+            return self._pass_class(
+                self.gpu_weights, self.spec, batch, (), self._vocabulary, check
+            ).logprobs()
 
     def forward_and_backward(
         self,
@@ -94,7 +98,9 @@ class GpuExecutor:
     ) -> np.ndarray:
         """Does the same, and hands each part of the gradient to `take`."""
         with _pass():
-            run = GpuPass(self.gpu_weights, self.spec, batch, self._gradients, self._vocabulary, check)
+            run = self._pass_class(
+                self.gpu_weights, self.spec, batch, self._gradients, self._vocabulary, check
+            )
             for gradient in run.backward(weigh(run.logprobs) * token_weight(self.spec)):
                 take(gradient)
             return run.logprobs()

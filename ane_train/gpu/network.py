@@ -14,7 +14,7 @@ from ane_train.gpu.nodes import NODES
 from ane_train.gpu.scope import Scope
 from ane_train.model.adapter import rows_name
 from ane_train.model.layers import LAYER_INPUT, Branch, Receive, Send
-from ane_train.model.network import Head, Network
+from ane_train.model.network import Head, Network, PooledHead
 from ane_train.support.errors import Error
 
 Values = dict[str, mx.array]
@@ -29,7 +29,7 @@ COMPACT_TABLE = "compact table"
 def check_network(network: Network) -> None:
     """Refuses a network with a kind of node or head that only the Neural Engine has."""
     kinds = {type(node) for layer in network.layers for branch in layer for node in branch.nodes}
-    if unknown := {*kinds, type(network.head)} - {*NODES, Receive, Head}:
+    if unknown := {*kinds, type(network.head)} - {*NODES, Receive, Head, PooledHead}:
         raise Error(f"the GPU cannot run this model's {min(kind.__name__ for kind in unknown)}")
 
 
@@ -115,7 +115,7 @@ def run_head(
     scope: Scope, residual: mx.array, compact: tuple[np.ndarray, mx.array] | None = None
 ) -> mx.array:
     """Takes [tokens, width] to logits. `compact` has the only ids to score, sorted, and the table's rows."""
-    weights, head = scope.weights, scope.weights.network.head
+    weights, head = scope.weights, scope.weights.network.lm_head
     features = scope.normalise(head.norm, residual)
     if head.scale != 1:
         features = features * head.scale

@@ -67,12 +67,12 @@ class GpuPass:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         self._weights, self._spec, self._learnt, self._check = weights, spec, learnt, check
-        self._counts = counted(batch)
+        self._batch, self._counts = batch, counted(batch)
         self._kept: list[_Kept] = []
         self._running: list[mx.array] = []
         self._logprobs: np.ndarray | None = None
         if not self._counts.any():
-            self._logprobs = np.zeros(self._counts.shape, np.float32)
+            self._logprobs = np.zeros((*self._counts.shape, *weights.network.head.output_shape), np.float32)
             return
         rows, columns = (np.flatnonzero(self._counts.any(axis=axis)) for axis in (1, 0))
         used = rows, slice(columns[-1] + 1)
@@ -83,7 +83,7 @@ class GpuPass:
             if len(others := np.setdiff1d(self._targets, vocabulary)):
                 raise Error(f"token {others[0]} is a target, but is not in the compact vocabulary")
             self._targets = np.searchsorted(vocabulary, self._targets)
-            self._compact = vocabulary, weights.look_up(weights.network.head.table, vocabulary)
+            self._compact = vocabulary, weights.look_up(weights.network.lm_head.table, vocabulary)
         whole = Spec(spec.config, len(batch.tokens), spec.seq_len, branching=batch.segments is not None)
         placed = positions(whole, 0, batch)
 
@@ -169,7 +169,7 @@ class GpuPass:
         self._logprobs[self._counts] = found
 
     def _head_backward(self, d_logprobs: mx.array) -> tuple[mx.array, Values]:
-        head = self._weights.network.head
+        head = self._weights.network.lm_head
         paths = [*(each.path for each in head.parameters(self._final.shape[1])), rows_name(head.table)]
         learnt = self._parameters([path for path in paths if path in self._learnt])
         if self._compact and learnt.pop(head.table, None) is not None:
@@ -180,9 +180,7 @@ class GpuPass:
             def run(given: Values, own: Values, chunk: slice = chunk) -> list[mx.array]:
                 return [self._run_head(replace(self._scope, learnt=own, products={}), chunk, given[RESIDUAL])]
 
-            (logprobs,), d_given, made = _vjp(
-                run, {RESIDUAL: self._final[chunk]}, learnt, [d_logprobs[chunk]]
-            )
+            (logprobs,), d_given, made = vjp(run, {RESIDUAL: self._final[chunk]}, learnt, [d_logprobs[chunk]])
             totals = {name: each + totals[name] if totals else each for name, each in made.items()}
             found.append(logprobs)
             d_final.append(d_given[RESIDUAL])
@@ -202,7 +200,7 @@ class GpuPass:
             return [values[name] for name in sent]
 
         learnt = self._parameters(self._learnt_in(scope, kept.branch))
-        _, d_given, made = _vjp(run, kept.given, learnt, [d_passing.pop(name) for name in sent])
+        _, d_given, made = vjp(run, kept.given, learnt, [d_passing.pop(name) for name in sent])
         for name, gradient in d_given.items():
             d_passing[name] = gradient + d_passing[name] if name in d_passing else gradient
         return made
@@ -223,7 +221,7 @@ class GpuPass:
         d_inputs = [
             d_layer_inputs[layer] for layer in range(len(weights.network.layers)) if layer in d_layer_inputs
         ]
-        _, d_rows, made = _vjp(run, looked_up, learnt, [d_residual, *d_inputs])
+        _, d_rows, made = vjp(run, looked_up, learnt, [d_residual, *d_inputs])
         yield from self._on_host(made)
         for table, read in rows.items():
             values = np.asarray(d_rows[table]).reshape(read.size, -1)
@@ -244,7 +242,7 @@ class GpuPass:
     def _on_host(self, made: Values) -> Iterator[Gradient]:
         for name, values in made.items():
             if self._compact and name == COMPACT_TABLE:
-                yield Gradient(self._weights.network.head.table, np.asarray(values), self._compact[0])
+                yield Gradient(self._weights.network.lm_head.table, np.asarray(values), self._compact[0])
             else:
                 yield Gradient(name, np.asarray(values))
 
@@ -260,7 +258,7 @@ def _products_to_keep(done: Evaluated) -> dict[str, tuple[mx.array, mx.array]]:
     return kept
 
 
-def _vjp(
+def vjp(
     run: Callable[[Values, Values], list[mx.array]], given: Values, learnt: Values, d_results: list[mx.array]
 ) -> tuple[list[mx.array], Values, Values]:
     """Gives the results of `run`, and the gradients of both of its arguments."""

@@ -61,7 +61,8 @@ class GpuWeights:
                 for layer in range(len(network.layers))
                 for linear in network.linears(layer)
             ]
-            for name in Phase("Loading onto the GPU", len(names) + 1).over([*names, network.head.table]):
+            names += [] if model.config.pooling else network.head.matrices
+            for name in Phase("Loading onto the GPU", len(names)).over(names):
                 stop_if_asked()
                 self.matrix(name)
             self._base_revision = model.base_revision

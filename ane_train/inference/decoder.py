@@ -127,7 +127,7 @@ class Decoder:
     def logits(self, columns: Sequence[int]) -> np.ndarray:
         """Gives the logits that follow these columns of the last pass, [columns, vocabulary]."""
         with self._counters.timed("classifier"):
-            weights, head = self.device_model.weights, self.config.network.head
+            weights, head = self.device_model.weights, self.config.network.lm_head
             table = weights.stored(head.table) if self.plan.spec.streams else weights.on_host(head.table)
             logits = np.empty((head.outputs, len(columns)), np.float32)
             features = self._forward.features.take(columns, axis=1) * np.float32(head.scale)

@@ -43,7 +43,7 @@ class GpuDecoder:
         weights = self._weights
         with self._counters.timed("staging"), gpu_errors():
             weights.prepare()
-        head = weights.matrix(weights.network.head.table)
+        head = weights.matrix(weights.network.lm_head.table)
         is_single = isinstance(head, Dense) and head.values.dtype == mx.float32
         self._cache = KvCache(weights.network, self.capacity, mx.float32 if is_single else mx.float16)
         self.slots, self._revision = Slots(self.capacity), weights.model.revision

@@ -23,7 +23,7 @@ class LmHeadPlan:
         spans = -(-spec.tokens // max(256, aligned(LOGITS_HELD // spec.config.vocab_size)))
         self.tokens = aligned(-(-spec.tokens // spans))
         """The tokens whose logits are held at once, so memory does not grow as vocabulary times tokens."""
-        self.device_rows = round(vocabulary * spec.classifier_share)
+        self.device_rows = 0 if spec.config.pooling else round(vocabulary * spec.classifier_share)
         """The leading rows of the vocabulary, which the device takes in nearly equal chunks."""
         count = -(-self.device_rows // MOST_CHUNK_ROWS)
         size = aligned(-(-self.device_rows // count)) if count else aligned(1)

@@ -6,6 +6,9 @@ reads the stem's table, and so its rows too.
 
 The vocabulary may have grown. `Model.config` then has the new size, while the tables in `Model.parameters`
 stay the base's, `added_rows` shorter, so that they are never copied. Each id past their end has a row here.
+
+The layers of a pooled head train whole, as PEFT's `modules_to_save` do. `parameters` holds them under their
+own names, and they replace any that the base has.
 """
 
 import math
@@ -17,6 +20,7 @@ import numpy as np
 from ane_train.model.config import LORA_TARGETS, TARGETS, ModelConfig, Shapes
 from ane_train.model.layers import Linear
 from ane_train.model.parameters import generator, uniform
+from ane_train.model.pooling import Pooling
 from ane_train.support.checks import POSITIVE, integer
 from ane_train.support.errors import Error
 
@@ -47,6 +51,9 @@ class Adapter:
     """The tokens whose rows it holds, in the order of those rows, by the name of their table."""
     added_rows: int = 0
     """How many more tokens the model has than its base."""
+    has_own_head: bool = False
+    """Whether the model has another kind of head than its base, whose own is then `base_pooling`."""
+    base_pooling: Pooling | None = None
 
     def __post_init__(self) -> None:
         self.rank = integer(1, _LARGEST_RANK).check("the LoRA rank", self.rank)
@@ -66,7 +73,8 @@ class Adapter:
     def changes_outputs(self) -> bool:
         """Whether the model may compute anything else than its base, as it does not while each B is zero."""
         ups = (each for name, each in self.parameters.items() if ".lora_B." in name)
-        return bool(self.token_ids) or any(up.any() for up in ups)
+        is_lora_alone = all(".lora_" in name for name in self.parameters) and not self.has_own_head
+        return not is_lora_alone or any(up.any() for up in ups)
 
     def projections(self, config: ModelConfig) -> dict[str, Linear]:
         """Gives those that it adapts, by the whole names of their modules."""
@@ -96,10 +104,12 @@ class Adapter:
         tables = config.parameter_shapes() if self.token_ids else {}
         for table in filter(self.token_ids.__contains__, config.network.token_tables):
             shapes[rows_name(table)] = (len(self.token_ids[table]), tables[table][1])
-        return shapes
+        return shapes | {name: each.shape for name, each in config.network.head_parameters().items()}
 
     def base_config(self, config: ModelConfig) -> ModelConfig:
         """Gives the configuration of the frozen weights under a model that has this adapter and `config`."""
+        if self.has_own_head:
+            config = replace(config, pooling=self.base_pooling)
         return replace(config, vocab_size=config.vocab_size - self.added_rows) if self.added_rows else config
 
     def check_token_ids(self, config: ModelConfig) -> None:

@@ -13,6 +13,7 @@ from ane_train.model.architectures import ARCHITECTURES, Architecture, architect
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import Parameter
 from ane_train.model.network import Network
+from ane_train.model.pooling import Pooling
 from ane_train.model.rope import RopeScaling
 from ane_train.support.checks import choice, several
 from ane_train.support.errors import Error
@@ -126,7 +127,7 @@ class ModelConfig(Hyperparameters):
 
     @property
     def lm_head_name(self) -> str:
-        return self.network.head.table
+        return self.network.lm_head.table
 
     def rope_frequencies(self) -> np.ndarray:
         """Radians per position, in float64, for each pair of channels in the layers with full attention."""
@@ -136,6 +137,8 @@ class ModelConfig(Hyperparameters):
         fields = dataclasses.asdict(self)
         if scaling := fields["rope_scaling"]:
             fields["rope_scaling"] = {name: x for name, x in scaling.items() if x not in (None, ())}
+        if not self.pooling:
+            del fields["pooling"]
         if own := fields.pop("own"):
             fields["own"] = dict(own)
         return json.dumps({"format_version": _FORMAT_VERSION, **fields}, indent=2)
@@ -148,6 +151,8 @@ class ModelConfig(Hyperparameters):
                 raise Error(f"the model configuration has format version {version!r}, not {_FORMAT_VERSION}")
             if fields.get("rope_scaling") is not None:
                 fields["rope_scaling"] = RopeScaling(**fields["rope_scaling"])
+            if fields.get("pooling") is not None:
+                fields["pooling"] = Pooling(**fields["pooling"])
             config = cls(**fields)
             config.parameters()
             return config

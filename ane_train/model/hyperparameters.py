@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ane_train.model.pooling import Pooling
 from ane_train.model.rope import RopeScaling
 from ane_train.support.checks import POSITIVE, integer
 from ane_train.support.errors import Error
@@ -70,6 +71,7 @@ class Hyperparameters:
     qk_norm: bool = False
     residual_scale: float = 1.0  # multiplies the output of each attention and feed-forward branch
     own: OwnSettings = field(default_factory=OwnSettings)
+    pooling: Pooling | None = None  # A language model has none.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "own", OwnSettings(self.own))

@@ -98,6 +98,8 @@ class Model:
         chosen = (targets,) if isinstance(targets, str) else tuple(targets)
         adapter = Adapter(rank, 2 * rank if alpha is None else alpha, chosen, last_layers=last_layers)
         adapter.initialise(self.config, seed)
+        for name in self.config.network.head_parameters():
+            adapter.parameters[name] = np.array(self.parameters[name], np.float32)
         self.adapter = adapter
         self.revision += 1
         return adapter
@@ -122,8 +124,10 @@ class Model:
         self.check_arrays()
         self.parameters.update(self.frozen_weights())
         self._rounded = self.adapter.base_bits = None
-        for name in self.parameters:
+        for name in (shapes := self.config.parameter_shapes()):
             self.parameters[name] = self._merged(name)
+        for name in self.parameters.keys() - shapes.keys():  # They are of the base's own head.
+            del self.parameters[name]
         self.adapter = self.origin = self.provenance = self._flat = None
         self.revision += 1
 
@@ -156,9 +160,15 @@ class Model:
         if self._rounded is None or self._rounded[:2] != (bits, self.base_revision):
             self._rounded, weights = None, dict(self.parameters)
             if not self._is_quantized:
-                quantize_parameters(weights, bits, but_for=self.config.network.never_quantized)
+                quantize_parameters(weights, bits, but_for=self.base_config.network.never_quantized)
             self._rounded = bits, self.base_revision, weights
         return self._rounded[2]
+
+    def weight_in_use(self, name: str, bits: int | None = None) -> Weight:
+        """Gives the adapter's tensor of that name, or else one of `frozen_weights`."""
+        if self.adapter and name in self.adapter.parameters:
+            return self.adapter.parameters[name]
+        return self.frozen_weights(bits)[name]
 
     def move_frozen_weight(self, name: str, moved: Weight, bits: int | None = None) -> None:
         """Takes one of `frozen_weights` with the same values in other memory, and lets the old go."""
@@ -214,8 +224,14 @@ class Model:
         return change
 
     def plain_weight(self, name: str) -> np.ndarray:
-        """Gives a parameter in fp32 for a program that knows neither adapters nor the residual scale."""
+        """Gives a parameter in fp32 for a program that knows no adapters, and none of our own scales."""
         weight = np.asarray(self._merged(name), np.float32)
+        if (pooling := self.config.pooling) and pooling.answer == "number":
+            output = self.config.network.head_layers[-1]
+            if name in (output.weight, output.bias):
+                return weight * np.float32(pooling.scale) + np.float32(
+                    pooling.shift if name == output.bias else 0
+                )
         if self.config.residual_scale != 1 and self.config.writes_to_residual(name):
             return weight * np.float32(self.config.residual_scale)
         return weight
@@ -235,6 +251,8 @@ class Model:
         return any(isinstance(weight, QuantizedWeight) for weight in self.parameters.values())
 
     def _merged(self, name: str) -> Weight:
+        if self.adapter and name in self.adapter.parameters:
+            return self.adapter.parameters[name]
         if self.adapter and (ids := self.adapter.token_ids.get(name)):
             frozen = self.frozen_weight(name)
             table = np.empty((self.config.vocab_size, frozen.shape[1]), np.float32)

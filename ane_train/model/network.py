@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from ane_train.model.layers import Attention, Layer, Linear, Norm, Parameter, ParameterKind
+from ane_train.model.pooling import PooledToken
+from ane_train.support.errors import Error
+
+LEAST_LENGTH = 1e-12
+"""A shorter vector is divided by this instead, as in PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,15 @@ class Head:
     """Unless it is 0, each logit then becomes cap * tanh(logit / cap)."""
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of what it gives at a token, which is one log-probability."""
+        return ()
+
+    @property
+    def matrices(self) -> list[str]:
+        return [self.table]
+
+    @property
     def magnifies_rounding(self) -> bool:
         """Whether its table must stay out of fp16 and `--quantize`.
 
@@ -132,12 +147,71 @@ class Head:
 
 
 @dataclass(frozen=True)
+class Dense:
+    """A layer of a pooled head: norm(activation(weight @ x + bias)). Its GELU is the exact one."""
+
+    module: str
+    inputs: int
+    outputs: int
+    has_bias: bool = True
+    activation: Literal["tanh", "gelu"] | None = None
+    norm: Norm | None = None
+
+    @property
+    def weight(self) -> str:
+        return f"{self.module}.weight"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.module}.bias"
+
+    def parameters(self) -> list[Parameter]:
+        found = [Parameter(self.weight, (self.outputs, self.inputs), ParameterKind.WEIGHT)]
+        if self.has_bias:
+            found.append(Parameter(self.bias, (self.outputs,), ParameterKind.BIAS))
+        return found + (self.norm.parameters(self.outputs) if self.norm else [])
+
+
+@dataclass(frozen=True)
+class PooledHead:
+    """Gives `outputs` numbers for each example: scale * normalize(layers(pooled features)) + shift.
+
+    The features are norm(the last residual). `config.pooling` says what the outputs mean.
+    """
+
+    norm: Norm
+    token: PooledToken
+    outputs: int
+    layers: tuple[Dense, ...] = ()
+    """In a classifier the last is the output layer. They train beside an adapter too."""
+    normalize: bool = False
+    scale: float = 1.0
+    shift: float = 0.0
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.outputs,)
+
+    @property
+    def matrices(self) -> list[str]:
+        return [layer.weight for layer in self.layers]
+
+    @property
+    def magnifies_rounding(self) -> bool:
+        """Its layers are too small for rounding to save anything."""
+        return True
+
+    def parameters(self, width: int) -> list[Parameter]:
+        return [*self.norm.parameters(width), *(each for layer in self.layers for each in layer.parameters())]
+
+
+@dataclass(frozen=True)
 class Network:
     """A whole model. Its parameters have transformers' names and shapes."""
 
     stem: Stem
     layers: tuple[Layer, ...]
-    head: Head
+    head: Head | PooledHead
     layer_prefix: str
     """What comes before a layer's number in the names of its parameters, such as `model.layers`."""
 
@@ -150,6 +224,23 @@ class Network:
         """Whether no token sees those after it. Otherwise the model is an encoder."""
         nodes = (node for layer in self.layers for branch in layer for node in branch.nodes)
         return all(node.is_causal for node in nodes if isinstance(node, Attention))
+
+    @property
+    def lm_head(self) -> Head:
+        """The head, for work that only a language model can do."""
+        if isinstance(self.head, PooledHead):
+            raise Error(
+                "this model has a pooled head, so it gives one answer for a whole text and writes none"
+            )
+        return self.head
+
+    @property
+    def head_layers(self) -> tuple[Dense, ...]:
+        return self.head.layers if isinstance(self.head, PooledHead) else ()
+
+    def head_parameters(self) -> dict[str, Parameter]:
+        """Gives those of a pooled head's layers, by name."""
+        return {each.path: each for layer in self.head_layers for each in layer.parameters()}
 
     def parameter_name(self, layer: int, path: str) -> str:
         return f"{self.layer_prefix}.{layer}.{path}"
@@ -166,12 +257,13 @@ class Network:
     def token_tables(self) -> list[str]:
         """The parameters that have a row for each token: the stem's, and the head's unless it is tied."""
         inputs = [self.stem.layer_inputs.table] if self.stem.layer_inputs else []
-        return list(dict.fromkeys([self.stem.table, *inputs, self.head.table]))
+        outputs = [self.head.table] if isinstance(self.head, Head) else []
+        return list(dict.fromkeys([self.stem.table, *inputs, *outputs]))
 
     @property
     def never_quantized(self) -> tuple[str, ...]:
         """The matrices that `--quantize` leaves in floats."""
-        return (self.head.table,) if self.head.magnifies_rounding else ()
+        return tuple(self.head.matrices) if self.head.magnifies_rounding else ()
 
     @cached_property
     def transposed(self) -> frozenset[str]:

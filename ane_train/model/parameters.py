@@ -11,7 +11,7 @@ from ane_train.model.network import Network
 from ane_train.model.quantized import Weight
 from ane_train.support.errors import Error
 
-_INITIAL_DEVIATION = 0.02
+INITIAL_DEVIATION = 0.02
 
 
 class FlatParameters:
@@ -96,6 +96,6 @@ def initial_parameters(config: ModelConfig, seed: int) -> dict[str, Weight]:
         if len(shape := parameter.shape) == 1:
             parameters[name] = np.full(shape, parameter.start, np.float32)
         else:
-            deviation = _INITIAL_DEVIATION * (branch if config.writes_to_residual(name) else 1)
+            deviation = INITIAL_DEVIATION * (branch if config.writes_to_residual(name) else 1)
             parameters[name] = uniform(random, shape, math.sqrt(3) * deviation)
     return parameters

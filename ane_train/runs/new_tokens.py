@@ -192,7 +192,7 @@ def _unlearnt_markers(model: Model, dataset: Dataset, options: Options) -> set[i
     known = {token for token in tokenizer.added_tokens if token < size} - asked
     reserved = sorted(known.union(asked, range(tokenizer.vocab_size, size)).intersection(range(size)))
     network = model.config.network
-    markers = unlearnt(model, network.head.table, known & dataset.special_target_ids, reserved)
+    markers = unlearnt(model, network.lm_head.table, known & dataset.special_target_ids, reserved)
     # An adapter can learn what a marker means that is only read, so that alone is no reason for rows.
     if markers or asked:
         markers |= unlearnt(model, network.stem.table, known & set(dataset.used_token_ids()), reserved)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from ane_train.data import Tokenizer
@@ -99,5 +99,8 @@ class StoredModel:
             if adapter.token_ids:
                 ids = {table: list(ids) for table, ids in adapter.token_ids.items()}
                 shape |= {"token_ids": ids, "added_rows": adapter.added_rows}
+            if adapter.has_own_head:
+                base = adapter.base_pooling
+                shape |= {"base_pooling": base and json.loads(json.dumps(asdict(base)))}
             described |= {"adapter": shape, "base": self._base.to_entry()}
         return described

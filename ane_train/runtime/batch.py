@@ -11,12 +11,22 @@ from ane_train.data import Batch
 from ane_train.data.segments import depths_and_ends
 from ane_train.kernels import Positions, Spec
 from ane_train.model import ModelConfig
+from ane_train.runtime.pooling import example_places
 from ane_train.support.errors import Error
 
 
 def counted(batch: Batch) -> np.ndarray:
     """Gives a mask that is True for each target that counts."""
     return np.ones(batch.tokens[:, 1:].shape, bool) if batch.mask is None else batch.mask
+
+
+def trial_weights(config: ModelConfig, batch: Batch) -> np.ndarray:
+    """Gives weights for a pass that is only timed or checked: 1, or for a pooled head random directions."""
+    if not (shape := config.network.head.output_shape):
+        return counted(batch)
+    places = example_places(batch)
+    directions = np.random.default_rng(0).standard_normal((*places.shape, *shape), np.float32)
+    return np.multiply(directions, places[..., None] * np.float32(shape[0] ** -0.5))
 
 
 def lane_part(spec: Spec, lane: int, rows: np.ndarray) -> np.ndarray:
@@ -26,7 +36,7 @@ def lane_part(spec: Spec, lane: int, rows: np.ndarray) -> np.ndarray:
 def lay_out(spec: Spec, rows: np.ndarray, columns: np.ndarray) -> None:
     """Puts rows side by side. Padding follows each row, and attention never sees it."""
     columns.fill(0)
-    columns.reshape(spec.rows, -1)[: len(rows), : rows.shape[1]] = rows
+    columns.reshape(spec.rows, -1, *columns.shape[1:])[: len(rows), : rows.shape[1]] = rows
 
 
 def positions(spec: Spec, lane: int, batch: Batch) -> Positions:
@@ -53,7 +63,7 @@ def positions(spec: Spec, lane: int, batch: Batch) -> Positions:
         placed.of_columns, placed.ends = _branches(spec, lane, batch)
     if spec.config.is_long(spec.seq_len):
         is_input = np.zeros(spec.tokens, bool)
-        lay_out(spec, lane_part(spec, lane, _inputs_of_examples(batch)), is_input)
+        lay_out(spec, lane_part(spec, lane, _inputs_of_examples(spec.config, batch)), is_input)
         lengths = np.maximum.reduceat((placed.of_columns + 1) * is_input, np.flatnonzero(starts))
         placed.is_long = np.array([spec.config.is_long(each) for each in lengths])[starts.cumsum() - 1]
     return placed
@@ -68,12 +78,17 @@ def _branches(spec: Spec, lane: int, batch: Batch) -> np.ndarray:
     return np.concatenate(list(map(depths_and_ends, numbers, parents)), axis=1)
 
 
-def _inputs_of_examples(batch: Batch) -> np.ndarray:
+def _inputs_of_examples(config: ModelConfig, batch: Batch) -> np.ndarray:
     """Marks each example's inputs. With no segments, all after the last target that counts is padding."""
     if batch.segments is None:
         return counted(batch)
-    within: np.ndarray = batch.segments[:, 1:] == batch.segments[:, :-1]
-    return within
+    return _may_count(config, batch.segments)
+
+
+def _may_count(config: ModelConfig, segments: np.ndarray) -> np.ndarray:
+    """Marks the inputs that a target of their own example follows. A pooled head takes all but padding."""
+    marks: np.ndarray = segments[:, :-1] != 0 if config.pooling else segments[:, 1:] == segments[:, :-1]
+    return marks
 
 
 def token_weight(spec: Spec) -> float:
@@ -123,7 +138,12 @@ def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch
         )
     if parents is not None and not spec.config.network.is_causal:
         raise Error("an encoder's tokens see those after them, so its examples cannot share a prefix")
-    within = segments[:, 1:] == segments[:, :-1]
+    if spec.config.pooling and (parents is not None or segments[:, -1].any()):
+        raise Error(
+            "a pooled head takes examples that share no prefix, and never reads the last column of tokens, "
+            "so that must be padding, with the segment 0"
+        )
+    within = _may_count(spec.config, segments)
     mask = within if mask is None else within & mask
     return dataclasses.replace(batch, tokens=ids, mask=mask, segments=segments, parents=parents)
 
@@ -146,8 +166,10 @@ def _for_each_token(name: str, values: ArrayLike, tokens: np.ndarray) -> np.ndar
     return array
 
 
-def for_each_target(name: str, values: ArrayLike, tokens: np.ndarray) -> np.ndarray:
-    array, shape = as_array(name, values), tokens[:, 1:].shape
+def for_each_target(
+    name: str, values: ArrayLike, tokens: np.ndarray, each: tuple[int, ...] = ()
+) -> np.ndarray:
+    array, shape = as_array(name, values), (*tokens[:, 1:].shape, *each)
     if array.shape != shape:
         raise Error(f"{name} must have shape {list(shape)}, one for each target, not {list(array.shape)}")
     return array

@@ -21,6 +21,7 @@ from ane_train.runtime.device_model import DeviceModel, HostMemory
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.head import Head, HeadPass
 from ane_train.runtime.lm_head import LmHead
+from ane_train.runtime.pooled_head import PooledHead
 from ane_train.runtime.programs import Watch
 from ane_train.runtime.scales import FIRST_SLACK, LATER_SLACK, MOST_TRIES, WINDOW, DynamicScales, Scales
 from ane_train.runtime.schedule import Counters, Schedule, Task, interleave
@@ -31,7 +32,7 @@ from ane_train.support.errors import RangeError
 
 logger = logging.getLogger("ane_train")
 
-HEADS: dict[type[network.Head], type[Head]] = {network.Head: LmHead}
+HEADS: dict[type, type[Head]] = {network.Head: LmHead, network.PooledHead: PooledHead}
 """The class that runs each kind of head."""
 
 EASY_MISS = 0.5
@@ -224,7 +225,7 @@ class Executor:
                 interleave([task])
         before = self._model.revision
         self.device_model.mark_updated(baked_too=self.spec.trains_base)
-        if self._work and self.head.description.table not in self._work.gradients:
+        if self._work and self._work.gradients.keys().isdisjoint(self.head.description.matrices):
             self.head.mark_frozen(before)
         self._ran_ahead = self._inputs_of_forward(following, self._audit_is_due) if following else None
 
@@ -354,15 +355,16 @@ class Executor:
         return arrays, audit, self._model.revision, list(self.scales.output.values)
 
     def _run_head(self, batch: Batch, weights: np.ndarray, gradient: bool) -> np.ndarray:
-        spec, tasks = self.spec, []
-        logprobs = np.zeros((spec.lanes, spec.tokens), np.float32)
+        spec, tasks, each_output = self.spec, [], self.head.description.output_shape
+        logprobs = np.zeros((spec.lanes, spec.tokens, *each_output), np.float32)
         for index, lane in enumerate(self._lanes):
-            targets, own_weights = np.zeros(spec.tokens, np.int32), np.zeros(spec.tokens, np.float32)
-            lay_out(spec, lane_part(spec, index, batch.tokens[:, 1:]), targets)
+            targets = np.zeros(spec.tokens, np.int32)
+            own_weights = np.zeros((spec.tokens, *weights.shape[2:]), np.float32)
+            lay_out(spec, lane_part(spec, index, self.head.targets(batch)), targets)
             lay_out(spec, lane_part(spec, index, weights) * token_weight(spec), own_weights)
             tasks.append(lane.head.task(targets, own_weights, logprobs[index], gradient))
         interleave(tasks)
-        return logprobs.reshape(spec.step_rows, -1)[: len(weights), : weights.shape[1]]
+        return logprobs.reshape(spec.step_rows, -1, *each_output)[: len(weights), : weights.shape[1]]
 
     def _run_both(
         self,
@@ -389,7 +391,7 @@ class Executor:
             interleave([*(each.task(audit, None) for each in leading), last.task(audit, layer_done)])
             self.head.complete(self._work)
         with self.counters.timed("reduce"):  # this waits behind the sums that backward began
-            miss = -float(np.expm1(logprobs.min()))
+            miss = self.head.worst_miss(logprobs)
             miss *= min(1.0, float(np.abs(weights).max()) / usual_weight) if usual_weight else 1.0
             *scales.loss.peaks, self._worst_miss = self._ranks.largest(*scales.loss.peaks, miss)
             scales.dw.peaks[:] = self._ranks.largest(*scales.dw.peaks)

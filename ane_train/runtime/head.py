@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ane_train.data import Batch
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.programs import Programs
 from ane_train.runtime.schedule import Schedule, Task
@@ -46,6 +47,14 @@ class Head(ABC):
         self, features: np.ndarray, work: GradientWork | None, d_features: np.ndarray | None
     ) -> HeadPass:
         """Makes the pass for one lane's arrays. In evaluation it gets only the features."""
+
+    def targets(self, batch: Batch) -> np.ndarray:
+        """Gives the whole number that its passes get for each token, [rows, seq_len]."""
+        return batch.tokens[:, 1:]
+
+    def worst_miss(self, outputs: np.ndarray) -> float:
+        """Gives the most probability that a target lacks."""
+        return -float(np.expm1(outputs.min()))
 
     def prepare(self) -> None:  # noqa: B027
         """Stages and compiles whatever is out of date."""

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from ane_train.kernels import Operand
+from ane_train.model import network
 from ane_train.model.quantized import Weight, expand
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.head import Head, HeadPass
@@ -23,6 +24,7 @@ from ane_train.support.errors import Error
 class LmHead(Head):
     """The language model's head. `vocabulary`, if given, lists the only ids that enter the softmax."""
 
+    description: network.Head
     table: Weight
     programs: Programs
 

@@ -275,10 +275,7 @@ class StagedWeights:
 
     def stored(self, name: str) -> Weight:
         """Gives a parameter as the passes use it: the model's own, or what `--quantize` makes of it."""
-        model = self._model
-        weight = (
-            model.frozen_weights(self._bits)[name] if name in model.parameters else parameter(model, name)
-        )
+        weight = self._model.weight_in_use(name, self._bits)
         if isinstance(weight, np.ndarray):
             mapped.check_unchanged(weight)
         return weight
@@ -343,7 +340,7 @@ class StagedWeights:
         """Makes the device compute with another adapter's tensors for a while, or with none the base."""
         adapter = self._model.adapter
         tables = {rows_name(table): table for table in (adapter.token_ids if adapter else ())}
-        names = [name for name in (adapter.parameters if adapter else ()) if name not in tables]
+        names = [name for name in (adapter.parameters if adapter else ()) if name in self.copies]
         try:
             for name, table in tables.items():
                 self._other_rows[table] = matrices[name] if matrices else self._model.base_rows(table)

@@ -30,7 +30,7 @@ def update_shares(plan: Plan, shapes: Shapes) -> list[list[str]]:
         if layer + 1 in pauses:
             names = [name for name in shapes if name.startswith(network.parameter_name(layer + 1, ""))]
         else:
-            names = [] if network.head.table == network.stem.table else [network.head.table]
+            names = [name for name in network.head.matrices if name != network.stem.table]
         sizes = {name: math.prod(shapes[name]) for name in names if name in shapes}
         own, done, total = [list[str]() for _ in range(count)], 0, sum(sizes.values())
         for name, size in sizes.items():

@@ -102,9 +102,9 @@ class CrossEntropy(Loss):
 class Weighted(Loss):
     """-(weights * logprobs).sum(), with the caller's weights, which may have either sign."""
 
-    def __init__(self, batch: Batch, weights: ArrayLike) -> None:
+    def __init__(self, batch: Batch, weights: ArrayLike, output_shape: tuple[int, ...] = ()) -> None:
         super().__init__(batch)
-        self._weights = for_each_target("weights", weights, batch.tokens)
+        self._weights = for_each_target("weights", weights, batch.tokens, output_shape)
         if self._weights.dtype.kind not in "fiub" or not (np.abs(self._weights) < 1e30).all():
             raise Error("weights must hold finite numbers, one for each target")
 
@@ -113,7 +113,7 @@ class Weighted(Loss):
         return 1
 
     def weights(self, logprobs: Callable[[], np.ndarray]) -> np.ndarray:
-        return self._weights * self.batch.full_mask
+        return (self._weights.T * self.batch.full_mask.T).T  # A pooled head's have a third axis.
 
     def total(self, logprobs: np.ndarray) -> float:
         return -float((self._weights * logprobs).sum(dtype=np.float64))

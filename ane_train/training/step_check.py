@@ -21,9 +21,11 @@ from ane_train.device import TransientError
 from ane_train.gpu import gpu_errors, open_gpu
 from ane_train.kernels.choices import as_flags
 from ane_train.model import FlatParameters
+from ane_train.model.pooling import Pooling
 from ane_train.options import Options
-from ane_train.runtime.batch import counted, token_weight
+from ane_train.runtime.batch import counted, token_weight, trial_weights
 from ane_train.runtime.executor import Executor
+from ane_train.runtime.pooling import example_places
 from ane_train.selftest import SelfTestError
 from ane_train.selftest.real_inputs import Replay, WrongDispatch
 from ane_train.support import native, shell
@@ -36,6 +38,7 @@ SHARE_OF_TIME = 0.02
 
 # fp16 alone has put single tensors of real models 12% off. The faults that others met were 100% off.
 MOST_LOGPROB_ERROR = 0.1
+MOST_OUTPUT_ERROR = 0.1
 MOST_ERROR = 0.2
 MOST_TENSOR_ERROR = 0.5
 NEGLIGIBLE = 0.05
@@ -109,21 +112,21 @@ class StepCheck:
         executor, gradients = self._executor, self._gradients
         if gradients is None:
             with executor.keeping_scales():
-                return self._compare(row, weight * counted(row), {})
+                return self._compare(row, weight * trial_weights(executor.spec.config, row), {})
         scales = executor.scales_to_json()
         executor.wait_for_gradients()
         # Between updates the buffer is empty, and a copy of it may be gigabytes.
         accumulated = gradients.buffer.copy() if gradients.buffer.any() else 0
         try:
             gradients.buffer.fill(0)
-            return self._compare(row, weight * counted(row), gradients.arrays)
+            return self._compare(row, weight * trial_weights(executor.spec.config, row), gradients.arrays)
         finally:
             executor.wait_for_gradients()
             gradients.buffer[:] = accumulated
             executor.restore_scales(scales)
 
     def _compare(self, row: Batch, weights: np.ndarray, gradients: Mapping[str, np.ndarray]) -> str | None:
-        from ane_train.gpu.passes import GpuPass
+        from ane_train.gpu.pooled import pass_class
         from ane_train.gpu.weights import weights_like
 
         try:
@@ -134,12 +137,15 @@ class StepCheck:
         with gpu_errors():
             held = weights_like(self._job.model, spec, holds=False)
             held.prepare()
-            run = GpuPass(held, spec, row, gradients, self._vocabulary)
+            run = pass_class(spec.config.network)(held, spec, row, gradients, self._vocabulary)
             for part in run.backward(-weights * token_weight(spec)) if gradients else ():
                 part.add_to(gradients)  # which leaves the difference
             theirs = run.logprobs()
         if ours is None:
             return "it overflows at every scale"
+        if spec.config.pooling:
+            places = example_places(row)
+            return _pooled_difference(spec.config.pooling, ours[places], theirs[places], sizes, gradients)
         return _difference(ours[counted(row)], theirs[counted(row)], sizes, gradients)
 
     def _on_device(self, row: Batch, weights: np.ndarray) -> np.ndarray:
@@ -224,9 +230,31 @@ def _difference(
         return None
     if not (apart := float(np.abs(ours - theirs).mean())) <= MOST_LOGPROB_ERROR * max(1, -theirs.mean() / 10):
         return f"its targets' log-probabilities differ by {apart:.2g} on average"
+    leeway = max(1.0, LEARNT_MISS / max(-float(np.expm1(theirs.min())), 1e-9))
+    return _gradient_difference(sizes, differences, leeway)
+
+
+def _pooled_difference(
+    pooling: Pooling,
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    sizes: Mapping[str, float],
+    differences: Mapping[str, np.ndarray],
+) -> str | None:
+    """Judges a pooled head's outputs, [examples, outputs], and then the gradients."""
+    if not len(theirs):
+        return None
+    size = max(float(np.linalg.norm(theirs - pooling.shift, axis=1).mean()), pooling.scale)
+    if not (apart := float(np.linalg.norm(ours - theirs, axis=1).mean()) / size) <= MOST_OUTPUT_ERROR:
+        return f"its outputs are {apart:.0%} off"
+    return _gradient_difference(sizes, differences, 1.0)
+
+
+def _gradient_difference(
+    sizes: Mapping[str, float], differences: Mapping[str, np.ndarray], leeway: float
+) -> str | None:
     if not differences:
         return None
-    leeway = max(1.0, LEARNT_MISS / max(-float(np.expm1(theirs.min())), 1e-9))
     errors, whole = _norms(differences), math.hypot(*sizes.values())
     if not whole and leeway > 1:
         return None

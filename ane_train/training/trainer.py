@@ -248,7 +248,8 @@ class Trainer(Evaluator):
         if mask is not None and weights is not None:
             raise Error("weights take the place of mask; give a target that does not count the weight 0")
         batch = self._batch(tokens, mask, segments)
-        loss = self._own_loss(batch) if weights is None else Weighted(batch, weights)
+        output_shape = self.model.config.network.head.output_shape
+        loss = self._own_loss(batch) if weights is None else Weighted(batch, weights, output_shape)
         if not loss.count and self.ranks.size == 1:
             raise Error(NO_TARGET)
         return loss

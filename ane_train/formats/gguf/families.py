@@ -208,7 +208,7 @@ def _gemma4_settings(config: ModelConfig) -> Settings:
     return {
         "feed_forward_length": [layer[1].linears[0].shape[0] for layer in config.network.layers],
         "embedding_length_per_layer_input": own[INPUT_WIDTH],
-        "final_logit_softcapping": config.network.head.cap,
+        "final_logit_softcapping": config.network.lm_head.cap,
         "attention.sliding_window": own["sliding_window"],
         "attention.sliding_window_pattern": [kind == SLIDING for kind in types],
         "attention.shared_kv_layers": len(types) - first,

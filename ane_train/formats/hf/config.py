@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ane_train.formats.hf.classifier_config import is_classifier, pooling_settings, read_pooling
 from ane_train.model import ModelConfig
 from ane_train.model.architectures import ARCHITECTURES
 from ane_train.support.errors import Error
@@ -35,7 +36,10 @@ def parse_config(settings: dict[str, Any]) -> ModelConfig:
         )
     architecture = ARCHITECTURES[model_type]
     _refuse_own_code(settings.get("auto_map"), architecture.known_code)
-    config = ModelConfig(**architecture.read({**architecture.defaults, **settings}))
+    settings, pooling = {**architecture.defaults, **settings}, None
+    if is_classifier(settings):
+        settings, pooling = settings | {"architectures": None}, read_pooling(architecture, settings)
+    config = ModelConfig(**{"pooling": pooling, **architecture.read(settings)})
     config.parameters()
     return config
 
@@ -58,4 +62,6 @@ def model_type_of(config: ModelConfig) -> str:
 
 def config_settings(config: ModelConfig) -> dict[str, Any]:
     written = ARCHITECTURES[model_type_of(config)].write(config)
+    if config.pooling:
+        written |= pooling_settings(config.architecture, config.pooling)
     return written | {"dtype": "float32", "torch_dtype": "float32"}

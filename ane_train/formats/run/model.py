@@ -20,6 +20,7 @@ from ane_train.formats.run import checkpoint as run_checkpoint
 from ane_train.formats.run.checkpoint import WEIGHTS, Checkpoint
 from ane_train.formats.run.folder import BASE, TOWERS, PathLike, RunFolder, checkpoint_named, run_of
 from ane_train.model import Adapter, Model, ModelConfig
+from ane_train.model.pooling import Pooling
 from ane_train.model.provenance import Provenance
 from ane_train.model.quantized import from_stored_tensors
 from ane_train.support.errors import Error
@@ -69,6 +70,8 @@ def model_at(
                 shape.get("base_bits"),
                 shape.get("token_ids", {}),
                 shape.get("added_rows", 0),
+                "base_pooling" in shape,
+                Pooling(**shape["base_pooling"]) if shape.get("base_pooling") else None,
             )
         frozen = _frozen_model(
             run, Base.from_entry(base or stored["base"], adapter.base_config(config)), load

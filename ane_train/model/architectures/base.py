@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from ane_train.model.architectures.settings import Settings, rope_key
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Norm
-from ane_train.model.network import Head, Network, Stem
+from ane_train.model.network import Dense, Head, Network, PooledHead, Stem
+from ane_train.model.pooling import PooledToken
 from ane_train.model.rope import (
     ORIGINAL_LENGTH,
     RopeScaling,
@@ -97,6 +98,31 @@ class Architecture(ABC):
         table = self.embedding if c.tie_word_embeddings else self.lm_head
         return Head(self.norm(c, self.final_norm), f"{table}.weight", c.vocab_size)
 
+    @property
+    def classifier_class(self) -> str:
+        """The class in transformers that has this family's layers under a classifier."""
+        return re.sub(
+            r"(For[A-Z]\w*|LMHeadModel|Model)$", "ForSequenceClassification", self.transformers_class
+        )
+
+    def classifier_token(self, settings: Settings) -> PooledToken:
+        """Gives the token that this class pools."""
+        return "last"
+
+    def classifier_layers(self, c: Hyperparameters, outputs: int) -> tuple[Dense, ...]:
+        """Gives the layers that follow the pooling in this class."""
+        return (Dense("score", c.hidden_size, outputs, has_bias=False),)
+
+    def pooled_head(self, c: Hyperparameters) -> PooledHead:
+        pooling = c.pooling
+        assert pooling
+        layers = self.classifier_layers(c, len(pooling.labels)) if pooling.labels else ()
+        outputs = len(pooling.labels) or c.hidden_size
+        norm = self.head(c).norm
+        return PooledHead(
+            norm, pooling.token, outputs, layers, pooling.normalize, pooling.scale, pooling.shift
+        )
+
     def describes(self, c: Hyperparameters) -> bool:
         """Whether transformers' class of this family has the mathematics of `c`."""
         return c.model_type == self.model_type
@@ -110,7 +136,8 @@ class Architecture(ABC):
             follows_norm = builder.follows_norm
         if factor != 1 and any(branch.post_norm for layer in layers for branch in layer):
             raise Error(f"residual_scale must be 1 in {self.title}, whose branches end with a norm")
-        return Network(self.stem(c), tuple(layers), self.head(c), self.layer_prefix)
+        head = self.pooled_head(c) if c.pooling else self.head(c)
+        return Network(self.stem(c), tuple(layers), head, self.layer_prefix)
 
     def read(self, settings: Settings) -> dict[str, Any]:
         """The fields of a ModelConfig, which checks their values. `settings` already has the defaults."""

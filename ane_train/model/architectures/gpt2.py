@@ -118,7 +118,11 @@ class GPT2(Architecture):
         stored = from_stored_tensors(tensors, turned)
         tensors.clear()
         for name, tensor in stored.items():
-            own = name if name.startswith((ROOT, self.lm_head)) else ROOT + name.removeprefix("model.")
+            own = (
+                name
+                if name.startswith((ROOT, self.lm_head, "score."))
+                else ROOT + name.removeprefix("model.")
+            )
             if own in tensors:
                 raise Error(f"tensor {own} is stored twice, once as {name}")
             tensors[own] = np.ascontiguousarray(tensor.T) if name in turned else tensor
