@@ -6,6 +6,8 @@ file, or renaming another over it as an export does, changes nothing here. Writi
 A file that is cut short in the middle of a pass reads as zeros, until the next check refuses it.
 """
 
+import errno
+import fcntl
 import math
 import mmap
 import os
@@ -14,13 +16,15 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ane_train.model import pages
 from ane_train.support import native
-from ane_train.support.errors import Error
+from ane_train.support.errors import WeightFileError
 
 _BLOCK_VALUES = 1 << 23
 _CHECKSUM_BYTES, _READ_BYTES = 1 << 24, 1 << 17
@@ -56,17 +60,53 @@ class MappedFile(mmap.mmap):
         weakref.finalize(flat, self._release, *byte_bounds(flat)).atexit = False
         return flat.reshape(shape)
 
+    def read_into(self, address: int, out: np.ndarray) -> None:
+        """Fills the bytes of `out` with what the mapping has at an address, edits included, from the file."""
+        start, done = address - self._address, 0
+        while done < len(out):
+            try:
+                count = os.preadv(self._descriptor, [out[done:].data], start + done)
+            except OSError as error:
+                raise self._unreadable(error.strerror) from None
+            if not count:
+                raise self._changed()
+            done += count
+        covered = pages.covering(address, address + done)
+        for low, high in pages.runs(covered, pages.edited(covered)):
+            first, end = max(low - address, 0), min(high - address, done)
+            out[first:end] = np.frombuffer(self, np.uint8, end - first, start + first)
+
+    def bypass_cache(self) -> None:
+        """Keeps what is read from now on out of macOS's cache, where it would push other memory out."""
+        if sys.platform == "darwin":
+            with suppress(OSError):  # The next read says what is wrong.
+                fcntl.fcntl(self._descriptor, fcntl.F_NOCACHE, 1)
+
     def check_unchanged(self) -> None:
-        """Refuses a file that now has other contents, or that had lost some when they were read."""
-        stamp, has_faulted = self._current_stamp(), self._guard.has_faulted
-        if stamp == self._stamp and not has_faulted:
-            return
-        if has_faulted or stamp[0] != len(self) or self._current_checksums() != self._checksums:
-            raise Error(
-                f"{self._path} was changed while the model's weights were being read from it; load the model "
-                "again, and write new weights to another folder"
-            )
+        """Refuses a file that now has other contents, or that failed to give some when they were read."""
+        try:
+            stamp, has_faulted = self._current_stamp(), self._guard.has_faulted
+            if stamp == self._stamp:
+                if has_faulted:
+                    raise self._unreadable(os.strerror(errno.EIO))
+                return
+            if has_faulted or stamp[0] != len(self) or self._current_checksums() != self._checksums:
+                raise self._changed()
+        except OSError as error:
+            raise self._unreadable(error.strerror) from None
         self._stamp = stamp
+
+    def _changed(self) -> WeightFileError:
+        return WeightFileError(
+            f"{self._path} was changed while the model's weights were being read from it; load the model "
+            "again, and write new weights to another folder"
+        )
+
+    def _unreadable(self, cause: str | None) -> WeightFileError:
+        return WeightFileError(
+            f"the model's weights can no longer be read from {self._path}: {cause}. "
+            "Check that its disk is connected and sound"
+        )
 
     def _current_stamp(self) -> tuple[int, int, int]:
         status = os.fstat(self._descriptor)
@@ -87,24 +127,26 @@ class MappedFile(mmap.mmap):
     def _release(self, low: int, high: int) -> None:
         low = max(low // _FAULT_BYTES * _FAULT_BYTES, self._address)
         high = min(-(-high // _FAULT_BYTES) * _FAULT_BYTES, self._address + len(self))
-        for first, end in _droppable_runs(low // mmap.PAGESIZE, -(-high // mmap.PAGESIZE)):
-            start = first * mmap.PAGESIZE - self._address
-            self.madvise(mmap.MADV_DONTNEED, start, (end - first) * mmap.PAGESIZE)
+        covered = pages.covering(low, high)
+        # Linux drops the pages, edited ones too. macOS only puts them first in line to be taken back.
+        droppable = ~pages.edited(covered) if sys.platform == "linux" else np.ones(len(covered), bool)
+        for first, end in pages.runs(covered, droppable):
+            self.madvise(mmap.MADV_DONTNEED, first - self._address, end - first)
 
 
 def release_pages(array: np.ndarray) -> None:
     """Gives a mapped array's memory back until it is next read. Edits are kept, and other arrays ignored."""
-    if array.size and (file := _file_of(array)) is not None:
+    if array.size and (file := file_of(array)) is not None:
         file._release(*byte_bounds(array))
 
 
 def is_mapped(array: np.ndarray) -> bool:
-    return _file_of(array) is not None
+    return file_of(array) is not None
 
 
 def check_unchanged(array: np.ndarray) -> None:
     """Refuses a mapped array whose file now has other contents."""
-    if (file := _file_of(array)) is not None:
+    if (file := file_of(array)) is not None:
         file.check_unchanged()
 
 
@@ -113,7 +155,7 @@ def check_all(weights: Iterable[object]) -> None:
     files = {
         id(file): file
         for weight in weights
-        if (file := _file_of(getattr(weight, "codes", weight))) is not None
+        if (file := file_of(getattr(weight, "codes", weight))) is not None
     }
     for file in files.values():
         file.check_unchanged()
@@ -125,23 +167,7 @@ def row_blocks(shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows))
 
 
-def _file_of(owner: object) -> MappedFile | None:
+def file_of(owner: object) -> MappedFile | None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner if isinstance(owner, MappedFile) else None
-
-
-def _droppable_runs(first: int, end: int) -> list[tuple[int, int]]:
-    """Gives the runs of these pages on which MADV_DONTNEED loses nothing."""
-    if sys.platform != "linux":
-        return [(first, end)]
-    # Only Linux also throws edits away. Its page map tells an edited page from the file's own.
-    try:
-        with Path("/proc/self/pagemap").open("rb") as pagemap:
-            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * (end - first), 8 * first), np.uint64)
-    except OSError:
-        return []
-    present, swapped, of_the_file = (entries >> np.uint64(bit) & np.uint64(1) == 1 for bit in (63, 62, 61))
-    unedited = of_the_file | ~(present | swapped)
-    edges = (first + np.flatnonzero(np.diff(np.r_[False, unedited, False]))).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))

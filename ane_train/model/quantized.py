@@ -122,7 +122,7 @@ def expand(weight: Weight, out: np.ndarray) -> float:
 
     It uses all cores and releases the GIL. The peak is inf if a value is not finite or does not fit.
     """
-    for array in _arrays_of(weight):
+    for array in arrays_of(weight):
         mapped.check_unchanged(array)
     if isinstance(weight, QuantizedWeight):
         return native.expand(weight.codes, out, weight.scales, weight.biases, weight.bits)
@@ -131,7 +131,7 @@ def expand(weight: Weight, out: np.ndarray) -> float:
 
 def release(weight: Weight) -> None:
     """Gives back the memory of a weight, or of some rows of one, that is mapped from a file."""
-    for array in _arrays_of(weight):
+    for array in arrays_of(weight):
         mapped.release_pages(array)
 
 
@@ -195,7 +195,7 @@ def stored_tensors(parameters: Mapping[str, Weight]) -> dict[str, np.ndarray]:
     """
     tensors: dict[str, np.ndarray] = {}
     for name, weight in parameters.items():
-        tensors.update(zip((name, *group_names(name)), _arrays_of(weight), strict=False))
+        tensors.update(zip((name, *group_names(name)), arrays_of(weight), strict=False))
     return tensors
 
 
@@ -226,7 +226,8 @@ def group_names(name: str) -> tuple[str, str]:
     return f"{module}.scales", f"{module}.biases"
 
 
-def _arrays_of(weight: Weight) -> tuple[np.ndarray, ...]:
+def arrays_of(weight: Weight) -> tuple[np.ndarray, ...]:
+    """Gives the arrays that a weight is stored in."""
     return (weight.codes, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
 
 

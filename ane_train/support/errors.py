@@ -17,6 +17,10 @@ class DeviceError(Error):
     """The device refused or failed a compile, load or evaluation."""
 
 
+class WeightFileError(Error):
+    """The file that a model's weights stay in has changed, or can no longer be read."""
+
+
 class CompileBudgetError(Error):
     """This process has used the compiles that it may make."""
 

@@ -53,11 +53,12 @@ def read_config(folder: Folder) -> ModelConfig:
     config = read_stated_config(on_disk)
     if config.tie_word_embeddings:
         with suppress(Error):  # The weights are not downloaded yet, or loading them will name their fault.
-            stored = _map_files(on_disk)[0]
-            if wraps_text_model(read_object(place / CONFIG)):
-                stored = {name: stored[key] for key, name in towers.text_names(config, stored).items()}
-            if _lm_head(config) in stored:
-                return _as_weights(config, stored)[0]
+            keys = [key for file in _weight_files(on_disk) for key in tensor_file.read_names(place / file)]
+            is_wrapped = wraps_text_model(read_object(place / CONFIG))
+            names = towers.text_names(config, keys) if is_wrapped else {key: key for key in keys}
+            if _lm_head(config) in names.values():  # Mapping a file reads all of it, for its checksums.
+                stored = _map_files(on_disk)[0]
+                return _as_weights(config, {names[key]: stored[key] for key in stored if key in names})[0]
     return config
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ane_train.formats.io.files import check_finite, read_head
-from ane_train.model import mapped, quantized
+from ane_train.model import file_copies, mapped, quantized
 from ane_train.model.config import Shapes
 from ane_train.support.errors import Error
 from ane_train.support.interrupts import held_for_imports
@@ -26,6 +26,8 @@ FOR_PYTORCH = {"format": "pt"}  # the metadata that transformers looks for
 
 # Mapping saves little on a smaller tensor, and a copy does not depend on its file.
 _LEAST_MAPPED_BYTES = 1 << 20
+# But in a file of this size, the small matrices add up: scales, biases and the weights of experts.
+_LARGE_FILE_BYTES = 1 << 28
 
 # Each tensor's type, as a key of STORED_TYPES, and its shape.
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
@@ -53,6 +55,11 @@ def read_shapes(path: Path) -> Shapes:
     return shapes
 
 
+def read_names(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.keys())
+
+
 def read_metadata(path: Path) -> dict[str, str]:
     with _opened(path) as file:
         return file.metadata() or {}
@@ -67,8 +74,7 @@ def read_tensor(path: Path, name: str) -> np.ndarray:
 
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Gives every tensor, writable and in its stored type. The large ones are not read yet."""
-    with _opened(path) as checked:  # The library checks the header, but gives only copies of the tensors.
-        names = checked.keys()
+    names = read_names(path)  # The library checks the header, but gives only copies of the tensors.
     file = mapped.MappedFile.open(path)
     start = 8 + int.from_bytes(file[:8], "little")
     header = json.loads(file[8:start])
@@ -85,7 +91,8 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
             raise Error(f"tensor {name} cannot be read ({error})") from error
         # MLX does not align its tensors. `expand` reads them anywhere, but BLAS takes fp32 weights directly.
         unusable = tensor.dtype == np.float32 and not tensor.flags.aligned
-        tensors[name] = tensor.copy() if unusable or tensor.nbytes < _LEAST_MAPPED_BYTES else tensor
+        is_small = tensor.nbytes < _LEAST_MAPPED_BYTES and (tensor.ndim < 2 or len(file) < _LARGE_FILE_BYTES)
+        tensors[name] = tensor.copy() if unusable or is_small else tensor
     file.check_unchanged()
     return tensors
 
@@ -96,9 +103,9 @@ def require_finite(name: str, tensor: np.ndarray) -> None:
         return
     matrix = tensor.reshape(-1, tensor.shape[-1])
     for rows in mapped.row_blocks(matrix.shape):
-        if quantized.expand(matrix[rows], np.empty(matrix[rows].shape, np.float32)) == math.inf:
+        block = file_copies.read(matrix[rows])
+        if quantized.expand(block, np.empty(block.shape, np.float32)) == math.inf:
             check_finite(name, tensor)  # which names the place
-        quantized.release(matrix[rows])
 
 
 def layout_of(tensors: Mapping[str, np.ndarray]) -> Layout:

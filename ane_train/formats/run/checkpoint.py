@@ -16,8 +16,10 @@ from ane_train.formats.io import durable, tensor_file
 from ane_train.formats.io.files import check_version, json_bytes, read_object, reading
 from ane_train.formats.io.tensor_file import bytes_of, read_shapes, read_tensor, stored_type_of
 from ane_train.formats.run import upgrade
+from ane_train.model import file_copies
+from ane_train.model.mapped import row_blocks
 from ane_train.model.parameters import check_shapes, shapes_of
-from ane_train.model.quantized import Weight, release, stored_tensors
+from ane_train.model.quantized import Weight, stored_tensors
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
 
@@ -151,8 +153,8 @@ def fingerprint(weights: Mapping[str, Weight]) -> str:
     digest, tensors = hashlib.sha256(), stored_tensors(weights)
     for name, tensor in Phase("Fingerprinting the weights", len(tensors)).over(sorted(tensors.items())):
         digest.update(f"{name} {stored_type_of(tensor)} {list(tensor.shape)}".encode())
-        digest.update(bytes_of(tensor))
-        release(tensor)
+        for rows in row_blocks(tensor.shape):
+            digest.update(bytes_of(file_copies.read(tensor[rows])))
     return digest.hexdigest()
 
 
