@@ -230,6 +230,10 @@ def _tokenizer_of(place: Folder | Path) -> dict[str, bytes]:
     if run := _run_in(place):
         return run_folder.read_tokenizer(run)
     if files := huggingface_tokenizer.read_files(place):
+        with suppress(
+            Error
+        ):  # A folder may hold a tokenizer alone, or that of a model which is not implemented.
+            return huggingface.completed_tokenizer(files, place, huggingface.read_stated_config(place))
         return files
     if llama2c_tokenizer.FILE_NAME in place.files:
         return _read_tokenizer_file(place, llama2c_tokenizer.FILE_NAME)

@@ -40,7 +40,8 @@ class PooledPass(GpuPass):
     def _pool(self, scope: Scope, residual: mx.array) -> mx.array:
         """Takes the residual of the tokens that count to the outputs, [examples, outputs]."""
         head = self._head
-        values = mx.array(self._pooling[0]) @ scope.normalise(head.norm, residual)
+        features = scope.normalise(head.norm, residual) if head.norm else residual
+        values = mx.array(self._pooling[0]) @ features
         for layer in head.layers:
             values = values @ scope.parameter(layer.weight).T
             if layer.has_bias:

@@ -33,6 +33,7 @@ from ane_train.kernels.spec import CHUNK
 from ane_train.model import Model
 from ane_train.options import LONGEST_SEQUENCE, Options, checked_as
 from ane_train.runtime.schedule import Counters
+from ane_train.support import shell
 from ane_train.support.checks import choice, integer
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted, suggestion
@@ -97,6 +98,11 @@ class Generator:
         self.model.check_arrays()
         if adapter is not None:
             formats.read_adapter(adapter, self.model)
+        if pooling := self.model.config.pooling:
+            use = "predict" if pooling.labels else "embed"
+            raise Error(
+                f"{self.model.name} {pooling.job} and writes no text; use it with `{shell.command(use)}`"
+            )
         if is_on_gpu and options.device == "auto" and not fits_on_gpu(self.model, options.quantize):
             self.device = open_unit(options)
         files = files or self.model.tokenizer_files

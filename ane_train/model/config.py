@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ane_train.model.architectures import ARCHITECTURES, Architecture, architecture_of
+from ane_train.model.architectures import FAMILIES, Architecture, architecture_of
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import Parameter
 from ane_train.model.network import Network
@@ -39,13 +39,11 @@ EVERY_PROJECTION = tuple(PROJECTION_PATHS)
 """As LoRA's targets, exactly these stand for all projections of a model's layers, whatever their names."""
 
 LORA_TARGETS = tuple(
-    dict.fromkeys(
-        [*PROJECTION_PATHS, *(name for each in ARCHITECTURES.values() for name in each.projections)]
-    )
+    dict.fromkeys([*PROJECTION_PATHS, *(name for each in FAMILIES.values() for name in each.projections)])
 )
 
 _PLAIN_TARGETS = several(choice(*LORA_TARGETS), allow_none=False)
-_IN_TWO_BRANCHES = ("c_proj", "out_proj")
+_IN_TWO_BRANCHES = ("c_proj", "out_proj", "dense", "Wo")
 """Some families have two projections of these names, and a target adapts both."""
 
 
@@ -72,7 +70,7 @@ def deepnet_scale(layers: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Hyperparameters):
-    """A decoder's hyperparameters, and the network that they give."""
+    """A model's hyperparameters, and the network that they give."""
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -111,6 +109,11 @@ class ModelConfig(Hyperparameters):
         """The longest that a sequence can be, if the model has learned a row for each position."""
         positions = self.network.stem.positions
         return positions.count if positions else None
+
+    @property
+    def longest_text(self) -> int:
+        """The most tokens that the model is made for."""
+        return self.most_positions or self.max_position_embeddings
 
     def is_long(self, length: int) -> bool:
         """Whether LongRoPE turns every token of a sequence with so many inputs by its long factors."""

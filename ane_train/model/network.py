@@ -179,7 +179,8 @@ class PooledHead:
     The features are norm(the last residual). `config.pooling` says what the outputs mean.
     """
 
-    norm: Norm
+    norm: Norm | None
+    """There is none where the last branch ends with a norm of the whole residual."""
     token: PooledToken
     outputs: int
     layers: tuple[Dense, ...] = ()
@@ -187,6 +188,8 @@ class PooledHead:
     normalize: bool = False
     scale: float = 1.0
     shift: float = 0.0
+    idle_layers: tuple[Dense, ...] = ()
+    """The model holds their parameters, for another head to start from, and never runs them."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -194,7 +197,7 @@ class PooledHead:
 
     @property
     def matrices(self) -> list[str]:
-        return [layer.weight for layer in self.layers]
+        return [layer.weight for layer in (*self.layers, *self.idle_layers)]
 
     @property
     def magnifies_rounding(self) -> bool:
@@ -202,7 +205,8 @@ class PooledHead:
         return True
 
     def parameters(self, width: int) -> list[Parameter]:
-        return [*self.norm.parameters(width), *(each for layer in self.layers for each in layer.parameters())]
+        own = [each for layer in (*self.layers, *self.idle_layers) for each in layer.parameters()]
+        return [*self.norm.parameters(width), *own] if self.norm else own
 
 
 @dataclass(frozen=True)
@@ -263,7 +267,8 @@ class Network:
     @property
     def never_quantized(self) -> tuple[str, ...]:
         """The matrices that `--quantize` leaves in floats."""
-        return tuple(self.head.matrices) if self.head.magnifies_rounding else ()
+        small = [] if self.is_causal else self.stem.tables[1:]  # An encoder's positions and types.
+        return (*small, *(self.head.matrices if self.head.magnifies_rounding else ()))
 
     @cached_property
     def transposed(self) -> frozenset[str]:

@@ -20,6 +20,9 @@ from ane_train.tokenizer.templates import ChatTemplate
 CONTEXT_CHARACTERS = 128
 """This much of the text before a place decides the tokens after it. No special token is as long."""
 
+READING_FILE = "sentence_bert_config.json"
+"""In it, sentence-transformers says how long a text may be, and whether it is put in lower case."""
+
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
 _GEMMAS_TURNS = ("<start_of_turn>", "<|turn>")
@@ -38,21 +41,21 @@ class Tokenizer:
         if "tokenizer.json" not in files:
             raise Error(f"the tokenizer has no tokenizer.json (its files: {', '.join(files) or 'none'})")
         self.files = dict(files)
-        self._config = self._read_json("special_tokens_map.json") | self._read_json("tokenizer_config.json")
+        self._config = self.read_json("special_tokens_map.json") | self.read_json("tokenizer_config.json")
         self.special_tokens = {
             name: text for name in _SPECIAL_NAMES if (text := _token_text(self._config.get(name)))
         }
-        with _failing_as("cannot read tokenizer.json"):
+        with failing_as("cannot read tokenizer.json"):
             self.backend = tokenizers.Tokenizer.from_str(self._read_text("tokenizer.json"))
         self.backend.no_truncation()
         self.backend.no_padding()
-        with _failing_as("cannot apply tokenizer_config.json"):
+        with failing_as("cannot apply tokenizer_config.json"):
             self._apply_config()
             self.declared_start_ids: list[int] = self._leading_special_ids()
         # Every text begins with these, whether or not the files say so.
         self.start_ids: list[int] = self.declared_start_ids or self._gemmas_start_ids()
         self.vocab_size: int = max([*self.backend.get_vocab().values(), *self.start_ids], default=-1) + 1
-        listed = self._read_json(_GENERATION).get("eos_token_id")
+        listed = self.read_json(_GENERATION).get("eos_token_id")
         self._listed_end_ids = [
             token for token in (listed if isinstance(listed, list) else [listed]) if type(token) is int
         ]
@@ -68,18 +71,18 @@ class Tokenizer:
 
     def encode(self, text: str, *, start: bool = True) -> list[int]:
         """The ids of `text`; with `start`, after the BOS token if this tokenizer uses one."""
-        with _failing_as("cannot tokenise the text"):  # Handing one text to other threads would cost more.
+        with failing_as("cannot tokenise the text"):  # Handing one text to other threads would cost more.
             ids = self.backend.encode(text, add_special_tokens=False).ids
         return self.start_ids + ids if start else ids
 
     def encode_many(self, texts: list[str]) -> list[list[int]]:
         """The ids of each text, with nothing added, on all cores."""
-        with _failing_as("cannot tokenise the text"):
+        with failing_as("cannot tokenise the text"):
             return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with nothing added, and the characters that each one covers."""
-        with _failing_as("cannot tokenise the text"):
+        with failing_as("cannot tokenise the text"):
             encoding = self.backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
@@ -103,7 +106,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         """The text of `ids`. Ids that only a model's larger vocabulary has give no text."""
         known = [int(token) for token in ids if 0 <= token < self.vocab_size]
-        with _failing_as("cannot decode the tokens"):
+        with failing_as("cannot decode the tokens"):
             return self.backend.decode(known, skip_special_tokens=not keep_special)
 
     def stream_decoder(self, prompt: Sequence[int] = ()) -> StreamDecoder:
@@ -125,7 +128,7 @@ class Tokenizer:
         missing = sorted(set(ids) - set(listed))
         if not missing:
             return self
-        settings = self._read_json(_GENERATION) | {"eos_token_id": listed + missing}
+        settings = self.read_json(_GENERATION) | {"eos_token_id": listed + missing}
         return Tokenizer(self.files | {_GENERATION: json.dumps(settings, indent=2).encode()})
 
     @cached_property
@@ -160,8 +163,8 @@ class Tokenizer:
         """The chat template on the day that `dated` fixed, so that data gives the same tokens on any day."""
         if _DATA_DATE not in self.files:
             return self.chat_template
-        with _failing_as(f"cannot read the date in {_DATA_DATE}"):
-            day = datetime.fromisoformat(self._read_json(_DATA_DATE)["date"])
+        with failing_as(f"cannot read the date in {_DATA_DATE}"):
+            day = datetime.fromisoformat(self.read_json(_DATA_DATE)["date"])
         return self._template(lambda: day)
 
     def dated(self) -> Tokenizer:
@@ -189,9 +192,9 @@ class Tokenizer:
         files = {name: content for name, content in self.files.items() if not name.endswith(".jinja")}
         for name, source in sources.items():
             file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-            with _failing_as("cannot store the chat template"):
+            with failing_as("cannot store the chat template"):
                 files[file] = source.encode()
-        settings = self._read_json("tokenizer_config.json")
+        settings = self.read_json("tokenizer_config.json")
         if settings.pop("chat_template", None):  # Some programs would prefer it to the files.
             files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
         return Tokenizer(files)
@@ -260,6 +263,9 @@ class Tokenizer:
                 scheme = "never"
             backend.normalizer = None
             backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        if self.read_json(READING_FILE).get("do_lower_case"):
+            steps = [tokenizers.normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+            backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
     def _leading_special_ids(self) -> list[int]:
         encoding = self.backend.encode("a")
@@ -278,7 +284,7 @@ class Tokenizer:
         except UnicodeDecodeError as error:
             raise Error(f"{name}: byte {error.start} is not UTF-8") from None
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         if name not in self.files:
             return {}
         try:
@@ -330,7 +336,7 @@ def _token_text(entry: object) -> str | None:
 
 
 @contextmanager
-def _failing_as(what: str) -> Iterator[None]:
+def failing_as(what: str) -> Iterator[None]:
     """Turns the library's failures into Errors. Its panics are not even Exceptions."""
     try:
         yield

@@ -81,7 +81,7 @@ class Family:
             "attention.key_length": config.head_dim,
             "attention.value_length": config.head_dim,
         }
-        epsilon = "rms_epsilon" if config.network.head.norm.kind == "rms" else "epsilon"
+        epsilon = "rms_epsilon" if config.architecture.norm(config, "").kind == "rms" else "epsilon"
         settings[f"attention.layer_norm_{epsilon}"] = float(config.rms_norm_eps)
         if any(
             isinstance(node, Rope)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from ane_train.formats import fingerprints
+from ane_train.formats.hf import pooled_tokenizer, sentence_transformers, towers
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
-from ane_train.formats.hf import towers
 from ane_train.formats.hf.config import config_settings, parse_config, wraps_text_model
 from ane_train.formats.hf.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
 from ane_train.formats.io import durable, tensor_file
@@ -50,8 +50,8 @@ def read_config(folder: Folder) -> ModelConfig:
     with reading(folder.place(CONFIG)):
         place = folder.fetch(CONFIG).parent
     on_disk = Folder.on_disk(place, folder.name)
-    config = read_stated_config(on_disk)
-    if config.tie_word_embeddings:
+    config = read_stated_config(folder if sentence_transformers.MODULES in folder.files else on_disk)
+    if config.tie_word_embeddings and not config.pooling:
         with suppress(Error):  # The weights are not downloaded yet, or loading them will name their fault.
             keys = [key for file in _weight_files(on_disk) for key in tensor_file.read_names(place / file)]
             is_wrapped = wraps_text_model(read_object(place / CONFIG))
@@ -71,6 +71,15 @@ def read_storage(folder: Folder) -> Storage:
     return _read_settings(folder)[1]
 
 
+def completed_tokenizer(files: dict[str, bytes], folder: Folder, config: ModelConfig) -> dict[str, bytes]:
+    """Adds to the files of a folder's tokenizer what its model needs, if that has a pooled head."""
+    if not files or not config.pooling:
+        return files
+    return pooled_tokenizer.with_implied_settings(files, config) | sentence_transformers.read_text_rules(
+        folder
+    )
+
+
 def read_model(folder: Folder) -> Model:
     """Reads the folder's model.
 
@@ -78,7 +87,7 @@ def read_model(folder: Folder) -> Model:
     """
     began = time.time()
     stated, storage = _read_settings(folder)
-    tokenizer_files = huggingface_tokenizer.read_files(folder)
+    tokenizer_files = completed_tokenizer(huggingface_tokenizer.read_files(folder), folder, stated)
     tensors, homes = _map_files(folder)
     files = sorted({*homes.values()})
     names, rest = {name: name for name in tensors}, None
@@ -148,23 +157,37 @@ def copy_model(model: Model, weights: Path, folder: Path) -> None:
 
 
 def _write_settings(model: Model, folder: Path, stored_type: str) -> None:
-    files = huggingface_tokenizer.completed(model.tokenizer_files)
+    config, own_files = model.config, model.tokenizer_files
+    if config.pooling:
+        own_files = pooled_tokenizer.with_padding_token(own_files, config)
+    files = huggingface_tokenizer.completed(own_files)
     type_names = dict.fromkeys(("dtype", "torch_dtype"), tensor_file.DTYPES[stored_type])
-    settings = config_settings(model.config) | type_names | huggingface_tokenizer.special_token_ids(files)
+    settings = huggingface_tokenizer.special_token_ids(files)
+    if config.pooling:
+        settings["pad_token_id"] = pooled_tokenizer.padding_id(files)
+    settings |= config_settings(config) | type_names
     processors = model.towers.processors if model.towers else {}
     for file, content in {
         CONFIG: towers.whole_settings(model.towers, model.config, settings),
         **processors,
     }.items():
         (folder / file).write_bytes(json_bytes(without_paths(content)))
-    huggingface_tokenizer.write_files(model.tokenizer_files, folder)
+    huggingface_tokenizer.write_files(own_files, folder)
+    if config.pooling and not config.pooling.labels:
+        sentence_transformers.write_files(config, own_files, folder)
 
 
 def _read_settings(folder: Folder) -> tuple[ModelConfig, Storage]:
     with reading(folder.place(CONFIG)):
         settings = read_object(folder.fetch(CONFIG))
         config = parse_config({key: value for key, value in settings.items() if key not in QUANTIZATION_KEYS})
-        return config, parse_storage(settings)
+        storage = parse_storage(settings)
+    if settings.get("architectures") == [config.architecture.bare_class]:
+        with reading(folder.place(sentence_transformers.MODULES)):
+            folder.confirm_if_absent(sentence_transformers.MODULES)
+    if pooling := sentence_transformers.read_pooling(folder):
+        config = replace(config, pooling=pooling)
+    return config, storage
 
 
 def _map_files(folder: Folder) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -188,7 +211,12 @@ def _lm_head(config: ModelConfig) -> str:
 def _as_weights(config: ModelConfig, tensors: dict[str, np.ndarray]) -> tuple[ModelConfig, dict[str, Weight]]:
     """Gives the text model's configuration and weights. As in transformers, a head that differs unties it."""
     shapes, embedding, lm_head = config.parameter_shapes(), config.network.stem.table, _lm_head(config)
-    config.architecture.undo_conversion(config, converted := dict(tensors))
+    root, converted = config.architecture.root, dict(tensors)
+    if config.pooling:
+        converted.pop(lm_head, None)
+        if not any(name.startswith(root) for name in converted):  # The bare class has saved them.
+            converted = {root + name: tensor for name, tensor in converted.items()}
+    config.architecture.undo_conversion(config, converted)
     weights = from_stored_tensors(converted, {lm_head: shapes[embedding]} | shapes)
     if config.tie_word_embeddings and lm_head in weights:
         # A tied matrix may be stored under either name, or under both.

@@ -11,6 +11,8 @@ from ane_train.support.errors import Error
 
 _MOST_LABELS = 1 << 20
 _SEVERAL = "multi_label_classification"
+_IDENTITY = "torch.nn.modules.linear.Identity"
+_OLDER_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 _PROBLEM_TYPES: dict[Answer, str] = {
     "class": "single_label_classification",
     "classes": _SEVERAL,
@@ -47,10 +49,13 @@ def read_pooling(architecture: Architecture, settings: dict[str, Any]) -> Poolin
 def pooling_settings(architecture: Architecture, pooling: Pooling) -> dict[str, Any]:
     """Gives the entries with which transformers builds this head."""
     if pooling.answer == "embedding":
-        return {}
-    return {
+        return {"architectures": [architecture.bare_class]}
+    settings: dict[str, Any] = {
         "architectures": [architecture.classifier_class],
         "problem_type": _PROBLEM_TYPES[pooling.answer],
         "id2label": {str(index): label for index, label in enumerate(pooling.labels)},
         "label2id": {label: index for index, label in enumerate(pooling.labels)},
     }
+    if pooling.answer == "number":  # or CrossEncoder would put a single output through a sigmoid
+        settings |= {"sentence_transformers": {"activation_fn": _IDENTITY}, _OLDER_ACTIVATION_KEY: _IDENTITY}
+    return settings

@@ -4,7 +4,8 @@ from typing import Any
 
 from ane_train.formats.hf.classifier_config import is_classifier, pooling_settings, read_pooling
 from ane_train.model import ModelConfig
-from ane_train.model.architectures import ARCHITECTURES
+from ane_train.model.architectures import ARCHITECTURES, ENCODERS, FAMILIES
+from ane_train.model.pooling import Pooling
 from ane_train.support.errors import Error
 
 # Each wrapper's text model, unless its text_config names another.
@@ -28,17 +29,20 @@ def parse_config(settings: dict[str, Any]) -> ModelConfig:
     if wraps_text_model(settings):
         settings = _text_settings(settings)
     model_type = _ALIASES.get(str(settings.get("model_type")), settings.get("model_type"))
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         named = f" ({settings['architectures']!s:.80})" if settings.get("architectures") else ""
         raise Error(
             f"model_type {model_type!r:.60}{named} is not implemented; "
-            f"the types that are: {', '.join([*ARCHITECTURES, *_ALIASES, *_WRAPPERS])}"
+            f"the types that are: {', '.join([*ARCHITECTURES, *_ALIASES, *_WRAPPERS])}, "
+            f"and for classes or vectors also the encoders {', '.join(ENCODERS)}"
         )
-    architecture = ARCHITECTURES[model_type]
+    architecture = FAMILIES[model_type]
     _refuse_own_code(settings.get("auto_map"), architecture.known_code)
     settings, pooling = {**architecture.defaults, **settings}, None
     if is_classifier(settings):
         settings, pooling = settings | {"architectures": None}, read_pooling(architecture, settings)
+    elif settings.get("architectures") == [architecture.bare_class]:
+        settings, head = settings | {"architectures": None}, {"pooling": Pooling("mean")}
     config = ModelConfig(**{"pooling": pooling, **architecture.read(settings)})
     config.parameters()
     return config
@@ -61,7 +65,7 @@ def model_type_of(config: ModelConfig) -> str:
 
 
 def config_settings(config: ModelConfig) -> dict[str, Any]:
-    written = ARCHITECTURES[model_type_of(config)].write(config)
+    written = FAMILIES[model_type_of(config)].write(config)
     if config.pooling:
         written |= pooling_settings(config.architecture, config.pooling)
     return written | {"dtype": "float32", "torch_dtype": "float32"}

@@ -51,11 +51,11 @@ def read_files(folder: Folder, tokenizer: str | None = None) -> dict[str, bytes]
         [tokenizer] if tokenizer else [file for file in (TOKENIZER, SENTENCEPIECE) if file in folder.files]
     )
     if not chosen:
-        if "vocab.json" in folder.files:
+        for file in folder.files & {"vocab.json", "vocab.txt"}:
             logging.getLogger("ane_train").warning(
                 "%s is not read; make a tokenizer.json with transformers' "
                 "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)",
-                folder.place("vocab.json"),
+                folder.place(file),
             )
         return {}
     files: dict[str, bytes] = {}

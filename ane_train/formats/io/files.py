@@ -58,14 +58,17 @@ def as_utf8(content: bytes) -> bytes:
         raise Error(f"is not Unicode text ({error}); save it as UTF-8") from error
 
 
-def parse_object(content: bytes) -> dict[str, Any]:
+def parse_json(content: bytes) -> Any:
     try:
-        value = json.loads(as_utf8(content))
+        return json.loads(as_utf8(content))
     except json.JSONDecodeError as error:
         raise Error(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
     except (RecursionError, ValueError) as error:
         raise Error("the JSON nests too deeply or holds too long a number") from error
-    if not isinstance(value, dict):
+
+
+def parse_object(content: bytes) -> dict[str, Any]:
+    if not isinstance(value := parse_json(content), dict):
         raise Error("must hold one JSON object")
     return value
 

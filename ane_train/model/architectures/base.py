@@ -105,6 +105,20 @@ class Architecture(ABC):
             r"(For[A-Z]\w*|LMHeadModel|Model)$", "ForSequenceClassification", self.transformers_class
         )
 
+    @property
+    def bare_class(self) -> str:
+        """The class in transformers that has this family's layers and no head."""
+        return self.classifier_class.replace("ForSequenceClassification", "Model")
+
+    @property
+    def root(self) -> str:
+        """What the names of its parameters begin with, but for a head's. The bare class leaves it out."""
+        return f"{self.layer_prefix.partition('.')[0]}."
+
+    def last_norm(self, c: Hyperparameters) -> Norm | None:
+        """Gives the norm between the last layer and a pooled head."""
+        return self.head(c).norm
+
     def classifier_token(self, settings: Settings) -> PooledToken:
         """Gives the token that this class pools."""
         return "last"
@@ -118,7 +132,7 @@ class Architecture(ABC):
         assert pooling
         layers = self.classifier_layers(c, len(pooling.labels)) if pooling.labels else ()
         outputs = len(pooling.labels) or c.hidden_size
-        norm = self.head(c).norm
+        norm = self.last_norm(c)
         return PooledHead(
             norm, pooling.token, outputs, layers, pooling.normalize, pooling.scale, pooling.shift
         )
