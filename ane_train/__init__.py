@@ -26,6 +26,7 @@ __all__ = [
     "build",
     "check_source",
     "compile",
+    "embed",
     "evaluate",
     "finetune",
     "generate",
@@ -42,6 +43,7 @@ _NAMES_IN = {
     "mil": ("Graph", "Source", "build", "check_source"),
     "model": ("Model",),
     "runs.callbacks": ("Callback",),
+    "runs.embedding": ("embed",),
     "runs.evaluation": ("evaluate",),
     "runs.trainer": ("Trainer",),
 }
@@ -53,6 +55,7 @@ if _TYPE_CHECKING:
     from ane_train.mil import Graph, Source, build, check_source
     from ane_train.model import Model
     from ane_train.runs.callbacks import Callback
+    from ane_train.runs.embedding import embed
     from ane_train.runs.evaluation import evaluate
     from ane_train.runs.finetune import finetune
     from ane_train.runs.trainer import Trainer

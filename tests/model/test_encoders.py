@@ -65,7 +65,7 @@ def test_the_padding_token_has_no_position_in_roberta(device, tmp_path):
 def test_long_rows_attend_both_ways_in_blocks(kind, device, tmp_path, monkeypatch):
     monkeypatch.setattr("ane_train.kernels.spec.BLOCK", 32)
     monkeypatch.setattr("ane_train.gpu.sequences.QUERY_BLOCK", 32)
-    reference = random_encoder(kind)
+    reference = random_encoder(kind, max_position_embeddings=160)
     batch = packed([[3, 110, 37], [70, 20]], seq_len=150)[0]
     assert_matches(reference, load_reference(reference, tmp_path), batch, device=device)
 

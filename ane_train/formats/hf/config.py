@@ -42,8 +42,10 @@ def parse_config(settings: dict[str, Any]) -> ModelConfig:
     if is_classifier(settings):
         settings, pooling = settings | {"architectures": None}, read_pooling(architecture, settings)
     elif settings.get("architectures") == [architecture.bare_class]:
-        settings, head = settings | {"architectures": None}, {"pooling": Pooling("mean")}
-    config = ModelConfig(**{"pooling": pooling, **architecture.read(settings)})
+        settings, pooling = settings | {"architectures": None}, Pooling("mean")
+    fields = architecture.read(settings)
+    fields["pooling"] = pooling or fields.get("pooling")
+    config = ModelConfig(**fields)
     config.parameters()
     return config
 

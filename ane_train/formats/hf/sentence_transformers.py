@@ -50,8 +50,8 @@ def read_pooling(folder: Folder) -> Pooling | None:
             return None
         if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]) or paths[0]:
             raise Error(
-                f"the modules {', '.join(kinds):.200} are not implemented, and without them the vectors would "
-                "differ. Those that are: the Transformer in this folder, a Pooling, and then any Normalize"
+                f"the modules {', '.join(kinds):.200} are not implemented, and without them the vectors "
+                "would differ. Those that are: this folder's Transformer, a Pooling, and then any Normalize"
             )
     folder.open_subfolder(paths[1])
     with reading(folder.place(file := f"{paths[1]}/config.json")):

@@ -29,6 +29,9 @@ _LEAST_MAPPED_BYTES = 1 << 20
 # But in a file of this size, the small matrices add up: scales, biases and the weights of experts.
 _LARGE_FILE_BYTES = 1 << 28
 
+# Older versions of transformers saved these integers, 0, 1, 2 and so on, with an encoder's weights.
+_INDEX_BUFFERS = ("embeddings.position_ids", "embeddings.token_type_ids")
+
 # Each tensor's type, as a key of STORED_TYPES, and its shape.
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 
@@ -81,6 +84,8 @@ def map_tensors(path: Path) -> dict[str, np.ndarray]:
     tensors = {}
     for name in names:
         entry = header[name]
+        if name.endswith(_INDEX_BUFFERS):
+            continue
         if entry["dtype"] not in STORED_TYPES:
             raise Error(
                 f"tensor {name} is {entry['dtype']}; only {', '.join(DTYPES)} and MLX's codes are read"

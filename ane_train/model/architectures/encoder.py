@@ -76,10 +76,10 @@ class Encoder(Architecture):
         }
 
     def undo_conversion(self, c: Hyperparameters, tensors: dict[str, Any]) -> None:
-        """Gives the norms today's names, and leaves out the heads and the buffers that it has no use for."""
+        """Gives the norms today's names, and leaves out the heads that it has no use for."""
         for old, new in ((".gamma", ".weight"), (".beta", ".bias")):
             for name in [name for name in tensors if name.endswith(old)]:
                 tensors[name.removesuffix(old) + new] = tensors.pop(name)
         for name in tensors.keys() - self.network(c).parameters().keys():
-            if name.startswith(self.other_heads) or name.endswith((".position_ids", ".token_type_ids")):
+            if name.startswith(self.other_heads):
                 del tensors[name]

@@ -93,7 +93,7 @@ def test_absent_head_settings_take_the_defaults_of_transformers(kind, tmp_path):
     ("settings", "named"),
     [
         ({"model_type": "gemma2"}, "gemma2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),

@@ -1,0 +1,160 @@
+"""`ane_train.embed`: turns texts into vectors, pooled and normalised as the model says."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ane_train import formats
+from ane_train.data import Batch
+from ane_train.data.rows.packing import Deal
+from ane_train.formats.sources import Source
+from ane_train.kernels.spec import aligned
+from ane_train.model import Model
+from ane_train.options import Options
+from ane_train.runs import inputs
+from ane_train.runtime.pooling import example_places
+from ane_train.support import shell
+from ane_train.support.allowances import allowing, stop_unless_allowed
+from ane_train.support.errors import Error
+from ane_train.support.long_phases import Phase
+from ane_train.support.wording import counted
+from ane_train.tokenizer.tokenizer import Tokenizer, check_length
+from ane_train.tokenizer.whole_texts import TextRules, encode_whole
+from ane_train.training import Evaluator
+
+OPTIONS = "seq_len batch_size adapter quantize allow device chip arithmetic plan weights activation avoid"
+
+SHORTEST_ROW = 64
+"""Attention costs the square of a row's length, so rows are only as long as the texts need."""
+TOKENS_AT_ONCE = 1024
+TEXTS_AT_ONCE = 4096
+"""The tokenizer takes so many, since it holds about 200 bytes for each token."""
+
+Place = Callable[[int], str]
+"""Names the text with that index, for a message."""
+
+
+def embed(
+    model: Model | Source, texts: Iterable[str], *, prompt: str | None = None, **options: Any
+) -> np.ndarray:
+    """Gives a vector for each text, as floats [texts, width]. `model` is a Model, or what `load` takes.
+
+    `prompt` names one of the model's prompts, such as "query". A text may have `seq_len` tokens, by default
+    as many as the model's makers give it, and is cut only with `allow=["truncation"]`.
+    """
+    if unknown := options.keys() - set(OPTIONS.split()):
+        raise Error(f"embed has no option {min(unknown)}; it has prompt, {OPTIONS.replace(' ', ', ')}")
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        raise Error(
+            f"texts must be a list of texts, not {type(texts).__name__}; for a single one, give [text]"
+        )
+    asked = Options.from_keywords(**inputs.checked_keywords(options))
+    return embed_with(model, list(texts), prompt, asked, lambda index: f"text {index + 1:,}")
+
+
+def embed_with(
+    source: Model | Source, texts: Sequence[str], prompt: str | None, asked: Options, place: Place
+) -> np.ndarray:
+    """Does what `embed` does, with its options checked."""
+    with allowing(asked.allow):
+        model = _embedding_model(source, asked)
+        ids = _tokenise(model, texts, prompt, asked, place)
+    vectors = np.empty((len(ids), model.config.hidden_size), np.float32)
+    if not ids:
+        return vectors
+    lengths = np.array([len(each) for each in ids])
+    seq_len = min(
+        max(aligned(int(lengths.max())), SHORTEST_ROW), max(model.config.longest_text, lengths.max())
+    )
+    deal = Deal(lengths, int(seq_len))
+    rows = asked.defaulting(batch_size=min(len(deal), max(1, TOKENS_AT_ONCE // int(seq_len)))).batch_size
+    options = asked.replace(adapter=None, seq_len=int(seq_len), batch_size=rows, pack=True)
+    with Evaluator(model, options) as evaluator, evaluator.evaluating():
+        logging.getLogger("ane_train").info("device: %s", evaluator.units)
+        phase = Phase("Embedding", len(ids), "texts")
+        for batch, indices in _batches(ids, deal, options):
+            vectors[indices] = evaluator.logprobs(batch)[example_places(batch)]
+            phase.advance(len(indices))
+        evaluator.check_scores()
+    return vectors
+
+
+def _embedding_model(source: Model | Source, asked: Options) -> Model:
+    if asked.adapter and isinstance(source, Model):
+        raise Error("adapter goes with a model's name; a loaded model takes one with formats.read_adapter")
+    model = source if isinstance(source, Model) else formats.load(source)
+    if asked.adapter:
+        formats.read_adapter(asked.adapter, model)
+    if not (pooling := model.config.pooling):
+        raise Error(
+            f"{model.name} writes text, and does not say how its tokens become one vector. Use an embedding "
+            "model, or make it one by training on records with anchor and positive"
+        )
+    if pooling.labels:
+        raise Error(f"{model.name} {pooling.job}, not a vector; use it with `{shell.command('predict')}`")
+    if not model.tokenizer_files:
+        raise Error(f"{model.name} has no tokenizer.json, so it cannot read texts")
+    return model
+
+
+def _tokenise(
+    model: Model, texts: Sequence[str], prompt: str | None, asked: Options, place: Place
+) -> list[np.ndarray]:
+    """Gives each text's ids, after its prompt. It cuts none unless that is allowed."""
+    tokenizer, config = Tokenizer(model.tokenizer_files), model.config
+    rules, positions = TextRules.of(tokenizer), config.longest_text
+    longest, before = asked.defaulting(seq_len=rules.longest_in(positions)).seq_len, rules.prompt(prompt)
+    if longest > positions:
+        raise Error(f"--seq-len {longest} is longer than the {positions:,} positions that {model.name} has")
+    for index, text in enumerate(texts):
+        _check_text(text, place(index))
+    ids, too_long = list[np.ndarray](), dict[int, int]()
+    for first in range(0, len(texts), TEXTS_AT_ONCE):
+        some = [before + text for text in texts[first : first + TEXTS_AT_ONCE]]
+        for index, whole in enumerate(encode_whole(tokenizer, some, longest), first):
+            if not whole.ids:
+                raise Error(f"{place(index)} is empty, and this model has no vector for that")
+            if whole.length > longest:
+                too_long[index] = whole.length
+            ids.append(np.array(whole.ids, np.int32))
+    if too_long:
+        index, length = next(iter(too_long.items()))
+        limit = (
+            f"--seq-len {longest}"
+            if "seq_len" in asked.given
+            else f"the {longest:,} that {model.name} is made for"
+        )
+        way = (
+            f" --seq-len takes up to {positions:,}." if longest < max(too_long.values()) <= positions else ""
+        )
+        stop_unless_allowed(
+            "truncation",
+            f"{counted(len(too_long), 'text')} would lose the end: {place(index)} has {length:,} tokens, "
+            f"which is more than {limit}.{way}",
+        )
+    return ids
+
+
+def _check_text(text: object, place: str) -> None:
+    if not isinstance(text, str):
+        raise Error(f"{place} is {text!r:.40}, which is no text")
+    try:
+        check_length(text, place)
+    except UnicodeEncodeError as error:
+        raise Error(f"{place} is not valid Unicode at character {error.start + 1}") from None
+
+
+def _batches(ids: Sequence[np.ndarray], deal: Deal, options: Options) -> Iterator[tuple[Batch, list[int]]]:
+    """Yields packed batches, each with the indices of its texts in their order there."""
+    for first in range(0, len(deal), options.batch_size):
+        rows = [deal.items(row, key=0) for row in range(len(deal))[first : first + options.batch_size]]
+        tokens, segments = np.zeros((2, len(rows), options.seq_len + 1), np.int32)
+        for row, items in enumerate(rows):
+            lengths = [len(ids[item]) for item in items]
+            tokens[row, : sum(lengths)] = np.concatenate([ids[item] for item in items])
+            segments[row, : sum(lengths)] = np.repeat(np.arange(1, len(items) + 1), lengths)
+        yield Batch(tokens, segments[:, :-1] != 0, segments), [item for items in rows for item in items]
