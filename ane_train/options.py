@@ -31,6 +31,7 @@ from ane_train.support.checks import (
     text,
 )
 from ane_train.support.errors import Error
+from ane_train.support.functions import FUNCTIONS
 from ane_train.support.wording import suggestion
 
 LONGEST_SEQUENCE = 65536
@@ -50,9 +51,12 @@ def option(default: Any, kind: ValueKind, group: str, help: str, in_words: str =
 
 
 PAIRED_LOSSES = ("dpo", "orpo")
-BETA = real("a number from 0.0001 to 100", lambda x: 1e-4 <= x <= 100)
+BETA = real("0, or a number from 0.0001 to 100", lambda x: x == 0 or 1e-4 <= x <= 100)
+TEMPERATURE = real("a number from 0.05 to 10", lambda x: 0.05 <= x <= 10)
+WEIGHTS = dataclasses.replace(SHARES, convert=several(real("", lambda _: True)).convert, expected="numbers")
 
 INPUT, RATE, LORA = "model and data", "optimization", "LoRA"
+REWARD = "rewards, and replies that the model writes"
 RUN, DEVICE = "saving, validating and watching", "device and tuning (few runs need these)"
 
 
@@ -134,16 +138,17 @@ class Options:
 
     loss: str = option(
         "auto",
-        choice("auto", "sft", *PAIRED_LOSSES),
+        choice("auto", "sft", *PAIRED_LOSSES, "grpo"),
         RATE,
         "sft learns the replies, while dpo and orpo learn from pairs of a chosen and a rejected reply; auto"
-        " takes dpo for such pairs",
+        " takes dpo for such pairs, and grpo with --reward",
     )
     beta: float = option(
         0.1,
         BETA,
         RATE,
-        "for dpo, how close the model stays to its start; for orpo, the weight of the preference",
+        "for dpo and grpo, how close the model stays to its start; for orpo, the weight of the preference",
+        "0.1, or 0 for grpo",
     )
     steps: int = option(
         10000, integer(1), RATE, "how many steps to train for", "10000, or fewer for little data"
@@ -188,6 +193,25 @@ class Options:
     clip: float = option(1.0, NOT_NEGATIVE, RATE, "the largest norm of the gradient; 0 turns clipping off")
     weight_decay: float = option(0.1, NOT_NEGATIVE, RATE, "how strongly the weights are pulled towards zero")
     seed: int = option(42, integer(0, 2**32 - 1), RATE, "the seed of random weights and of the data's order")
+
+    reward: tuple[str, ...] = option(
+        (),
+        FUNCTIONS,
+        REWARD,
+        "learn from the sum of these rewards: exact-match, final-number, json, regex:PATTERN, or a function "
+        "of yours as FILE.py:NAME",
+    )
+    reward_weights: tuple[float, ...] = option((), WEIGHTS, REWARD, "the weight of each reward", "1 for each")
+    group_size: int = option(8, integer(1, 1024), REWARD, "how many replies are written to each prompt")
+    prompts_per_step: int = option(4, integer(1, 4096), REWARD, "how many prompts a step writes replies to")
+    max_tokens: int | None = option(
+        None,
+        integer(1, LONGEST_SEQUENCE),
+        REWARD,
+        "the most tokens in such a reply",
+        "256, or with exact-match a few more than the longest answer",
+    )
+    temperature: float = option(1.0, TEMPERATURE, REWARD, "how freely those replies are drawn")
 
     lora_rank: int = option(
         0,
@@ -267,6 +291,13 @@ class Options:
         DEVICE,
         "the share of each update's rows that the GPU runs beside the device; auto times both and chooses",
         "0",
+    )
+    sample_on: str = option(
+        "auto",
+        choice("auto", "gpu", "device"),
+        DEVICE,
+        "where the model writes the replies that it trains on; the GPU writes the next while the device "
+        "trains, and auto takes it on a Mac if memory allows",
     )
     chip: str | None = option(
         None,
@@ -371,6 +402,11 @@ class Options:
     def rows_together(self) -> int:
         """The rows that one example takes: two for a pair, unless it is packed."""
         return 2 if self.is_paired and not self.share_prefixes else 1
+
+    @property
+    def policy_temperature(self) -> float:
+        """What divides the logits in training. A reward's gradient is that of the policy that was sampled."""
+        return self.temperature if self.loss == "grpo" else 1.0
 
     @property
     def warmup_steps(self) -> int:

@@ -58,6 +58,21 @@ def generates_on_gpu(options: Options) -> bool:
     return not is_about_programs and system.this_mac() is not None and has_gpu()
 
 
+def samples_on_gpu(model: Model, asked: Options, resolved: Options, is_often: bool) -> bool:
+    """Says whether a model that the device trains writes text on the GPU, which `is_often` keeps it there."""
+    if asked.sample_on == "gpu":
+        open_gpu("--sample-on gpu")
+    if asked.sample_on != "auto":
+        return asked.sample_on == "gpu"
+    if not generates_on_gpu(Options(device=asked.device)):
+        return False
+    # Streamed weights are shared with the GPU, and other frozen ones need a copy only during a sample.
+    is_shared = model.adapter and (resolved.weights == "streamed" or not is_often)
+    return fits_on_gpu(
+        model, resolved.quantize, 0 if is_shared else Budget.of(model).estimate(resolved).total
+    )
+
+
 def fits_on_gpu(model: Model, quantize: str, beside: int = 0) -> bool:
     """Says whether memory holds all of the model, with so many other bytes. The device could stream it."""
     estimate = Budget.of(model, backward=False).estimate(Options(device="gpu", quantize=quantize))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ane_train.runs.callbacks import Record, Report, RunInfo
-from ane_train.runs.lines import Lines, number, seconds_left, token_rate
+from ane_train.runs.lines import Lines, seconds_left, step_figures, token_rate
 from ane_train.support.terminal import duration
 
 
@@ -35,11 +35,9 @@ class Bar(Lines):
         self._bar.start()
 
     def on_step(self, record: Record) -> None:
-        self._show_held_out_pairs(record)
+        self._show_held_out(record)
         left = duration(seconds_left(record, self.run.options.steps))
-        summary = (
-            f"loss {number(record['loss'], 3)}  {token_rate(record['tokens_per_s'])} tokens/s  {left} left"
-        )
+        summary = f"{step_figures(record, 3)}  {token_rate(record['tokens_per_s'])} tokens/s  {left} left"
         self._bar.update(self._task, completed=record["step"], description=summary)
 
     def on_end(self, report: Report) -> None:

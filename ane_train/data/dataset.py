@@ -103,12 +103,7 @@ class Dataset:
 
     def steps_for(self, epochs: float, rows_per_step: int) -> int:
         """The fewest steps that make this many passes. `rows_per_step` counts the rows of all ranks."""
-        steps = round(epochs * self.rows_per_epoch / rows_per_step, 9)
-        if steps > MOST_STEPS:
-            raise Error(
-                f"--epochs {epochs:g} comes to more than the {MOST_STEPS:,} steps that a run may have"
-            )
-        return max(1, math.ceil(steps))
+        return steps_for(epochs, self.rows_per_epoch / rows_per_step)
 
     def epochs_in(self, steps: int, rows_per_step: int) -> float:
         return steps * rows_per_step / self.rows_per_epoch
@@ -145,11 +140,13 @@ class Dataset:
             if not (isinstance(part := source.part, ExampleRows) and self.tokenizer):
                 continue
             for index in range(part.size):
-                prompt_ids, reply_ids = part.last_reply(shuffled(index, part.size, key=0))
+                prompt_ids, reply_ids = part.last_reply(number := shuffled(index, part.size, key=0))
                 if prompt_ids and reply_ids:
                     said = reply_ids[:-1] if reply_ids[-1] in self.stop_ids else reply_ids
                     decoder = self.tokenizer.stream_decoder(prompt_ids)
                     reply = "".join(map(decoder.step, said)) + decoder.flush()
+                    if part.are_prompts:
+                        reply = next(iter(part.fields(number)["answers"]), "")
                     prompt = self.tokenizer.decode(prompt_ids, keep_special=True)
                     yield Exchange(prompt_ids, reply_ids, prompt, reply)
 
@@ -222,12 +219,22 @@ class Dataset:
         )
 
 
+def steps_for(epochs: float, steps_in_epoch: float) -> int:
+    """Gives the fewest steps that make this many passes."""
+    steps = round(epochs * steps_in_epoch, 9)
+    if steps > MOST_STEPS:
+        raise Error(f"--epochs {epochs:g} comes to more than the {MOST_STEPS:,} steps that a run may have")
+    return max(1, math.ceil(steps))
+
+
 def _summary(
     training: Sequence[Source], validation: Sequence[Source], tokenizer: Tokenizer | None
 ) -> Summary:
     shares = shares_of(training)
     rows_per_epoch = epoch_length(training, shares)
     examples = [decoded(source.part.row(0), tokenizer) if tokenizer else () for source in training]
+    if training[0].unit == "prompt":  # Its one target only stands in for a reply.
+        examples = [example[:1] for example in examples]
     held_out = {source.name: counted(source.rows.size, source.unit) for source in validation}
     sources = [
         SourceSummary(

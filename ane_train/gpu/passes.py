@@ -158,7 +158,7 @@ class GpuPass:
         return [slice(at, at + step) for at in range(0, len(self._targets), step)]
 
     def _run_head(self, scope: Scope, chunk: slice, residual: mx.array) -> mx.array:
-        logits = network.run_head(scope, residual, self._compact)
+        logits = network.run_head(scope, residual, self._compact) / self._spec.temperature
         return -mx.fast.cross_entropy(logits, mx.array(self._targets[chunk].astype(np.int32)))
 
     def _note_logprobs(self, chunks: list[mx.array]) -> None:

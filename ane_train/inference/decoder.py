@@ -25,6 +25,11 @@ from ane_train.support.errors import Error
 SMALLEST_CACHE = 128
 
 
+def cache_size(length: int) -> int:
+    """Gives a power of two, so that few requests need programs that the system has not compiled before."""
+    return max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
+
+
 class Decoder:
     """Holds sequences of up to `length` tokens in all. With a `lender` it reads that one's staged weights.
 
@@ -156,8 +161,7 @@ class Decoder:
         self.device_model.programs.close()
 
     def _build(self, length: int) -> None:
-        # A power of two, so that few requests need programs that the system has not compiled before.
-        capacity = max(SMALLEST_CACHE, 1 << (length - 1).bit_length())
+        capacity = cache_size(length)
         job = Job(self._model, self._device, backward=False, cache=capacity)
         chosen = choose(job, self._options)
         self.plan = Plan((job if self._lender else job.with_spare_memory(chosen)).spec(chosen))

@@ -214,6 +214,11 @@ class Generator:
         replies = self._many(prompts, max_tokens, seed, stop, sampling, with_logprobs=True)
         return ((each.written, each.logprobs or []) for each in replies)
 
+    def finish_all(self, continuations: list[Continuation]) -> Iterator[Continuation]:
+        """Yields each of these continuations when it is whole."""
+        scheduler = self._schedule(continuations, reuse_cache=False)
+        return self._while_current(self._requests, map(scheduler.finish, continuations))
+
     def close(self) -> None:
         """Unloads the programs, and ends any stream. The model stays usable."""
         self._requests += 1
@@ -256,8 +261,7 @@ class Generator:
 
         if not (continuations := for_each(prompts, begin)):
             return iter(())
-        scheduler = self._schedule(continuations, reuse_cache=False)
-        return self._while_current(self._requests, map(scheduler.finish, continuations))
+        return self.finish_all(continuations)
 
     def _continue(self, prompt: Ids, request: Request, reuse_cache: bool) -> Iterator[int]:
         self._last = continuation = self._continuation(prompt, request)

@@ -35,6 +35,9 @@ class Continuation:
     written: list[int] = field(default_factory=list)
     logprobs: list[float] | None = None
     """If it is a list, it gets the model's log-probability of each token that is written."""
+    logprob_temperature: float = 1.0
+    keeps_stop: bool = False
+    """Whether a stop token that is drawn counts as written."""
     is_done: bool = False
 
     @property
@@ -93,10 +96,10 @@ class Scheduler:
                 ready[each] = column
         for each, logits in zip(ready, decoder.logits([*ready.values()]) if ready else (), strict=True):
             token = each.sampler.choose(logits[: self._known], each.tokens)
-            if token not in self._stop_ids:
+            if each.keeps_stop or token not in self._stop_ids:
                 each.written.append(token)
                 if each.logprobs is not None:
-                    each.logprobs.append(log_probability(logits, token))
+                    each.logprobs.append(log_probability(logits / each.logprob_temperature, token))
             if token in self._stop_ids or each.stops_after(token) or len(each.written) == each.count:
                 each.is_done = True
                 del self._running[each]

@@ -67,6 +67,8 @@ class Spec:
     """About the most outputs, and the deepest sum, of one product with a weight."""
     block: int = BLOCK
     """The most queries in a block of attention."""
+    temperature: float = 1.0
+    """What the host divides the logits by."""
 
     @classmethod
     def of(
@@ -108,6 +110,7 @@ class Spec:
             branching=options.pack and options.share_prefixes and not cache,
             tile=options.tile or TILES[0],
             block=BLOCK,
+            temperature=1.0 if cache else options.policy_temperature,
             avoid=tuple(sorted(avoid)),
         )
 

@@ -16,6 +16,9 @@ Record = dict[str, Any]
 Report = dict[str, Any]
 """What report.json holds."""
 
+ENDS = ("finished", "patience", "spent")
+"""The statuses of a run that has done its job."""
+
 
 @dataclass(frozen=True)
 class RunInfo:

@@ -26,7 +26,7 @@ from ane_train.runs.setup import Run
 from ane_train.runs.trainer import Trainer
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted
-from ane_train.training.objectives import OBJECTIVES
+from ane_train.training.objectives import OBJECTIVES, writes_replies
 
 SHOWN_IF_UNUSUAL = "quantize recompute activation dw_share classifier_share tile fold lanes"
 SHOWN_ON_GPU = "quantize recompute fold"
@@ -126,12 +126,24 @@ def _summary(model: Model) -> str:
     return summary
 
 
+def _plan_of_sampling(options: Options) -> str:
+    replies = "1 reply" if options.group_size == 1 else f"{options.group_size} replies"
+    where = " on the GPU" if options.sample_on == "gpu" else ""
+    return (
+        f"{counted(options.steps, 'step')} of {counted(options.prompts_per_step, 'prompt')}, each of which "
+        f"gets {replies} of up to {counted(options.max_tokens or 0, 'token')}{where}, lr {options.lr:g}; "
+        f"passes of {options.batch_size} x {options.seq_len} tokens"
+    )
+
+
 def _plan(options: Options) -> str:
     every = f"{options.accum:,} steps" if options.accum > 1 else "step"
     plan = (
         f"{counted(options.steps, 'step')} of {options.batch_size} x {options.seq_len} tokens, an update "
         f"every {every}, lr {options.lr:g}"
     )
+    if writes_replies(options):
+        plan = _plan_of_sampling(options)
     is_on_gpu = options.device == "gpu"
     if not is_on_gpu:
         plan += f"; plan {options.plan}, weights {options.weights}"
@@ -141,7 +153,7 @@ def _plan(options: Options) -> str:
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid and not is_on_gpu:
         plan += f", avoiding {' and '.join(options.avoid)}"
-    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].own_options):
+    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].shown_options):
         plan += (
             f"; {options.loss.upper()} with {', '.join(f'{name} {getattr(options, name):g}' for name in own)}"
         )

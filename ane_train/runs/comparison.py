@@ -25,8 +25,8 @@ class Question:
     """The example's own system turn, which a prompt needs too if it is to be like those of training."""
 
     def to_json(self, before: str | None, after: str) -> dict[str, Any]:
-        asked = {"prompt": self.exchange.prompt, "expected": self.exchange.reply, "held_out": self.held_out}
-        return asked | {"system": self.system, "before": before, "after": after}
+        asked = {"prompt": self.exchange.prompt, "expected": self.exchange.reply or None}
+        return asked | {"held_out": self.held_out, "system": self.system, "before": before, "after": after}
 
 
 def choose_question(dataset: Dataset, positions: int) -> Question | None:

@@ -57,20 +57,22 @@ class DivergenceWatch:
         if problem := self._divergence(step):
             raise DivergenceError.at(step.step, problem, self._options.lr)
 
-    def check_end(self, step: int, val_loss: float | None, score_first: Callable[[int], Means]) -> None:
+    def check_end(
+        self, step: int, val_loss: float | None, score_first: Callable[[int], Means | None]
+    ) -> None:
         """Fails a run whose last weights do worse on its own first batches than its first weights did.
 
         Overfitting raises the validation loss too, but never that one. `score_first` gives the last weights'
-        means on the batches of so many steps.
+        means on the batches of so many steps, if those can be had again.
         """
         first, first_val = self._progress.first_loss, self._progress.initial_val_loss
         if first is None or (val_loss is not None and first_val is not None and val_loss <= first_val):
             return
         # The first batch has a loss to compare with, and the others keep its luck from deciding.
-        if not self._is_wrecked(score_first(1), first):
+        if not (means := score_first(1)) or not self._is_wrecked(means, first):
             return
         means, before = score_first(min(step, END_BATCHES)), max(first, first_val or 0.0)
-        if self._is_wrecked(means, before):
+        if means and self._is_wrecked(means, before):
             loss = means[self._objective.cross_entropy]
             problem = f"the cross-entropy of its own training data has gone from {before:.4g} to {loss:.4g}"
             raise DivergenceError.at(step, problem, self._options.lr)

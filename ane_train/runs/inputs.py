@@ -32,7 +32,10 @@ from ane_train.runs.settling import Command, merges_adapter
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted
-from ane_train.training.objectives import may_take_pairs
+from ane_train.training.objectives import may_take_pairs, named_objective
+from ane_train.training.rewards import files as reward_files
+from ane_train.training.rewards.built_in import built_in
+from ane_train.training.rewards.judge import check_name
 
 log = logging.getLogger("ane_train")
 
@@ -53,6 +56,7 @@ def anchored(options: Options) -> Options:
         paths["chat_template"] = _absolute_if_present(str(options.chat_template))
     for name in ("data", "eval_data"):
         paths[name] = tuple(map(_absolute_if_present, getattr(options, name)))
+    paths["reward"] = tuple(map(reward_files.anchored, options.reward))
     if options.out:
         paths["out"] = os.path.abspath(os.path.expanduser(options.out))
     return options.replace(**paths)
@@ -88,8 +92,18 @@ def peek_adapter(source: str, config: ModelConfig) -> Adapter:
     return adapters.read_adapter(place, config)
 
 
+def check_rewards(options: Options) -> None:
+    """Refuses a reward that is mistyped or not the user's own, before anything is loaded."""
+    for name in options.reward:
+        reward_files.check_named_by_user(name)
+        check_name(name)
+
+
 def rules_of(options: Options) -> Rules:
     columns = parse_columns(options.columns)
+    if named_objective(options) == "grpo":
+        is_own = any(not built_in(name) for name in options.reward)
+        return Rules(columns=columns, pairs=False, prompts_only=True, columns_are_read=is_own)
     return Rules(columns=columns, mask_prompt=options.mask_prompt, pairs=may_take_pairs(options.loss))
 
 

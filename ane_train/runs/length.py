@@ -8,9 +8,11 @@ import math
 from ane_train.data import Dataset
 from ane_train.data.dataset import total_size
 from ane_train.data.rows.mixture import Source
+from ane_train.data.rows.prompts import Prompts
 from ane_train.data.rows.summary import passes
 from ane_train.options import Options
 from ane_train.support.wording import counted
+from ane_train.training.objectives import writes_replies
 
 MOST_VALIDATION_TOKENS = 1 << 16
 """Validation files of plain text can outweigh all training between two validations, so these are sampled."""
@@ -21,6 +23,13 @@ FEW_UPDATES = 16
 def updates(options: Options) -> int:
     """Counts a run's updates. The last step makes one too."""
     return math.ceil(options.steps / options.accum)
+
+
+def count_epochs(options: Options, dataset: Dataset, ranks: int) -> float:
+    """Counts a run's passes over its data."""
+    if writes_replies(options):
+        return options.steps * options.prompts_per_step * ranks / Prompts(dataset.training).per_epoch
+    return dataset.epochs_in(options.steps, options.batch_size * ranks)
 
 
 def validation_batches(options: Options, dataset: Dataset) -> int:
@@ -61,7 +70,7 @@ def warn_of_few_updates(options: Options, dataset: Dataset) -> None:
 
 def describe(options: Options, dataset: Dataset, ranks: int) -> str:
     """Gives the schedule in a line."""
-    epochs = dataset.epochs_in(options.steps, options.batch_size * ranks)
+    epochs = count_epochs(options, dataset, ranks)
     shown = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
     warming = (
         updates(options) if options.warmup_steps >= options.steps else options.warmup_steps // options.accum

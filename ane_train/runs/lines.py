@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_train.data.rows.summary import shortened
-from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
+from ane_train.runs.callbacks import ENDS, Callback, Record, Report, RunInfo
 from ane_train.support import shell
 from ane_train.support.terminal import duration, one_line, say
 
@@ -19,6 +19,7 @@ OUTCOMES = {
     "finished": "finished",
     "time_limit": "reached --max-time",
     "patience": "ran out of --patience",
+    "spent": "had nothing more to learn from",
     "interrupted": "interrupted",
     "terminated": "told to end",
     "stopped": "stopped",
@@ -29,7 +30,7 @@ LONGEST_SYSTEM_TURN = 400
 
 
 def number(value: float | None, digits: int = 4) -> str:
-    return "not finite" if value is None else f"{value:.{digits}f}"
+    return "not finite" if value is None else f"{value + 0.0:.{digits}f}"
 
 
 def token_rate(value: float) -> str:
@@ -45,6 +46,26 @@ def seconds_left(record: Record, steps: int) -> float:
     return float(spent / record["step"] * (steps - record["step"]))
 
 
+def validation_name(is_rewarded: bool) -> str:
+    """Names what validation measures. With rewards it is shown as minus the stored loss."""
+    return "held-out reward" if is_rewarded else "validation loss"
+
+
+def step_figures(record: Record, digits: int = 4) -> str:
+    """Words how well a step did. With rewards, the loss says nothing about that."""
+    if "cut_off" not in record:
+        return f"loss {number(record['loss'], digits)}"
+    parts = [
+        f"{key.removeprefix('reward/')} {number(x, 2)}"
+        for key, x in record.items()
+        if key.startswith("reward/")
+    ]
+    reward = f"reward {number(record.get('reward'), 3)}" + (f" ({', '.join(parts)})" if parts else "")
+    return one_line(
+        f"{reward}  replies of {record['reply_length']:.0f} tokens, {record['cut_off']:.0%} cut off"
+    )
+
+
 def report_lines(report: Report, folder: Path | None) -> list[str]:
     """The closing report. A run that only restarts has none."""
     if report["status"] not in OUTCOMES:
@@ -52,13 +73,17 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     folder = Path(report["folder"]) if "folder" in report else folder  # it may have been moved
     outcome, elapsed = OUTCOMES[report["status"]], report["elapsed_s"]
     lines = [f"{outcome} at step {report['step']:,} of {report['steps']:,}, after {duration(elapsed)}"]
-    if report["loss"] is not None:
+    is_rewarded = "val_reward" in report
+    sign = -1 if is_rewarded else 1
+    if report["loss"] is not None and not is_rewarded:
         lines.append(f"  loss             {number(report['loss'])}")
     if report["val_loss"] is not None:
-        lines.append(f"  validation loss  {_validations(report)}")
-        lines += _source_losses(report)
+        lines.append(f"  {validation_name(is_rewarded):<17}{_validations(report, sign)}")
+        lines += _source_losses(report, sign)
     if report["best_step"] not in (None, report["val_step"]):
-        lines.append(f"  best             {number(report['best_val_loss'])} {_moment(report['best_step'])}")
+        lines.append(
+            f"  best             {number(sign * report['best_val_loss'])} {_moment(report['best_step'])}"
+        )
     if ranked := _preference(report, "val_"):
         lines.append(f"  held-out pairs   {ranked.strip()}")
     lines.append(
@@ -91,7 +116,7 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         lines.append(f"curves: {_nearby(report['curves'])}")
     if comparison := report.get("comparison"):
         lines += _comparison_lines(comparison, folder)
-    if folder and report["status"] not in ("finished", "patience", "failed"):
+    if folder and report["status"] not in (*ENDS, "failed"):
         lines.append(f"to go on: {shell.command('train', '--resume', '--out', _nearby(folder))}")
     return [one_line(line) for line in lines]
 
@@ -117,18 +142,18 @@ def _preference(values: Record, prefix: str = "") -> str:
     return f"reward margin {number(margin, 3)}  accuracy {accuracy:.0%}  "
 
 
-def _validations(report: Report) -> str:
+def _validations(report: Report, sign: int) -> str:
     step, first = report["val_step"], report["initial_val_loss"]
-    text = number(report["val_loss"]) + ("" if step is None else f" {_moment(step)}")
-    return text if step == 0 or first is None else f"{text} (from {number(first)} {_moment(0)})"
+    text = number(sign * report["val_loss"]) + ("" if step is None else f" {_moment(step)}")
+    return text if step == 0 or first is None else f"{text} (from {number(sign * first)} {_moment(0)})"
 
 
-def _source_losses(report: Report) -> list[str]:
+def _source_losses(report: Report, sign: int) -> list[str]:
     lines = []
     for key in (key for key in report if key.startswith("val_loss/")):
-        first = report.get(f"initial_{key}")
-        change = "" if first is None else f" (from {number(first)})"
-        lines.append(f"{'':19}{number(report[key])} on {one_line(key.removeprefix('val_loss/'))}{change}")
+        first, name = report.get(f"initial_{key}"), one_line(key.removeprefix("val_loss/"))
+        change = "" if first is None else f" (from {number(sign * first)})"
+        lines.append(f"{'':19}{number(sign * report[key])} on {name}{change}")
     return lines
 
 
@@ -180,20 +205,21 @@ class Lines(Callback):
     """About a hundred lines for a run, and one at least every half minute."""
 
     def on_start(self, run: RunInfo) -> None:
-        self.run = run
+        self.run, self._is_rewarded = run, bool(run.options.reward)
+        self._sign = -1 if self._is_rewarded else 1
         self._printed_at = time.monotonic()
         if run.folder and not run.restarted:
             resumed = f", resumed after step {run.steps_done:,}" if run.steps_done else ""
             say(one_line(f"run: {_nearby(run.folder)}{resumed}"))
 
     def on_step(self, record: Record) -> None:
-        self._show_held_out_pairs(record)
+        self._show_held_out(record)
         step, steps = record["step"], self.run.options.steps
         is_due = step in (1, steps) or step % math.ceil(steps / LINES_IN_A_RUN) == 0
         if is_due or time.monotonic() - self._printed_at >= MOST_SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
             say(
-                f"step {step}/{steps}  loss {number(record['loss'])}  {_preference(record)}"
+                f"step {step}/{steps}  {step_figures(record)}  {_preference(record)}"
                 f"lr {record['lr']:.2e}  "
                 f"{token_rate(record['tokens_per_s'])} tokens/s  "
                 f"{_rate(record['examples_per_s'])} examples/s  "
@@ -202,13 +228,16 @@ class Lines(Callback):
             )
 
     def on_evaluation(self, step: int, val_loss: float) -> None:
-        say(f"validation loss {number(val_loss)} {_moment(step)}")
+        say(f"{validation_name(self._is_rewarded)} {number(self._sign * val_loss)} {_moment(step)}")
 
     def on_source_losses(self, step: int, losses: dict[str, float]) -> None:
         for name, loss in losses.items():
-            say(f"  {number(loss)} on {one_line(name)}")
+            say(f"  {number(self._sign * loss)} on {one_line(name)}")
 
-    def _show_held_out_pairs(self, record: Record) -> None:
+    def _show_held_out(self, record: Record) -> None:
+        for each in record.get("val_replies", ()):
+            reward = "no reward" if each["reward"] is None else f"reward {each['reward']:.3g}"
+            say(one_line(f"  {reward}: {each['prompt']} > {each['reply']}"))
         if ranked := _preference(record, "val_"):
             # A first step that changed no weight repeats the validation before training.
             step = 0 if record["val_loss"] == record.get("initial_val_loss") else record["step"]

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import signal
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
-from ane_train.data import Batch, Dataset
+from ane_train.data import Dataset
 from ane_train.options import Options
 from ane_train.runs import best, health, length
-from ane_train.runs.callbacks import Callback, Record, Report, RunInfo
+from ane_train.runs.callbacks import ENDS, Callback, Record, Report, RunInfo
 from ane_train.runs.comparison import Question
+from ane_train.runs.feeds import feed_for
 from ane_train.runs.folder_lock import LostFolderError
 from ane_train.runs.metrics import Progress, finite
 from ane_train.runs.process import StopSignals, staying_awake
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
 from ane_train.runs.totals import RunTotals
-from ane_train.runs.validation import mixed_score, validate, validate_sources
+from ane_train.runs.validation import mixed_score
 from ane_train.support.errors import CompileBudgetError, DeviceError, DivergenceError, Error, RangeError
 from ane_train.support.long_phases import Stopped, stopping_when
 from ane_train.training import Trainer
@@ -30,7 +30,7 @@ from ane_train.training.step_check import FALLBACK_CHOICES, WrongStepsError
 log = logging.getLogger("ane_train")
 
 # When ranks disagree, or several reasons hold, the later one wins.
-STOPS = ("", "stopped", "time_limit", "patience", "interrupted", "terminated")
+STOPS = ("", "stopped", "time_limit", "patience", "spent", "interrupted", "terminated")
 
 SUSPICIOUS_RISE = 1.03
 """A validation loss that has risen so much may come from wrong kernels, so the GPU checks them at once."""
@@ -65,7 +65,8 @@ class Loop:
         self.timing, self.recorder = timing, recorder
         self.callbacks = list(callbacks) if trainer.ranks.rank == 0 else []
         self._comparison: dict[str, Any] | None = None
-        self._totals = RunTotals(trainer, options, dataset, progress, timing)
+        self._feed = feed_for(trainer, dataset, options)
+        self._totals = RunTotals(trainer, options, self._feed, progress, timing)
         self._signals = StopSignals()
         self._slowdown = health.SlowdownWatch(options.accum)
         objective, vocab_size = trainer.objective(dataset.paired), trainer.model.config.vocab_size
@@ -76,7 +77,7 @@ class Loop:
         self._saved_step = -1 if progress.unwritten else trainer.steps_done
         self._handed_back_step: int | None = None
         """The step of the weights that were put back into the model, if any were."""
-        self._has_advanced = False
+        self._has_advanced = self._is_spent = False
         self._first_choices = trainer.resolved_options
 
     def run(self) -> Report:
@@ -112,7 +113,7 @@ class Loop:
             self._finish_step(self._take_step())
         self._save_if_new()
         is_done = trainer.steps_done >= self.options.steps and not progress.unwritten
-        if self.keeps_best and (is_done or self._stop == "patience" or not self.may_go_on):
+        if self.keeps_best and (is_done or self._stop in ENDS or not self.may_go_on):
             self._put_back_best()
         if question and self._stop not in ("interrupted", "terminated"):
             with suppress(Stopped):
@@ -150,15 +151,8 @@ class Loop:
     def _take_step(self) -> Record:
         trainer, totals = self.trainer, self._totals
         seconds = totals.lap("logging")
-        batches = map(self._batch, itertools.count(trainer.steps_done))
-        batch = next(batches)
-        content = totals.content(trainer.steps_done, batch)
-        seconds += totals.lap("data")
         before = dict(trainer.phase_seconds)
-        if trainer.resolved_options.fold not in (None, 1):
-            trainer.step(batch, ahead=batches)
-        else:
-            trainer.step(batch)
+        content = self._feed.take_step()
         inside = {phase: total - before.get(phase, 0.0) for phase, total in trainer.phase_seconds.items()}
         last = trainer.last
         assert last
@@ -168,14 +162,11 @@ class Loop:
         self._slowdown.observe(last.step, seconds)
         try:
             self._divergence.check_step(last)
-        except DivergenceError:
+            self._is_spent = self._feed.is_spent()
+        except Error:
             self._write(record)
             raise
         return record
-
-    def _batch(self, steps_before: int) -> Batch:
-        rows, ranks = self.options.batch_size, self.trainer.ranks
-        return self.dataset.train_batch((steps_before * ranks.size + ranks.rank) * rows, rows)
 
     def _finish_step(self, record: Record) -> None:
         self._agree_on_stop()
@@ -190,7 +181,7 @@ class Loop:
     def _validate_and_save(self, record: Record) -> None:
         """Does what follows a step. After a restart in the middle of it, nothing is done twice."""
         step, options, progress = record["step"], self.options, self.progress
-        ending = step == options.steps or self._stop in ("stopped", "time_limit")
+        ending = step == options.steps or self._stop in ("stopped", "time_limit", "spent")
         if ending or _is_due(step, options.eval_every):
             if "val_loss" not in record and (val_loss := self._validate()) is not None:
                 record |= {"val_loss": val_loss, **progress.val_metrics}
@@ -209,9 +200,9 @@ class Loop:
             self._save()
 
     def _check_steps(self, step: int) -> None:
-        if self.trainer.checked_step is not None:
+        if self.trainer.checked_step is not None and (batch := self._feed.batch_to_check(step)):
             with self._totals.phase("check"):
-                self.trainer.check_steps(self._batch(step - 1))
+                self.trainer.check_steps(batch)
 
     def _check_end(self, step: int, record: Record) -> None:
         """Fails a run whose last updates have wrecked the weights too late for the steps' losses to tell."""
@@ -221,11 +212,9 @@ class Loop:
             self._write(record)
             raise
 
-    def _score_first_steps(self, steps: int) -> dict[str, float]:
-        rows, count = self.options.batch_size, steps * self.trainer.ranks.size
-        batches = (self.dataset.train_batch(number * rows, rows) for number in range(count))
+    def _score_first_steps(self, steps: int) -> dict[str, float] | None:
         with self._totals.phase("validation"):
-            return validate(self.trainer, batches, count, self._is_signalled).means
+            return self._feed.first_steps_means(steps, self._is_signalled)
 
     def _write(self, record: Record) -> None:
         is_news = "elapsed_s" not in record
@@ -251,6 +240,12 @@ class Loop:
         progress.val_loss, progress.val_step, self._has_advanced = measured, step, True
         progress.val_metrics = {f"val_{name}": finite(value) for name, value in means.items()}
         progress.val_examples, progress.val_tokens = score.examples, score.targets
+        if score.replies:
+            progress.val_metrics["val_replies"] = score.replies
+            if self.recorder:
+                self.recorder.sample(step, score.replies[0]["prompt"], score.replies[0]["reply"])
+        if "reward" in means and not step:
+            progress.initial_metrics["initial_val_reward"] = means["reward"]
         if step:
             best.note_validation(progress, step, score)
             self._keep_if_best(step)
@@ -261,16 +256,14 @@ class Loop:
 
     def _score_held_out(self) -> list[Score]:
         with self._totals.phase("validation"):
-            return validate_sources(self.trainer, self.dataset, self.options, self._is_signalled)
+            return self._feed.held_out_scores(self._is_signalled)
 
     def _note_source_losses(self, step: int, scores: list[Score]) -> None:
         sources = zip(self.dataset.validation, scores, strict=True)
         losses = {source.name: score.means["loss"] for source, score in sources}
         self.progress.val_metrics |= {f"val_loss/{name}": loss for name, loss in losses.items()}
         if not step:
-            self.progress.initial_source_losses = {
-                f"initial_val_loss/{name}": loss for name, loss in losses.items()
-            }
+            self.progress.initial_metrics |= {f"initial_val_loss/{name}": x for name, x in losses.items()}
         self._tell("on_source_losses", step, losses)
 
     def _keep_if_best(self, step: int) -> None:
@@ -353,6 +346,7 @@ class Loop:
             "stopped": any(callback.should_stop for callback in self.callbacks),
             "time_limit": timed and limit is not None and self.timing.clock() - self.timing.began >= limit,
             "patience": self._is_out_of_patience(),
+            "spent": self._is_spent,
             "interrupted": received == signal.SIGINT,
             "terminated": received is not None and received != signal.SIGINT,
         }
@@ -429,10 +423,12 @@ class Loop:
             report["model_val_loss"] = progress.best_val_loss
         else:
             report["model_val_loss"] = progress.val_loss if progress.val_step == report["step"] else None
-        if report["beats_base"] is False and status in ("finished", "patience"):
+        if report["beats_base"] is False and status in ENDS:
+            name, sign = ("held-out reward", -1) if "val_reward" in report else ("validation loss", 1)
+            first, best_since = (sign * report[key] + 0.0 for key in ("initial_val_loss", "best_val_loss"))
             log.warning(
-                f"no checkpoint beats the model that the run began with: its validation loss was "
-                f"{progress.initial_val_loss:.4f}, and the best since is {progress.best_val_loss:.4f}"
+                f"no checkpoint beats the model that the run began with: its {name} was {first:.4f}, and the "
+                f"best since is {best_since:.4f}"
             )
         if self._comparison:
             report["comparison"] = self._comparison

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ane_train.formats.io import durable
 from ane_train.runs.callbacks import Record
@@ -50,10 +50,10 @@ class Progress:
     recent_loss: float | None = None
     """A running mean, which the check for divergence watches."""
     initial_val_loss: float | None = None
-    initial_source_losses: dict[str, float] = field(default_factory=dict)
-    """That of each source of a mixture, under its name in a record."""
+    initial_metrics: dict[str, float] = field(default_factory=dict)
+    """The first reward, and the first loss of each source of a mixture, under their names in a record."""
     val_loss: float | None = None
-    val_metrics: dict[str, float | None] = field(default_factory=dict)
+    val_metrics: dict[str, Any] = field(default_factory=dict)
     """Those that came with `val_loss`, under their names in a record."""
     val_step: int | None = None
     """The step after which `val_loss` was measured."""

@@ -16,6 +16,7 @@ from ane_train.runs import inputs
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.training.objectives import objective_name
+from ane_train.training.rewards.judge import are_same_rewards
 
 log = logging.getLogger("ane_train")
 
@@ -61,6 +62,8 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     movable = {"data"} | ({"model"} if "base" in description.model else set())
     if used.eval_data:
         movable.add("eval_data")
+    if are_same_rewards(changed.get("reward", ()), used.reward):
+        movable.add("reward")
     longer = changed.get("steps", 0) > used.steps
     # Only the data tells how many steps the epochs are, so `check_length` has the last word on them.
     allowed = HARMLESS | ROUNDING | movable | {"epochs"} | ({"steps"} if longer else set())

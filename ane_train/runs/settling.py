@@ -12,17 +12,18 @@ from enum import Enum
 from typing import Any
 
 from ane_train.autotune.lora_options import check_lora_options, with_adapter
-from ane_train.data import Dataset
+from ane_train.data import Dataset, Tokenizer
 from ane_train.data.rows.lengths import ROW_MULTIPLE, Lengths
 from ane_train.data.rows.packing import Packing
 from ane_train.model import Adapter, ModelConfig
 from ane_train.options import LONGEST_SEQUENCE, Options, flag
+from ane_train.runs import sampled_settings
 from ane_train.runs.length import updates
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.cells import CELL_ROWS
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted
-from ane_train.training.objectives import OBJECTIVES, objective_name
+from ane_train.training.objectives import OBJECTIVES, named_objective, objective_name, writes_replies
 
 RANK = 16
 EPOCHS = 3.0
@@ -75,6 +76,7 @@ class Facts:
     ranks: int = 1
     lengths: Lengths | None = None
     dataset: Dataset | None = None
+    tokenizer: Tokenizer | None = None
 
 
 def settle(asked: Options, facts: Facts) -> Options:
@@ -115,6 +117,9 @@ def _asks_for_lora(options: Options) -> bool:
 
 
 def _for_objective(options: Options, facts: Facts) -> Options:
+    options = options.replace(loss=named_objective(options))
+    if writes_replies(options):
+        options = sampled_settings.for_sampling(options)
     if facts.lengths:
         paired = facts.lengths.paired
         name = objective_name(options.loss, paired)
@@ -137,7 +142,9 @@ def _for_objective(options: Options, facts: Facts) -> Options:
 
 def _for_packing(options: Options, facts: Facts) -> Options:
     obstacle = _obstacle_to_trees(options, facts)
-    if facts.command is Command.FINETUNE:
+    if writes_replies(options):
+        options = options.defaulting(share_prefixes=not obstacle, pack=True, batch_size=options.lanes or 1)
+    elif facts.command is Command.FINETUNE:
         options = options.defaulting(share_prefixes=not obstacle and _gains_from_trees(options, facts))
         options = options.defaulting(pack=not options.is_paired, batch_size=options.lanes or 1)
     if options.share_prefixes:
@@ -154,6 +161,8 @@ def _obstacle_to_trees(options: Options, facts: Facts) -> str | None:
         return "the rows are not packed"
     if facts.config.network.is_recurrent:
         return "this model has layers that hand a state from token to token"
+    if writes_replies(options) and facts.config.is_long(_positions(facts)):
+        return "this model reads a prompt differently once its reply has grown long"
     if facts.lengths and not facts.lengths.is_stream and facts.config.is_long(facts.lengths.longest):
         return "this model reads a prefix differently in its longest examples"
     return None
@@ -178,6 +187,14 @@ def _for_rows(options: Options, facts: Facts) -> Options:
     positions, packing = _positions(facts), Packing.of(options.pack, options.share_prefixes)
     options = options.defaulting(seq_len=min(options.seq_len, positions))
     if not (lengths := facts.lengths):
+        return options
+    if writes_replies(options):
+        has_fixed_rows, is_checked = facts.command is Command.TRAINER, facts.dataset is not None
+        options = sampled_settings.with_room_for_replies(
+            options, lengths, facts.tokenizer, positions, has_fixed_rows, is_checked
+        )
+        if _needs_two_rows(options) and not has_fixed_rows:
+            options = options.defaulting(batch_size=max(options.batch_size, 2 * (options.lanes or 1)))
         return options
     rows = _rows_to_share(options, lengths, packing) if facts.command is Command.FINETUNE else 1
     if facts.command is not Command.TRAINER and "seq_len" not in options.given:
@@ -241,6 +258,8 @@ def _mean_prefix(lengths: Lengths) -> int:
 
 
 def _for_length(options: Options, facts: Facts) -> Options:
+    if writes_replies(options):
+        return sampled_settings.with_length(options, facts.dataset, facts.ranks) if facts.dataset else options
     if facts.command is Command.FINETUNE and "steps" not in options.given:
         options = options.defaulting(epochs=EPOCHS)
     if not (dataset := facts.dataset):
@@ -260,7 +279,8 @@ def _for_schedule(options: Options, facts: Facts) -> Options:
         return options
     step_tokens = options.batch_size * options.seq_len * facts.ranks
     accum = max(1, min(options.steps // ENOUGH_UPDATES, MOST_UPDATE_TOKENS // step_tokens))
-    options = options.defaulting(accum=accum)
+    if not writes_replies(options):
+        options = options.defaulting(accum=accum)
     most_updates = math.ceil(MOST_STEPS_BETWEEN_VALIDATIONS / options.accum)
     between = min(math.ceil(updates(options) / VALIDATIONS), most_updates) * options.accum
     warmup = _first_steps(options, FINETUNE_WARMUP_SHARE)

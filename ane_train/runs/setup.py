@@ -43,7 +43,7 @@ MANY_EPOCHS = 10
 def laid_out_data(model: Model, asked: Options, facts: Facts) -> Dataset:
     """Reads the data of a new run, and lays it in the rows that suit it."""
     corpus = inputs.read_training_data(model, asked)
-    options = settle(asked, replace(facts, lengths=corpus.lengths))
+    options = settle(asked, replace(facts, lengths=corpus.lengths, tokenizer=corpus.tokenizer))
     rows = None if options.eval_batches is None else options.eval_batches * options.batch_size
     return lay_out(
         corpus,
@@ -78,6 +78,7 @@ class Run:
         self._has_other_sources = False
         if command is not Command.TRAINER:
             check_length(given)
+        inputs.check_rewards(asked)
         agreement.check_folder(ranks, self.folder, asked.resume)
         if self.folder:
             self._open_folder(self.folder, stack, given | {name: getattr(asked, name) for name in fixed})
@@ -116,7 +117,8 @@ class Run:
             if self.description.data
             else self._read_data(model, facts)
         )
-        options = settle(self.options, replace(facts, lengths=dataset.lengths, dataset=dataset))
+        known = replace(facts, lengths=dataset.lengths, tokenizer=dataset.tokenizer, dataset=dataset)
+        options = settle(self.options, known)
         self._check_settled(options, dataset)
         if stored and self.recorder:
             stored.keep_base(self.recorder)  # before the trainer quantises it
@@ -185,7 +187,10 @@ class Run:
         compared.pop("allow", None)  # What is allowed now is allowed for this once.
         resuming.amend(folder, description, compared)
         self._has_other_sources = description.data.get("sources", []) != sources
-        self.options = resuming.stored_options(folder, description)
+        asked, self.options = self.options, resuming.stored_options(folder, description)
+        if asked.reward:  # The folder has only the names of Python's functions.
+            self.options = self.options.giving(reward=asked.reward)
+        inputs.check_rewards(self.options)
         if self.command is not Command.TRAINER:
             self.command = Command.FINETUNE if description.command == "finetune" else Command.TRAIN
         self.checkpoint = folder.latest_checkpoint(WEIGHTS, OPTIMIZER)
@@ -218,7 +223,7 @@ class Run:
             log.warning(
                 "--pack has no effect: without --share-prefixes, each reply of a pair has its own row"
             )
-        epochs = dataset.epochs_in(options.steps, options.batch_size * self.ranks.size)
+        epochs = length.count_epochs(options, dataset, self.ranks.size)
         if (
             dataset.summary.packed
             and not dataset.is_mixed

@@ -5,34 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ane_train.data import Batch, Dataset
 from ane_train.options import Options
 from ane_train.runs.callbacks import Record, Report
 from ane_train.runs.energy import EnergyTotals
+from ane_train.runs.feeds import Feed
 from ane_train.runs.gpu_gain import modelled_gpu_gain
 from ane_train.runs.metrics import Content, Progress, finite, rate, rates
 from ane_train.runs.restart import Timing
 from ane_train.training import Trainer
 from ane_train.training.state import StepReport
 
-REPORT_VERSION = 2
+REPORT_VERSION = 3
 
 
 class RunTotals:
     """Adds to the totals in `progress`. Every second belongs to just one phase."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, dataset: Dataset, progress: Progress, timing: Timing
+        self, trainer: Trainer, options: Options, feed: Feed, progress: Progress, timing: Timing
     ) -> None:
         import psutil  # Not sooner, so that a refusal does not wait for it.
 
-        self._trainer, self._options, self._dataset = trainer, options, dataset
+        self._trainer, self._options = trainer, options
         self._progress, self._timing = progress, timing
         self._process = psutil.Process()
         self._lap_start = timing.counted
         self._seconds_ahead = 0.0
         if trainer.steps_done and not progress.target_tokens:
-            progress.count_earlier([self.content(done) for done in range(trainer.steps_done)])
+            progress.count_earlier([feed.content(done) for done in range(trainer.steps_done)])
         self.lap("setup", {"compile": self._compile_seconds()})
         progress.restarts += timing.restarted
         self._energy = EnergyTotals(progress, trainer.ranks.size)
@@ -58,13 +58,6 @@ class RunTotals:
         finally:
             self.lap(phase, {"compile": self._compile_seconds() - before})
 
-    def content(self, steps_before: int, batch: Batch | None = None) -> Content:
-        """What a step's rows hold on all ranks. They follow from their numbers, so no rank asks another."""
-        rows = self._options.batch_size * self._trainer.ranks.size
-        if batch is None or len(batch.tokens) < rows:
-            batch = self._dataset.train_batch(steps_before * rows, rows)
-        return Content(batch.examples, batch.targets)
-
     def own_seconds(self, step: StepReport, seconds: float) -> float:
         """A step's part of the time. Steps that share their dispatches share that too."""
         own = (seconds + self._seconds_ahead) / (1 + step.ahead)
@@ -85,7 +78,7 @@ class RunTotals:
         if step.grad_norm is not None:
             record["grad_norm"] = finite(step.grad_norm)
         if step.step == 1 and progress.initial_val_loss is not None:
-            record |= {"initial_val_loss": progress.initial_val_loss, **progress.initial_source_losses}
+            record |= {"initial_val_loss": progress.initial_val_loss, **progress.initial_metrics}
             if not step.updated:
                 record |= {"val_loss": progress.initial_val_loss, **progress.val_metrics}
         progress.loss = record["loss"]
@@ -111,7 +104,7 @@ class RunTotals:
             "steps": self._options.steps,
             "loss": progress.loss,
             "initial_val_loss": progress.initial_val_loss,
-            **progress.initial_source_losses,
+            **progress.initial_metrics,
             "val_loss": progress.val_loss,
             **progress.val_metrics,
             "val_step": progress.val_step,

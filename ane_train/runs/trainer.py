@@ -18,7 +18,7 @@ from ane_train.model import Model
 from ane_train.options import FIELDS, Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import inputs, new_tokens, resuming
-from ane_train.runs.callbacks import Callback, History, HistoryKeeper, checked_callbacks
+from ane_train.runs.callbacks import ENDS, Callback, History, HistoryKeeper, checked_callbacks
 from ane_train.runs.process import exit_if_terminated
 from ane_train.runs.restart import Timing
 from ane_train.runs.settling import Command, Facts, check_length, settle
@@ -103,7 +103,7 @@ class Trainer(training.Trainer):
                 )
             finally:
                 if run.has_begun:
-                    is_over = keeper.history.report.get("status") in ("finished", "patience")
+                    is_over = keeper.history.report.get("status") in ENDS
                     self._left_off = None if is_over else (run, self.steps_done, self.model.revision)
         exit_if_terminated(keeper.history.report)
         return keeper.history

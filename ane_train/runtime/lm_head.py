@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -32,6 +33,9 @@ class LmHead(Head):
         super().__init__(device_model, vocabulary)
         config, self.plan = device_model.plan.spec.config, device_model.plan.lm_head
         kernels = self.plan.kernels.values()
+        if (temperature := device_model.plan.spec.temperature) != 1:
+            scale, cap = self.description.scale / temperature, self.description.cap
+            self.description = replace(self.description, scale=scale, cap=cap and cap / temperature)
         self.name = self.description.table
         self.programs = Programs(
             device_model.device, kernels, device_model.model, device_model.counters, None

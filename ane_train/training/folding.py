@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,15 @@ class FoldedStep:
     """The means of its loss and its metrics, over all ranks."""
     count: int
     in_range: bool
+
+    @classmethod
+    def of_passes(cls, passes: Sequence[FoldedStep], count: int, metrics: Mapping[str, float]) -> FoldedStep:
+        """Gives the one step that these passes make up, with means over `count`."""
+        means = {"loss": 0.0}
+        for each in passes:
+            for name, mean in each.means.items():
+                means[name] = means.get(name, 0.0) + mean * each.count / count
+        return cls(0, means | dict(metrics), count, all(each.in_range for each in passes))
 
 
 class Fold:

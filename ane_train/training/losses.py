@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,23 +27,35 @@ class Score:
     targets: int
     by_example: list[list[float]]
     """Each example's part of the loss's total, and of `count`."""
+    replies: list[dict[str, Any]] = field(default_factory=list)
+    """A few that the model wrote for the score, to show."""
 
     @classmethod
     def of_all(cls, scores: Iterable[Score]) -> Score:
         parts = [each for each in scores if each.totals]
-        names = parts[0].totals if parts else ()
+        names = dict.fromkeys(name for each in parts for name in each.totals)
         return cls(
-            {name: sum(each.totals[name] for each in parts) for name in names},
+            {name: _total(name, parts) for name in names},
             sum(each.count for each in parts),
             sum(each.examples for each in parts),
             sum(each.targets for each in parts),
             [example for each in parts for example in each.by_example],
+            [reply for each in parts for reply in each.replies],
         )
 
     @property
     def means(self) -> dict[str, float]:
         """It is empty if nothing was scored."""
         return {name: total / self.count for name, total in self.totals.items() if self.count}
+
+
+def _total(name: str, scores: list[Score]) -> float:
+    """Adds a metric up. One that only some of the scores have keeps the mean that it has over those."""
+    having = [each for each in scores if name in each.totals]
+    total = sum(each.totals[name] for each in having)
+    if len(having) == len(scores):
+        return total
+    return total * sum(each.count for each in scores) / max(1, sum(each.count for each in having))
 
 
 class Loss(ABC):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from ane_train.autotune.lora_options import add_adapter
 from ane_train.autotune.memory import Budget
-from ane_train.autotune.units import fits_on_gpu, generates_on_gpu
+from ane_train.autotune.units import samples_on_gpu
 from ane_train.data import Batch
 from ane_train.data.batch import stacked
 from ane_train.inference.samples import Samples
@@ -24,11 +25,13 @@ from ane_train.runtime.batch import token_weight
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.surfaces import WeightRangeError
 from ane_train.support.errors import CompileBudgetError, DivergenceError, Error
+from ane_train.support.long_phases import stop_if_asked
 from ane_train.training.accumulation import Accumulation
 from ane_train.training.evaluator import Evaluator
 from ane_train.training.folding import Fold, FoldedStep, checksum
 from ane_train.training.losses import Loss, Weighted
 from ane_train.training.muon import Muon
+from ane_train.training.objectives import writes_replies
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
 from ane_train.training.reduction import GradientReduction
 from ane_train.training.state import StepReport, TrainerState, objective_state
@@ -58,11 +61,13 @@ class Trainer(Evaluator):
         self.steps_done = 0
         self.skipped_updates = 0
         self.last: StepReport | None = None
+        self.last_batch: Batch | None = None
+        """The last that `step_over` was given."""
         self._group = Accumulation()
         self._open(model, options, ranks or Ranks(), vocabulary, backward=True, reads_ahead=reads_ahead)
         self._optimizer.prepare(self._executor.device_model, self.ranks)
         self._reduction = GradientReduction(self.ranks, self._gradients)
-        self._samples = self._new_samples()
+        self.samples = self._new_samples()
 
     @property
     def device_model(self) -> DeviceModel:
@@ -111,6 +116,38 @@ class Trainer(Evaluator):
         with self._in_use():
             return self._step(self._loss(tokens, mask, segments, weights), ahead)
 
+    def step_over(
+        self,
+        batches: Sequence[Batch],
+        count: int,
+        metrics: Mapping[str, float],
+        before_update: Callable[[], None],
+    ) -> None:
+        """Takes one step, and one update, over any number of batches. With none, no weight changes.
+
+        The loss is their total over `count`, which is that of all ranks. `metrics` join the step's report.
+        """
+        with self._in_use():
+            losses = [self._loss(batch, None, None, None) for batch in batches]
+            self._executor.prepare()
+            if losses and self._check and self._check.is_due():
+                self._check_step(losses[0])
+            passes: list[FoldedStep] = []
+            with self._rolling_back():
+                for loss in losses:
+                    stop_if_asked()
+                    passes += self._accumulate([loss], closes=loss is losses[-1], follows=bool(passes))
+                with self.counters.timed("generate"):
+                    before_update()
+            self._group.add(done := FoldedStep.of_passes(passes, count, metrics))
+            self.steps_done += 1
+            self.last_batch = batches[-1] if batches else self.last_batch
+            lr = learning_rate(self.options, self.steps_done)
+            norm = self._update(lr, None) if passes else None
+            self._group = Accumulation()
+            report = self._report(done, lr, norm, closed=bool(passes))
+            self.last = replace(report, tokens=report.tokens * len(passes))
+
     def loss_and_grads(
         self,
         tokens: ArrayLike | Batch,
@@ -148,11 +185,12 @@ class Trainer(Evaluator):
     def sample(self, prompt: str | list[int], max_tokens: int = 48) -> str:
         """Writes greedy text with the current weights, and leaves training undisturbed."""
         with self._in_use():
-            return self._samples.write(self._executor, prompt, max_tokens)
+            return self.samples.write(prompt, max_tokens)
 
     def close(self) -> None:
         with self._lock:
             self._optimizer.close()
+            self.samples.close()
             super().close()
 
     def state(self, copy: bool = True) -> TrainerState:
@@ -216,16 +254,17 @@ class Trainer(Evaluator):
             self._run_check(loss.batch, self.steps_done, loss.usual_weight or 1.0)
         finally:
             if self.resolved_options != before:
-                self._samples = self._new_samples()
+                self.samples = self._new_samples()
 
     def _new_samples(self) -> Samples:
-        model, options = self.model, self.resolved_options
-        is_on_gpu = self._executor.gpu_weights is not None
-        if not is_on_gpu and generates_on_gpu(Options(device=self.options.device)):
-            # Frozen weights are shared with the GPU, but those that train are copied.
-            beside = 0 if model.adapter else Budget.of(model).estimate(options).total
-            is_on_gpu = fits_on_gpu(model, options.quantize, beside)
-        return Samples(model, options, is_on_gpu)
+        model, options, is_often = self.model, self.resolved_options, writes_replies(self.options)
+        is_on_gpu = self._executor.gpu_weights is not None or samples_on_gpu(
+            model, self.options, options, is_often
+        )
+        samples = Samples(model, options, self._executor, is_on_gpu)
+        if is_often:
+            self.resolved_options = options.replace(sample_on="gpu" if samples.is_on_gpu else "device")
+        return samples
 
     def _make_gradients(self) -> FlatParameters:
         add_adapter(self.model, self.resolved_options)
@@ -356,11 +395,14 @@ class Trainer(Evaluator):
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
-    def _accumulate(self, losses: Sequence[Loss], closes: bool) -> list[FoldedStep]:
-        """Adds the gradients of these steps in one pass. The last of them `closes` the accumulation."""
+    def _accumulate(self, losses: Sequence[Loss], closes: bool, follows: bool = False) -> list[FoldedStep]:
+        """Adds the gradients of these steps in one pass, which `follows` another of the same step or not.
+
+        The last of them `closes` the accumulation.
+        """
         fold = Fold(losses)
         # A run that comes from the GPU finds its scales at the start of an update.
-        if self.steps_done and (self._executor.is_calibrated or self._group.steps):
+        if follows or (self.steps_done and (self._executor.is_calibrated or self._group.steps)):
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
             logprobs, in_range = self._executor.backward(
                 fold.batch, fold.weights, overlap, closes, losses[0].usual_weight

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ane_train.data.records import token_records
+from ane_train.data.records.answers import answer_key
 from ane_train.data.records.cells import from_cell, without_nan
 from ane_train.data.records.forms import (
     CLASSIFICATION,
@@ -77,10 +78,14 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     if is_good is not None:
         fields.used.append(label)
 
+    if rules.prompts_only and rules.is_for_training:
+        answer = answer_key(value, rules)
+        fields.used += [answer] if answer and answer not in fields.used else []
     tally(notes.forms, [form.name])
     tally(notes.used_keys, fields.used)
-    tally(notes.ignored_keys, [key for key in present if key not in fields.used])
-    if not rules.prompts_only:
+    unused = [key for key in present if key not in fields.used]
+    tally(notes.used_keys if rules.columns_are_read else notes.ignored_keys, unused)
+    if rules.is_for_training:
         _note_splits(value, notes)
     if is_good is False:
         notes.leave_out(f'"{folded(label)}" is false')

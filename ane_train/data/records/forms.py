@@ -46,7 +46,7 @@ _FORMS: list[tuple[str, dict[str, str]]] = [
 ]
 # Where only the prompts are wanted, these are tried in place of plain text.
 _PROMPT_FORMS: list[tuple[str, dict[str, str]]] = [
-    ("prompt", {"prompt": key}) for key in ("prompt", "instruction", "question", "text")
+    ("prompt", {"prompt": key}) for key in ("prompt", "instruction", "question", "problem", "text")
 ]
 REPLY_ROLES = ("completion", "chosen", "rejected")
 _REPLY_KEYS = {key for _, keys in _FORMS for role, key in keys.items() if role in REPLY_ROLES}
@@ -148,6 +148,8 @@ def no_form(keys: Iterable[str], rules: Rules, noun: str = "keys") -> str:
 def is_content(key: str, form: Form, rules: Rules) -> bool:
     """Says whether the user would expect the model to see what this key holds."""
     name = folded(key)
+    if rules.columns_are_read:
+        return False
     if name == "context" and "prompt" in form.keys and "input" not in form.keys:
         return True  # Naming the question and the answer does not say that the passage may go.
     if rules.columns or (rules.prompts_only and name in _REPLY_KEYS | THOUGHT_KEYS):

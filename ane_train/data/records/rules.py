@@ -18,6 +18,8 @@ class Rules:
     mask_prompt: bool = True
     pairs: bool = True
     prompts_only: bool = False  # A record needs no reply, and gets a stand-in for its last one.
+    is_for_training: bool = True  # Otherwise the prompts are only to be answered.
+    columns_are_read: bool = False  # The user's own code gets every column, so none is unused.
 
 
 def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> Columns:

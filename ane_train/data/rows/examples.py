@@ -1,6 +1,6 @@
 """The rows that batches are made of, each of at most seq_len + 1 ids, and those of unpacked examples."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -62,6 +62,7 @@ class ExampleRows:
         self.seq_len = seq_len
         table = cached.examples
         self.paired = bool(len(table)) and bool(table["placement"][0] == Placement.CHOSEN)
+        self.are_prompts = bool(len(table)) and bool(table["placement"][0] == Placement.PROMPT)
         self.sides = 2 if self.paired else 1
         first_targets = table["first_target"].reshape(-1, self.sides)
         empty, far = (first_targets == NO_TARGET).any(axis=1), (first_targets > seq_len).any(axis=1)
@@ -109,6 +110,10 @@ class ExampleRows:
         marked = self.cached.tokens.read(int(self._starts[entry]), int(self._starts[entry] + stop))
         ids = (marked & (TARGET_BIT - 1)).tolist()
         return ids[:start], ids[start:]
+
+    def fields(self, index: int) -> dict[str, Any]:
+        """Gives what an example's record holds beside its tokens."""
+        return self.cached.fields(self.entries[index * self.sides])
 
     def only(self, kept: np.ndarray) -> "ExampleRows":
         return ExampleRows(self.cached, self.seq_len, self.chosen[kept], self.start_id)

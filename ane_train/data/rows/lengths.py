@@ -81,6 +81,16 @@ class Lengths:
         return int(self.tokens.max())
 
     @property
+    def longest_prompt(self) -> int:
+        """The most tokens that come before an example's last reply."""
+        return max((int(part.details["reply"][entries, 0].max()) for part, entries in self.origin), default=0)
+
+    @property
+    def are_prompts(self) -> bool:
+        """Whether the model is to write the replies."""
+        return any(part.examples["placement"][0] == Placement.PROMPT for part, _ in self.origin)
+
+    @property
     def mean(self) -> float:
         return float(self.tokens.mean())
 
@@ -95,6 +105,8 @@ class Lengths:
 
     def rows(self, seq_len: int, pack: Packing) -> int:
         """Counts the rows that the examples take."""
+        if self.are_prompts:
+            return len(self.tokens)
         return len(self._tree_plan(seq_len) if pack is Packing.TREES else self._row_fillings(seq_len, pack))
 
     def padding_share(self, seq_len: int, pack: Packing | bool) -> float:

@@ -29,6 +29,8 @@ class Source:
     @classmethod
     def of(cls, name: str, part: Part, packing: Packing, weight: Fraction | None = None) -> Source:
         """Packs the part if that is asked for and it allows it."""
+        if isinstance(part, ExampleRows) and part.are_prompts:
+            packing = Packing.NONE  # Rows are made of the replies that are written to them.
         if packing is Packing.TREES and isinstance(part, ExampleRows):
             return cls(name, part, TreeRows(part), weight)
         if packing and isinstance(part, ExampleRows) and not part.paired:
@@ -40,6 +42,8 @@ class Source:
         """What the size of its rows counts."""
         if isinstance(self.part, StreamRows):
             return "token"
+        if self.part.are_prompts:
+            return "prompt"
         return "pair" if self.part.paired else "example"
 
 

@@ -46,7 +46,7 @@ class Summary:
     """What was read, and how. `str()` gives it as plain text, and `dataclasses.asdict` as JSON's types."""
 
     example: tuple[Stretch, ...]  # Empty if there is no tokenizer.
-    unit: str  # What the next two count: "example", "pair" or "token". In a mixture, examples come first.
+    unit: str  # What the next two count: "example", "pair", "prompt" or "token", which a mixture has last.
     training_size: int
     held_out_size: int
     seq_len: int
@@ -78,6 +78,7 @@ class Summary:
             f"{n:,} {what}" for n, what in [(self.skipped, "left out"), (self.truncated, "truncated")] if n
         ]
         rows = f"{self.rows_per_epoch:,} in an epoch, each of {counted(self.seq_len, 'token')}"
+        rows += f"{', packed' if self.packed else ''}; {self.padding_share:.1%} is padding"
         lines = [
             (
                 "form",
@@ -88,7 +89,7 @@ class Summary:
             ("validation", summarise(self.validation_files, 6)),
             ("not used", summarise(left_out, 6)),
             ("size", ", ".join(sizes)),
-            ("rows", f"{rows}{', packed' if self.packed else ''}; {self.padding_share:.1%} is padding"),
+            ("rows", "" if self.unit == "prompt" else rows),
         ]
         for source in self.sources:
             lines += [("source", str(source)), *_example_lines(source.example)]

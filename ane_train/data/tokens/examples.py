@@ -39,6 +39,7 @@ _READ_KEYS = {"role", "content", "weight", "tool_calls", *REASONING_KEYS}
 class Placement(IntEnum):
     """How an example may be laid in rows. The cache and runs' fingerprints hold these numbers."""
 
+    PROMPT = -1  # Its one target stands in for the reply that the model is to write.
     WHOLE = 0  # A reply may not leave its prompt.
     DIVISIBLE = 1  # Plain text may go on in another row.
     CHOSEN = 2
@@ -105,6 +106,13 @@ class Encoder:
         earlier = [message | {"weight": 0} for message in chat.messages[:-1]]
         (example,) = self._chat(replace(chat, messages=[*earlier, chat.messages[-1]]))
         return example.ids[: example.reply[0]]
+
+    def prompt(self, record: Completion | Chat) -> Example:
+        """Gives the example of a record whose last reply the model is to write."""
+        ids = self.prompt_ids(record, self._tokenizer.has_chat_template)
+        stop = self._notes.stop_ids[0] if self._notes.stop_ids else self._taught(self._end_id)
+        example = _example([*ids, stop], np.arange(len(ids) + 1) == len(ids))
+        return example._replace(placement=Placement.PROMPT)
 
     def _text(self, text: str) -> Example:
         self._check_text(self._without_stop(text.removeprefix(self._start)))

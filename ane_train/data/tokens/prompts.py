@@ -22,7 +22,7 @@ from ane_train.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger("ane_train")
 
-_RULES = Rules(pairs=False, prompts_only=True)
+_RULES = Rules(pairs=False, prompts_only=True, is_for_training=False)
 
 
 @dataclass(frozen=True)

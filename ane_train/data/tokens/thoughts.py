@@ -3,6 +3,7 @@
 import re
 
 from ane_train.tokenizer.templates import ChatTemplate, Message
+from ane_train.tokenizer.tokenizer import Tokenizer
 
 THINK, END_THINK = "<think>", "</think>"
 _CHANNEL, _END_CHANNEL = "<|channel>thought", "<channel|>"  # As Gemma 4 spells them.
@@ -44,3 +45,9 @@ def fit_to_prompt(prompt: str, reply: str, message: Message) -> str:
     if END_THINK in reply:
         return re.sub(rf"\A\s*{THINK}\n*", "", reply)
     return f"{thought_of(message)}\n{END_THINK}\n\n" + reply.lstrip("\n")
+
+
+def may_think(tokenizer: Tokenizer) -> bool:
+    """Says whether the model's replies may begin with a thought."""
+    spelled = "".join([*tokenizer.added_tokens.values(), *tokenizer.template_sources.values()])
+    return END_THINK in spelled or _END_CHANNEL in spelled

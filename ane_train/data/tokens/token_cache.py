@@ -1,10 +1,11 @@
 """Tokenised data: one checksummed file for each corpus, written once in the cache, and held by runs.
 
 A file holds the ids, then two tables with a row for each example (none for plain text), then the notes as
-JSON, then the counts, then the SHA-256 of all that.
+a line of JSON, then for some data a line of fields for each example, the counts, and the SHA-256 of all that.
 """
 
 import hashlib
+import json
 import logging
 import os
 import struct
@@ -15,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -48,7 +49,16 @@ class CachedTokens:
     examples: np.ndarray  # EXAMPLE_TABLE
     details: np.ndarray  # DETAIL_TABLE
     stored_notes: bytes  # A run never parses these, so their keys are no part of its format.
-    digest: str  # Of the ids and `examples`.
+    digest: str  # Of the ids, `examples` and the fields.
+    stored_fields: bytes = b""
+
+    def fields(self, entry: int) -> dict[str, Any]:
+        """Gives what an example's record holds beside its tokens. For most data that is nothing."""
+        return dict(json.loads(self._field_lines[entry])) if self.stored_fields else {}
+
+    @cached_property
+    def _field_lines(self) -> list[bytes]:
+        return self.stored_fields.split(b"\n")
 
     @cached_property
     def notes(self) -> Notes:
@@ -73,6 +83,7 @@ class Writer:
         self._digest = hashlib.sha256()
         self._table = array("q")
         self._details = array("q")
+        self._fields: list[bytes] = []
         self._id_bytes = 4
         self.count = 0
         self.examples = 0
@@ -84,7 +95,12 @@ class Writer:
             self._write(np.array(run, f"<u{self._id_bytes}").tobytes())
             self.count += len(run)
 
-    def add_example(self, example: Example, keys: tuple[int, int]) -> None:
+    def add_example(
+        self, example: Example, keys: tuple[int, int], fields: dict[str, Any] | None = None
+    ) -> None:
+        """Adds an example. Either all of a file's have `fields`, or none has."""
+        if fields is not None:
+            self._fields.append(json.dumps(fields, default=str).encode())
         ids = np.array(example.ids, "<u4")
         ids[example.targets] |= TARGET_BIT
         self._write(ids.tobytes())
@@ -95,7 +111,7 @@ class Writer:
         self._details.extend([*keys, *example.reply])
 
     def finish(self) -> None:
-        notes = self.notes.to_bytes()
+        notes = b"\n".join([self.notes.to_bytes(), *self._fields])
         for table in (self._table, self._details):
             self._write(np.array(table, "<i8").tobytes())
         self._write(notes)
@@ -165,7 +181,8 @@ def read_tokens(path: Path) -> CachedTokens | None:
             digest.update(file.read(min(1 << 20, sizes[0] - start)))
         table, details, notes = file.read(sizes[1]), file.read(sizes[2]), file.read(notes_bytes)
         digest.update(table)
-        content = digest.hexdigest()
+        own_notes, _, fields = notes.partition(b"\n")
+        (content := digest.copy()).update(fields)
         for part in (details, notes, counts):
             digest.update(part)
         if digest.digest() != checksum:
@@ -173,4 +190,4 @@ def read_tokens(path: Path) -> CachedTokens | None:
         tokens = TokenFile(path, np.dtype(f"<u{id_bytes}"), count, handle=file)
         weakref.finalize(tokens, cleanup.pop_all().close)
         tables = np.frombuffer(table, EXAMPLE_TABLE), np.frombuffer(details, DETAIL_TABLE)
-        return CachedTokens(tokens, *tables, notes, content)
+        return CachedTokens(tokens, *tables, own_notes, content.hexdigest(), fields)

@@ -6,14 +6,15 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tokenizers
 
+from ane_train.data.records.answers import prompt_fields
 from ane_train.data.records.classes import ClassFinder
 from ane_train.data.records.inputs import FileKind, Input
 from ane_train.data.records.keys import keys_of
-from ane_train.data.records.kinds import Text
+from ane_train.data.records.kinds import Chat, Completion, Text
 from ane_train.data.records.rules import Rules
 from ane_train.data.tokens.documents import encode_documents
 from ane_train.data.tokens.examples import Encoder, Example
@@ -37,6 +38,7 @@ def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> CachedT
         tokenizers.__version__,
         _code_digest(),
         None if is_text else repr(rules),
+        [_short_name(item) for item in inputs] if rules.prompts_only else None,
     ]
 
     def build(writer: Writer) -> None:
@@ -45,6 +47,9 @@ def tokenise(inputs: list[Input], tokenizer: Tokenizer, rules: Rules) -> CachedT
             documents = (each for number, item in enumerate(inputs) for each in item.documents(number))
             runs = encode_documents(documents, tokenizer, writer.notes)
             writer.add_stream(_reporting(runs, writer), tokenizer.vocab_size)
+        elif rules.prompts_only:
+            for each in _reporting(_prompts(inputs, tokenizer, rules, writer), writer):
+                writer.add_example(*each)
         else:
             for example, keys in _reporting(_examples(inputs, tokenizer, rules, writer), writer):
                 writer.add_example(example, keys)
@@ -78,6 +83,29 @@ def _examples(
                 raise Error(f"{item.label}, {place}: {error}") from None
             yield from ((example, keys_of(record)) for example in examples)
     classes.note(writer.notes)
+
+
+def _prompts(
+    inputs: list[Input], tokenizer: Tokenizer, rules: Rules, writer: Writer
+) -> Iterator[tuple[Example, tuple[int, int], dict[str, Any]]]:
+    encoder = Encoder(tokenizer, rules, writer.notes)
+    for number, item in enumerate(inputs):
+        writer.notes.input_starts.append(writer.examples)
+        for place, value, record in item.entries(rules, writer.notes, number):
+            assert isinstance(record, Completion | Chat)
+            try:
+                example = encoder.prompt(record)
+            except Error as error:
+                raise Error(f"{item.label}, {place}: {error}") from None
+            yield (
+                example,
+                keys_of(record),
+                prompt_fields(f"{_short_name(item)}, {place}", value, record, rules),
+            )
+
+
+def _short_name(item: Input) -> str:
+    return item.name or item.path.name
 
 
 def _reporting(items: Iterable[T], writer: Writer) -> Iterator[T]:

@@ -23,7 +23,7 @@ from ane_train.model.quantized import Weight, stored_tensors
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
 
-VERSION = 2
+VERSION = 3
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"

@@ -27,7 +27,7 @@ from ane_train.support.errors import Error
 log = logging.getLogger("ane_train")
 
 FORMAT = "ane_train.run"
-VERSION = 2
+VERSION = 3
 DESCRIPTION = "run.json"
 METRICS = "metrics.jsonl"
 SAMPLE = "sample.json"

@@ -36,8 +36,12 @@ class Objective(ABC):
 
     takes_pairs: ClassVar[bool] = False
     """Whether its records are preference pairs."""
+    chosen_by: ClassVar[str | None] = None
+    """An option that makes it the objective of `--loss auto`, whatever the data."""
     own_options: ClassVar[tuple[str, ...]] = ()
     """The options that have no effect with other objectives."""
+    shown_options: ClassVar[tuple[str, ...]] = ()
+    """The numbers among those that a run names as it starts."""
     batch_arrays: ClassVar[tuple[str, ...]] = ()
     """The names of the arrays that a batch may bring beside its tokens."""
     cross_entropy: ClassVar[str] = "loss"
@@ -52,6 +56,11 @@ class Objective(ABC):
     def rate_share(cls, has_adapter: bool) -> float:
         """Gives its default learning rate, as a share of the one that suits cross-entropy."""
         return 1.0
+
+    @classmethod
+    def writes_replies(cls, options: Options) -> bool:
+        """Tells whether the model writes the replies that it trains on, as only a SampledObjective can."""
+        return False
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss:

@@ -9,9 +9,10 @@ import numpy as np
 
 from ane_train.data import Batch
 from ane_train.data.segments import reply_numbers
+from ane_train.options import Options
 from ane_train.support.errors import Error
 from ane_train.training.losses import Loss
-from ane_train.training.objectives.base import Objective
+from ane_train.training.objectives.base import Objective, Scorer
 
 SIDES = np.array([1.0, -1.0])
 """The sign with which the chosen and the rejected reply enter a margin."""
@@ -21,8 +22,13 @@ class PairObjective(Objective):
     """Teaches a model to prefer one reply to another."""
 
     takes_pairs = True
-    own_options = ("beta",)
+    own_options = shown_options = ("beta",)
     cross_entropy = "chosen_loss"
+
+    def __init__(self, scorer: Scorer, options: Options) -> None:
+        if not options.beta:
+            raise Error("with --beta 0 the pairs' preferences would teach nothing; give a number above 0")
+        super().__init__(scorer, options)
 
 
 class PreferenceLoss(Loss):

@@ -25,9 +25,13 @@ Stored = dict[str, Any]
 
 
 def description(stored: Stored, checkpoint_steps: Callable[[], Iterable[int]]) -> Stored:
-    """Upgrades the contents of a run.json."""
-    if stored.get("version") != 1:
-        return stored
+    """Upgrades the contents of a run.json. Version 3 has more options, whose defaults suit older runs."""
+    if stored.get("version") == 1:
+        stored = _description_of_version_1(stored, checkpoint_steps)
+    return {**stored, "version": 3} if stored.get("version") == 2 else stored
+
+
+def _description_of_version_1(stored: Stored, checkpoint_steps: Callable[[], Iterable[int]]) -> Stored:
     upgraded: Stored = {"command": "train", "id": "", "pinned": [], **stored, "version": 2}
     options, data = stored.get("options"), stored.get("data")
     if stored.get("model") and isinstance(options, dict) and isinstance(data, dict):
@@ -43,8 +47,19 @@ def description(stored: Stored, checkpoint_steps: Callable[[], Iterable[int]]) -
 
 def checkpoint(manifest: Stored) -> Stored:
     """Upgrades the contents of a checkpoint.json, whose checksum has been checked."""
-    if manifest.get("version") != 1:
+    if manifest.get("version") == 1:
+        manifest = _checkpoint_of_version_1(manifest)
+    if manifest.get("version") != 2:
         return manifest
+    try:
+        progress = dict(manifest["notes"]["progress"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise Error(f"its notes are incomplete: {error!r}") from None
+    progress["initial_metrics"] = progress.pop("initial_source_losses", {})
+    return {**manifest, "version": 3, "notes": manifest["notes"] | {"progress": progress}}
+
+
+def _checkpoint_of_version_1(manifest: Stored) -> Stored:
     try:
         notes = dict(manifest["notes"])
         progress = notes["progress"] = dict(notes["progress"])

@@ -1,0 +1,1 @@
+"""Rewards: the functions that score a model's replies."""

@@ -1,0 +1,162 @@
+"""Samples the replies of each step. The GPU writes those of the next step while this one trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from threading import Event
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ane_train.data.rows.prompts import Prompt, Prompts
+from ane_train.data.rows.shuffle import draw
+from ane_train.inference.request import Request
+from ane_train.inference.sampling import Sampler
+from ane_train.inference.scheduler import Continuation
+from ane_train.options import Options
+from ane_train.support.long_phases import stop_if_asked, stopping_when
+
+if TYPE_CHECKING:
+    from ane_train.training.trainer import Trainer
+
+
+SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class Reply(NamedTuple):
+    """A sampled reply."""
+
+    ids: list[int]
+    """They end with the stop token that was drawn, unless the reply was cut off."""
+    logprobs: list[float]
+    """Each token's, at the temperature and with the weights that it was drawn with."""
+
+
+class Group(NamedTuple):
+    """A prompt, and the replies that were drawn for it."""
+
+    prompt: Prompt
+    replies: list[Reply]
+
+
+class _Drawn(NamedTuple):
+    step: int
+    replies: list[Reply]
+    slots: int
+    """The size to which the KV cache has grown. It affects rounding, so a resumed run must have the same."""
+
+
+class Rollouts:
+    """Draws replies that follow from the seed and the weights alone. Every rank ends up with all of them."""
+
+    def __init__(self) -> None:
+        self._drawn = _Drawn(0, [], 0)
+        self._writing: Future[int] | None = None
+
+    @contextmanager
+    def of_step(self, trainer: Trainer, prompts: Prompts, options: Options) -> Iterator[list[Group]]:
+        """Gives the groups of the trainer's next step. The block must `wait` before it updates."""
+        step, size = trainer.steps_done + 1, options.group_size
+        if self._drawn.step != step:
+            with trainer.counters.timed_as_one("generate"):
+                asked = _continuations(trainer, prompts, options, step)
+                slots = trainer.samples.writer(asked, self._drawn.slots)()
+            self._drawn = _gathered(trainer, step, asked, slots)
+        drawn, own = self._drawn, _prompts_of(trainer, prompts, options, step)
+        groups = [Group(each, drawn.replies[n * size : (n + 1) * size]) for n, each in enumerate(own)]
+        if not trainer.samples.has_own_unit or step >= options.steps:
+            yield groups
+            return
+        following, is_dropped = _continuations(trainer, prompts, options, step + 1), Event()
+        write = trainer.samples.writer(following, drawn.slots)
+
+        def work() -> int:
+            import mlx.core as mx
+
+            try:
+                with stopping_when(is_dropped.is_set):
+                    return write()
+            finally:
+                mx.clear_streams()  # Left to the thread's end, this can abort a process that is exiting.
+
+        with ThreadPoolExecutor(1, "sampling") as thread:
+            self._writing = writing = thread.submit(work)
+            try:
+                yield groups
+            except BaseException:
+                is_dropped.set()
+                raise
+            finally:
+                self._writing = None
+        self._drawn = _gathered(trainer, step + 1, following, writing.result())
+
+    def wait(self) -> None:
+        """Returns when the weights are no longer being read, and raises whatever sampling has."""
+        while self._writing and not wait([self._writing], SECONDS_BETWEEN_LOOKS).done:
+            stop_if_asked()
+        if self._writing:
+            self._writing.result()
+
+    def state(self) -> dict[str, np.ndarray]:
+        """Gives the last replies, since those drawn ahead came from weights that no checkpoint has."""
+        step, replies, slots = self._drawn
+        return {
+            "rollout_counts": np.array([step, slots, *(len(each.ids) for each in replies)], np.uint32),
+            "rollout_ids": np.array([token for each in replies for token in each.ids], np.uint32),
+            "rollout_logprobs": np.array([x for each in replies for x in each.logprobs], np.float32),
+        }
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        if "rollout_counts" not in state:
+            return
+        step, slots, *lengths = state["rollout_counts"].tolist()
+        ends = np.cumsum(lengths, dtype=int)
+        parts = (np.split(state[name], ends)[:-1] for name in ("rollout_ids", "rollout_logprobs"))
+        self._drawn = _Drawn(
+            step, [Reply(a.tolist(), b.tolist()) for a, b in zip(*parts, strict=True)], slots
+        )
+
+    def greedy(self, trainer: Trainer, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
+        """Gives the likeliest reply to each prompt, and leaves later steps as they would have been."""
+        asked = greedy_continuations(prompts, options)
+        if asked:
+            trainer.samples.writer(asked, self._drawn.slots)()
+        return [each.written for each in asked]
+
+
+def greedy_continuations(prompts: Sequence[Prompt], options: Options) -> list[Continuation]:
+    return [
+        Continuation(each.ids, _room(each, options), Sampler(Request()), keeps_stop=True) for each in prompts
+    ]
+
+
+def _room(prompt: Prompt, options: Options) -> int:
+    assert options.max_tokens
+    return min(options.max_tokens, options.seq_len + 1 - len(prompt.ids))
+
+
+def _prompts_of(trainer: Trainer, prompts: Prompts, options: Options, step: int) -> list[Prompt]:
+    count = options.prompts_per_step * trainer.ranks.size
+    return prompts.training((step - 1) * count, count)
+
+
+def _continuations(trainer: Trainer, prompts: Prompts, options: Options, step: int) -> list[Continuation]:
+    """Gives the replies that this rank is to write."""
+    first, asked = trainer.ranks.rank * options.prompts_per_step, []
+    for number, prompt in enumerate(_prompts_of(trainer, prompts, options, step)):
+        for member in range(options.group_size if first <= number < first + options.prompts_per_step else 0):
+            seed = draw(options.seed, step, number, member) % 2**32
+            sampler = Sampler(Request(temperature=options.temperature, seed=seed))
+            each = Continuation(prompt.ids, _room(prompt, options), sampler, logprobs=[], keeps_stop=True)
+            each.logprob_temperature = options.temperature
+            asked.append(each)
+    return asked
+
+
+def _gathered(trainer: Trainer, step: int, written: list[Continuation], slots: int) -> _Drawn:
+    own = [(each.written, np.array(each.logprobs, np.float32).tolist()) for each in written]
+    shares = trainer.ranks.gather((own, slots))
+    replies = [Reply(*each) for share, _ in shares for each in share]
+    return _Drawn(step, replies, max(size for _, size in shares))
