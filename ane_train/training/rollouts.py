@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from threading import Event
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,7 @@ from ane_train.inference.sampling import Sampler
 from ane_train.inference.scheduler import Continuation
 from ane_train.options import Options
 from ane_train.support.long_phases import stop_if_asked, stopping_when
-
-if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer
-
+from ane_train.training.learner import Learner
 
 SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -56,7 +53,7 @@ class Rollouts:
         self._writing: Future[int] | None = None
 
     @contextmanager
-    def of_step(self, trainer: Trainer, prompts: Prompts, options: Options) -> Iterator[list[Group]]:
+    def of_step(self, trainer: Learner, prompts: Prompts, options: Options) -> Iterator[list[Group]]:
         """Gives the groups of the trainer's next step. The block must `wait` before it updates."""
         step, size = trainer.steps_done + 1, options.group_size
         if self._drawn.step != step:
@@ -118,7 +115,7 @@ class Rollouts:
             step, [Reply(a.tolist(), b.tolist()) for a, b in zip(*parts, strict=True)], slots
         )
 
-    def greedy(self, trainer: Trainer, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
+    def greedy(self, trainer: Learner, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
         """Gives the likeliest reply to each prompt, and leaves later steps as they would have been."""
         asked = greedy_continuations(prompts, options)
         if asked:
@@ -137,12 +134,12 @@ def _room(prompt: Prompt, options: Options) -> int:
     return min(options.max_tokens, options.seq_len + 1 - len(prompt.ids))
 
 
-def _prompts_of(trainer: Trainer, prompts: Prompts, options: Options, step: int) -> list[Prompt]:
+def _prompts_of(trainer: Learner, prompts: Prompts, options: Options, step: int) -> list[Prompt]:
     count = options.prompts_per_step * trainer.ranks.size
     return prompts.training((step - 1) * count, count)
 
 
-def _continuations(trainer: Trainer, prompts: Prompts, options: Options, step: int) -> list[Continuation]:
+def _continuations(trainer: Learner, prompts: Prompts, options: Options, step: int) -> list[Continuation]:
     """Gives the replies that this rank is to write."""
     first, asked = trainer.ranks.rank * options.prompts_per_step, []
     for number, prompt in enumerate(_prompts_of(trainer, prompts, options, step)):
@@ -155,7 +152,7 @@ def _continuations(trainer: Trainer, prompts: Prompts, options: Options, step: i
     return asked
 
 
-def _gathered(trainer: Trainer, step: int, written: list[Continuation], slots: int) -> _Drawn:
+def _gathered(trainer: Learner, step: int, written: list[Continuation], slots: int) -> _Drawn:
     own = [(each.written, np.array(each.logprobs, np.float32).tolist()) for each in written]
     shares = trainer.ranks.gather((own, slots))
     replies = [Reply(*each) for share, _ in shares for each in share]

@@ -119,7 +119,7 @@ def test_once_resumed_an_older_run_holds_its_tokens(stored, name, cache_root):
     for path in [*stored.glob("*.jsonl"), *stored.glob("*.txt"), *stored.glob("*.bin")]:
         path.unlink()
     shutil.rmtree(cache_root)
-    assert json.loads((stored / name / "run.json").read_text())["version"] == 2
+    assert json.loads((stored / name / "run.json").read_text())["version"] == 3
     assert main(["train", "--resume", "--out", name, "--max-time", "1h"]) == 0
     unbroken = EXPECTED[name]["unbroken_losses"] if name in EXPECTED else UNBROKEN_OF_VERSION_1
     assert [record["loss"] for record in runs.metrics(stored / name)] == near(unbroken)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,14 +14,13 @@ from ane_train.data.rows.replies import Written
 from ane_train.options import Options
 from ane_train.runtime.batch import as_array, for_each_target
 from ane_train.support.errors import Error
+from ane_train.training.learner import Learner
 from ane_train.training.losses import Loss, Score
 from ane_train.training.objectives.base import Arrays, Scorer
 from ane_train.training.objectives.sampled import SAMPLING_OPTIONS, Lesson, SampledObjective, own_batches
+from ane_train.training.rewards.built_in import EXACT_MATCH
 from ane_train.training.rewards.judge import Judge, Verdict, mean_metrics, score_of
 from ane_train.training.rollouts import Group
-
-if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer
 
 EPSILON = 0.2
 """A token whose probability has moved by this share since it was drawn is pushed no further that way."""
@@ -71,14 +69,14 @@ class Grpo(SampledObjective):
         if self._equal_groups >= PATIENT_GROUPS:  # The user has resumed it all the same.
             self._equal_groups = 0
 
-    def take_step(self, trainer: Trainer, prompts: Prompts, options: Options) -> list[Group]:
+    def take_step(self, trainer: Learner, prompts: Prompts, options: Options) -> list[Group]:
         groups = super().take_step(trainer, prompts, options)
         for differs in map(any, advantages(self._last, options.group_size)):
             self._equal_groups = 0 if differs else self._equal_groups + 1
             self._has_differed |= differs
         return groups
 
-    def lesson(self, trainer: Trainer, groups: list[Group], options: Options) -> Lesson:
+    def lesson(self, trainer: Learner, groups: list[Group], options: Options) -> Lesson:
         drawn = [(group.prompt, reply) for group in groups for reply in group.replies]
         prompts, replies = [prompt for prompt, _ in drawn], [reply.ids for _, reply in drawn]
         with trainer.counters.timed("reward"):
@@ -102,7 +100,7 @@ class Grpo(SampledObjective):
         }
         return Lesson(batches, count, metrics)
 
-    def held_out_score(self, trainer: Trainer, prompts: Sequence[Prompt], options: Options) -> Score:
+    def held_out_score(self, trainer: Learner, prompts: Sequence[Prompt], options: Options) -> Score:
         verdicts = self._verdicts(
             trainer, prompts, lambda own: self.rollouts.greedy(trainer, prompts[own], options)
         )
@@ -129,7 +127,7 @@ class Grpo(SampledObjective):
         self._reference = {name.removeprefix(_REFERENCE): np.array(each) for name, each in stored.items()}
 
     def _verdicts(
-        self, trainer: Trainer, prompts: Sequence[Prompt], replies_of: Callable[[slice], list[list[int]]]
+        self, trainer: Learner, prompts: Sequence[Prompt], replies_of: Callable[[slice], list[list[int]]]
     ) -> list[Verdict]:
         """Has each rank score its own slice of the replies, and gives the verdicts of all."""
         ranks = trainer.ranks
@@ -246,6 +244,8 @@ def _why_equal(verdicts: list[Verdict], options: Options) -> str:
         "If it never earns the reward, give credit for coming near, or first fine-tune it on a few examples; "
         "if it always does, it needs harder prompts"
     )
-    if cut_off > 0.5:
+    if options.reward == (EXACT_MATCH,):
+        advice = f"exact-match wants the answer and nothing else; final-number allows words. {advice}"
+    elif cut_off > 0.5:
         advice = f"{cut_off:.0%} of the replies were cut off at --max-tokens {options.max_tokens}. {advice}"
     return f"{example}. {advice}"

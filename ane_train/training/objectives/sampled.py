@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +13,10 @@ from ane_train.data.rows.packing import Packing
 from ane_train.data.rows.prompts import Prompt, Prompts
 from ane_train.data.rows.replies import Written, reply_batches
 from ane_train.options import Options
+from ane_train.training.learner import Learner
 from ane_train.training.losses import Score
 from ane_train.training.objectives.base import Arrays, Objective, Scorer
 from ane_train.training.rollouts import Group, Rollouts
-
-if TYPE_CHECKING:
-    from ane_train.training.trainer import Trainer
 
 SAMPLING_OPTIONS = ("group_size", "prompts_per_step", "max_tokens", "temperature", "sample_on")
 
@@ -52,7 +49,7 @@ class SampledObjective(Objective):
     def begin(self, dataset: Dataset, options: Options) -> None:
         """Checks the data, before a run's first step in this process."""
 
-    def take_step(self, trainer: Trainer, prompts: Prompts, options: Options) -> list[Group]:
+    def take_step(self, trainer: Learner, prompts: Prompts, options: Options) -> list[Group]:
         """Samples, learns and updates, and gives what was sampled."""
         with self.rollouts.of_step(trainer, prompts, options) as groups:
             lesson = self.lesson(trainer, groups, options)
@@ -60,11 +57,11 @@ class SampledObjective(Objective):
         return groups
 
     @abstractmethod
-    def lesson(self, trainer: Trainer, groups: list[Group], options: Options) -> Lesson:
+    def lesson(self, trainer: Learner, groups: list[Group], options: Options) -> Lesson:
         """Makes the batches of a step from all ranks' groups."""
 
     @abstractmethod
-    def held_out_score(self, trainer: Trainer, prompts: Sequence[Prompt], options: Options) -> Score:
+    def held_out_score(self, trainer: Learner, prompts: Sequence[Prompt], options: Options) -> Score:
         """Gives the validation's score, which must be the same on every rank."""
 
     def dead_end(self, options: Options, is_last_step: bool) -> str | None:
@@ -78,7 +75,7 @@ class SampledObjective(Objective):
         self.rollouts.restore(state)
 
 
-def own_batches(trainer: Trainer, replies: Sequence[Written]) -> list[Batch]:
+def own_batches(trainer: Learner, replies: Sequence[Written]) -> list[Batch]:
     """Lays out all ranks' replies, and gives this rank's share. Every rank gets as many batches."""
     options, ranks = trainer.options, trainer.ranks
     packing = Packing.of(options.pack, options.share_prefixes)
