@@ -53,10 +53,10 @@ def test_a_newer_version_is_refused(run, monkeypatch):
     monkeypatch.setattr(run_checkpoint, "VERSION", 3)
     Checkpoint.write(run / "checkpoints/step-00000009", 9, {}, {})
     monkeypatch.undo()
-    with pytest.raises(Error, match=r"step-00000009: has format version 3.*upgrade"):
+    with pytest.raises(Error, match=r"step-00000009: has format version 4.*upgrade"):
         ane_train.load(run)
-    (run / "run.json").write_text((run / "run.json").read_text().replace('"version": 1', '"version": 3'))
-    with pytest.raises(Error, match=r"run\.json: has format version 3.*upgrade"):
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"version": 1', '"version": 4'))
+    with pytest.raises(Error, match=r"run\.json: has format version 4.*upgrade"):
         ane_train.load(run)
 
 
