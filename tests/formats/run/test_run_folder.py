@@ -50,7 +50,7 @@ def test_a_stored_run_of_version_1_resumes(run):
 
 
 def test_a_newer_version_is_refused(run, monkeypatch):
-    monkeypatch.setattr(run_checkpoint, "VERSION", 3)
+    monkeypatch.setattr(run_checkpoint, "VERSION", 4)
     Checkpoint.write(run / "checkpoints/step-00000009", 9, {}, {})
     monkeypatch.undo()
     with pytest.raises(Error, match=r"step-00000009: has format version 4.*upgrade"):
