@@ -10,8 +10,10 @@ from support.gradients import gradients_of, relative_errors
 from support.pooled import LABELS
 
 import ane_train
+from ane_train.data import Batch, Tokenizer
 from ane_train.model.architectures import ENCODERS
 from ane_train.runtime.pooling import example_places
+from ane_train.tokenizer.whole_texts import encode_whole
 
 _SHAPE = {
     "hidden_size": 48,
@@ -57,6 +59,17 @@ def save_tokenizer(folder, kind="bert"):
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
         backend = tokenizers.BertWordPieceTokenizer({token: index for index, token in enumerate(tokens)})
     backend.save(str(folder / "tokenizer.json"))
+
+
+def batch_of(model, texts_by_row, seq_len):
+    """Packs texts, or pairs of them, as the model's own tokenizer reads them."""
+    tokens, segments, types = np.zeros((3, len(texts_by_row), seq_len + 1), np.int32)
+    for row, texts in enumerate(texts_by_row):
+        end = 0
+        for number, whole in enumerate(encode_whole(Tokenizer(model.tokenizer_files), texts), 1):
+            own = row, slice(end, end := end + whole.length)
+            tokens[own], segments[own], types[own] = whole.ids, number, whole.types
+    return Batch(tokens, segments[:, :-1] != 0, segments, token_types=types if types.any() else None)
 
 
 def logits_one_by_one(reference, batch):
