@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_train import formats, mil
+from ane_train.autotune.autotuner import check_positions
 from ane_train.autotune.cost import CostModel, compile_seconds
 from ane_train.autotune.forecast import Forecaster
 from ane_train.autotune.gpu_cost import GpuModel, chip_and_tier
@@ -85,6 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif idle := [name for name in DATA_OPTIONS.split() if name in asked.given]:
         raise Error(f"{flag(idle[0])} has no effect here without --data")
     check_size(with_defaults(asked), chip)
+    check_positions(config, asked)
     warn_of_too_many_layers(asked, config)
     budget = Budget(config, formats.peek_storage(source))
     costs = CostModel(chip, budget.bytes_per_weight(asked))
@@ -118,8 +120,11 @@ def run(arguments: argparse.Namespace) -> int:
         "modelled_compile_seconds": sum(map(compile_seconds, kernels)),
         "modelled_step": describe_step(forecast.step),
         "modelled_units": compare_units(forecaster, asked),
-        "modelled_written_per_s": dict(zip(("ane", "gpu"), forecaster.written_per_s(asked), strict=True)),
     }
+    if not config.pooling:
+        report["modelled_written_per_s"] = dict(
+            zip(("ane", "gpu"), forecaster.written_per_s(asked), strict=True)
+        )
     if arguments.compare:
         alone = budget.choose(asked.replace(device="auto", gpu_share=0.0))
         report["modelled_choices"] = list(compare_choices(budget, alone, costs))
@@ -205,7 +210,7 @@ def _step_lines(step: dict[str, Any], folded: int) -> Iterator[str]:
 
 
 def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
-    run, units, written = report["finetune"], report["modelled_units"], report["modelled_written_per_s"]
+    run, units = report["finetune"], report["modelled_units"]
     rows = []
     for name, unit in units.items():
         options = unit["options"]
@@ -223,10 +228,11 @@ def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from table(("trains on", "with", "tokens/s", "GB", *(["all steps"] if run else [])), rows)
     if "both" not in units:
         yield "A pass has too few rows to share between both."
-    yield (
-        f"Generation: about {token_rate(written['gpu'])} tokens/s on the GPU, "
-        f"and {token_rate(written['ane'])} on the Neural Engine."
-    )
+    if written := report.get("modelled_written_per_s"):
+        yield (
+            f"Generation: about {token_rate(written['gpu'])} tokens/s on the GPU, "
+            f"and {token_rate(written['ane'])} on the Neural Engine."
+        )
 
 
 def _program_row(program: dict[str, Any]) -> list[str]:

@@ -67,6 +67,11 @@ def check_format(format: str, dtype: str | None = None) -> None:
 def check_exportable(config: ModelConfig, has_adapter: bool, format: str, dtype: str | None = None) -> None:
     """Raise the Error that `export` would, without needing weights."""
     check_format(format, dtype)
+    if config.pooling and format not in ("hf", "gguf"):
+        raise Error(
+            f"the format {format} is for a model that writes text, and this one {config.pooling.job}; "
+            "export with the format hf, which merges any adapter"
+        )
     if format in _ADAPTER_WRITERS and not has_adapter:
         raise Error(
             f"the format {format} holds a LoRA adapter, and this model has none; "

@@ -106,7 +106,7 @@ class Spec:
             fold=1 if cache else folded_steps(options),
             recompute=backward and options.recompute == "on",
             cache=cache,
-            segmented=options.pack and not cache,
+            segmented=(options.pack or not config.network.is_causal) and not cache,
             branching=options.pack and options.share_prefixes and not cache,
             tile=options.tile or TILES[0],
             block=BLOCK,

@@ -15,7 +15,7 @@ from ane_train.formats.hf.config import parse_config
 from ane_train.kernels import Kernel, Plan, Spec
 from ane_train.kernels.forms import AVOIDABLE, FORMS, Form, forms_of
 from ane_train.model import PRESETS, PROJECTION_PATHS, Model, ModelConfig
-from ane_train.model.architectures import ARCHITECTURES, Architecture
+from ane_train.model.architectures import ARCHITECTURES, ENCODERS, Architecture
 from ane_train.model.architectures.base import SIZES
 from ane_train.options import Options
 from ane_train.runs.trainer import Trainer
@@ -205,11 +205,12 @@ def check_gradients(device: Device, kernels: list[Check]) -> list[Check]:
 def kernel_groups(config: ModelConfig, options: Options) -> Iterator[tuple[str, list[Kernel]]]:
     for name, choices in (TRAINING | EXTRAS).items():
         yield name, Plan(Spec.of(config, options.replace(**choices))).all_kernels()
-    for architecture in ARCHITECTURES.values() if config is SMALL else ():
+    for architecture in (*ARCHITECTURES.values(), *ENCODERS.values()) if config is SMALL else ():
         if architecture is not config.architecture:
             yield architecture.title, Plan(Spec.of(small_config(architecture), options)).all_kernels()
     yield from _rare_groups() if config is SMALL else ()
-    yield "generation", Plan(Spec.of(config, options, backward=False, cache=128)).all_kernels()
+    if not config.pooling:
+        yield "generation", Plan(Spec.of(config, options, backward=False, cache=128)).all_kernels()
 
 
 def _rare_groups() -> Iterator[tuple[str, list[Kernel]]]:

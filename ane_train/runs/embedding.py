@@ -26,7 +26,7 @@ from ane_train.tokenizer.tokenizer import Tokenizer, check_length
 from ane_train.tokenizer.whole_texts import TextRules, encode_whole
 from ane_train.training import Evaluator
 
-OPTIONS = "seq_len batch_size adapter quantize allow device chip arithmetic plan weights activation avoid"
+OPTIONS = "seq_len batch_size quantize allow device chip arithmetic plan weights activation avoid"
 
 SHORTEST_ROW = 64
 """Attention costs the square of a row's length, so rows are only as long as the texts need."""
@@ -61,7 +61,7 @@ def embed_with(
 ) -> np.ndarray:
     """Does what `embed` does, with its options checked."""
     with allowing(asked.allow):
-        model = _embedding_model(source, asked)
+        model = _embedding_model(source)
         ids = _tokenise(model, texts, prompt, asked, place)
     vectors = np.empty((len(ids), model.config.hidden_size), np.float32)
     if not ids:
@@ -72,7 +72,7 @@ def embed_with(
     )
     deal = Deal(lengths, int(seq_len))
     rows = asked.defaulting(batch_size=min(len(deal), max(1, TOKENS_AT_ONCE // int(seq_len)))).batch_size
-    options = asked.replace(adapter=None, seq_len=int(seq_len), batch_size=rows, pack=True)
+    options = asked.replace(seq_len=int(seq_len), batch_size=rows, pack=True)
     with Evaluator(model, options) as evaluator, evaluator.evaluating():
         logging.getLogger("ane_train").info("device: %s", evaluator.units)
         phase = Phase("Embedding", len(ids), "texts")
@@ -83,12 +83,8 @@ def embed_with(
     return vectors
 
 
-def _embedding_model(source: Model | Source, asked: Options) -> Model:
-    if asked.adapter and isinstance(source, Model):
-        raise Error("adapter goes with a model's name; a loaded model takes one with formats.read_adapter")
+def _embedding_model(source: Model | Source) -> Model:
     model = source if isinstance(source, Model) else formats.load(source)
-    if asked.adapter:
-        formats.read_adapter(asked.adapter, model)
     if not (pooling := model.config.pooling):
         raise Error(
             f"{model.name} writes text, and does not say how its tokens become one vector. Use an embedding "

@@ -28,6 +28,7 @@ def report(capsys, *flags):
 
 def only_llama(monkeypatch):
     monkeypatch.setattr(diagnosis, "ARCHITECTURES", {})
+    monkeypatch.setattr(diagnosis, "ENCODERS", {})
     monkeypatch.setattr(diagnosis, "_rare_groups", tuple)
 
 

@@ -9,11 +9,14 @@ from support.mil_replay import replay
 from ane_train import mil
 from ane_train.kernels import Plan, Spec
 from ane_train.kernels.forms import AVOIDABLE, FORMS, LAST_RESORT, forms_of, spellings
-from ane_train.model.architectures import ARCHITECTURES
+from ane_train.model.architectures import ARCHITECTURES, ENCODERS
 from ane_train.options import Options
 from ane_train.probes.diagnosis import SMALL, small_config
 
 CONFIGS = {name: small_config(architecture) for name, architecture in ARCHITECTURES.items()}
+CONFIGS |= {
+    name: small_config(ENCODERS[name]) for name in ("bert", "modernbert")
+}  # RoBERTa's layers are BERT's.
 LAST = {"plan": "classic", "weights": "packed"}
 SHARED = {"batch_size": 2, "dw_share": 1.0, "classifier_share": 1.0}
 LORA = {"lora_rank": 4}
@@ -35,7 +38,8 @@ WAYS = [
 
 def kernels(config, options, changes):
     options = Options(**{"seq_len": 64} | options)
-    specs = Spec.of(config, options), Spec.of(config, options, backward=False, cache=128)
+    cache = 0 if config.pooling else 128
+    specs = Spec.of(config, options), Spec.of(config, options, backward=False, cache=cache)
     return [kernel for spec in specs for kernel in Plan(Spec(**vars(spec) | changes)).all_kernels()]
 
 

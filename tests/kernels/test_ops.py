@@ -127,6 +127,7 @@ CASES = {
         lambda t: F.rms_norm(t["q"].T, (96,), t["n.weight"][:, 0], 1e-2).T,
         {},
     ),
+    "exact gelu": (layers.Activation((Y,), OUT, "gelu"), lambda t: torch.nn.functional.gelu(t["y"]), {}),
     "gelu": (layers.Activation((Y,), OUT, "gelu_tanh"), lambda t: gelu(t["y"]), {}),
     "send": (layers.Send((Q,), OUT), lambda t: t["q"], {}),
     "receive": (layers.Receive((), OUT), lambda t: t["shared"], {}),

@@ -14,6 +14,7 @@ from support.models import load_reference
 from support.pooled import LABELS, packed
 
 import ane_train
+from ane_train.cli.main import main
 from ane_train.formats.hf.config import parse_config
 from ane_train.model import ModelConfig
 from ane_train.model.heads import set_head
@@ -147,6 +148,26 @@ def test_old_names_load_and_a_classifier_starts_from_the_pretrained_pooler(tmp_p
 def test_other_mathematics_is_refused(settings, cause):
     with pytest.raises(ane_train.Error, match=cause):
         parse_config(json.loads(transformers.BertConfig().to_json_string()) | settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_its_programs_pass_the_self_test_and_the_gpus_check(kind, ane_double, tmp_path):
+    reference = random_encoder(kind)
+    model = load_reference(reference, tmp_path)
+    assert_matches(reference, model, BATCH, device="ane")
+    with ane_train.Trainer(model, batch_size=2, seq_len=40, device="ane", accum=1) as trainer:
+        trainer.step(BATCH, weights=np.ones((2, 40, 1)) * [1.0, -1.0, 0.5])
+        assert trainer.checked_step == 0
+
+
+def test_inspect_answers_for_an_encoder(tmp_path, capsys):
+    random_encoder("roberta", pad_token_id=1).save_pretrained(tmp_path)
+    assert main(["inspect", "--model", str(tmp_path), "--seq-len", "128"]) == 0
+    text = capsys.readouterr().out
+    assert "Every program passes" in text and "Generation" not in text
+    assert main(["inspect", "--model", str(tmp_path), "--seq-len", "129"]) == 1
+    assert "the 128 positions" in capsys.readouterr().err
 
 
 def test_a_pickle_is_refused_and_an_encoder_writes_no_text(tmp_path):

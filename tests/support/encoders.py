@@ -1,5 +1,6 @@
 """Small encoders in transformers, their tokenizers, and comparisons of packed batches with them."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from support.gradients import gradients_of, relative_errors
+from support.models import random_reference
 from support.pooled import LABELS
 
 import ane_train
@@ -49,16 +51,55 @@ def random_encoder(kind="bert", auto=transformers.AutoModelForSequenceClassifica
 
 def save_tokenizer(folder, kind="bert"):
     """Writes the family's kind of tokenizer.json, and no settings, as the oldest checkpoints have it."""
-    if "roberta" in kind:
+    if kind != "bert":
         backend = tokenizers.ByteLevelBPETokenizer()
-        backend.train_from_iterator(WORDS, special_tokens=["<pad>", "<s>", "</s>", "<unk>", "<mask>"])
+        backend.train_from_iterator(
+            [" ".join(WORDS * 2)] * 2, special_tokens=["<pad>", "<s>", "</s>", "<unk>", "<mask>"]
+        )
         backend.post_processor = tokenizers.processors.RobertaProcessing(
             ("</s>", 2), ("<s>", 1), add_prefix_space=False
         )
+        if kind not in ENCODERS:  # As in Qwen3-Embedding, the token that pads also ends each text.
+            backend.post_processor = tokenizers.processors.TemplateProcessing(
+                "$A <pad>", "$A $B <pad>", [("<pad>", 0)]
+            )
+        elif kind == "modernbert":
+            backend.add_special_tokens(["[PAD]"])
     else:
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
         backend = tokenizers.BertWordPieceTokenizer({token: index for index, token in enumerate(tokens)})
     backend.save(str(folder / "tokenizer.json"))
+
+
+def save_embedding_model(
+    folder, kind="bert", mode="mean", normalize=True, default_prompt_name=None, **settings
+):
+    """Writes a folder as sentence-transformers does, around the family's bare class."""
+    if kind in ENCODERS:
+        random_encoder(kind, transformers.AutoModel, **settings).save_pretrained(folder)
+    else:
+        random_reference(kind, **settings).base_model.save_pretrained(folder)
+    save_tokenizer(folder, kind)
+    kinds = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
+    (folder / "1_Pooling").mkdir()
+    files = {
+        "modules.json": [
+            {"name": name, "path": path, "type": f"sentence_transformers.models.{name}"}
+            for name, path in kinds.items()
+        ],
+        "1_Pooling/config.json": {"embedding_dimension": 48, "pooling_mode": mode},
+        "config_sentence_transformers.json": {
+            "prompts": {"query": "query: "},
+            "default_prompt_name": default_prompt_name,
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "pad_token": "[PAD]" if kind == "bert" else "<pad>",
+        },
+    }
+    for file, content in files.items():
+        (folder / file).write_text(json.dumps(content))
+    return folder
 
 
 def batch_of(model, texts_by_row, seq_len):

@@ -57,8 +57,11 @@ def read_pooling(folder: Folder) -> Pooling | None:
     with reading(folder.place(file := f"{paths[1]}/config.json")):
         settings = read_object(folder.fetch(file))
         token = _pooled_token(settings)
+        if not settings.get("include_prompt", True):
+            raise Error("pooling that leaves the prompt out (include_prompt) is not implemented")
     with reading(folder.place(PROMPTS_FILE)):
-        _check_prompts(folder, includes_prompt=settings.get("include_prompt", True))
+        if PROMPTS_FILE in folder.files and read_object(folder.fetch(PROMPTS_FILE)).get("truncate_dim"):
+            raise Error("truncate_dim is not implemented; without it the model gives its whole vectors")
     return Pooling(token, normalize=len(kinds) == 3)
 
 
@@ -119,11 +122,3 @@ def _pooled_token(settings: dict[str, Any]) -> PooledToken:
     if mode and mode not in _TOKENS:
         raise Error(f"pooling by {mode:.80} is not implemented; the kinds that are: {', '.join(_TOKENS)}")
     return _TOKENS[mode or "mean"]
-
-
-def _check_prompts(folder: Folder, includes_prompt: bool) -> None:
-    settings = read_object(folder.fetch(PROMPTS_FILE)) if PROMPTS_FILE in folder.files else {}
-    if settings.get("truncate_dim"):
-        raise Error("truncate_dim is not implemented; without it the model gives its whole vectors")
-    if not includes_prompt:
-        raise Error("the model leaves prompts out of its pooling (include_prompt), which is not implemented")

@@ -97,6 +97,8 @@ def spare_names(config: ModelConfig, names: Iterable[str]) -> set[str]:
 
 def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, Any]) -> dict[str, Any]:
     """Gives the whole model's config.json, which wraps that of the text model."""
+    if not (towers and towers.tensors) and not config.architecture.is_always_wrapped:
+        return text
     # mlx-lm takes the vocabulary's size from the outer settings, and transformers the tie.
     outer = {name: text[name] for name in ("vocab_size", "tie_word_embeddings", "dtype", "torch_dtype")}
     inner = {name: value for name, value in text.items() if name != "architectures"}
@@ -104,8 +106,6 @@ def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, A
         stored = {name: value for name, value in towers.settings.items() if name not in QUANTIZATION_KEYS}
         inner = {name: value for name, value in inner.items() if not name.endswith("_token_id")}
         return stored | outer | {"text_config": (stored.get("text_config") or {}) | inner}
-    if not config.architecture.is_always_wrapped:
-        return text
     outer |= {name: value for name, value in text.items() if name.endswith("_token_id") or name not in inner}
     return outer | {"model_type": config.architecture.wrapped_in, "text_config": inner}
 

@@ -17,6 +17,11 @@ BUNDLED_BASE = "base"  # the subfolder for a base model that exists nowhere else
 
 
 def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
+    if config.pooling:
+        raise Error(
+            f"{folder.name}: an adapter's folder is read only for a model that writes text, and this one "
+            f"{config.pooling.job}; {peft.ADVICE}"
+        )
     return _reader_of(folder).read_adapter(folder, config)
 
 

@@ -33,7 +33,7 @@ WEIGHTS = "adapter_model.safetensors"
 BASE_KEY = "base_model_name_or_path"
 
 _MATRICES = MatrixFile(WEIGHTS, lambda name: f"base_model.model.{name}", transposed=False)
-_ADVICE = (
+ADVICE = (
     "merge the adapter with peft.PeftModel.from_pretrained(base, adapter).merge_and_unload(), "
     "save that and its tokenizer with save_pretrained(folder), and load the folder"
 )
@@ -61,7 +61,7 @@ def check_settings(settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         is_off = value is None or value is False or value in ([], {})
         if not (is_off or name in _UNDERSTOOD or value in _ALLOWED_VALUES.get(name, ())):
-            raise Error(f"{name} = {json.dumps(value):.100} is not implemented; {_ADVICE}")
+            raise Error(f"{name} = {json.dumps(value):.100} is not implemented; {ADVICE}")
 
 
 def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
@@ -73,9 +73,9 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
         found = tensor_file.read_shapes(path)
         for table in (config.architecture.lm_head, config.architecture.embedding.rpartition(".")[2]):
             if any(f".{table}.lora_" in name for name in found):
-                raise Error(f"LoRA on {table} is not implemented; {_ADVICE}")
+                raise Error(f"LoRA on {table} is not implemented; {ADVICE}")
         matrices = _MATRICES.as_in(found)
-        matrices.refuse_other_modules(found, config, _ADVICE)
+        matrices.refuse_other_modules(found, config, ADVICE)
     with reading(folder.place(CONFIG)):
         modules = _adapted_modules(settings, config, matrices.stored_modules(found, config), matrices.prefix)
         adapter = adapter_for(modules, settings.get("r", 8), settings.get("lora_alpha", 8), config)
