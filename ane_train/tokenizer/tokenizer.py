@@ -20,9 +20,6 @@ from ane_train.tokenizer.templates import ChatTemplate
 CONTEXT_CHARACTERS = 128
 """This much of the text before a place decides the tokens after it. No special token is as long."""
 
-READING_FILE = "sentence_bert_config.json"
-"""In it, sentence-transformers says how long a text may be, and whether it is put in lower case."""
-
 _SPECIAL_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _REPLACEMENT = "\ufffd"
 _GEMMAS_TURNS = ("<start_of_turn>", "<|turn>")
@@ -263,9 +260,6 @@ class Tokenizer:
                 scheme = "never"
             backend.normalizer = None
             backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        if self.read_json(READING_FILE).get("do_lower_case"):
-            steps = [tokenizers.normalizers.Lowercase(), *filter(None, [backend.normalizer])]
-            backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
     def _leading_special_ids(self) -> list[int]:
         encoding = self.backend.encode("a")

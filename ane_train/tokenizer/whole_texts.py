@@ -10,11 +10,11 @@ import tokenizers
 
 from ane_train.support.errors import Error
 from ane_train.support.wording import suggestion
-from ane_train.tokenizer.tokenizer import READING_FILE, Tokenizer, failing_as
-
-__all__ = ["PROMPTS_FILE", "READING_FILE", "Text", "TextRules", "WholeText", "encode_whole"]
+from ane_train.tokenizer.tokenizer import Tokenizer, failing_as
 
 PROMPTS_FILE = "config_sentence_transformers.json"
+READING_FILE = "sentence_bert_config.json"
+"""sentence-transformers keeps a model's prompts in the first, and its longest text in the second."""
 
 Text = str | tuple[str, str]
 

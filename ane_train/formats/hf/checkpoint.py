@@ -75,8 +75,8 @@ def completed_tokenizer(files: dict[str, bytes], folder: Folder, config: ModelCo
     """Adds to the files of a folder's tokenizer what its model needs, if that has a pooled head."""
     if not files or not config.pooling:
         return files
-    return pooled_tokenizer.with_implied_settings(files, config) | sentence_transformers.read_text_rules(
-        folder
+    return sentence_transformers.with_text_rules(
+        pooled_tokenizer.with_implied_settings(files, config), folder
     )
 
 

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizers import normalizers
+
+from ane_train.formats.hf.tokenizer import TOKENIZER, load_tokenizer
 from ane_train.formats.io.files import (
     json_bytes,
     parse_json,
@@ -65,13 +68,19 @@ def read_pooling(folder: Folder) -> Pooling | None:
     return Pooling(token, normalize=len(kinds) == 3)
 
 
-def read_text_rules(folder: Folder) -> dict[str, bytes]:
-    """Gives the files with the prompts and the longest text. They go wherever the tokenizer's go."""
-    files = {}
+def with_text_rules(tokenizer_files: Mapping[str, bytes], folder: Folder) -> dict[str, bytes]:
+    """Adds the files with the prompts and the longest text, which then go wherever the tokenizer's go."""
+    files = dict(tokenizer_files)
     for file in (PROMPTS_FILE, READING_FILE):
         if file in folder.files:
             with reading(folder.place(file)):
                 files[file] = json_bytes(read_object(folder.fetch(file)))
+    if parse_object(files.get(READING_FILE, b"{}")).get("do_lower_case"):
+        backend = load_tokenizer(files)
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        )
+        files[TOKENIZER] = backend.to_str().encode()
     return files
 
 
