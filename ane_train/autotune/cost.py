@@ -149,7 +149,8 @@ class Timeline:
         for action in (action for schedule in schedules for action in schedule.actions):
             if action.pauses:
                 yield
-            self._take(action)
+            for each in action.typical or [action]:
+                self._take(each)
 
     def work(self, phase: str, seconds: float) -> None:
         self._now += seconds

@@ -24,7 +24,7 @@ from ane_train.formats.manifest import Manifest
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, dtype_for_merging
 from ane_train.formats.run import folder as run_folder
 from ane_train.model import Model, ModelConfig, mapped
-from ane_train.model.quantized import QuantizedWeight
+from ane_train.model.quantized import is_quantized
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
 
@@ -193,7 +193,7 @@ def _check_tokens_in_transformers(model: Model) -> None:
 
 def _write_adapter(model: Model, staging: Path, target: Path, format: str, dtype: str) -> None:
     assert model.adapter
-    is_quantised = any(isinstance(weight, QuantizedWeight) for weight in model.parameters.values())
+    is_quantised = any(map(is_quantized, model.parameters.values()))
     if not is_quantised and (bits := model.adapter.base_bits):
         in_mlx = f", or give mlx-lm what `mlx_lm.convert -q --q-bits {bits}` makes of the base"
         if format != "mlx" or model.config.network.transposed:  # mlx-lm rounds those along the other axis.

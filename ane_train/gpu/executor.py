@@ -18,6 +18,7 @@ from ane_train.gpu.pooled import pass_class
 from ane_train.gpu.weights import GpuWeights
 from ane_train.kernels import Spec
 from ane_train.model import Model
+from ane_train.runtime.balancing import Balancing
 from ane_train.runtime.batch import token_weight
 from ane_train.runtime.executor import Weigh
 from ane_train.runtime.schedule import Counters, Task, interleave
@@ -74,13 +75,16 @@ class GpuExecutor:
         layer_done: Callable[[int], None] | None = None,
         wait: bool = True,
         usual_weight: float | None = None,
+        balancing: Balancing | None = None,
     ) -> tuple[np.ndarray, bool]:
-        return self.calibrate(batch, weigh), True
+        return self.calibrate(batch, weigh, balancing), True
 
-    def calibrate(self, batch: Batch, weigh: Weigh) -> np.ndarray:
+    def calibrate(self, batch: Batch, weigh: Weigh, balancing: Balancing | None = None) -> np.ndarray:
         self.prepare()
         with self.counters.timed("gpu"):
-            return self.forward_and_backward(batch, weigh, lambda each: each.add_to(self._gradients))
+            return self.forward_and_backward(
+                batch, weigh, lambda each: each.add_to(self._gradients), balancing=balancing
+            )
 
     def forward(self, batch: Batch, check: Callable[[], None] = lambda: None) -> np.ndarray:
         """Gives the log-probabilities. Any thread may call it, once it is prepared."""
@@ -95,12 +99,15 @@ class GpuExecutor:
         weigh: Weigh,
         take: Callable[[Gradient], None],
         check: Callable[[], None] = lambda: None,
+        balancing: Balancing | None = None,
     ) -> np.ndarray:
         """Does the same, and hands each part of the gradient to `take`."""
         with _pass():
             run = self._pass_class(
                 self.gpu_weights, self.spec, batch, self._gradients, self._vocabulary, check
             )
+            if balancing:
+                run.balance(balancing.part(slice(None), token_weight(self.spec)))
             for gradient in run.backward(weigh(run.logprobs) * token_weight(self.spec)):
                 take(gradient)
             return run.logprobs()

@@ -24,6 +24,10 @@ class Matrix(ABC):
     def _product(self, x: mx.array, transpose: bool) -> mx.array:
         """Gives x @ stored.T if `transpose`, and otherwise x @ stored."""
 
+    @abstractmethod
+    def times_chosen(self, x: mx.array, experts: mx.array, count: int) -> mx.array:
+        """Takes [choices, 1, inputs] through the blocks of rows, of `count`, that sorted `experts` name."""
+
     def times(self, x: mx.array) -> mx.array:
         """Takes [..., inputs] to [..., outputs]."""
         return self._in_pieces(x, not self.is_transposed)
@@ -64,6 +68,12 @@ class Dense(Matrix):
         peak = mx.maximum(mx.abs(x).max(axis=-1, keepdims=True), 1.0)
         return ((x / peak).astype(dtype) @ values) * peak
 
+    def times_chosen(self, x: mx.array, experts: mx.array, count: int) -> mx.array:
+        stack = mx.unflatten(self.values, 0, (count, -1))
+        if stack.dtype != mx.float32 and experts.size < count:  # Only the chosen are widened.
+            return x @ stack[experts].swapaxes(1, 2)
+        return mx.gather_mm(x, stack.swapaxes(1, 2), rhs_indices=experts, sorted_indices=True)
+
     def _product(self, x: mx.array, transpose: bool) -> mx.array:
         rows, columns = self.values.shape
         step = max(1, MOST_WIDENED // columns)
@@ -88,6 +98,21 @@ class Quantized(Matrix):
     @property
     def size(self) -> int:
         return self.scales.size * self.group_size
+
+    def times_chosen(self, x: mx.array, experts: mx.array, count: int) -> mx.array:
+        codes, scales, biases = (
+            mx.unflatten(each, 0, (count, -1)) for each in (self.codes, self.scales, self.biases)
+        )
+        return mx.gather_qmm(
+            x,
+            codes,
+            scales,
+            biases,
+            rhs_indices=experts,
+            group_size=self.group_size,
+            bits=self.bits,
+            sorted_indices=True,
+        )
 
     def _product(self, x: mx.array, transpose: bool) -> mx.array:
         return mx.quantized_matmul(

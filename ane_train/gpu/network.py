@@ -13,14 +13,11 @@ from ane_train.gpu.matrices import Dense, differentiable_product
 from ane_train.gpu.nodes import NODES
 from ane_train.gpu.scope import Scope
 from ane_train.model.adapter import rows_name
-from ane_train.model.layers import LAYER_INPUT, Branch, Receive, Send
+from ane_train.model.layers import LAYER_INPUT, RESIDUAL, Branch, Receive, Send
 from ane_train.model.network import Head, Network, PooledHead
 from ane_train.support.errors import Error
 
 Values = dict[str, mx.array]
-
-RESIDUAL = "residual"
-"""The name of the residual stream, among the values that go from branch to branch."""
 
 COMPACT_TABLE = "compact table"
 """Stands for the rows of the output layer that a compact vocabulary keeps."""

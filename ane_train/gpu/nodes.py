@@ -10,10 +10,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ane_train.gpu import recurrent
+from ane_train.gpu import experts, recurrent
 from ane_train.gpu.scope import Scope
 from ane_train.model import layers
 from ane_train.model.adapter import matrix_names
+from ane_train.model.experts import Experts
 from ane_train.model.rope import Rotation
 
 
@@ -31,7 +32,7 @@ ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
 
 def linear(scope: Scope, node: layers.Linear, x: mx.array) -> mx.array:
     # Only a projection into the residual stream outgrows fp16.
-    is_output = node.result.name.endswith("_out")
+    is_output = node.result.name.endswith(("_out", "down_proj"))
     result = scope.product(f"{node.module}.weight", x, may_be_large=is_output)
     down, up = matrix_names(node.module)
     if (adapter := scope.weights.model.adapter) and scope.weights.in_adapter(scope.name(down)):
@@ -95,6 +96,7 @@ def _recurring(recurrence: Callable[..., Any]) -> Callable[..., mx.array]:
 
 NODES: dict[type[layers.Node], Callable[..., mx.array]] = {
     layers.Linear: linear,
+    Experts: lambda scope, node, *inputs: experts.mix(ACTIVATIONS[node.activation], scope, node, *inputs),
     layers.ChannelSlice: channel_slice,
     layers.Times: lambda _, node, x: x * node.factor,
     layers.HeadNorm: head_norm,

@@ -12,14 +12,17 @@ import numpy as np
 from ane_train.data import Batch
 from ane_train.gpu import network
 from ane_train.gpu.limits import MOST_LOGITS
-from ane_train.gpu.network import COMPACT_TABLE, RESIDUAL, Evaluated, Values
-from ane_train.gpu.scope import Scope
+from ane_train.gpu.network import COMPACT_TABLE, Evaluated, Values
+from ane_train.gpu.scope import GpuRouting, Scope
 from ane_train.gpu.sequences import Rows
 from ane_train.gpu.weights import GpuWeights
 from ane_train.kernels import Spec
 from ane_train.model.adapter import matrix_names, rows_name
-from ane_train.model.layers import LAYER_INPUT, Branch
+from ane_train.model.experts import experts_of
+from ane_train.model.layers import LAYER_INPUT, RESIDUAL, Branch
+from ane_train.runtime.balancing import Balancing
 from ane_train.runtime.batch import counted, positions
+from ane_train.runtime.routing import usage
 from ane_train.support import native
 from ane_train.support.errors import Error, RangeError
 
@@ -55,6 +58,7 @@ class GpuPass:
     """Runs the rows that have targets, up to the last of these. It keeps what `learnt` needs of them.
 
     `vocabulary` lists the ids of a compact one. `check` is called between branches, and may raise.
+    Each layer in `chosen` takes those experts for its tokens, whatever its router would choose.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class GpuPass:
         learnt: Collection[str] = (),
         vocabulary: np.ndarray | None = None,
         check: Callable[[], None] = lambda: None,
+        chosen: Mapping[int, np.ndarray] | None = None,
     ) -> None:
         self._weights, self._spec, self._learnt, self._check = weights, spec, learnt, check
         self._batch, self._counts = batch, counted(batch)
@@ -94,6 +99,9 @@ class GpuPass:
         self._scope = Scope(weights, Rows(of_tokens(placed.of_columns), of_tokens(placed.is_long), ends))
         if placed.types is not None:
             self._scope.sequences.types = of_tokens(placed.types)
+        if placed.is_seen is not None:
+            given = {layer: mx.array(each.astype(np.uint32)) for layer, each in (chosen or {}).items()}
+            self._scope.routing = GpuRouting(np.flatnonzero(of_tokens(placed.is_seen)), given)
         self._run_forward()
 
     def logprobs(self) -> np.ndarray:
@@ -106,6 +114,19 @@ class GpuPass:
             self._note_logprobs(found)
         assert self._logprobs is not None
         return self._logprobs
+
+    def balance(self, balancing: Balancing) -> None:
+        """Makes `backward` add the gradient of the balancing loss."""
+        if not self._counts.any():
+            return
+        routing = self._scope.routing
+        assert routing.columns is not None
+        rows = np.flatnonzero(self._counts.any(axis=1))[routing.columns // self._tokens.shape[1]]
+        layers = (
+            usage(rows, len(self._counts), np.asarray(chosen), np.asarray(routing.probabilities[layer]))
+            for layer, chosen in routing.chosen.items()
+        )
+        routing.d_probabilities = mx.array(balancing.d_probabilities(np.asarray(sum(layers)))[rows])
 
     def backward(self, weights: np.ndarray) -> Iterator[Gradient]:
         """Yields the gradient of -(weights * logprobs).sum() in parts, from the head down."""
@@ -233,7 +254,10 @@ class GpuPass:
 
     def _learnt_in(self, scope: Scope, branch: Branch) -> list[str]:
         paths = [each.path for each in branch.parameters() if each.path != branch.scalar]
-        paths += [path for linear in branch.linears for path in matrix_names(linear.module)]
+        modules = [linear.module for linear in branch.linears]
+        if experts := experts_of(branch):
+            modules += experts.adapter_modules.values()
+        paths += [path for module in modules for path in matrix_names(module)]
         return [name for name in map(scope.name, paths) if name in self._learnt]
 
     def _parameters(self, names: Sequence[str]) -> Values:

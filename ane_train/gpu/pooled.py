@@ -8,9 +8,10 @@ from functools import cached_property
 import mlx.core as mx
 import numpy as np
 
-from ane_train.gpu.network import RESIDUAL, Values
+from ane_train.gpu.network import Values
 from ane_train.gpu.passes import GpuPass, vjp
 from ane_train.gpu.scope import Scope
+from ane_train.model.layers import RESIDUAL
 from ane_train.model.network import LEAST_LENGTH, Network, PooledHead
 from ane_train.runtime.pooling import example_numbers, example_places, pooling_matrix
 from ane_train.support.errors import RangeError

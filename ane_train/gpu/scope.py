@@ -6,11 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import mlx.core as mx
+import numpy as np
 
 from ane_train.gpu.matrices import Dense, differentiable_product
 from ane_train.gpu.sequences import Sequences
 from ane_train.gpu.weights import GpuWeights
 from ane_train.model.layers import Norm
+
+
+@dataclass
+class GpuRouting:
+    """What the routers of one pass have chosen, by layer."""
+
+    columns: np.ndarray | None = None
+    """The tokens that are routed, counted through all rows. With none, there is no padding."""
+    chosen: dict[int, mx.array] = field(default_factory=dict)
+    probabilities: dict[int, mx.array] = field(default_factory=dict)
+    d_probabilities: mx.array | None = None
+    """The balancing loss's gradient, [tokens, experts]."""
 
 
 @dataclass
@@ -25,6 +38,7 @@ class Scope:
     """In a backward pass, the parameters whose gradients autograd is to give."""
     products: dict[str, mx.array] = field(default_factory=dict)
     """Each product with a weight, by that weight's name. A backward pass starts with those that were kept."""
+    routing: GpuRouting = field(default_factory=GpuRouting)
 
     def name(self, path: str) -> str:
         return path if self.layer is None else self.weights.network.parameter_name(self.layer, path)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
+from functools import partial
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import numpy as np
 from ane_train.data import Batch
 from ane_train.gpu.executor import GpuExecutor
 from ane_train.gpu.passes import Gradient
+from ane_train.runtime.balancing import Balancing
 from ane_train.runtime.batch import token_weight
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.executor import Executor, Weigh
@@ -86,15 +88,17 @@ class SharedExecutor:
         layer_done: Callable[[int], None] | None = None,
         wait: bool = True,
         usual_weight: float | None = None,
+        balancing: Balancing | None = None,
     ) -> tuple[np.ndarray, bool]:
         """Calls no `layer_done`, since no layer's gradient is whole before both units have finished."""
         usual = usual_weight and usual_weight * self._weight_ratio
-        return self._both(
-            batch, weigh, lambda own, weigh: self.on_device.backward(own, weigh, usual_weight=usual)
-        )
+        return self._both(batch, weigh, balancing, partial(self.on_device.backward, usual_weight=usual))
 
-    def calibrate(self, batch: Batch, weigh: Weigh) -> np.ndarray:
-        return self._both(batch, weigh, lambda own, weigh: (self.on_device.calibrate(own, weigh), True))[0]
+    def calibrate(self, batch: Batch, weigh: Weigh, balancing: Balancing | None = None) -> np.ndarray:
+        def run_device(own: Batch, weigh: Weigh, balancing: Balancing | None) -> tuple[np.ndarray, bool]:
+            return self.on_device.calibrate(own, weigh, balancing), True
+
+        return self._both(batch, weigh, balancing, run_device)[0]
 
     def wait_for_gradients(self) -> None:
         self.on_device.wait_for_gradients()
@@ -133,7 +137,11 @@ class SharedExecutor:
         )
 
     def _both(
-        self, batch: Batch, weigh: Weigh, run_device: Callable[[Batch, Weigh], tuple[np.ndarray, bool]]
+        self,
+        batch: Batch,
+        weigh: Weigh,
+        balancing: Balancing | None,
+        run_device: Callable[..., tuple[np.ndarray, bool]],
     ) -> tuple[np.ndarray, bool]:
         own, others = self._split(batch)
         self._gpu.prepare()
@@ -145,10 +153,14 @@ class SharedExecutor:
         def gpu_weights(logprobs: Callable[[], np.ndarray]) -> np.ndarray:
             return weigh(lambda: beside.exchange(1, logprobs()))[first:]
 
+        on_device = balancing and balancing.part(slice(first), self._weight_ratio)
+        on_gpu = balancing and balancing.part(slice(first, None))
         (logprobs, in_range), other_logprobs = self._run(
             beside,
-            lambda: run_device(own, device_weights),
-            lambda: self._gpu.forward_and_backward(others, gpu_weights, gradients.append, beside.check),
+            lambda: run_device(own, device_weights, balancing=on_device),
+            lambda: self._gpu.forward_and_backward(
+                others, gpu_weights, gradients.append, beside.check, on_gpu
+            ),
         )
         with self.counters.timed("gpu"):
             while gradients:

@@ -14,7 +14,18 @@ from ane_train.kernels import Spec
 from ane_train.kernels.builder import quantize_rows
 from ane_train.model import Model, mapped
 from ane_train.model.adapter import rows_name
-from ane_train.model.quantized import BITS_OF, FLOAT_TYPES, QuantizedWeight, Weight, release
+from ane_train.model.quantized import (
+    BITS_OF,
+    FLOAT_TYPES,
+    QuantizedWeight,
+    Weight,
+    arrays_of,
+    first_part,
+    joined,
+    release,
+)
+from ane_train.model.quantized import Matrix as StoredMatrix
+from ane_train.model.stacked import StackedWeight, as_stacked
 from ane_train.runtime.stem import read_rows
 from ane_train.runtime.token_rows import TokenRows
 from ane_train.support.long_phases import Phase, stop_if_asked
@@ -45,6 +56,7 @@ class GpuWeights:
         self.model, self.network = model, model.config.network
         self._bits, self._for_generation = BITS_OF.get(quantize), for_generation
         self._matrices: dict[str, Matrix] = {}
+        self._stacks: dict[str, list[Matrix]] = {}
         self._arrays: dict[str, mx.array] = {}
         self._adapter: Mapping[str, np.ndarray] = {}
         self._adapter_arrays: dict[str, mx.array] = {}
@@ -62,9 +74,10 @@ class GpuWeights:
                 for linear in network.linears(layer)
             ]
             names += [] if model.config.pooling else network.head.matrices
+            names += network.stacks
             for name in Phase("Loading onto the GPU", len(names)).over(names):
                 stop_if_asked()
-                self.matrix(name)
+                (self.stack if name in network.stacks else self.matrix)(name)
             self._base_revision = model.base_revision
             mx.clear_cache()
         if self._revision != model.revision:
@@ -72,7 +85,7 @@ class GpuWeights:
             self._revision = model.revision
 
     def clear(self) -> None:
-        self._matrices, self._arrays, self._base_revision = {}, {}, None
+        self._matrices, self._stacks, self._arrays, self._base_revision = {}, {}, {}, None
 
     @contextmanager
     def with_adapter(self, tensors: Mapping[str, np.ndarray] | None) -> Iterator[None]:
@@ -89,8 +102,16 @@ class GpuWeights:
         if name not in self._matrices:
             if not self._holds:
                 self.clear()
-            self._matrices[name] = self._load(name, name in self.network.transposed)
+            self._matrices[name] = self._load(name)
         return self._matrices[name]
+
+    def stack(self, name: str) -> list[Matrix]:
+        """Gives the bands of a stack of experts, each with the rows of all experts."""
+        if name not in self._stacks:
+            if not self._holds:
+                self.clear()
+            self._stacks[name] = self._load_stack(name)
+        return self._stacks[name]
 
     def array(self, name: str) -> mx.array:
         """Gives a tensor of the adapter, a vector or a weight that trains, in fp32."""
@@ -131,9 +152,33 @@ class GpuWeights:
             name: mx.array(np.asarray(each, np.float32)) for name, each in tensors.items()
         }
 
-    def _load(self, name: str, is_transposed: bool) -> Matrix:
+    def _load(self, name: str) -> Matrix:
         weight = self.stored(name)
-        matrix: Matrix
+        matrix, viewed = self._copied(name, weight, self._is_mapped(weight))
+        if viewed is not None:
+            self.model.move_frozen_weight(name, viewed, self._bits)
+        release(weight)
+        return matrix
+
+    def _load_stack(self, name: str) -> list[Matrix]:
+        weight = self.stored(name)
+        if isinstance(weight, np.ndarray) and weight.dtype == np.float32:
+            mx.eval(values := self.array(name).flatten(0, 1))  # Another thread may be the one to use it.
+            return [Dense(values)]
+        copies = [
+            self._copied(name, joined(band), self._is_mapped(weight)) for band in as_stacked(weight).bands
+        ]
+        if views := tuple((viewed,) for _, viewed in copies if viewed is not None):
+            self.model.move_frozen_weight(name, StackedWeight(len(weight), views), self._bits)
+        release(weight)
+        return [matrix for matrix, _ in copies]
+
+    def _is_mapped(self, weight: Weight) -> bool:
+        return mapped.is_mapped(arrays_of(first_part(weight))[0])
+
+    def _copied(self, name: str, weight: Weight, is_mapped: bool) -> tuple[Matrix, StoredMatrix | None]:
+        """Gives MLX's copy of a matrix, and a view of that if the model is to take it for its own."""
+        is_transposed = name in self.network.transposed
         if isinstance(weight, QuantizedWeight) and weight.group_size in GROUP_SIZES:
             codes, viewed_codes = _moved(weight.codes)
             # Activations are fp32, and MLX would widen the scales for every token.
@@ -142,19 +187,14 @@ class GpuWeights:
             biases, viewed_biases = _moved(weight.biases, dtype)
             matrix = Quantized(codes, scales, biases, weight.group_size, weight.bits, is_transposed)
             # A mapped weight that nothing reads takes no memory.
-            if self._holds and (self._is_shared or not mapped.is_mapped(weight.codes)):
-                viewed = replace(weight, codes=viewed_codes, scales=viewed_scales, biases=viewed_biases)
-                self.model.move_frozen_weight(name, viewed, self._bits)
-        elif isinstance(weight, QuantizedWeight) or weight.dtype.type.__name__ not in FLOAT_TYPES:
-            matrix = Dense(mx.array(np.asarray(weight, np.float32)), is_transposed)
-        else:
-            values, view = _moved(weight, self._dtype_of(name) if weight.itemsize == 2 else None)
-            matrix = Dense(values, is_transposed)
-            # An array that is not mapped may be one that the caller edits.
-            if self._holds and self._is_shared and mapped.is_mapped(weight):
-                self.model.move_frozen_weight(name, view, self._bits)
-        release(weight)
-        return matrix
+            if self._holds and (self._is_shared or not is_mapped):
+                return matrix, replace(weight, codes=viewed_codes, scales=viewed_scales, biases=viewed_biases)
+            return matrix, None
+        if not isinstance(weight, np.ndarray) or weight.dtype.type.__name__ not in FLOAT_TYPES:
+            return Dense(mx.array(np.asarray(weight, np.float32)), is_transposed), None
+        values, view = _moved(weight, self._dtype_of(name) if weight.itemsize == 2 else None)
+        # An array that is not mapped may be one that the caller edits.
+        return Dense(values, is_transposed), view if self._holds and self._is_shared and is_mapped else None
 
     def _dtype_of(self, name: str) -> mx.Dtype | None:
         """Gives the type in which to hold a 16-bit matrix, or None for its own."""
@@ -169,7 +209,11 @@ class _BakedInt8(GpuWeights):
 
     def stored(self, name: str) -> Weight:
         weight, network = super().stored(name), self.network
-        if weight.ndim != 2 or not name.startswith(f"{network.layer_prefix}."):
+        if (
+            weight.ndim != 2
+            or name in network.never_quantized
+            or not name.startswith(f"{network.layer_prefix}.")
+        ):
             return weight
         axes = (1, 0) if name in network.transposed else (0, 1)
         codes, scales = quantize_rows(np.asarray(weight, np.float32).transpose(axes))

@@ -13,6 +13,7 @@ from ane_train.gpu.matrices import Dense
 from ane_train.gpu.scope import Scope
 from ane_train.gpu.weights import GpuWeights
 from ane_train.inference.slots import History, Slots
+from ane_train.model.layers import RESIDUAL
 from ane_train.runtime.schedule import Counters
 from ane_train.support.errors import Error
 
@@ -69,7 +70,7 @@ class GpuDecoder:
         last_branches = [layer[-1] for layer in self._weights.network.layers]
         with self._counters.timed("gpu"), gpu_errors():
             for done in network.run_layers(self._scope, tokens):
-                layer, self._residual = done.scope.layer or 0, done.values[network.RESIDUAL]
+                layer, self._residual = done.scope.layer or 0, done.values[RESIDUAL]
                 done.values.clear()
                 # The GPU runs each layer while Python writes the next.
                 if done.branch is last_branches[layer]:

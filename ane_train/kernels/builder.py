@@ -196,6 +196,9 @@ class Runner(Protocol):
     def attend_in_blocks(self, sweep: Any) -> None:
         """Takes an `AttentionSweep`."""
 
+    def mix_experts(self, sweep: Any) -> None:
+        """Takes an `ExpertSweep`."""
+
 
 class Place(IntEnum):
     """Says where work goes in its branch's pass. At either end, it cuts no program in two."""
@@ -211,7 +214,7 @@ class HostWork(ABC):
     reads: tuple[Operand, ...]
     writes: tuple[Operand, ...]
     kernels: Sequence[Kernel] = ()
-    """Weightless ones, which it may run many times on parts of its operands."""
+    """Those that it may run many times on parts of its operands, in surfaces of its own."""
     place: Place = Place.HERE
 
     @abstractmethod

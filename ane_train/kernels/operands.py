@@ -73,6 +73,11 @@ class Positions:
     """In an encoder, and in rows that branch: the place in its row before which all that see a column lie."""
     types: np.ndarray | None = None
     """Each column's token type, for a model that has them. If not given, all are 0."""
+    is_seen: np.ndarray | None = None
+    """In a model with experts: whether a target that counts sees the column. All others are padding."""
+
+    def routed_columns(self) -> np.ndarray:
+        return np.arange(self.count) if self.is_seen is None else np.flatnonzero(self.is_seen)
 
     def hidden(self, first: int, queries: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray:
         """Marks the keys that each query may not see, in the branching row that begins at column `first`."""

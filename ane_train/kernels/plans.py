@@ -14,6 +14,7 @@ from ane_train.kernels.lm_head import LmHeadPlan
 from ane_train.kernels.operands import Operand, Role
 from ane_train.kernels.ops import make_op
 from ane_train.kernels.ops.base import CUT, Cut, Op, Program, Steps, Wiring, add_up
+from ane_train.kernels.ops.experts import ExpertSweep
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import ResidualNorm
 from ane_train.kernels.peaks import Peaks
@@ -34,8 +35,8 @@ class BranchPlan:
         self._wiring = wiring = Wiring(spec, branch, layers, pattern)
         self._ops = _wire(wiring)
         self.input, self.output = wiring.operands[branch.input], wiring.operands[branch.output]
-        last_input = wiring.operands[branch.nodes[-1].inputs[0]]
-        peaks = Peaks(last_input) if _finds_peaks(spec, last_input) else None
+        last_input = wiring.operands[branch.linears[-1].inputs[0]] if branch.linears else self.input
+        peaks = Peaks(last_input) if branch.linears and _finds_peaks(spec, last_input) else None
         self.watched = peaks.result if peaks else last_input
         """The input of its last projection, or that one's peaks. The host reads it in every pass."""
         self.output_scale = wiring.output_scale
@@ -44,7 +45,7 @@ class BranchPlan:
         is_on_device = (
             spec.norm_on_device and branch.norm and branch.norm.is_plain and not branch.is_recurrent
         )
-        self.device_norm = ResidualNorm(wiring) if is_on_device else None
+        self.device_norm = ResidualNorm(wiring) if is_on_device and branch.linears else None
         self.linears = [op for op in self._ops.values() if isinstance(op, Linear)]
         self.device_gradients = [
             each for op in self.linears if spec.dw_share for each in op.device_gradients()
@@ -61,7 +62,8 @@ class BranchPlan:
 
         forward: Steps = [self.device_norm] if self.device_norm else []
         forward += [step for op in self._ops.values() for step in op.forward()]
-        forward += [peaks] if peaks else []
+        if peaks:  # It belongs to the last program, which the sweep over any experts follows.
+            forward.insert(len(forward) - isinstance(forward[-1], ExpertSweep), peaks)
         backward = self._backward_steps() if spec.backward else []
         dw: Steps = [*self.device_gradients]
         groups: dict[str, list[Fragment]] = {}
@@ -175,6 +177,12 @@ class Plan:
     def widest_projection(self) -> int:
         """The most channels that any of the layers' weights takes or gives."""
         return max(max(op.weight.shape) for sublayer in self.sublayers for op in sublayer.plan.linears)
+
+    @property
+    def branch_kernels(self) -> list[Kernel]:
+        """The kernels that work on the layers' own surfaces, which leaves out those that host work runs."""
+        own = {kernel for sublayer in self.sublayers for kernel in sublayer.plan.kernels.values()}
+        return [kernel for kernel in self.kernels.values() if kernel in own]
 
     def all_kernels(self) -> list[Kernel]:
         """Gives the layers' kernels, then the output layer's."""

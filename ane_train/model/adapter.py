@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ane_train.model.config import LORA_TARGETS, TARGETS, ModelConfig, Shapes
+from ane_train.model.experts import EXPERTS, Experts
 from ane_train.model.layers import Linear
 from ane_train.model.parameters import generator, uniform
 from ane_train.model.pooling import Pooling
@@ -30,6 +31,11 @@ _LARGEST_RANK = 4096
 def matrix_names(module: str) -> tuple[str, str]:
     """Gives PEFT's names for the A and the B of a projection."""
     return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def expert_matrices(down: np.ndarray, up: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Views PEFT's A and B for a stack of experts as [experts, rank, in] and [experts, out, rank]."""
+    return down.reshape(count, -1, down.shape[1]), up.reshape(len(up), -1, count).transpose(2, 0, 1)
 
 
 def rows_name(table: str) -> str:
@@ -85,11 +91,29 @@ class Adapter:
             for linear in network.linears(layer)
             if linear.name in targets
         }
-        if not found:
+        if not found and not self.experts(config):
             raise Error(
                 f"none of the last {self.last_layers} layers has {' or '.join(targets)} for LoRA to adapt"
             )
         return found
+
+    def experts(self, config: ModelConfig) -> dict[int, Experts]:
+        """Gives the routed experts that it adapts, by layer."""
+        layers = (
+            range(config.num_hidden_layers)[-(self.last_layers or 0) :] if EXPERTS in self.targets else ()
+        )
+        return {layer: node for layer, node in config.network.experts.items() if layer in layers}
+
+    def matrix_shapes(self, config: ModelConfig) -> dict[str, tuple[tuple[int, int], tuple[int, int]]]:
+        """Gives the shapes of each module's A and B."""
+        sizes = {module: (1, *linear.shape) for module, linear in self.projections(config).items()}
+        for layer, node in self.experts(config).items():
+            for stack, module in node.adapter_modules.items():
+                sizes[config.network.parameter_name(layer, module)] = node.stacks[stack]
+        return {
+            module: ((count * self.rank, inputs), (outputs, count * self.rank))
+            for module, (count, outputs, inputs) in sizes.items()
+        }
 
     def paths(self, config: ModelConfig) -> list[str]:
         """Gives the paths that those projections have in their layers."""
@@ -98,9 +122,8 @@ class Adapter:
     def parameter_shapes(self, config: ModelConfig) -> Shapes:
         """Gives the tensors that train in a model with this adapter. All others are frozen."""
         shapes: Shapes = {}
-        for module, linear in self.projections(config).items():
-            (down, up), (outputs, inputs) = matrix_names(module), linear.shape
-            shapes |= {down: (self.rank, inputs), up: (outputs, self.rank)}
+        for module, both in self.matrix_shapes(config).items():
+            shapes.update(zip(matrix_names(module), both, strict=True))
         tables = config.parameter_shapes() if self.token_ids else {}
         for table in filter(self.token_ids.__contains__, config.network.token_tables):
             shapes[rows_name(table)] = (len(self.token_ids[table]), tables[table][1])
@@ -125,7 +148,7 @@ class Adapter:
     def initialise(self, config: ModelConfig, seed: int) -> None:
         """Draws A as PEFT does. B is zero, so the model's outputs start unchanged."""
         random, shapes = generator(seed), self.parameter_shapes(config)
-        for down, up in map(matrix_names, self.projections(config)):
+        for down, up in map(matrix_names, self.matrix_shapes(config)):
             self.parameters[down] = uniform(random, shapes[down], 1 / math.sqrt(shapes[down][1]))
             self.parameters[up] = np.zeros(shapes[up], np.float32)
 
@@ -135,6 +158,16 @@ class Adapter:
         if down is None:
             return None
         return (self.scale * np.asarray(up, np.float32)) @ np.asarray(down, np.float32)
+
+    def change_to_experts(self, module: str, experts: slice = slice(None)) -> np.ndarray | None:
+        """Gives what it adds to some experts of the stack whose adapter is in `module`, or None."""
+        down, up = map(self.parameters.get, matrix_names(module))
+        if down is None or up is None:
+            return None
+        down, up = expert_matrices(
+            np.asarray(down, np.float32), np.asarray(up, np.float32), len(down) // self.rank
+        )
+        return (self.scale * up[experts]) @ down[experts]
 
 
 def _in_block_order(targets: Iterable[str]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ane_train.model.architectures import FAMILIES, Architecture, architecture_of
+from ane_train.model.experts import EXPERTS, experts_of
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import Parameter
 from ane_train.model.network import Network
@@ -36,7 +37,10 @@ PROJECTION_PATHS = {
     "down_proj": "mlp.down_proj",
 }
 EVERY_PROJECTION = tuple(PROJECTION_PATHS)
-"""As LoRA's targets, exactly these stand for all projections of a model's layers, whatever their names."""
+"""As LoRA's targets, exactly these stand for all projections of a model's layers, whatever their names.
+
+Routed experts are not among them, and may be named beside them.
+"""
 
 LORA_TARGETS = tuple(
     dict.fromkeys([*PROJECTION_PATHS, *(name for each in FAMILIES.values() for name in each.projections)])
@@ -53,9 +57,9 @@ def _targets(value: Any) -> tuple[str, ...]:
     names: list[str] = []
     for name in (name.strip() for item in items for name in str(item).split(",")):
         last = name.rpartition(".")[2]
-        if name == "all-linear":
-            return EVERY_PROJECTION
         names.append(last if name.count(".") == 1 and last not in _IN_TWO_BRANCHES else name)
+    if "all-linear" in names:
+        return (*EVERY_PROJECTION, EXPERTS) if EXPERTS in names else EVERY_PROJECTION
     return tuple(_PLAIN_TARGETS.convert(names))
 
 
@@ -83,8 +87,10 @@ class ModelConfig(Hyperparameters):
     def adapted_projections(self, targets: tuple[str, ...]) -> tuple[str, ...]:
         """Gives the names of the projections that LoRA's `targets` stand for."""
         names = tuple(dict.fromkeys(self.network.projections.values()))
-        if targets == EVERY_PROJECTION:
-            return names
+        if tuple(name for name in targets if name != EXPERTS) == EVERY_PROJECTION:
+            targets = (*names, *targets[len(EVERY_PROJECTION) :])
+        if self.network.experts:
+            names = (*names, EXPERTS)
         if missing := [name for name in targets if name not in names]:
             raise Error(
                 f"LoRA cannot target {missing[0]} in {self.architecture.title}; "
@@ -98,11 +104,14 @@ class ModelConfig(Hyperparameters):
 
     @cached_property
     def _last_modules(self) -> tuple[str, ...]:
-        return tuple(
-            self.network.parameter_name(index, f"{branch.linears[-1].module}.")
-            for index, layer in enumerate(self.network.layers)
-            for branch in layer
-        )
+        network, modules = self.network, []
+        for index, layer in enumerate(network.layers):
+            for branch in layer:
+                paths = [f"{linear.module}." for linear in branch.linears[-1:]]
+                if experts := experts_of(branch):
+                    paths += [f"{experts.module}.down_proj", f"{experts.module}.lora_"]
+                modules += [network.parameter_name(index, path) for path in paths]
+        return tuple(modules)
 
     @property
     def most_positions(self) -> int | None:
@@ -127,6 +136,14 @@ class ModelConfig(Hyperparameters):
 
     def parameter_count(self) -> int:
         return sum(math.prod(shape) for shape in self.parameter_shapes().values())
+
+    def active_parameter_count(self) -> int:
+        """Counts those that one token meets, which leaves out the experts that it did not choose."""
+        idle = (
+            (each.count - each.router.top_k) * each.values_per_expert
+            for each in self.network.experts.values()
+        )
+        return self.parameter_count() - sum(idle)
 
     @property
     def lm_head_name(self) -> str:

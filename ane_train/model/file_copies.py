@@ -17,7 +17,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ane_train.model.mapped import MappedFile, file_of
-from ane_train.model.quantized import QuantizedWeight, Weight, arrays_of
+from ane_train.model.quantized import Matrix, QuantizedWeight, Weight, arrays_of
+from ane_train.model.stacked import StackedWeight
 
 Stored = TypeVar("Stored", bound=Weight)
 
@@ -117,6 +118,9 @@ def read_rows(table: Weight, rows: np.ndarray) -> Weight:
 
 
 def _with_arrays(weight: Weight, change: Callable[[np.ndarray], np.ndarray]) -> Weight:
+    if isinstance(weight, StackedWeight):
+        bands = (tuple(cast(Matrix, _with_arrays(each, change)) for each in band) for band in weight.bands)
+        return replace(weight, bands=tuple(bands))
     if not isinstance(weight, QuantizedWeight):
         return change(weight)
     codes, scales, biases = map(change, arrays_of(weight))

@@ -64,10 +64,11 @@ class Norm:
     kind: Literal["rms", "layer"] = "rms"
     """LayerNorm takes each token's mean away first."""
     has_bias: bool = False
+    weight_name: str = "weight"
 
     @property
     def path(self) -> str:
-        return f"{self.module}.weight"
+        return f"{self.module}.{self.weight_name}"
 
     @property
     def bias_path(self) -> str:
@@ -94,6 +95,8 @@ class Node:
     result: Value
     is_recurrent: ClassVar[bool] = False
     """Whether it hands a state from token to token, which generation can neither rewind nor share."""
+    ends_branch: ClassVar[bool] = False
+    """Whether it may end a branch, as only a projection otherwise does."""
 
     def parameters(self) -> list[Parameter]:
         return []
@@ -257,7 +260,7 @@ class ShortConvolution(Node):
 
 @dataclass(frozen=True)
 class Branch:
-    """residual += factor * post_norm(nodes(norm(residual))). Its last node is a Linear."""
+    """residual += factor * post_norm(nodes(norm(residual))). Its last node is a Linear, or experts."""
 
     name: str
     norm: Norm | None
@@ -283,8 +286,8 @@ class Branch:
     @property
     def bias(self) -> str | None:
         """The path of its last projection's bias, which the host adds."""
-        last = self.linears[-1]
-        return last.bias_path if last.bias else None
+        last = self.nodes[-1]
+        return last.bias_path if isinstance(last, Linear) and last.bias else None
 
     @property
     def is_recurrent(self) -> bool:
@@ -305,6 +308,8 @@ class Branch:
 Layer = tuple[Branch, ...]
 
 LAYER_INPUT = "layer_input"
+RESIDUAL = "residual"
+"""The name of the residual stream, where it stands among values."""
 
 
 class LayerBuilder:
@@ -328,9 +333,9 @@ class LayerBuilder:
         self._nodes = []
         yield (normalised := Value(f"{name}_in", self._width))
         last = self._nodes.pop()
-        if not isinstance(last, Linear) or last.result.width != self._width:
+        if not (isinstance(last, Linear) or last.ends_branch) or last.result.width != self._width:
             raise ValueError(f"the branch {name} must end with output(), not with {last}")
-        if post_norm and last.bias:
+        if post_norm and isinstance(last, Linear) and last.bias:
             raise ValueError(f"the branch {name} may end with a bias or with a norm, but not with both")
         last = dataclasses.replace(last, result=Value(f"{name}_out", self._width))
         branch = Branch(name, norm, normalised, (*self._nodes, last), post_norm, factor=self._factor)

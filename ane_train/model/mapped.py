@@ -155,7 +155,8 @@ def check_all(weights: Iterable[object]) -> None:
     files = {
         id(file): file
         for weight in weights
-        if (file := file_of(getattr(weight, "codes", weight))) is not None
+        for matrix in getattr(weight, "parts", [weight])
+        if (file := file_of(getattr(matrix, "codes", matrix))) is not None
     }
     for file in files.values():
         file.check_unchanged()

@@ -13,9 +13,9 @@ from ane_train.model.lineage import Lineage
 from ane_train.model.parameters import FlatParameters, check_shapes, initial_parameters, shapes_of
 from ane_train.model.provenance import Provenance
 from ane_train.model.quantized import (
-    QuantizedWeight,
     Weight,
     expand,
+    is_quantized,
     quantize_parameter,
     quantize_parameters,
     sample_rows,
@@ -218,6 +218,8 @@ class Model:
 
     def adapter_change(self, name: str) -> np.ndarray | None:
         """Gives what the adapter adds to a parameter, in that parameter's shape, or None."""
+        if self.adapter and (module := self.config.network.stacks.get(name)):
+            return self.adapter.change_to_experts(module)
         change = self.adapter.change_to(name) if self.adapter else None
         if change is not None and name in self.config.network.transposed:
             return np.ascontiguousarray(change.T)
@@ -248,7 +250,7 @@ class Model:
 
     @property
     def _is_quantized(self) -> bool:
-        return any(isinstance(weight, QuantizedWeight) for weight in self.parameters.values())
+        return any(map(is_quantized, self.parameters.values()))
 
     def _merged(self, name: str) -> Weight:
         if self.adapter and name in self.adapter.parameters:

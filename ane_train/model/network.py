@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from ane_train.model.experts import Experts, experts_of
 from ane_train.model.layers import Attention, Layer, Linear, Norm, Parameter, ParameterKind
 from ane_train.model.pooling import PooledToken
 from ane_train.support.errors import Error
@@ -218,6 +219,8 @@ class Network:
     head: Head | PooledHead
     layer_prefix: str
     """What comes before a layer's number in the names of its parameters, such as `model.layers`."""
+    balancing: float = 0.0
+    """What multiplies the loss that spreads tokens over its experts, when every weight trains."""
 
     @property
     def is_recurrent(self) -> bool:
@@ -253,6 +256,21 @@ class Network:
         return [linear for branch in self.layers[layer] for linear in branch.linears]
 
     @cached_property
+    def experts(self) -> dict[int, Experts]:
+        """The mixture of experts of each layer that has one."""
+        found = ((index, experts_of(branch)) for index, layer in enumerate(self.layers) for branch in layer)
+        return {index: node for index, node in found if node}
+
+    @cached_property
+    def stacks(self) -> dict[str, str]:
+        """The names of the routed experts' weights, each with that of the module that holds its adapter."""
+        return {
+            self.parameter_name(layer, stack): self.parameter_name(layer, module)
+            for layer, node in self.experts.items()
+            for stack, module in node.adapter_modules.items()
+        }
+
+    @cached_property
     def projections(self) -> dict[str, str]:
         """The name of each projection, by its path in a layer. Two paths may end in the same name."""
         return {each.module: each.name for layer in range(len(self.layers)) for each in self.linears(layer)}
@@ -264,11 +282,13 @@ class Network:
         outputs = [self.head.table] if isinstance(self.head, Head) else []
         return list(dict.fromkeys([self.stem.table, *inputs, *outputs]))
 
-    @property
+    @cached_property
     def never_quantized(self) -> tuple[str, ...]:
         """The matrices that `--quantize` leaves in floats."""
         small = [] if self.is_causal else self.stem.tables[1:]  # An encoder's positions and types.
-        return (*small, *(self.head.matrices if self.head.magnifies_rounding else ()))
+        paths = ((layer, path) for layer, node in self.experts.items() for path in node.routing_weights)
+        routers = (self.parameter_name(*each) for each in paths)
+        return (*small, *routers, *(self.head.matrices if self.head.magnifies_rounding else ()))
 
     @cached_property
     def transposed(self) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """Weights as they are stored, in floats or in MLX's affine codes, and the ways between the two."""
 
 import math
-from collections.abc import Collection, Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ane_train.model import mapped
+from ane_train.model.stacked import StackedWeight, as_stacked, gather_stacks, stack_of_part
 from ane_train.support import native
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase, stop_if_asked
@@ -114,7 +115,30 @@ class QuantizedWeight:
         return np.asarray(values, dtype)
 
 
-Weight = np.ndarray | QuantizedWeight
+Matrix = np.ndarray | QuantizedWeight
+Weight = Matrix | StackedWeight
+
+
+def first_part(weight: Weight) -> Matrix:
+    """Gives the weight, or of a stack the first matrix, which tells how the stack is stored."""
+    return weight.bands[0][0] if isinstance(weight, StackedWeight) else weight
+
+
+def is_quantized(weight: Weight) -> bool:
+    return isinstance(first_part(weight), QuantizedWeight)
+
+
+def joined(matrices: Sequence[Matrix]) -> Matrix:
+    """Gives one matrix with the rows of all these, which are stored alike. Only several are copied."""
+    first, *others = matrices
+    if not others:
+        return first
+    arrays = [np.concatenate(each) for each in zip(*map(arrays_of, matrices), strict=True)]
+    return (
+        QuantizedWeight(arrays[0], arrays[1], arrays[2], first.bits)
+        if isinstance(first, QuantizedWeight)
+        else arrays[0]
+    )
 
 
 def expand(weight: Weight, out: np.ndarray) -> float:
@@ -122,6 +146,7 @@ def expand(weight: Weight, out: np.ndarray) -> float:
 
     It uses all cores and releases the GIL. The peak is inf if a value is not finite or does not fit.
     """
+    assert not isinstance(weight, StackedWeight)
     for array in arrays_of(weight):
         mapped.check_unchanged(array)
     if isinstance(weight, QuantizedWeight):
@@ -164,16 +189,21 @@ def quantize(weight: np.ndarray, bits: int, group_size: int = GROUP_SIZE) -> Qua
 
 
 def is_quantizable(shape: tuple[int, ...], group_size: int = GROUP_SIZE) -> bool:
-    """Applies mlx-lm's rule: any matrix whose rows are whole groups, even the embedding and output layer."""
-    return len(shape) == 2 and shape[1] % group_size == 0
+    """Applies mlx-lm's rule: any matrix, or stack of them, whose rows are whole groups, even an embedding."""
+    return len(shape) >= 2 and shape[-1] % group_size == 0
 
 
 def quantize_parameter(name: str, weight: Weight, bits: int) -> Weight:
     """Quantises a parameter. One that is quantised already, or cannot be, stays as it is."""
-    if not (isinstance(weight, np.ndarray) and is_quantizable(weight.shape)):
+    if is_quantized(weight) or not is_quantizable(weight.shape):
         return weight
     try:
-        return quantize(weight, bits)
+        if weight.ndim == 2:
+            return quantize(np.asarray(weight), bits)
+        bands = (
+            tuple(quantize(np.asarray(each), bits) for each in band) for band in as_stacked(weight).bands
+        )
+        return StackedWeight(len(weight), tuple(bands))
     except Error as error:
         raise Error(f"{name}: {error}") from None
 
@@ -195,7 +225,10 @@ def stored_tensors(parameters: Mapping[str, Weight]) -> dict[str, np.ndarray]:
     """
     tensors: dict[str, np.ndarray] = {}
     for name, weight in parameters.items():
-        tensors.update(zip((name, *group_names(name)), arrays_of(weight), strict=False))
+        for part, matrix in (
+            weight.named_parts(name) if isinstance(weight, StackedWeight) else [(name, weight)]
+        ):
+            tensors.update(zip((part, *group_names(part)), arrays_of(matrix), strict=False))
     return tensors
 
 
@@ -205,18 +238,20 @@ def from_stored_tensors(
     """Undoes `stored_tensors`. The `shapes` of the weights settle their bits and group sizes."""
     weights: dict[str, Weight] = dict(tensors)
     for name, codes in tensors.items():
-        if codes.dtype != np.uint32 or name not in shapes:
+        if codes.dtype != np.uint32 or not (
+            shape := shapes.get(name) or shapes.get(stack_of_part(name) or "")
+        ):
             continue
         if missing := [part for part in group_names(name) if part not in tensors]:
             raise Error(f"tensor {name} holds quantised codes, but {missing[0]} is missing")
-        shape = shapes[name]
-        if len(shape) != 2 or codes.ndim != 2 or codes.shape[1] * 32 % shape[1]:
+        if len(shape) < 2 or codes.ndim != 2 or codes.shape[1] * 32 % shape[-1]:
             raise Error(f"tensor {name}: codes {list(codes.shape)} do not pack a weight of {list(shape)}")
         scales, biases = (np.asarray(weights.pop(part)) for part in group_names(name))
         try:
-            weights[name] = QuantizedWeight(codes, scales, biases, codes.shape[1] * 32 // shape[1])
+            weights[name] = QuantizedWeight(codes, scales, biases, codes.shape[1] * 32 // shape[-1])
         except Error as error:
             raise Error(f"tensor {name}, a weight of {list(shape)}: {error}") from None
+    gather_stacks(weights, shapes)
     return weights
 
 
@@ -228,6 +263,8 @@ def group_names(name: str) -> tuple[str, str]:
 
 def arrays_of(weight: Weight) -> tuple[np.ndarray, ...]:
     """Gives the arrays that a weight is stored in."""
+    if isinstance(weight, StackedWeight):
+        return tuple(array for matrix in weight.parts for array in arrays_of(matrix))
     return (weight.codes, weight.scales, weight.biases) if isinstance(weight, QuantizedWeight) else (weight,)
 
 

@@ -32,7 +32,7 @@ class BackwardPass:
         self._layer_done: Callable[[int], None] | None = None
 
         self.schedule = Schedule(device_model.counters)
-        device_model.host.learn(work.gradients, work.scales.loss)
+        device_model.host.learn(work.gradients, work.scales.loss, self._d_residual)
         if device_model.host.value_gradients:
             self.schedule.add("staging", device_model.host.clear_gradients)
         self._add_final_norm()
@@ -140,6 +140,8 @@ class BackwardPass:
         number, layer, plan = sublayer
         forward, scales, home = self._forward, self._work.scales.loss, self._device_model.workspace.home
         norm, below = plan.branch.norm, self._device_model.plan.sublayers[number - 1]
+        if not plan.input_gradients:  # Its experts have added theirs already.
+            return False
         if plan.branch.follows_norm:
             self._add_norm_before(sublayer)
             return False

@@ -66,7 +66,21 @@ def positions(spec: Spec, lane: int, batch: Batch) -> Positions:
         lay_out(spec, lane_part(spec, lane, _inputs_of_examples(spec.config, batch)), is_input)
         lengths = np.maximum.reduceat((placed.of_columns + 1) * is_input, np.flatnonzero(starts))
         placed.is_long = np.array([spec.config.is_long(each) for each in lengths])[starts.cumsum() - 1]
+    if spec.config.network.experts:
+        placed.is_seen = _seen_columns(spec, lane_part(spec, lane, counted(batch)), starts, placed.ends)
     return placed
+
+
+def _seen_columns(spec: Spec, counts: np.ndarray, starts: np.ndarray, ends: np.ndarray | None) -> np.ndarray:
+    """Marks the columns on which a target that counts depends."""
+    columns, is_counted = np.arange(spec.tokens), np.zeros(spec.tokens, bool)
+    lay_out(spec, counts, is_counted)
+    if ends is None:
+        stops = np.r_[np.flatnonzero(starts)[1:], spec.tokens][starts.cumsum() - 1]
+    else:
+        stops = columns // spec.row_length * spec.row_length + ends
+    earlier = np.r_[0, is_counted.cumsum()]
+    return np.asarray(earlier[stops] > earlier[columns])
 
 
 def _branches(spec: Spec, lane: int, batch: Batch) -> np.ndarray:

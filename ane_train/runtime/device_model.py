@@ -13,11 +13,15 @@ from ane_train.device import Device
 from ane_train.device.base import aligned_zeros
 from ane_train.kernels import HostFragment, HostWork, Kernel, Operand, Plan, Positions, Role, Sublayer
 from ane_train.kernels.ops.blocked_attention import AttentionSweep, BlockedAttention
+from ane_train.kernels.ops.experts import Experts, ExpertSweep
 from ane_train.model import Model
 from ane_train.runtime.blocked_attention import BlockRunner
+from ane_train.runtime.expert_slots import SlotRunner
+from ane_train.runtime.experts import ExpertRunner
 from ane_train.runtime.host_side import BranchHost, HostSide
 from ane_train.runtime.norms import HostNorm
 from ane_train.runtime.programs import Call, Programs
+from ane_train.runtime.routed_experts import RoutedExperts
 from ane_train.runtime.scales import DynamicScales
 from ane_train.runtime.schedule import Cost, Counters, Schedule
 from ane_train.runtime.surfaces import Locks, Region, StagedWeights, Workspace, owner_in
@@ -63,13 +67,16 @@ class DeviceModel:
         # Borrowed weights are wherever their lender puts them.
         self.weight_sets: int = lender.weight_sets if lender else plan.spec.weight_sets
         owner = owner_in(plan.spec, self.weight_sets)
-        self.workspace: Workspace = Workspace(device, kernels, lender.workspace if lender else None, owner)
+        self.workspace: Workspace = Workspace(
+            device, plan.branch_kernels, lender.workspace if lender else None, owner
+        )
         self.weights: StagedWeights = (
             lender.weights if lender else StagedWeights(model, plan.spec, self.workspace, counters)
         )
         self.host = self._new_host_side()
         self.lane = 0
         self._block_runners: dict[BlockedAttention, BlockRunner] = {}
+        self._expert_runners: dict[Experts, ExpertRunner] = {}
         self._lender = lender
         self._staged_revision: int | None = None
         self._baked_revision: int | None = None
@@ -94,7 +101,7 @@ class DeviceModel:
         """
         lane = copy.copy(self)
         lane.workspace, lane.lane = self.workspace.another_lane(), self.lane + 1
-        lane._block_runners = {}
+        lane._block_runners, lane._expert_runners = {}, {}
         lane.host = self._new_host_side()
         return lane
 
@@ -104,6 +111,13 @@ class DeviceModel:
                 op, self.device, self.programs, self.memory.full, self.counters
             )
         return self._block_runners[op]
+
+    def expert_runner(self, op: Experts) -> ExpertRunner:
+        if op not in self._expert_runners:
+            slots = SlotRunner(op.programs, self.device, self.programs, self.counters)
+            routed = RoutedExperts(op, slots, self.host, self.counters)
+            self._expert_runners[op] = ExpertRunner(op, routed, self.host, self.memory.full)
+        return self._expert_runners[op]
 
     def prepare(self) -> None:
         """Brings staged and baked weights up to the model's revision."""
@@ -131,7 +145,7 @@ class DeviceModel:
 class Dispatcher:
     """Adds one branch's work to a schedule. Host actions added before `finish` run beside them.
 
-    So do those that `meanwhile` adds, which is called before the first wait.
+    So do those that `meanwhile` adds, which is called before the first wait. Recomputation `is_repeat`.
     """
 
     def __init__(
@@ -140,8 +154,10 @@ class Dispatcher:
         schedule: Schedule,
         sublayer: Sublayer,
         meanwhile: Callable[[], None] | None = None,
+        is_repeat: bool = False,
     ) -> None:
-        self._meanwhile = meanwhile
+        self._meanwhile, self._is_repeat = meanwhile, is_repeat
+        self._owes_turn = False
         self._device_model = device_model
         self._schedule = schedule
         self._sublayer, self._layer = sublayer, sublayer.layer
@@ -160,6 +176,9 @@ class Dispatcher:
             finish = partial(self._device_model.programs.finish, running)
             self._schedule.add("device", finish, awaits=running, on_device=True)
             self._running = []
+        elif self._owes_turn:
+            self._schedule.add_pause()
+        self._owes_turn = False
 
     def audit(self, scales: DynamicScales, number: int, but_for: Iterable[Operand]) -> None:
         """Has an audit look at all that the kernels wrote: an overflow inside can leave a result finite."""
@@ -191,6 +210,16 @@ class Dispatcher:
             self._schedule, sweep, layer, regions, lambda: device_model.positions
         )
         self._written += sweep.writes
+
+    def mix_experts(self, sweep: ExpertSweep) -> None:
+        self.finish()
+        device_model = self._device_model
+        regions = [device_model.workspace.home(each, self._layer) for each in (*sweep.reads, *sweep.writes)]
+        device_model.expert_runner(sweep.op).add(
+            self._schedule, sweep, self._sublayer, regions, lambda: device_model.positions, self._is_repeat
+        )
+        # A sweep never pauses, and no lane may get a whole branch ahead of another.
+        self._owes_turn = True
 
     def run_on_host(self, work: HostFragment) -> None:
         self.finish()

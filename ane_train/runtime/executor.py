@@ -16,6 +16,7 @@ from ane_train.kernels import Plan, Spec
 from ane_train.model import Model, network
 from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.backward import BackwardPass
+from ane_train.runtime.balancing import Balancing
 from ane_train.runtime.batch import counted, lane_part, lay_out, positions, token_weight
 from ane_train.runtime.device_model import DeviceModel, HostMemory
 from ane_train.runtime.forward import ForwardPass
@@ -164,6 +165,7 @@ class Executor:
         layer_done: Callable[[int], None] | None = None,
         wait: bool = True,
         usual_weight: float | None = None,
+        balancing: Balancing | None = None,
     ) -> tuple[np.ndarray, bool]:
         """Adds the gradient of -(weights * logprobs).sum(), times `token_weight`, and adapts the scales.
 
@@ -171,7 +173,7 @@ class Executor:
         products run on into the next pass, and the gradients must be left alone until `wait_for_gradients`.
         A batch whose weights are all far below `usual_weight` is learnt, like one whose targets are likely.
         """
-        logprobs = self._run_both(batch, weigh, self._audit_is_due, layer_done, usual_weight)
+        logprobs = self._run_both(batch, weigh, self._audit_is_due, layer_done, usual_weight, balancing)
         if wait:
             self.wait_for_gradients()
         self._passes += 1
@@ -188,12 +190,12 @@ class Executor:
                 scales.back_off()
         return logprobs, in_range
 
-    def calibrate(self, batch: Batch, weigh: Weigh) -> np.ndarray:
+    def calibrate(self, batch: Batch, weigh: Weigh, balancing: Balancing | None = None) -> np.ndarray:
         """Runs `backward` on zeroed gradients, and repeats the batch until the loss scales suit it."""
         assert self._work
         slack = self._slack
         for tries_left in reversed(range(MOST_TRIES)):
-            logprobs = self._run_both(batch, weigh, not self.is_calibrated, None)
+            logprobs = self._run_both(batch, weigh, not self.is_calibrated, None, balancing=balancing)
             self.wait_for_gradients()
             overflowed = self._gradients_overflowed
             moved = tries_left and any([self.scales.loss.centre(slack), self.scales.dw.centre(slack)])
@@ -354,6 +356,17 @@ class Executor:
         ]
         return arrays, audit, self._model.revision, list(self.scales.output.values)
 
+    def _balance(self, balancing: Balancing | None) -> None:
+        """Gives each lane's routers the gradient of the balancing loss, or none."""
+        routings = [lane.forward.device_model.host.routing for lane in self._lanes]
+        for routing in routings:
+            routing.d_probabilities = None
+        if balancing:
+            usage = np.concatenate([routing.usage() for routing in routings])
+            gradient = balancing.d_probabilities(usage) * np.float32(token_weight(self.spec))
+            for index, routing in enumerate(routings):
+                routing.d_probabilities = lane_part(self.spec, index, gradient)
+
     def _run_head(self, batch: Batch, weights: np.ndarray, gradient: bool) -> np.ndarray:
         spec, tasks, each_output = self.spec, [], self.head.description.output_shape
         logprobs = np.zeros((spec.lanes, spec.tokens, *each_output), np.float32)
@@ -373,6 +386,7 @@ class Executor:
         audit: bool,
         layer_done: Callable[[int], None] | None,
         usual_weight: float | None = None,
+        balancing: Balancing | None = None,
     ) -> np.ndarray:
         assert self._work
         scales, asked = self.scales, list[np.ndarray]()
@@ -383,6 +397,7 @@ class Executor:
 
         with self._pass():
             self._run_forward(batch, self._ranks, audit)
+            self._balance(balancing)
             scales.loss.clear()
             scales.dw.clear()
             logprobs = self._run_head(batch, weights := weigh(logprobs_first), gradient=True)

@@ -49,6 +49,7 @@ class ForwardPass:
         follows_norm = any(sublayer.plan.branch.follows_norm for sublayer in plan.sublayers)
         self._normalised = device_model.stream() if follows_norm else self.features
         """The residual of the running branch, if that follows a norm."""
+        device_model.host.follow(self.residuals, output_scales)
         self.square_spread = 0.0
         """The largest ratio between two tokens' sums of squares, if norms run on the device."""
         self._update: Task = iter(())
@@ -87,7 +88,7 @@ class ForwardPass:
     def repeat(self, sublayers: Sequence[Sublayer], schedule: Schedule, stream: WeightStream) -> None:
         """Adds one layer's branches to the backward pass, which has kept only that layer's input."""
         for before, sublayer in zip([None, *sublayers], sublayers, strict=False):
-            self._add_branch(before, sublayer, schedule, stream).finish()
+            self._add_branch(before, sublayer, schedule, stream, is_repeat=True).finish()
 
     def times_scalar(self, sublayer: Sublayer, stream: np.ndarray) -> None:
         """Multiplies the residual after a branch, or its gradient, by that branch's learned scalar."""
@@ -139,7 +140,12 @@ class ForwardPass:
         self.schedule.add("norms", run, cost)
 
     def _add_branch(
-        self, before: Sublayer | None, sublayer: Sublayer, schedule: Schedule, stream: WeightStream
+        self,
+        before: Sublayer | None,
+        sublayer: Sublayer,
+        schedule: Schedule,
+        stream: WeightStream,
+        is_repeat: bool = False,
     ) -> Dispatcher:
         """Schedules a branch up to the start of its kernels.
 
@@ -166,7 +172,7 @@ class ForwardPass:
             feed()
 
         staged = self.device_model.workspace.home(plan.output, layer).nbytes
-        dispatcher = Dispatcher(self.device_model, schedule, sublayer, stream.next_branch())
+        dispatcher = Dispatcher(self.device_model, schedule, sublayer, stream.next_branch(), is_repeat)
         schedule.add("norms", begin, cost._replace(staged=cost.staged + staged))
         dispatcher.start(plan.forward)
         return dispatcher

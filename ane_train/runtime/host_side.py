@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from ane_train.model import layers
 from ane_train.model.layers import LAYER_INPUT, Norm
 from ane_train.model.network import Network
 from ane_train.runtime.norms import HostNorm, host_norm
+from ane_train.runtime.routing import Routing
 from ane_train.runtime.scales import DynamicScales
 from ane_train.runtime.stem import NewArray, Stem
 from ane_train.runtime.surfaces import StagedWeights, as_matrix
@@ -29,6 +30,7 @@ class HostSide:
         self.weights = weights
         self.states: States | None = None
         """Generation sets it. In training, every recurrence starts afresh."""
+        self.routing = Routing()
         self._new = new
         self._scratch = cache(lambda: new((3, network.stem.width, tokens)))
         nodes = (node for layer in network.layers for branch in layer for node in branch.nodes)
@@ -43,9 +45,15 @@ class HostSide:
         """Gives the object that runs one of a branch's norms, or with no `sublayer` the head's."""
         return host_norm(norm, sublayer.parameter_name("") if sublayer else "", self.weights, self._scratch)
 
-    def learn(self, gradients: Mapping[str, np.ndarray], loss_scales: DynamicScales) -> None:
+    def follow(self, residuals: Sequence[np.ndarray], output_scales: DynamicScales) -> None:
+        """Makes it ready for a forward pass that has each branch's input in `residuals`."""
+        self.residuals, self.output_scales = residuals, output_scales
+
+    def learn(
+        self, gradients: Mapping[str, np.ndarray], loss_scales: DynamicScales, d_residual: np.ndarray
+    ) -> None:
         """Makes it ready for a backward pass that adds to `gradients`."""
-        self.gradients, self.loss_scales = gradients, loss_scales
+        self.gradients, self.loss_scales, self.d_residual = gradients, loss_scales, d_residual
         learning = (name for name in self.values if name != LAYER_INPUT or self.stem.learns(gradients))
         self.value_gradients = {name: self._new(self.values[name].shape) for name in learning}
 

@@ -30,6 +30,9 @@ class Counters:
     """fp16 activations and gradients that the host wrote to, read from or copied between surfaces."""
     weight_bytes: int = 0
     """fp16 weights that the host wrote to surfaces."""
+    routed_tokens: int = 0
+    slot_columns: int = 0
+    """The tokens that experts were given, and how many their dispatches had room for."""
     phase_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @contextmanager
@@ -84,6 +87,19 @@ class Action(NamedTuple):
     """The dispatches, or the queued products, that it waits for."""
     pauses: bool
     """Whether it waits for the device, so that another lane should have its turn first."""
+    typical: Sequence[Action] = ()
+    """What the cost model takes in its place, if its work depends on the batch."""
+
+    @classmethod
+    def modelled(
+        cls,
+        phase: str,
+        cost: Cost = Cost(),  # noqa: B008  (it cannot change)
+        starts: object | None = None,
+        awaits: Sequence[object] = (),
+    ) -> Action:
+        """Gives an action for `typical`, which is never run."""
+        return cls(phase, lambda: None, cost, starts, awaits, False)
 
 
 class Schedule:
@@ -113,6 +129,11 @@ class Schedule:
         for audit in self._staged_bytes:
             self._staged_bytes[audit] += cost.staged
 
+    def add_varying(self, phase: str, run: Callable[[], object], typical: Sequence[Action]) -> None:
+        """Appends an action that waits for its own dispatches, and counts them itself."""
+        self.actions.append(action := Action(phase, run, Cost(), None, (), False, typical))
+        self._audited.append(action)
+
     def add_pause(self) -> None:
         """Adds a point that no lane goes past before all have reached it."""
         self.actions.append(action := Action("device", lambda: None, Cost(), None, (), True))
@@ -137,7 +158,7 @@ class Schedule:
         counters = self._counters
         seconds = counters.phase_seconds
         start = perf_counter()
-        for phase, run, _, _, _, pauses in self._audited if audit else self.actions:
+        for phase, run, _, _, _, pauses, _ in self._audited if audit else self.actions:
             if pauses:
                 yield
                 start = perf_counter()

@@ -195,14 +195,16 @@ class Workspace:
                         yield layer, slot, self._region(kernel, kernel.inputs, slot, layer)
 
     def _home(self, operand: Operand, layer: int) -> Region:
-        if operand.role is Role.STATE and operand.name not in self._places:
-            # Only the host touches it, as it does a cache that attention reads in blocks.
-            port = mil.TensorType("fp16", operand.shape)
-            if (key := (operand.role, operand.name, operand.shape, layer)) not in self._surfaces:
-                self._surfaces[key] = self._device.surface(surface_bytes(port))
-            return Region(self._surfaces[key], self._surfaces[key].rows(port))
-        kernel, ports = next(place for place in self._places[operand.name] if layer in place[0].layers)
-        return self._region(kernel, ports, ports.slots[operand.name], layer)
+        for kernel, ports in self._places[operand.name]:
+            if layer in kernel.layers:
+                return self._region(kernel, ports, ports.slots[operand.name], layer)
+        # Only the host touches it, as it does the experts' output, or a cache that attention reads in blocks.
+        is_saved = any(operand.name in each.saved and layer in each.layers for each in self._kernels)
+        owner = self._owner(operand, layer) if is_saved or operand.role is Role.STATE else None
+        port = mil.TensorType("fp16", operand.shape)
+        if (key := (operand.role, operand.name, operand.shape, owner)) not in self._surfaces:
+            self._surfaces[key] = self._device.surface(surface_bytes(port))
+        return Region(self._surfaces[key], self._surfaces[key].rows(port))
 
     def _region(self, kernel: Kernel, ports: Ports, slot: Slot, layer: int) -> Region:
         surface = self._surface(kernel, ports, slot.port, layer)
@@ -262,6 +264,7 @@ class StagedWeights:
         """The weights that take turns in their surfaces. `bring` stages them."""
         self._brought: dict[Surface, str] = {}
         self._other_rows: dict[str, np.ndarray] = {}
+        self._other_matrices: Mapping[str, np.ndarray] | None = {}
         for layer, slot, region in workspace.parameters():
             name = spec.config.network.parameter_name(layer, slot.operand.name)
             if is_streamed(spec, slot.operand):
@@ -279,6 +282,15 @@ class StagedWeights:
         if isinstance(weight, np.ndarray):
             mapped.check_unchanged(weight)
         return weight
+
+    def of_adapter(self, name: str) -> np.ndarray:
+        """Gives an A or a B that has no staged copy, as those of routed experts have none."""
+        own, others = np.asarray(self.stored(name), np.float32), self._other_matrices
+        return (
+            np.zeros(own.shape, np.float32)
+            if others is None
+            else np.asarray(others.get(name, own), np.float32)
+        )
 
     def token_rows(self, table: str) -> TokenRows | None:
         """Gives the rows that replace some of a table's, if the adapter has any."""
@@ -342,6 +354,7 @@ class StagedWeights:
         tables = {rows_name(table): table for table in (adapter.token_ids if adapter else ())}
         names = [name for name in (adapter.parameters if adapter else ()) if name in self.copies]
         try:
+            self._other_matrices = matrices
             for name, table in tables.items():
                 self._other_rows[table] = matrices[name] if matrices else self._model.base_rows(table)
             for name in names:
@@ -353,6 +366,7 @@ class StagedWeights:
             yield
         finally:
             self._other_rows.clear()
+            self._other_matrices = {}
             for name in names:
                 self.stage(name, self.copies[name])
 

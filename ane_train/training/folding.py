@@ -10,6 +10,7 @@ import numpy as np
 
 from ane_train.data import Batch
 from ane_train.data.batch import stacked
+from ane_train.runtime.balancing import Balancing
 from ane_train.training.losses import Loss
 
 
@@ -34,12 +35,18 @@ class FoldedStep:
 
 
 class Fold:
-    """The losses of those steps, side by side."""
+    """The losses of those steps, side by side. Each gains `balancing` times the experts' balancing loss."""
 
-    def __init__(self, losses: Sequence[Loss]) -> None:
+    def __init__(self, losses: Sequence[Loss], balancing: float = 0.0) -> None:
         self.batch = stacked([loss.batch for loss in losses])
         rows = len(losses[0].batch.tokens)
         self._parts = [(loss, slice(rows * index, rows * (index + 1))) for index, loss in enumerate(losses)]
+        self._factor, self.balancing = balancing, None
+        if balancing and any(loss.balances_experts for loss in losses):
+            weights = balancing * np.concatenate(
+                [_counts_by_row(loss) * loss.balances_experts for loss in losses]
+            )
+            self.balancing = Balancing(np.arange(len(weights)) // rows, weights, np.zeros(len(weights)))
 
     def weights(self, logprobs: Callable[[], np.ndarray]) -> np.ndarray:
         def of(loss: Loss, rows: slice) -> np.ndarray:
@@ -48,9 +55,20 @@ class Fold:
         return np.concatenate([of(*part) for part in self._parts])
 
     def totals(self, logprobs: np.ndarray) -> list[dict[str, float]]:
-        return [
-            {"loss": loss.total(logprobs[rows]), **loss.metrics(logprobs[rows])} for loss, rows in self._parts
-        ]
+        steps = []
+        for loss, rows in self._parts:
+            totals = {"loss": loss.total(logprobs[rows]), **loss.metrics(logprobs[rows])}
+            if self.balancing:
+                added = float(self.balancing.weights[rows] @ self.balancing.losses[rows])
+                totals |= {"loss": totals["loss"] + added, "balancing": added / self._factor}
+            steps.append(totals)
+        return steps
+
+
+def _counts_by_row(loss: Loss) -> np.ndarray:
+    """Deals the loss's count out to its rows, by their targets."""
+    targets = loss.batch.full_mask.sum(axis=1)
+    return np.asarray(loss.count * targets / max(1, targets.sum()))
 
 
 def checksum(batch: Batch) -> int:

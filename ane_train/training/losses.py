@@ -63,6 +63,8 @@ class Loss(ABC):
 
     usual_weight: float | None = None
     """For a loss whose weights fade as a batch is learnt: their size before that."""
+    balances_experts = True
+    """Whether training every weight of a mixture of experts adds the balancing loss to it."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -114,6 +116,8 @@ class CrossEntropy(Loss):
 
 class Weighted(Loss):
     """-(weights * logprobs).sum(), with the caller's weights, which may have either sign."""
+
+    balances_experts = False
 
     def __init__(self, batch: Batch, weights: ArrayLike, output_shape: tuple[int, ...] = ()) -> None:
         super().__init__(batch)

@@ -137,7 +137,10 @@ class StepCheck:
         with gpu_errors():
             held = weights_like(self._job.model, spec, holds=False)
             held.prepare()
-            run = pass_class(spec.config.network)(held, spec, row, gradients, self._vocabulary)
+            # Rounding decides near ties between experts, so the GPU follows the device's choices.
+            choices = self._executor.device_model.host.routing.choices if ours is not None else {}
+            chosen = {layer: experts for layer, (_, experts) in choices.items()}
+            run = pass_class(spec.config.network)(held, spec, row, gradients, self._vocabulary, chosen=chosen)
             for part in run.backward(-weights * token_weight(spec)) if gradients else ():
                 part.add_to(gradients)  # which leaves the difference
             theirs = run.logprobs()

@@ -166,7 +166,10 @@ class Trainer(Evaluator):
             scales = self._executor.scales_to_json()
             try:
                 buffer.fill(0)
-                total = loss.total(self._executor.calibrate(loss.batch, loss.weights))
+                fold = self._fold([loss])
+                total = fold.totals(self._executor.calibrate(fold.batch, fold.weights, fold.balancing))[0][
+                    "loss"
+                ]
                 factor = np.float32(1 / (loss.count * token_weight(self._executor.spec)))
                 return total / loss.count, {
                     name: each * factor for name, each in self._gradients.arrays.items()
@@ -395,20 +398,25 @@ class Trainer(Evaluator):
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
+    def _fold(self, losses: Sequence[Loss]) -> Fold:
+        """Under an adapter the routers are frozen, so there is nothing to balance."""
+        network = self.model.config.network
+        return Fold(losses, network.balancing if network.experts and not self.model.adapter else 0.0)
+
     def _accumulate(self, losses: Sequence[Loss], closes: bool, follows: bool = False) -> list[FoldedStep]:
         """Adds the gradients of these steps in one pass, which `follows` another of the same step or not.
 
         The last of them `closes` the accumulation.
         """
-        fold = Fold(losses)
+        fold = self._fold(losses)
         # A run that comes from the GPU finds its scales at the start of an update.
         if follows or (self.steps_done and (self._executor.is_calibrated or self._group.steps)):
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
             logprobs, in_range = self._executor.backward(
-                fold.batch, fold.weights, overlap, closes, losses[0].usual_weight
+                fold.batch, fold.weights, overlap, closes, losses[0].usual_weight, fold.balancing
             )
         else:
-            logprobs, in_range = self._executor.calibrate(fold.batch, fold.weights), True
+            logprobs, in_range = self._executor.calibrate(fold.batch, fold.weights, fold.balancing), True
         mapped.check_all(self.model.parameters.values())  # A file that was cut short reads as zeros.
         totals = fold.totals(logprobs)
         sums = np.array(

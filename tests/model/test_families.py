@@ -17,7 +17,7 @@ import ane_train
 from ane_train import formats
 from ane_train.data import Batch
 from ane_train.model import ModelConfig
-from ane_train.model.quantized import quantize_parameters
+from ane_train.model.quantized import first_part, quantize_parameters
 
 TRAINING = [
     {"plan": "fused", "weights": "separate", "chip": "m1", "lanes": 2},
@@ -96,6 +96,7 @@ def test_lora_adapts_every_projection_and_matches_peft(kind, options, tmp_path):
     model, adapted = adapted_pair(kind, tmp_path)
     left = [name for name, each in adapted.named_modules() if type(each) in (torch.nn.Linear, Conv1D)]
     in_layers = [name for name in left if model.config.network.layer_prefix in name]
+    in_layers = [name for name in in_layers if not name.endswith("shared_expert_gate")]
     assert in_layers and [name for name in in_layers if not name.endswith(("base_layer", "default"))] == []
     with trainer_of(model, options) as trainer:
         assert_matches(trainer, adapted, TOKENS, tolerance=tolerance(adapted, options))
@@ -165,6 +166,8 @@ FOR_QUANTIZING = {
     "qwen2": FOR_MLX_LM["qwen2"],
     "lfm2": FOR_MLX_LM["lfm2"],
     "granite": {"hidden_size": 192, "intermediate_size": 128},
+    "qwen3_moe": {"hidden_size": 128},
+    "qwen3_5_moe_text": {"hidden_size": 128},
 }
 IN_8_BITS = {"granite": ("o_proj.weight", "down_proj.weight", "lm_head.weight")}  # in groups of 64
 
@@ -185,9 +188,9 @@ def test_greedy_text_from_a_streamed_4_bit_checkpoint_that_mlx_lm_made(kind, tmp
     )
     model = ane_train.load(tmp_path / "mlx")
     for name, weight in reference.named_parameters():
-        if weight.ndim == 2:
-            bits = 8 if name.endswith(IN_8_BITS.get(kind, ())) else 4
-            assert name in model.config.network.transposed or model.parameters[name].bits == bits
+        if weight.ndim == 2 or name in model.config.network.stacks:
+            bits = 8 if name.endswith(IN_8_BITS.get(kind, ("gate.weight",) * ("moe" in kind))) else 4
+            assert name in model.config.network.transposed or first_part(model.parameters[name]).bits == bits
             weight.data = torch.from_numpy(np.asarray(model.parameters[name]))
     model.tokenizer_files = {}  # or its end of text would stop the reply
     with ane_train.Generator(model, device="emulator", weights="streamed") as generator:

@@ -45,7 +45,7 @@ def relative_errors(ours, theirs):
 
 def usual_tolerance(reference):
     """Gemma 4's example is three times as deep, and the delta rule normalises outputs that are nearly 0."""
-    return 0.02 if reference.config.model_type in ("gemma4_text", "qwen3_5_text") else 0.01
+    return 0.02 if reference.config.model_type.startswith(("gemma4", "qwen3_5")) else 0.01
 
 
 def assert_matches(trainer, reference, tokens, mask=None, tolerance=None):

@@ -61,14 +61,19 @@ def random_reference(kind="llama", seed=0, **config_overrides):
         for name, parameter in reference.named_parameters():
             if re.search(r"norm|ln_.\.weight", name):
                 parameter.uniform_(float(parameter[0]) - 0.5, float(parameter[0]) + 0.5, generator=random)
-                if kind == "gemma4_text" and "q_norm" in name:  # Its weights hold the scores' scale.
+                if kind.startswith("gemma4") and "q_norm" in name:  # Its weights hold the scores' scale.
                     parameter *= len(parameter) ** -0.5
             elif name.endswith("A_log"):  # From a memory of a hundred tokens to one of hardly any.
                 parameter.copy_(torch.linspace(-4, 1, len(parameter)))
+            elif name.endswith(("router.scale", "per_expert_scale")):
+                parameter.uniform_(0.5, 1.5, generator=random)
+                parameter *= len(parameter) ** 0.5 if name.endswith("router.scale") else 1
             elif name.endswith("bias"):
                 parameter.normal_(0, 0.2, generator=random)
             else:
-                parameter.normal_(0, 0.7 * parameter.shape[1] ** -0.5, generator=random)
+                parameter.normal_(
+                    0, 0.7 * parameter.shape[-1 if "experts" in name else 1] ** -0.5, generator=random
+                )
                 if "wpe" in name:  # or the biases would drown the positions, and the text would be one token
                     parameter *= 8
         for name, buffer in reference.named_buffers():

@@ -133,9 +133,8 @@ def write_model(model: Model, folder: Path, dtype: str = "fp32") -> None:
     stored_type = FLOAT_TYPES[dtype]
     _write_settings(model, folder, stored_type)
     shapes = model.config.parameter_shapes()
-    layout = {
-        model.config.architecture.stored_name(name): (stored_type, shape) for name, shape in shapes.items()
-    }
+    stored = (model.config.architecture.stored_shapes(*each) for each in shapes.items())
+    layout = {name: (stored_type, shape) for tensors in stored for name, shape in tensors.items()}
     blocks: Iterable[np.ndarray] = (block for name in shapes for block in merged_blocks(model, name, dtype))
     if (rest := model.towers) and rest.tensors:
         layout = {towers.stored_name(rest.prefix, name): entry for name, entry in layout.items()}

@@ -10,6 +10,7 @@ from ane_train.support.errors import Error
 
 # Each wrapper's text model, unless its text_config names another.
 _WRAPPERS = {each.wrapped_in: each.model_type for each in reversed(ARCHITECTURES.values()) if each.wrapped_in}
+_WRAPPERS |= {outer: text for each in ARCHITECTURES.values() for outer, text in each.other_wrappers.items()}
 _ALIASES = {alias: each.model_type for each in ARCHITECTURES.values() for alias in each.aliases}
 
 
@@ -38,7 +39,7 @@ def parse_config(settings: dict[str, Any]) -> ModelConfig:
         )
     architecture = FAMILIES[model_type]
     _refuse_own_code(settings.get("auto_map"), architecture.known_code)
-    settings, pooling = {**architecture.defaults, **settings}, None
+    settings, pooling = architecture.with_defaults(settings), None
     if is_classifier(settings):
         settings, pooling = settings | {"architectures": None}, read_pooling(architecture, settings)
     elif settings.get("architectures") == [architecture.bare_class]:

@@ -13,6 +13,7 @@ from ane_train.model.quantized import (
     GROUP_SIZE,
     QuantizedWeight,
     Weight,
+    first_part,
     is_quantizable,
     stored_tensors,
 )
@@ -48,16 +49,17 @@ class Storage:
     @classmethod
     def of(cls, parameters: Mapping[str, Weight]) -> "Storage":
         """Describes how a loaded model's weights are stored."""
+        matrices = {name: first_part(weight) for name, weight in parameters.items()}
         modules = {
             name.removesuffix(".weight"): Quantization(weight.bits, weight.group_size)
             if isinstance(weight, QuantizedWeight)
             else None
-            for name, weight in parameters.items()
+            for name, weight in matrices.items()
             if weight.ndim == 2
         }
         usual, table = (
             next(filter(None, modules.values()), None),
-            max(parameters.values(), key=lambda each: each.size),
+            max(matrices.values(), key=lambda each: each.size),
         )
         dtype = (table.scales if isinstance(table, QuantizedWeight) else table).dtype.name
         return cls(

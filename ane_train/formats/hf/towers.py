@@ -105,6 +105,8 @@ def whole_settings(towers: Towers | None, config: ModelConfig, text: dict[str, A
     if towers and towers.tensors:
         stored = {name: value for name, value in towers.settings.items() if name not in QUANTIZATION_KEYS}
         inner = {name: value for name, value in inner.items() if not name.endswith("_token_id")}
+        if alias := config.architecture.other_wrappers.get(stored["model_type"]):
+            inner["model_type"] = alias
         return stored | outer | {"text_config": (stored.get("text_config") or {}) | inner}
     outer |= {name: value for name, value in text.items() if name.endswith("_token_id") or name not in inner}
     return outer | {"model_type": config.architecture.wrapped_in, "text_config": inner}

@@ -1,8 +1,9 @@
 """What PEFT's and mlx-lm's adapters share: a file of settings, and a pair of matrices for each module."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ane_train.formats.rounding import FLOAT_TYPES, rounded_blocks
 from ane_train.model import Adapter, ModelConfig
 from ane_train.model.adapter import matrix_names
 from ane_train.model.config import Shapes
+from ane_train.model.experts import EXPERTS
 from ane_train.model.parameters import check_shapes
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
@@ -45,7 +47,7 @@ def base_settings(base: Base, key: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Module:
-    """A projection that LoRA can adapt."""
+    """A projection, or a stack of experts, that LoRA can adapt."""
 
     layer: int
     target: str
@@ -54,11 +56,12 @@ class Module:
 
 
 def modules_of(config: ModelConfig) -> list[Module]:
-    return [
-        Module(layer, linear.name, config.network.parameter_name(layer, linear.module), linear.module)
-        for layer in range(config.num_hidden_layers)
-        for linear in config.network.linears(layer)
+    network = config.network
+    paths = [(n, each.name, each.module) for n in range(len(network.layers)) for each in network.linears(n)]
+    paths += [
+        (n, EXPERTS, path) for n, each in network.experts.items() for path in each.adapter_modules.values()
     ]
+    return [Module(layer, target, network.parameter_name(layer, path), path) for layer, target, path in paths]
 
 
 def adapter_for(modules: list[Module], rank: int, alpha: float, config: ModelConfig) -> Adapter:
@@ -144,15 +147,30 @@ class MatrixFile:
                 matrix = np.asarray(tensor_file.read_tensor(path, self.stored_name(name)), np.float32)
                 adapter.parameters[name][...] = self._turned(matrix) / _folded_scale(name, config)
 
-    def write(self, adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:
+    def write(
+        self,
+        adapter: Adapter,
+        config: ModelConfig,
+        base: Base,
+        folder: Path,
+        dtype: str,
+        for_experts: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        """Writes the adapter. `for_experts`, by stored name, take the place of the routed experts'."""
         shapes = adapter.parameter_shapes(config)
+        if for_experts:
+            replaced = {name for module in config.network.stacks.values() for name in matrix_names(module)}
+            shapes = {name: shape for name, shape in shapes.items() if name not in replaced}
         layout = {name: (FLOAT_TYPES[dtype], shape) for name, shape in self._stored_shapes(shapes).items()}
         matrices = ((name, adapter.parameters[name] * _folded_scale(name, config)) for name in shapes)
         blocks = (
             block for name, matrix in matrices for block in rounded_blocks(name, self._turned(matrix), dtype)
         )
+        others = for_experts or {}
+        layout |= {name: (FLOAT_TYPES[dtype], each.shape) for name, each in others.items()}
+        last = (block for name, each in others.items() for block in rounded_blocks(name, each, dtype))
         tensor_file.write_tensors(
-            folder / self.name, layout, blocks, tensor_file.FOR_PYTORCH | base.to_metadata()
+            folder / self.name, layout, chain(blocks, last), tensor_file.FOR_PYTORCH | base.to_metadata()
         )
 
     def _stored_shapes(self, shapes: Shapes) -> Shapes:

@@ -8,6 +8,7 @@ from ane_train.formats.hf import towers
 from ane_train.formats.io import tensor_file
 from ane_train.formats.io.files import json_bytes, reading
 from ane_train.formats.io.folders import Folder
+from ane_train.formats.lora import mlx_experts
 from ane_train.formats.lora.adapter_files import (
     CONFIG,
     MatrixFile,
@@ -20,6 +21,7 @@ from ane_train.formats.lora.adapter_files import (
 )
 from ane_train.formats.lora.base_record import Base
 from ane_train.model import Adapter, ModelConfig
+from ane_train.model.experts import EXPERTS
 from ane_train.support.checks import POSITIVE
 from ane_train.support.errors import Error
 
@@ -56,15 +58,22 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
         matrices = _matrices(config).as_in(found := tensor_file.read_shapes(path))
         matrices.refuse_other_modules(found, config, _ADVICE)
         stored = matrices.stored_modules(found, config)
+        of_experts = mlx_experts.stored_names(matrices, config) & found.keys()
     lora = settings["lora_parameters"]
     with reading(folder.place(CONFIG)):
         # The keys' default has changed between versions, so the stored tensors name the targets.
         paths, first = {module.path_in_layer for module in stored}, _first_layer(settings, config)
         modules = [each for each in modules_of(config) if each.path_in_layer in paths and each.layer >= first]
-        adapter = adapter_for(modules, lora["rank"], POSITIVE.check("scale", lora["scale"]), config)
+        experts = [
+            each
+            for each in modules_of(config)
+            if of_experts and each.target == EXPERTS and each.layer >= first
+        ]
+        adapter = adapter_for(modules + experts, lora["rank"], POSITIVE.check("scale", lora["scale"]), config)
         adapter.alpha *= adapter.rank
     with reading(folder.place(WEIGHTS)):
-        matrices.read_into(adapter, path, modules, config)
+        matrices.read_into(adapter, path, modules, config, of_experts)
+        mlx_experts.read_into(adapter, path, matrices, config, _ADVICE)
     warn_of_dropout(folder.place(CONFIG), "dropout", lora.get("dropout"))
     return adapter
 
@@ -85,10 +94,12 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Pat
             "rank": adapter.rank,
             "scale": adapter.scale,
             "dropout": 0.0,
-            "keys": adapter.paths(config),
+            "keys": adapter.paths(config) + (mlx_experts.paths(config) if adapter.experts(config) else []),
         },
     }
     (folder / CONFIG).write_bytes(json_bytes(settings))
     is_wrapped = base.is_wrapped or config.architecture.is_always_wrapped
     matrices = replace(_matrices(config), prefix=towers.IN_MLX_LM if is_wrapped else towers.PLAIN)
-    matrices.write(adapter, config, base, folder, dtype)
+    matrices.write(
+        adapter, config, base, folder, dtype, mlx_experts.stored_tensors(adapter, matrices, config)
+    )

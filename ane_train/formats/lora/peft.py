@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from ane_train.formats.lora.adapter_files import (
 )
 from ane_train.formats.lora.base_record import Base
 from ane_train.model import Adapter, Model, ModelConfig
+from ane_train.model.experts import EXPERTS
 from ane_train.support.errors import Error
 
 WEIGHTS = "adapter_model.safetensors"
@@ -42,7 +44,7 @@ ADVICE = (
 _UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", peft_tokens.KEY),
     "fan_in_fan_out",  # PEFT itself sets it by the kind of module
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
     *(BASE_KEY, REVISION_KEY, "inference_mode", "peft_version", "auto_mapping", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config"),  # inert by themselves
 }
@@ -78,6 +80,7 @@ def read_adapter(folder: Folder, config: ModelConfig) -> Adapter:
         matrices.refuse_other_modules(found, config, ADVICE)
     with reading(folder.place(CONFIG)):
         modules = _adapted_modules(settings, config, matrices.stored_modules(found, config), matrices.prefix)
+        _check_experts(settings, modules)
         adapter = adapter_for(modules, settings.get("r", 8), settings.get("lora_alpha", 8), config)
         if settings.get("use_rslora"):
             adapter.alpha *= math.sqrt(adapter.rank)  # its scale is alpha / sqrt(rank)
@@ -110,15 +113,23 @@ def _adapted_modules(
     def is_among(module: Module, endings: list[Any]) -> bool:
         return any(f".{towers.stored_name(prefix, module.path)}".endswith(f".{ending}") for ending in endings)
 
-    return [
+    return [module for module in stored if module.target == EXPERTS] + [
         module
         for module in modules_of(config)
-        if (
+        if module.target != EXPERTS
+        and (
             towers.stored_name(prefix, module.path) in targets
             or (is_among(module, targets) and module.layer in layers)
         )
         and not is_among(module, excluded)
     ]
+
+
+def _check_experts(settings: dict[str, Any], modules: list[Module]) -> None:
+    """Refuses LoRA on other parameters than both stacks of a layer's experts."""
+    layers = Counter(module.layer for module in modules if module.target == EXPERTS)
+    if 1 in layers.values() or (settings.get("target_parameters") and not layers):
+        raise Error(f"target_parameters is implemented only for both stacks of experts together; {_ADVICE}")
 
 
 def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:
@@ -135,13 +146,18 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Pat
         **peft_tokens.settings_of(adapter),
     }
     layers, matrices = adapted_layers(adapter, config), _MATRICES
-    if base.is_wrapped:  # The other towers have modules of the same names.
+    # Other towers have modules of the same names, and PEFT would take a name such as up_proj to mean experts.
+    if base.is_wrapped or config.network.experts:
         numbers, modules = "|".join(map(str, layers)), "|".join(map(re.escape, adapter.paths(config)))
         settings["target_modules"] = rf"model\.(language_model\.)?layers\.({numbers})\.({modules})"
-        matrices = replace(_MATRICES, prefix=towers.IN_TRANSFORMERS)
+        matrices = replace(_MATRICES, prefix=towers.IN_TRANSFORMERS if base.is_wrapped else towers.PLAIN)
     elif layers.start:
         pattern = config.network.layer_prefix.rpartition(".")[2]
         settings |= {"layers_to_transform": list(layers), "layers_pattern": pattern}
+    if experts := adapter.experts(config):
+        stacks = (f"layers.{layer}.{stack}" for layer, node in experts.items() for stack in node.stacks)
+        settings["target_parameters"] = list(stacks)
+        settings["target_modules"] = settings["target_modules"] if adapter.paths(config) else []
     if config.network.transposed:
         settings["fan_in_fan_out"] = True
     (folder / CONFIG).write_bytes(json_bytes(settings))

@@ -9,15 +9,17 @@ from ane_train.kernels.ops.blocked_attention import BlockedAttention
 from ane_train.kernels.ops.channel_slice import TakeChannels
 from ane_train.kernels.ops.delta_rule import DeltaRule
 from ane_train.kernels.ops.elementwise import Times
+from ane_train.kernels.ops.experts import Experts
 from ane_train.kernels.ops.glu import Glu
 from ane_train.kernels.ops.linear import Linear
 from ane_train.kernels.ops.norm import HeadNorm
 from ane_train.kernels.ops.rope import Rope
 from ane_train.kernels.ops.sharing import Receive, Send
 from ane_train.kernels.ops.short_convolution import ShortConvolution
-from ane_train.model import layers
+from ane_train.model import experts, layers
 
 OPS: dict[type[layers.Node], type[Op[Any]]] = {
+    experts.Experts: Experts,
     layers.Activation: Activation,
     layers.Attention: Attention,
     layers.DeltaRule: DeltaRule,

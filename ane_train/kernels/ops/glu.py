@@ -23,8 +23,8 @@ class Glu(Op[layers.Glu]):
     """
 
     def result(self) -> Operand:
-        if self.wiring.branch.readers(self.node.result) != [self.wiring.branch.nodes[-1]]:
-            raise ValueError("only the projection that ends its branch may read a GLU")
+        if self.wiring.branch.readers(self.node.result) != self.wiring.branch.linears[-1:]:
+            raise ValueError("only the last projection of its branch may read a GLU")
         return activation(self.spec, self.node.result, LARGEST_HALF, scale=Scale.OUTPUT)
 
     def saves(self) -> list[Operand]:

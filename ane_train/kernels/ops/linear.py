@@ -170,7 +170,8 @@ class Linear(Op[layers.Linear]):
 
     @property
     def _ends_branch(self) -> bool:
-        return self.node.result == self.wiring.branch.output
+        """Whether it is the last projection. Only experts may follow that, on the host."""
+        return self.node == self.wiring.branch.linears[-1]
 
     @property
     def _input_scale(self) -> Operand | None:

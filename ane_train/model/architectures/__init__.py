@@ -18,6 +18,8 @@ from ane_train.model.architectures.phi3 import Phi3
 from ane_train.model.architectures.qwen2 import Qwen2
 from ane_train.model.architectures.qwen3 import Qwen3
 from ane_train.model.architectures.qwen3_5 import Qwen35
+from ane_train.model.architectures.qwen3_5_moe import Qwen35Moe
+from ane_train.model.architectures.qwen3_moe import Qwen3Moe
 from ane_train.model.architectures.smollm3 import SmolLM3
 from ane_train.model.hyperparameters import Hyperparameters
 
@@ -41,6 +43,8 @@ ARCHITECTURES: dict[str, Architecture] = {
         Olmo2,
         Olmo3,
         LFM2,
+        Qwen3Moe,
+        Qwen35Moe,
     )
 }
 """The decoders, which write text unless they are given a pooled head."""

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from ane_train.model.architectures.mixtures import BALANCING
 from ane_train.model.architectures.settings import Settings, rope_key
 from ane_train.model.hyperparameters import Hyperparameters
 from ane_train.model.layers import LayerBuilder, Norm
@@ -64,8 +65,12 @@ class Architecture(ABC):
     """The names of those that Llama lacks, as targets for LoRA."""
     wrapped_in: ClassVar[str | None] = None
     """The model_type of checkpoints that hold this model as their `text_config`, beside other towers."""
+    other_wrappers: ClassVar[dict[str, str]] = {}
+    """More such model_types, each with the alias that its text model has."""
     is_always_wrapped: ClassVar[bool] = False
     """Whether mlx-lm knows it only as that checkpoint's text model."""
+    experts_in_mlx_lm: ClassVar[str] = ""
+    """The path of the module that holds a layer's routed experts there."""
     spare_weights: ClassVar[re.Pattern[str] | None] = None
     """Tensors that a checkpoint may hold although the model has no use for them."""
     defaults: ClassVar[Settings] = {}
@@ -151,7 +156,10 @@ class Architecture(ABC):
         if factor != 1 and any(branch.post_norm for layer in layers for branch in layer):
             raise Error(f"residual_scale must be 1 in {self.title}, whose branches end with a norm")
         head = self.pooled_head(c) if c.pooling else self.head(c)
-        return Network(self.stem(c), tuple(layers), head, self.layer_prefix)
+        return Network(self.stem(c), tuple(layers), head, self.layer_prefix, c.own.get(BALANCING, 0.0))
+
+    def with_defaults(self, settings: Settings) -> dict[str, Any]:
+        return {**self.defaults, **settings}
 
     def read(self, settings: Settings) -> dict[str, Any]:
         """The fields of a ModelConfig, which checks their values. `settings` already has the defaults."""
@@ -200,6 +208,10 @@ class Architecture(ABC):
     def stored_name(self, name: str) -> str:
         """Gives a parameter's name in an exported checkpoint."""
         return name
+
+    def stored_shapes(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Gives the tensors that hold a parameter's values, in their order, in an exported checkpoint."""
+        return {self.stored_name(name): shape}
 
     def name_in_mlx_lm(self, name: str) -> str:
         """Gives mlx-lm's name for a parameter, or for an adapter's."""

@@ -125,4 +125,4 @@ class GPT2(Architecture):
             )
             if own in tensors:
                 raise Error(f"tensor {own} is stored twice, once as {name}")
-            tensors[own] = np.ascontiguousarray(tensor.T) if name in turned else tensor
+            tensors[own] = np.ascontiguousarray(np.asarray(tensor).T) if name in turned else tensor

@@ -29,6 +29,9 @@ class Llama(Architecture):
             q = self.queries(b, c, index, q)
             k = b.head_norm(self.norm(c, "self_attn.k_norm"), k) if c.qk_norm else k
             b.output("self_attn.o_proj", b.attention(q, self.keys(b, c, index, k), v, window_of(c, index)))
+        self.feed_forward(b, c, index)
+
+    def feed_forward(self, b: LayerBuilder, c: Hyperparameters, index: int) -> None:
         with b.branch("ffn", self.norm(c, "post_attention_layernorm")) as x:
             b.mlp(x, c.intermediate_size, "silu")
 

@@ -1,4 +1,4 @@
-"""Qwen3.5, dense: three layers of the gated delta rule to each of gated attention, and 1 + w in norms."""
+"""Qwen3.5: three layers of the gated delta rule to each of gated attention, and 1 + w in norms."""
 
 from __future__ import annotations
 
@@ -70,6 +70,9 @@ class Qwen35(Architecture):
         attends = by_layer(c, "layer_types")[index] == FULL
         with b.branch("attn" if attends else "delta", self.norm(c, "input_layernorm")) as x:
             (self._attention if attends else self._delta_rule)(b, c, x)
+        self.feed_forward(b, c)
+
+    def feed_forward(self, b: LayerBuilder, c: Hyperparameters) -> None:
         with b.branch("ffn", self.norm(c, "post_attention_layernorm")) as x:
             b.mlp(x, c.intermediate_size, "silu")
 

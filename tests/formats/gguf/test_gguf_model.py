@@ -52,7 +52,7 @@ def relative_error(model, expected_logits, folder, dtype):
 @pytest.mark.parametrize(
     ("kind", "settings", "dtype"),
     [
-        *((kind, FOR_LLAMA_CPP.get(kind, {}), "fp16") for kind in KINDS),
+        *((kind, FOR_LLAMA_CPP.get(kind, {}), "fp16") for kind in KINDS if "moe" not in kind),
         ("qwen3", {"rope_theta": 100.0, "rope_scaling": YARN}, "fp16"),
         ("phi3", {"original_max_position_embeddings": 32}, "fp16"),
         ("qwen2", {"head_dim": 16}, "fp16"),
