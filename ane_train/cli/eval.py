@@ -11,6 +11,7 @@ from ane_train.data.rows.summary import shortened
 from ane_train.options import Options
 from ane_train.runs.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS, Evaluation, Result
 from ane_train.runs.inputs import NO_MODEL
+from ane_train.runs.lines import shown_reply, step_figures
 from ane_train.support.errors import Error
 from ane_train.support.terminal import one_line, say, table
 from ane_train.support.wording import counted
@@ -27,6 +28,8 @@ HELPS = {
     "mask_prompt": "score only the replies, and not the prompts",
     "seq_len": "tokens in a row, which is one sequence that the model reads",
     "loss": "sft scores the replies, while dpo and orpo score pairs of a chosen and a rejected reply",
+    "reward": "write a reply to each prompt, and score it with these rewards, as finetune names them",
+    "max_tokens": "the most tokens in such a reply",
     "seed": "the seed of a preset's random weights",
     "eval_batches": "stop after this many batches",
 }
@@ -39,6 +42,7 @@ DEFAULTS = {
     "pack": "on",
     "batch_size": "about 256 tokens",
     "loss": "the run's, or else auto",
+    "reward": "the run's",
     "beta": "the run's, or else 0.1",
 }
 COLUMNS = {
@@ -90,6 +94,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _table(results: list[Result]) -> Iterator[str]:
     columns = {key: column for key, column in COLUMNS.items() if key in results[0]}
+    if "reward" in results[0]:
+        parts = {key: (key.removeprefix("reward/"), ".3f") for key in results[0] if key.startswith("reward/")}
+        replies = {"reply_length": ("tokens in a reply", ".0f"), "cut_off": ("cut off", ".0%")}
+        columns = {"reward": ("reward", ".3f"), **parts, **replies, "examples": ("prompts", ",")}
     if "pairs" in results[0]:
         columns["loss"] = f"{results[0]['objective'].upper()} loss", ".4f"
         columns["perplexity"] = "perplexity of the chosen", ".2f"
@@ -113,6 +121,12 @@ def _footnotes(results: list[Result]) -> Iterator[str]:
 
 
 def _sentences(result: Result) -> Iterator[str]:
+    if "reward" in result:
+        yield f"{step_figures(result)}  over {counted(result['examples'], 'prompt')}"
+        for name, own in result.get("sources", {}).items():
+            yield f"  {name}: {step_figures(own)}  over {counted(own['examples'], 'prompt')}"
+        yield from map(shown_reply, result["samples"])
+        return
     if "pairs" in result:
         yield (
             f"{result['objective'].upper()} loss {result['loss']:.4f}  "

@@ -16,7 +16,17 @@ Point = tuple[float, float]
 MOST_POINTS = 1000
 RECENT_RECORDS = 50
 TOTALS = ("lr", "tokens_per_s", "loss_scale", "skipped_updates", "restarts", "elapsed_s", "memory_bytes")
-OPTIONAL = ("loss", "val_loss", "initial_val_loss", "grad_norm", "energy_j")
+OPTIONAL = (
+    "loss",
+    "val_loss",
+    "initial_val_loss",
+    "grad_norm",
+    "energy_j",
+    "reward",
+    "reply_length",
+    "cut_off",
+)
+MOST_PARTS = 6
 
 
 class Curve:
@@ -57,8 +67,17 @@ class Curves:
                 return
             self._read()
 
+    @property
+    def names(self) -> tuple[str, str]:
+        """What `loss` and `val_loss` hold."""
+        return ("reward", "held-out reward") if self.is_rewarded else ("loss", "validation loss")
+
     def _clear(self) -> None:
         self.loss, self.val_loss, self.tokens_per_s = Curve(), Curve(), Curve()
+        self.is_rewarded = False
+        """Whether the run learns from rewards. Its curves and figures of loss then hold those instead."""
+        self.reply_length, self.cut_off = Curve(), Curve()
+        self.reward_parts: dict[str, Curve] = {}
         self.recent: deque[Record] = deque(maxlen=RECENT_RECORDS)
         """The last records, with entries of the right types."""
         self.last_val_loss: float | None = None
@@ -84,6 +103,8 @@ class Curves:
 
     def _add(self, record: Record) -> None:
         self.recent.append(record)
+        if record["cut_off"] is not None:
+            self._add_rewards(record)
         self.loss.add(record["step"], record["loss"])
         self.tokens_per_s.add(record["step"], record["tokens_per_s"])
         if record["initial_val_loss"] is not None:
@@ -92,10 +113,21 @@ class Curves:
         if record["val_loss"] not in (None, record["initial_val_loss"]):
             self._validated(record["step"], record["val_loss"])
 
+    def _add_rewards(self, record: Record) -> None:
+        self.is_rewarded, record["loss"] = True, record["reward"]
+        for name in ("val_loss", "initial_val_loss"):
+            record[name] = None if record[name] is None else 0.0 - record[name]
+        self.reply_length.add(record["step"], record["reply_length"])
+        self.cut_off.add(record["step"], record["cut_off"])
+        for name, value in record["reward_parts"].items():
+            if name in self.reward_parts or len(self.reward_parts) < MOST_PARTS:
+                self.reward_parts.setdefault(name, Curve()).add(record["step"], value)
+
     def _validated(self, step: int, val_loss: float) -> None:
         self.val_loss.add(step, val_loss)
         self.last_val_loss, self.last_val_step = val_loss, step
-        if step and (self.best is None or val_loss <= self.best[1]):
+        sign = -1 if self.is_rewarded else 1
+        if step and (self.best is None or sign * val_loss <= sign * self.best[1]):
             self.best = step, val_loss
 
 
@@ -122,7 +154,8 @@ def _drawable(stored: Record) -> Record:
     record: Record = {name: as_number(stored.get(name)) for name in OPTIONAL}
     record |= {name: as_number(stored.get(name)) or 0.0 for name in TOTALS}
     record |= {name: _parts(stored.get(name)) for name in ("phase_seconds", "power_w")}
-    return record | {"step": stored["step"]}
+    rewards = {name.removeprefix("reward/"): x for name, x in stored.items() if name.startswith("reward/")}
+    return record | {"reward_parts": _parts(rewards), "step": stored["step"]}
 
 
 def _parts(stored: Any) -> dict[str, float]:

@@ -33,8 +33,9 @@ from ane_train.inference import Generator
 from ane_train.inference.exact_match import find_misses
 from ane_train.inference.request import GENERATOR_OPTIONS
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, Options, flag, shown
+from ane_train.options import LONGEST_SEQUENCE, PAIRED_LOSSES, Options, flag, shown
 from ane_train.runs import inputs, resuming
+from ane_train.runs.reward_evaluation import reward_result, with_runs_reward
 from ane_train.runs.taught_base import Lesson
 from ane_train.runs.validation import mixed_score
 from ane_train.support.allowances import allowing, stop_unless_allowed
@@ -43,12 +44,13 @@ from ane_train.support.long_phases import Phase
 from ane_train.support.wording import counted, summarise
 from ane_train.training import Evaluator
 from ane_train.training.losses import Score
-from ane_train.training.objectives import OBJECTIVES, objective_name
+from ane_train.training.objectives import OBJECTIVES, named_objective, objective_name
 from ane_train.training.objectives.base import Arrays
 from ane_train.training.state import objective_state
 
 INPUT_OPTIONS = (
-    "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow"
+    "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow "
+    "reward reward_weights max_tokens"
 )
 DEVICE_OPTIONS = "device chip arithmetic plan weights activation avoid"
 MISSES_SHOWN = 5
@@ -109,7 +111,10 @@ class Evaluation:
             raise Error("--adapter goes with one model's name; to compare, name the adapter as a model")
         self._entrants = [_Entrant.of(source) for source in sources]
         self._runs = [each for each in self._entrants if each.run]
-        self._asked, self._exact_match = self._with_inherited(inputs.anchored(asked)), exact_match
+        self._asked, self._exact_match = (
+            self._with_inherited(inputs.anchored(asked), exact_match),
+            exact_match,
+        )
         self._held_out = None if asked.data else self._open_held_out()
         self._baseline: Arrays | None = None
         self._reference = ""
@@ -122,14 +127,23 @@ class Evaluation:
             results = {entrant: self._score(entrant) for entrant in order}
         return [results[entrant] for entrant in self._entrants]
 
-    def _with_inherited(self, asked: Options) -> Options:
+    def _with_inherited(self, asked: Options, exact_match: bool) -> Options:
         """Takes from the runs only what says how their records are meant, and gives it to every model."""
         runs = [each.stored for each in reversed(self._runs) if each.stored]
         for stored in sorted(runs, key=lambda each: each.is_paired):  # The first run on pairs wins.
             if stored.columns:
                 asked = asked.defaulting(columns=stored.columns)
-            if stored.loss != "auto":
+            if stored.reward:
+                is_wanted = named_objective(asked) in ("auto", "grpo") and not (exact_match and asked.data)
+                asked = with_runs_reward(asked, stored) if is_wanted else asked
+            elif stored.loss != "auto" and not asked.reward:
                 asked = asked.defaulting(loss=stored.loss, beta=stored.beta)
+        if asked.reward:
+            asked = asked.defaulting(loss="grpo")
+            if exact_match or asked.loss != "grpo":
+                other = "--exact-match" if exact_match else f"--loss {asked.loss}"
+                raise Error(f"{other} does not go with rewards; --reward exact-match counts right replies")
+            inputs.check_rewards(asked)
         return asked
 
     def _has_baseline(self, entrant: _Entrant) -> bool:
@@ -204,6 +218,12 @@ class Evaluation:
         return max(lessons, key=lambda each: each.is_of_its_base, default=None)
 
     def _result(self, entrant: _Entrant, model: Model, dataset: Dataset, lesson: Lesson | None) -> Result:
+        if self._asked.loss == "grpo":
+            found = reward_result(model, dataset, self._sources(dataset), self._asked)
+            found |= {"given": lesson.to_json()} if lesson else {}
+            return found | {"model": entrant.name, "data": self._label(dataset)}
+        if dataset.lengths.are_prompts and self._asked.loss in ("auto", "sft", *PAIRED_LOSSES):
+            raise Error("the run held out only prompts; to measure a loss on replies, give --data")
         options, label = self._settled(dataset), self._label(dataset)
         if self._exact_match and not next(dataset.exchanges(bool(self._held_out)), None):
             raise Error(f"--exact-match needs prompts with replies, and there are none in {label}")

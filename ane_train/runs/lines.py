@@ -66,6 +66,11 @@ def step_figures(record: Record, digits: int = 4) -> str:
     )
 
 
+def shown_reply(reply: dict[str, Any]) -> str:
+    reward = "no reward" if reply["reward"] is None else f"reward {reply['reward']:.3g}"
+    return one_line(f"  {reward}: {reply['prompt']} > {reply['reply']}")
+
+
 def report_lines(report: Report, folder: Path | None) -> list[str]:
     """The closing report. A run that only restarts has none."""
     if report["status"] not in OUTCOMES:
@@ -236,8 +241,7 @@ class Lines(Callback):
 
     def _show_held_out(self, record: Record) -> None:
         for each in record.get("val_replies", ()):
-            reward = "no reward" if each["reward"] is None else f"reward {each['reward']:.3g}"
-            say(one_line(f"  {reward}: {each['prompt']} > {each['reply']}"))
+            say(shown_reply(each))
         if ranked := _preference(record, "val_"):
             # A first step that changed no weight repeats the validation before training.
             step = 0 if record["val_loss"] == record.get("initial_val_loss") else record["step"]

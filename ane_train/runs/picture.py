@@ -7,7 +7,8 @@ import math
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ane_train.runs.curves import Curves, Point, averaged, value_range
+from ane_train.runs.curves import Curve, Curves, Point, averaged, value_range
+from ane_train.support.terminal import one_line
 
 WIDTH, HEIGHT = 900, 600
 # Pillow does not smooth lines, so the picture is drawn larger and then reduced.
@@ -16,34 +17,50 @@ LEFT, RIGHT = 70, WIDTH - 30
 SMOOTH_POINTS = 120
 INK, GRID, FAINT, BLUE, ORANGE, GREEN = "#333333", "#e6e6e6", "#c3d9ee", "#1f6fb5", "#e07b00", "#2a8a57"
 RED = "#c0262d"
+COLOURS = (GREEN, BLUE, ORANGE, RED, "#7a4fa3", INK)
+PANEL = 170
+"""The height of each small panel under the losses."""
 
 
 def png(curves: Curves) -> bytes:
     """`curves` must have at least one record."""
-    image = Image.new("RGB", (WIDTH * ZOOM, HEIGHT * ZOOM), "white")
+    panels = _reward_panels(curves) if curves.is_rewarded else []
+    panels.append(({"tokens/s": curves.tokens_per_s}, 0.0))
+    height, (loss_name, val_name) = HEIGHT + PANEL * (len(panels) - 1), curves.names
+    image = Image.new("RGB", (WIDTH * ZOOM, height * ZOOM), "white")
     canvas, last_step = _Canvas(image), curves.recent[-1]["step"]
-    loss, val_loss, speed = curves.loss.points(), curves.val_loss.points(), curves.tokens_per_s.points()
+    loss, val_loss = curves.loss.points(), curves.val_loss.points()
 
     upper = _Axes(canvas, 40, 380, last_step, loss + val_loss or [(0, 0)])
     upper.plot(loss, FAINT, 1)
     upper.plot(averaged(loss, SMOOTH_POINTS), BLUE, 2)
     upper.plot(val_loss, ORANGE, 2, marked=len(val_loss) <= 50)
-    canvas.text((LEFT, 22), _labelled("training loss", curves.recent[-1]["loss"]), BLUE)
+    canvas.text((LEFT, 22), _labelled(f"training {loss_name}", curves.recent[-1]["loss"]), BLUE)
     if val_loss:
-        label = _labelled("validation loss", curves.last_val_loss)
+        label = _labelled(val_name, curves.last_val_loss)
         canvas.text((LEFT + 200, 22), f"{label} at step {curves.last_val_step}", ORANGE)
     if best := curves.best:
         upper.circle(best, RED)
         canvas.text((LEFT + 520, 22), f"{_labelled('best', best[1])} at step {best[0]:.0f}", RED)
 
-    lower = _Axes(canvas, 440, 550, last_step, [(0, 0), *speed])
-    lower.plot(averaged(speed, 3 * SMOOTH_POINTS), GREEN, 2)
-    canvas.text((LEFT, 424), "tokens/s", GREEN)
-    canvas.text(((LEFT + RIGHT) / 2, 586), "step", INK, "mm")
+    for index, (named, highest) in enumerate(panels):
+        top, lines = 440 + PANEL * index, {name: curve.points() for name, curve in named.items()}
+        every = [(0, 0), (0, highest), *(point for points in lines.values() for point in points)]
+        axes = _Axes(canvas, top, top + 110, last_step, every)
+        for place, (name, points) in enumerate(lines.items()):
+            axes.plot(averaged(points, 3 * SMOOTH_POINTS), COLOURS[place], 2)
+            canvas.text((LEFT + 135 * place, top - 16), one_line(name)[:20], COLOURS[place])
+    canvas.text(((LEFT + RIGHT) / 2, height - 14), "step", INK, "mm")
 
     file = io.BytesIO()
     image.reduce(ZOOM).save(file, "PNG", compress_level=3)
     return file.getvalue()
+
+
+def _reward_panels(curves: Curves) -> list[tuple[dict[str, Curve], float]]:
+    """Gives the curves of each small panel by name, and a value that its scale must reach."""
+    panels = [({"tokens in a reply": curves.reply_length}, 0.0), ({"share cut off": curves.cut_off}, 1.0)]
+    return [(curves.reward_parts, 0.0), *panels] if curves.reward_parts else panels
 
 
 def ticks(low: float, high: float, most: int) -> list[float]:

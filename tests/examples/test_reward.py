@@ -1,15 +1,14 @@
-import runpy
+import re
 from pathlib import Path
 
-import numpy as np
-from support.generation import model_pair, tokenizer_files
+from support import tuning_jobs
+from support.rewards import questions, tuned
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reward.py"
 
 
-def test_the_example_raises_its_reward_in_under_60_lines():
-    assert len(EXAMPLE.read_text().splitlines()) < 60
-    _, model = model_pair(num_hidden_layers=1)
-    model.tokenizer_files = dict(tokenizer_files(chat=True))
-    rewards = runpy.run_path(str(EXAMPLE))["train"](model, steps=40, lr=0.01)
-    assert np.mean(rewards[-5:]) > 1.3 * np.mean(rewards[:5])
+def test_the_examples_rewards_work_as_its_command_names_them(tmp_path):
+    names = [f"{EXAMPLE}:{name}" for name in re.findall(r"reward\.py:(\w+)", EXAMPLE.read_text())]
+    records = [each | {"word": "E"} for each in questions()]
+    record = tuned(tuning_jobs.save_base(tmp_path / "base"), names, records, steps=1).history[0]
+    assert 0.5 < record["reward/brief"] < 1 and record["reward/has_word"] > 0

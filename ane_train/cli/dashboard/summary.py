@@ -41,8 +41,9 @@ def figures(state: RunState) -> dict[str, str]:
     if curves.best and curves.best[0] != curves.last_val_step:
         validation += f" (best {number(curves.best[1])} at {curves.best[0]:,.0f})"
     shown = {
-        "loss": number(last["loss"]),
+        curves.names[0]: number(last["loss"]),
         "validation": "none yet" if curves.last_val_loss is None else validation,
+        **(_reward_figures(last) if last["cut_off"] is not None else {}),
         "tokens/s": token_rate(last["tokens_per_s"]),
         "learning rate": f"{last['lr']:.2e}",
         "loss scale": f"{last['loss_scale']:,.10g}, {last['skipped_updates']:,.0f} updates skipped",
@@ -66,7 +67,7 @@ def phases(state: RunState) -> list[tuple[str, float]]:
 def sample(state: RunState) -> tuple[str, str]:
     """A heading and the text."""
     if not state.sample:
-        is_asked_for = state.description.options.get("sample_prompt")
+        is_asked_for = any(map(state.description.options.get, ("sample_prompt", "reward")))
         return "sample", "none yet" if is_asked_for else "needs --sample-prompt"
     text = f"{state.sample.get('prompt', '')} > {state.sample.get('text', '')}"
     return _safe(f"sample at step {state.sample.get('step')}"), _safe(text)
@@ -82,6 +83,11 @@ def plain_lines(state: RunState) -> list[str]:
     if shares := phases(state):
         lines += ["time by phase", *(f"  {name:<15}{share:6.1%}" for name, share in shares)]
     return list(filter(None, [*lines, ": ".join(sample(state)), failure(state)]))
+
+
+def _reward_figures(record: Record) -> dict[str, str]:
+    parts = {f"  {_safe(name)[:12]}": number(value) for name, value in record["reward_parts"].items()}
+    return parts | {"replies": f"{number(record['reply_length'], 0)} tokens, {record['cut_off']:.0%} cut off"}
 
 
 def _device_use(state: RunState) -> str:

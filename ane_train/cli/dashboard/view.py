@@ -50,7 +50,8 @@ def _charts(state: RunState, width: int, height: int, plain: bool) -> list[Text]
     if height < 4 or not curves.recent:
         return [Text() for _ in range(height)]
     step, speed_height = curves.recent[-1]["step"], height // 4 if height >= LEAST_HEIGHT_FOR_SPEED else 0
-    legend = Text.assemble(("loss", f"bold {LOSS}"), " and ", ("validation loss", f"bold {VALIDATION}"))
+    loss_name, val_name = curves.names
+    legend = Text.assemble((loss_name, f"bold {LOSS}"), " and ", (val_name, f"bold {VALIDATION}"))
     losses = Chart(step, curves.loss.points(), LOSS, curves.val_loss.points(), VALIDATION)
     lines = [_rule(legend, width, plain), *losses.draw(width, height - speed_height - 1, plain)]
     if speed_height:

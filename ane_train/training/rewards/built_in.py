@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple, NoReturn
 
 from ane_train.data.tokens.thoughts import END_THINK, THINK
@@ -14,7 +14,9 @@ from ane_train.support.errors import Error
 EXACT_MATCH, FINAL_NUMBER, JSON, REGEX = NAMES = ("exact-match", "final-number", "json", "regex")
 
 # A comma joins only groups of three digits, and a hyphen after a word or a number is no minus.
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(rf"((?:(?<![\w)])-\$?)?(?:{_DIGITS}))(?:/(\d+))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
 class BuiltIn(NamedTuple):
@@ -44,9 +46,16 @@ def after_thought(reply: str) -> str:
     return "" if said.startswith(THINK) else said
 
 
-def final_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(re.sub("[,$]", "", numbers[-1])) if numbers else None
+def final_number(text: str) -> Fraction | None:
+    """Gives the last number of a text, which may be a fraction, in LaTeX too."""
+    plain = _LATEX_FRACTION.sub(r"\1/\2", text).replace("\N{MINUS SIGN}", "-")
+    if not (numbers := _NUMBER.findall(plain)):
+        return None
+    above, below = (re.sub("[,$]", "", each) for each in numbers[-1])
+    try:
+        return Fraction(above) / int(below or 1)
+    except (ValueError, ZeroDivisionError):  # Python reads only so many digits.
+        return None
 
 
 def _has_final_number(text: str, answers: list[str]) -> bool:
