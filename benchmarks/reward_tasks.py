@@ -1,8 +1,9 @@
-"""Two made-up tasks for training on rewards, and their rewards as functions for TRL."""
+"""Three made-up tasks for training on rewards, and their rewards as functions for TRL."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from random import Random
 from typing import Any
@@ -41,6 +42,12 @@ def sentiment(random: Random) -> Record:
     return {"prompt": [{"role": "user", "content": question}], "answer": answer}
 
 
+def sums(random: Random) -> Record:
+    """Has a right answer that a small model does not always know."""
+    first, second = random.randint(2, 49), random.randint(2, 49)
+    return {"prompt": [{"role": "user", "content": f"What is {first} + {second}?"}], "answer": first + second}
+
+
 def as_json(random: Random) -> Record:
     """Asks for a format, which many replies can have."""
     fact = f"{random.choice(NAMES)} is {random.randint(20, 69)} and lives in {random.choice(CITIES)}."
@@ -49,6 +56,11 @@ def as_json(random: Random) -> Record:
 
 def exact_match(completions: list[list[Record]], answer: list[str], **_: Any) -> list[float]:
     return [float(reply[0]["content"].strip() == own) for reply, own in zip(completions, answer, strict=True)]
+
+
+def final_number(completions: list[list[Record]], answer: list[int], **_: Any) -> list[float]:
+    found = (re.findall(r"\d+(?:\.\d+)?", reply[0]["content"]) for reply in completions)
+    return [float(bool(each) and float(each[-1]) == own) for each, own in zip(found, answer, strict=True)]
 
 
 def is_json(completions: list[list[Record]], **_: Any) -> list[float]:
@@ -63,6 +75,7 @@ def is_json(completions: list[list[Record]], **_: Any) -> list[float]:
 
 TASKS: dict[str, tuple[Callable[[Random], Record], Callable[..., list[float]]]] = {
     "exact-match": (sentiment, exact_match),
+    "final-number": (sums, final_number),
     "json": (as_json, is_json),
 }
 """By the name of our built-in reward."""

@@ -118,6 +118,8 @@ def _asks_for_lora(options: Options) -> bool:
 
 def _for_objective(options: Options, facts: Facts) -> Options:
     options = options.replace(loss=named_objective(options))
+    if options.loss != "auto":
+        _check_own_options(options, options.loss)
     if writes_replies(options):
         options = sampled_settings.for_sampling(options)
     if facts.lengths:
@@ -128,16 +130,17 @@ def _for_objective(options: Options, facts: Facts) -> Options:
                 f"--loss {name} needs records with chosen and rejected, and the data has none; "
                 "if the keys have other names, give them with --columns"
             )
-        for other in {option for kind in OBJECTIVES.values() for option in kind.own_options}:
-            if other not in OBJECTIVES[name].own_options and getattr(options, other) != getattr(
-                Options, other
-            ):
-                raise Error(
-                    f"{flag(other)} has no effect with --loss {name}, which this data is trained with"
-                )
+        _check_own_options(options, name)
         if paired:  # For other data `auto` stays, so that `eval` can still take pairs.
             options = options.replace(loss=name)
     return options
+
+
+def _check_own_options(options: Options, name: str) -> None:
+    others = {option for kind in OBJECTIVES.values() for option in kind.own_options}
+    for other in sorted(others.difference(OBJECTIVES[name].own_options)):
+        if getattr(options, other) != getattr(Options, other):
+            raise Error(f"{flag(other)} has no effect with --loss {name}, which this data is trained with")
 
 
 def _for_packing(options: Options, facts: Facts) -> Options:

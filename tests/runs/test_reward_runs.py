@@ -40,7 +40,7 @@ def job(base, tmp_path, monkeypatch):
 
 def test_the_whole_job_raises_the_reward_that_transformers_finds(job, base, tmp_path, capsys):
     write_jsonl(tmp_path / "test.jsonl", held_out := questions(50)[40:])
-    flags = job("run", steps=24, lr=0.02, eval_data="test.jsonl", sample_tokens=4)
+    flags = job("run", steps=16, lr=0.01, prompts_per_step=4, group_size=8, eval_data="test.jsonl", sample_tokens=4)
     assert main([*flags, "--reward", "regex:e"]) == 0
     printed, report = capsys.readouterr().out, runs.report(tmp_path / "run")
     assert "held-out reward" in printed and "(vowels " in printed and "validation loss" not in printed
@@ -116,7 +116,7 @@ def test_a_reward_that_fails_saves_and_names_its_record(base, tmp_path, fault, u
         pairs = zip(vowels(completions), answer, strict=True)
         return [np.nan if is_broken and own in culprits else reward for reward, own in pairs]
 
-    options, is_broken = {"steps": 6, "eval_every": 0, "sample_on": unit}, True
+    options, is_broken = {"steps": 6, "eval_every": 0, "save_every": 0, "sample_on": unit}, True
     with pytest.raises(Error) as raised:
         tuned(base, shaky, out=tmp_path / "run", **options)
     assert "the reward shaky " in str(raised.value) and f"line {int(culprits[0]) + 1}" in str(raised.value)

@@ -94,7 +94,7 @@ def test_a_function_gets_what_trl_gives(base, is_chat):
         given["log_extra"]("sizes", list(map(len, given["completion_ids"])))
         return torch.rand(len(given["prompts"]))
 
-    history = tuned(base, spy, records, steps=2, max_tokens=150).history
+    history = tuned(base, spy, records, steps=2, max_tokens=60, group_size=8).history
     stops, tokenizer = 0, tuning_jobs.TOKENIZER
     for given in calls:
         for index, prompt in enumerate(given["prompts"]):
@@ -104,7 +104,7 @@ def test_a_function_gets_what_trl_gives(base, is_chat):
             assert given["completions"][index] == (
                 [{"role": "assistant", "content": text}] if is_chat else text
             )
-            assert len(ids) == 150 or ids[-1] in tokenizer.stop_ids
+            assert len(ids) == 60 or ids[-1] in tokenizer.stop_ids
             stops += ids[-1] in tokenizer.stop_ids
     assert stops and calls[-1]["trainer_state"].global_step == 2
     assert history[0]["logged/seven"] == 7 and "sizes" in history[-1]["val_replies"][0]
