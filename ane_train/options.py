@@ -331,6 +331,12 @@ class Options:
         DEVICE,
         "run each layer again in the backward pass, to save memory; auto does so if the run would not fit",
     )
+    offload: str = option(
+        "auto",
+        choice("auto", "on", "off"),
+        DEVICE,
+        "leave frozen weights on disk, and read each layer as it is needed; auto does so if they do not fit",
+    )
     activation: str = option(
         "auto",
         choice("auto", "exp", "sigmoid"),

@@ -143,7 +143,29 @@ def sharing_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str
     return [alone, *shared], []
 
 
+def beyond_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    """Each run is given less memory than its weights take, and the rest is left to `auto`."""
+    options = {"bits": 4, "lora_rank": 8, "quick": False} | base.options
+    limits = {"Qwen3-30B-A3B": 7.0, "Qwen3.5-27B": 9.0}
+    return [
+        Case("LoRA, 4 bits", "peak", model, 1, 2048, 1, options | {"limit_gb": limit})
+        for model, limit in limits.items()
+        if base.model == model or base.model not in limits
+    ], []
+
+
+def reading_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    options = {"lora_rank": 8, "ratios": (0.5, 1, 2)}
+    return [
+        Case(f"recompute {way}", "reading", model, 1, 32, 2, options | {"recompute": way})
+        for model in ("narrow", "narrow-experts")
+        for way in ("off", "on")
+    ], []
+
+
 SUITES = {
+    "beyond-memory": beyond_memory_suite,
+    "reading": reading_suite,
     "memory": memory_suite,
     "sharing-memory": sharing_memory_suite,
     "step": step_suite,

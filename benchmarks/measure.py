@@ -19,6 +19,7 @@ import numpy as np
 from cases import Case
 from generation import measure_generation
 from peaks import measure_peak
+from reading import measure_reading
 
 import ane_train
 from ane_train import _native
@@ -185,6 +186,7 @@ RUNNERS: dict[str, Callable[[Case], Result]] = {
     "corpus": corpus,
     "peak": measure_peak,
     "overlap": overlap,
+    "reading": measure_reading,
 }
 
 

@@ -56,7 +56,7 @@ def measure_peak(case: Case) -> dict[str, Any]:
     return {
         "estimate_bytes": estimate.total,
         "parts": estimate.parts,
-        "choice": {"weights": chosen.weights, "recompute": chosen.recompute},
+        "choice": {name: getattr(chosen, name) for name in ("weights", "recompute", "offload")},
         "cpu_s": time.process_time() - start,
     }
 

@@ -94,9 +94,15 @@ def _detail(row: Row) -> str:
             f"auto gave the GPU {row['gpu_rows']} rows, where {row['best_gpu_rows']} is best; a step took "
             f"{row['time_over_longer_delay']:.2f} times the longer delay"
         )
+    if "over_longer" in row:
+        times = (f"{over:.2f} at {float(ratio):g}" for ratio, over in row["over_longer"].items())
+        return (
+            f"no weight is read more than {row['most_reads']} times; a step over the longer of reading and "
+            f"computing, by their ratio: {', '.join(times)}"
+        )
     if "estimate_bytes" in row:
         peak, estimate, choice = row["peak_bytes"] / 1e9, row["estimate_bytes"] / 1e9, row["choice"]
-        how = f"weights {choice['weights']}, recompute {choice['recompute']}"
+        how = f"weights {choice['weights']}, recompute {choice['recompute']}, offload {choice['offload']}"
         how += (
             f", {ratio:.2f} times the peak without the GPU"
             if (ratio := row.get("peak_over_unshared"))

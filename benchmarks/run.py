@@ -16,6 +16,7 @@ import probes
 import report
 import tasks
 from cases import SUITES, Case
+from random_checkpoints import SHAPES
 from rich.console import Console
 
 import ane_train
@@ -60,7 +61,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--batch-size, --seq-len and --steps must be at least 1")
     if arguments.probes is not None and "probes" not in arguments.suite:
         arguments.suite.append("probes")
-    if arguments.quick and not {"probes", "memory", "sharing-memory", "finetune"} & set(arguments.suite):
+    if arguments.quick and not any(
+        each.endswith(("probes", "memory", "finetune")) for each in arguments.suite
+    ):
         parser.error("--quick goes with --probes, or with the suites of memory and finetune")
     return arguments
 
@@ -107,7 +110,8 @@ def run_finetune(
 
 def run(arguments: argparse.Namespace, console: Console) -> bool:
     model = arguments.model or MODEL
-    peek_config(model)
+    if model not in SHAPES:
+        peek_config(model)
     with open_device(arguments.device, arguments.chip, exact=arguments.chip is not None) as device:
         description, emulated = device.description, device.name == "emulator"
     machine = describe_machine()

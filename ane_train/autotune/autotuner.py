@@ -20,7 +20,7 @@ import numpy as np
 from ane_train import mil
 from ane_train.autotune.cost import CostModel, StepEstimate
 from ane_train.autotune.fallbacks import failure, first_that_passes, on_any_rank
-from ane_train.autotune.folds import best_fold
+from ane_train.autotune.folds import best_fold, with_reading_hidden
 from ane_train.autotune.job import Job
 from ane_train.autotune.lora_options import add_adapter
 from ane_train.data import Batch
@@ -81,6 +81,8 @@ def choose(job: Job, options: Options, may_fold: bool = False) -> Options:
     """
     if not job.cache:
         check_positions(job.model.config, options)
+    if may_fold:
+        options = with_reading_hidden(options, job.budget, job.ranks)
     options = job.budget.fit(options, job.ranks)
     device, spec = job.device, job.spec(options)
     if not job.cache:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ane_train import mil
+from ane_train.autotune import disk
 from ane_train.autotune.dry_run import DryRun
 from ane_train.kernels import Kernel, Spec
 from ane_train.kernels.compile_time import compile_seconds
+from ane_train.model.config import Shapes
 from ane_train.runtime.programs import Call
 from ane_train.runtime.schedule import Action, Schedule, Task, interleave
 from ane_train.selftest.cases import random_source
@@ -68,8 +71,8 @@ class StepEstimate:
 class CostModel:
     """Estimates kernels and steps on one chip, for a model that stores each weight in `stored_bytes`."""
 
-    def __init__(self, chip: mil.Chip, stored_bytes: float = 2.0) -> None:
-        self.chip, self.stored_bytes = chip, stored_bytes
+    def __init__(self, chip: mil.Chip, stored_bytes: float = 2.0, disk_rate: float = disk.DISK_RATE) -> None:
+        self.chip, self.stored_bytes, self.disk_rate = chip, stored_bytes, disk_rate
         self._by_kernel: dict[Kernel, mil.Cost] = {}
         self._by_program: dict[tuple[object, ...], mil.Cost] = {}
 
@@ -95,7 +98,10 @@ class CostModel:
         `vocabulary` is the size of a compact one.
         """
         dry, time, passes = DryRun(spec, vocabulary), Timeline(self), -(-accum // spec.fold)
-        time.run(dry.schedules)
+        forward, backward, on_demand = disk.bytes_read(spec, self._size)
+        for part, read in zip(dry.schedules, (forward, 0, backward), strict=True):
+            time.run_beside_disk(part, read / self.disk_rate)
+        time.work("read", on_demand / self.disk_rate)
         if spec.backward:
             time.finish_queue(dry.schedules, passes)
             time.work("update", _update_seconds(self, dry) / passes)
@@ -110,6 +116,9 @@ class CostModel:
             time.dispatches,
             time.staged_bytes,
         )
+
+    def _size(self, shapes: Shapes) -> float:
+        return self.stored_bytes * sum(map(math.prod, shapes.values()))
 
 
 class Timeline:
@@ -131,6 +140,12 @@ class Timeline:
     def run(self, parts: list[list[list[Schedule]]]) -> None:
         for part in parts:
             interleave([self.replay(schedules) for schedules in part])
+
+    def run_beside_disk(self, part: list[list[Schedule]], reading: float) -> None:
+        """Runs a pass whose weights take that long to read. Reading keeps a layer ahead, or holds it up."""
+        due = self._now + reading
+        self.run([part])
+        self._wait("read", due)
 
     def finish_queue(self, parts: list[list[list[Schedule]]], passes: int) -> None:
         """Adds a pass's share of the waits for the sgemm queue.

@@ -64,7 +64,8 @@ def fallbacks_for(kernel: Kernel | None, options: Options, asked: Options) -> It
 
     The first each do without one form of the kernel at fault, if that is known.
     """
-    fixed = {"weights"} if options.quantize != "none" or options.lanes == 2 else set()
+    must_stay = options.quantize != "none" or options.lanes == 2 or options.offload == "on"
+    fixed = {"weights"} if must_stay else set()
     free = [name for name in SAFER if is_auto(asked, name) and name not in fixed]
     forms = [form for form in forms_of(spellings_of(kernel)) if form.fallback] if kernel else []
     on_host = options.replace(**{n: 0.0 for n in ("dw_share", "classifier_share") if is_auto(asked, n)})

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ane_train.autotune.autotuner import sharings
 from ane_train.autotune.cost import HOST_BANDWIDTH, UPDATE_BYTES, CostModel, StepEstimate
-from ane_train.autotune.folds import FIXED_TOKENS, best_fold
+from ane_train.autotune.folds import FIXED_TOKENS, best_fold, with_reading_hidden
 from ane_train.autotune.gpu_cost import BESIDE_DEVICE, GpuModel
 from ane_train.autotune.gpu_share import LEAST_GAIN, Times, best_gpu_rows, shared_fold, with_whole_rows
 from ane_train.autotune.memory import Budget, MemoryEstimate
@@ -45,6 +45,8 @@ class Forecaster:
 
     def as_asked(self, asked: Options) -> Forecast:
         """Settles the share, and leaves the other choices at their plain defaults."""
+        if self._budget.offloads(asked):
+            asked = with_reading_hidden(asked.replace(gpu_share=0.0), self._budget)
         if asked.gpu_share == "auto" and not is_on_gpu(asked):
             asked = asked.replace(gpu_share=self._search(asked)[0])
         if asked.gpu_share and not is_on_gpu(asked):
@@ -52,15 +54,18 @@ class Forecaster:
         return self._forecast(asked, is_tuned=False)
 
     def on_device(self, asked: Options) -> Forecast:
-        alone = self._budget.choose(asked.replace(device="auto", gpu_share=0.0))
+        alone = with_reading_hidden(asked.replace(device="auto", gpu_share=0.0), self._budget)
+        alone = self._budget.choose(alone)
         fold = best_fold(alone, self._budget) if asked.plan == "auto" else folded_steps(alone)
         return self._forecast(alone.replace(fold=fold))
 
     def on_gpu(self, asked: Options) -> Forecast:
-        return self._forecast(asked.replace(device="gpu", gpu_share=0.0))
+        return self._forecast(asked.replace(device="gpu", gpu_share=0.0, offload="off"))
 
     def on_both(self, asked: Options) -> Forecast | None:
         """Takes the share that is asked for, or else the quickest. Gives None if the rows cannot be split."""
+        if self._budget.offloads(asked):
+            return None
         if not is_on_gpu(asked) and asked.gpu_share not in (0, "auto"):
             return self._forecast(with_whole_rows(asked.replace(fold=shared_fold(self._budget, asked))))
         splits = [each for each in self._search(asked)[1] if 0 < float(each.options.gpu_share) < 1]
@@ -70,9 +75,9 @@ class Forecaster:
         """Gives the tokens a second of one short reply, on the Neural Engine and on the GPU."""
         budget = replace(self._budget, backward=False, cache=SHORT_CACHE)
         options = budget.choose(Options(quantize=asked.quantize))
-        spec = Spec.of(budget.config, options, backward=False, cache=SHORT_CACHE)
-        on_device = self._costs.step(replace(spec, weight_sets=budget.weight_sets(options)))
-        return 1 / on_device.seconds, 1 / self._gpu.token_seconds(budget.bytes_read(options))
+        return 1 / token_seconds(budget, options, self._costs), 1 / self._gpu.token_seconds(
+            budget.bytes_read(options)
+        )
 
     def _search(self, asked: Options) -> tuple[float, list[Forecast]]:
         """Gives the share that `auto` would take, and the forecasts that it went by."""
@@ -139,6 +144,12 @@ class Forecaster:
         phases["update"] = update + REFRESH_BYTES * trained / HOST_BANDWIDTH / passes
         tokens = options.batch_size * options.seq_len * options.accum // passes
         return replace(on_device, tokens=tokens, phases=phases, gpu_seconds=busy)
+
+
+def token_seconds(budget: Budget, options: Options, costs: CostModel) -> float:
+    """Gives the seconds in which the Neural Engine writes a token, for a budget that has a cache."""
+    spec = Spec.of(budget.config, options, backward=False, cache=budget.cache)
+    return costs.step(replace(spec, weight_sets=budget.weight_sets(options))).seconds
 
 
 def gain_from_gpu(

@@ -54,6 +54,9 @@ def settle_share(job: Job, asked: Options, may_fold: bool) -> Options:
     """
     if not asked.gpu_share:
         return asked
+    if asked.gpu_share == "auto" and job.largest(job.budget.offloads(asked))[0]:
+        logger.info("--gpu-share auto takes 0, since the GPU would need all weights in memory")
+        return asked.replace(gpu_share=0.0)
     options = asked.replace(
         fold=shared_fold(job.budget, asked, may_fold, job.device.name == "ane", job.ranks)
     )

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from ane_train.autotune import disk
 from ane_train.autotune.dry_run import DryRun, adapter_shapes
 from ane_train.autotune.gpu_memory import gpu_bytes
 from ane_train.autotune.split import Split, is_on_gpu
 from ane_train.device import Surface
 from ane_train.formats.hf.quantized_config import Quantization, Storage
 from ane_train.kernels import Spec
-from ane_train.kernels.choices import is_auto, with_defaults
+from ane_train.kernels.choices import check_combination, is_auto, with_defaults
 from ane_train.model import Model, ModelConfig
 from ane_train.model.quantized import BITS_OF, GROUP_SIZE, is_quantizable
 from ane_train.options import Options
@@ -99,7 +100,7 @@ class Budget:
         if (
             second_set
             and spec.tokens * spec.lanes < WIDE_PASS
-            and sum(parts.values()) + second_set <= _own_memory()
+            and sum(parts.values()) + second_set <= own_memory()
         ):
             return MemoryEstimate(
                 options, parts | {"device": device + second_set}, floor.available, weight_sets=2
@@ -111,27 +112,41 @@ class Budget:
         return self.estimate(options).weight_sets if self._spec(options).streams else 1
 
     def ladder(self, asked: Options) -> list[Options]:
-        """Lists the options that `asked` leaves open, each slower and smaller than the one before."""
+        """Lists the options that `asked` leaves open, each slower than those before it."""
         may_stream = not self._spec(asked).trains_base and is_auto(asked, "weights") and not is_on_gpu(asked)
-        if may_stream and self._in_use(asked.quantize).quantization:
+        if may_stream and (self._in_use(asked.quantize).quantization or asked.offload == "on"):
             asked = asked.replace(weights="streamed")
         ways = [asked]
         if may_stream and is_auto(asked, "weights"):
             ways.append(asked.replace(weights="streamed"))
         if self.backward and is_auto(asked, "recompute"):
             ways.append(ways[-1].replace(recompute="on"))
+        uses_gpu = is_on_gpu(asked) or asked.gpu_share not in (0, "auto")
+        if is_auto(asked, "offload") and not uses_gpu and self._gains_from_disk(ways[-1]):
+            ways += [each.replace(offload="on") for each in ways if self._spec(each).streams]
         return ways
+
+    def offloads(self, asked: Options) -> bool:
+        """Says whether the run leaves its weights on disk."""
+        return self.ladder(asked)[-1].offload == "on" and self.choose(asked).offload == "on"
+
+    def disk_bytes(self, options: Options) -> int:
+        """Counts the bytes that a pass reads from disk, forward and backward."""
+        storage = self._in_use(options.quantize)
+        return sum(disk.bytes_read(self._spec(options), storage.nbytes)) if storage.is_mapped else 0
 
     def choose(self, asked: Options) -> Options:
         """Gives the first way on the ladder that fits, or else the last."""
         *ways, last = self.ladder(asked)
-        return next((options for options in ways if self._is_within(options, _own_memory())), last)
+        return next((options for options in ways if self.is_within(options, own_memory())), last)
 
     def fit(self, asked: Options, ranks: Ranks) -> Options:
-        """Turns on streaming and recomputation where memory calls for them, on all ranks if on any."""
+        """Turns on the savings that memory calls for, on all ranks if on any."""
         ways = self.ladder(asked)
         options = ways[int(ranks.largest(ways.index(self.choose(asked)))[0])]
         self.warn_if_quantizing_is_in_vain(options)
+        if options.offload == "on" and not self._in_use(options.quantize).is_mapped:
+            logger.warning("--offload on has no effect: these weights are in memory, and in no file")
         if not self.cache:  # A decoder may be built many times, and beside a trainer.
             self.warn_of_swapping(options, is_loaded=True)
         return options
@@ -153,6 +168,10 @@ class Budget:
         changes: dict[str, dict[str, object]] = {
             f"--weights {leanest}": {} if asked.weights == "auto" else {"weights": leanest},
             "--recompute on": {"recompute": "on"} if asked.recompute == "off" else {},
+            "--offload on": {"offload": "auto"} if asked.offload == "off" else {},
+            "--device ane": {"device": "ane"} if asked.device == "gpu" and self.storage.is_mapped else {},
+            "--gpu-share 0": {"gpu_share": 0.0} if asked.gpu_share != "auto" else {},
+            "--quantize none": {"quantize": "none"} if self.storage.is_mapped else {},
             "--fold 1": {"fold": asked.fold and 1, "lanes": asked.lanes and 1} if asked.fold else {},
             "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": asked.lanes and 1},
             "--lora-rank 8": {} if asked.lora_rank else {"lora_rank": 8, "dw_share": None},
@@ -167,12 +186,13 @@ class Budget:
                 self._spec(options)
             except Error:
                 return False
-            return self._is_within(self.ladder(options)[-1], available_memory())
+            return self.is_within(self.ladder(options)[-1], available_memory())
 
         if alone := [name for name in useful if fits([name])]:
             return f"It would fit with {' or '.join(alone)}"
         # Those that change least of what is learnt come first.
-        for names in (list(useful)[:count] for count in range(2, len(useful) + 1)):
+        together = [name for name in useful if name != "--quantize none"]
+        for names in (together[:count] for count in range(2, len(together) + 1)):
             if fits(names):
                 return f"It would fit with all of {', '.join(names)}"
         return "Even LoRA on one short row, in 4 bits, would not fit: choose a smaller model"
@@ -217,7 +237,7 @@ class Budget:
         storage = Storage() if self._spec(options).trains_base else self._in_use(options.quantize)
         return storage.nbytes({name: shape for name, shape in self._shapes.items() if name not in unread})
 
-    def _is_within(self, options: Options, limit: int) -> bool:
+    def is_within(self, options: Options, limit: int) -> bool:
         return self._floor(options).total <= limit and self.estimate(options).total <= limit
 
     def _floor(self, options: Options) -> MemoryEstimate:
@@ -247,11 +267,18 @@ class Budget:
         total = used.nbytes(self._shapes)
         if used.is_mapped:
             total -= used.nbytes({name: self._shapes[name] for name in self._layer_tables})
+        if spec.offloads and used.is_mapped:
+            total -= disk.bytes_spared(spec, used.nbytes)
         if used != self.storage and not self.storage.is_mapped:
             total += self.storage.nbytes(self._shapes)
         if not spec.streams and (used.quantization or used.dtype != "float32"):
             total += 4 * sum(self._sizes[name] for name in self.config.network.head.matrices)
         return total
+
+    def _gains_from_disk(self, options: Options) -> bool:
+        """Says whether offloading would save any memory."""
+        spec, storage = self._spec(options), self._in_use(options.quantize)
+        return spec.streams and storage.is_mapped and disk.bytes_spared(spec, storage.nbytes) > 0
 
     def _in_use(self, quantize: str) -> Storage:
         """Gives the form of the weights that the passes read. Quantised ones stay as they are."""
@@ -264,6 +291,8 @@ class Budget:
     def _spec(self, options: Options) -> Spec:
         """Gives the device's spec. The GPU by itself reads weights as they are stored, as streaming does."""
         split = Split.of(options)
+        if options.offload == "on":
+            check_combination(options, self.backward)  # Neither unit's own options would show a conflict.
         if split.device_rows:
             options = split.on_device
         else:
@@ -302,7 +331,7 @@ def _allocations(spec: Spec) -> tuple[int, int, int]:
     return dry.device.nbytes + baked + scratch, dry.memory.nbytes, second_set
 
 
-def _own_memory() -> int:
+def own_memory() -> int:
     """Gives the most that `auto` lets a run take."""
     return int(available_memory() * (1 if os.environ.get(LIMIT_VARIABLE) else OWN_SHARE))
 

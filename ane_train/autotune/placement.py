@@ -60,7 +60,10 @@ def place(
         unit.close()
         unit = gpu
     check_positions(model.config, asked)
-    options = Budget.of(model, backward).fit(asked.replace(device="gpu"), ranks)
+    budget = Budget.of(model, backward)
+    if budget.offloads(asked):  # It was let through for the device, which can leave the weights on disk.
+        budget.check(asked.replace(device="gpu"))
+    options = budget.fit(asked.replace(device="gpu"), ranks)
     recompute = "on" if options.recompute == "on" else "off"
     return Placement(model, unit, options.replace(fold=folded_steps(options), recompute=recompute))
 

@@ -52,11 +52,11 @@ class Split:
         if not self.gpu_rows:
             return options
         passes = -(-options.accum // folded_steps(options))
-        return options.replace(batch_size=self.device_rows, fold=1, accum=passes)
+        return options.replace(batch_size=self.device_rows, fold=1, accum=passes, offload="off")
 
     def with_choices(self, on_device: Options) -> Options:
         """Gives the options of the whole job, with the choices that were made for the device's rows."""
-        names = ("batch_size", "accum", "fold", "gpu_share") if self.gpu_rows else ()
+        names = ("batch_size", "accum", "fold", "gpu_share", "offload") if self.gpu_rows else ()
         return on_device.replace(**{name: getattr(self.options, name) for name in names})
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from ane_train.autotune.memory import Budget
+from ane_train.autotune.memory import Budget, own_memory
 from ane_train.autotune.split import is_on_gpu
 from ane_train.device import Device, open_device
 from ane_train.device.ane import system
@@ -55,11 +55,15 @@ def generates_on_gpu(options: Options) -> bool:
     if options.device != "auto":
         return options.device == "gpu"
     is_about_programs = any(getattr(options, name) != getattr(Options, name) for name in OF_PROGRAMS)
-    return not is_about_programs and system.this_mac() is not None and has_gpu()
+    return not is_about_programs and options.offload != "on" and system.this_mac() is not None and has_gpu()
 
 
 def samples_on_gpu(model: Model, asked: Options, resolved: Options, is_often: bool) -> bool:
     """Says whether a model that the device trains writes text on the GPU, which `is_often` keeps it there."""
+    if resolved.offload == "on":
+        if asked.sample_on == "gpu":
+            raise Error("--sample-on gpu needs all weights in memory, and this run leaves them on disk")
+        return False
     if asked.sample_on == "gpu":
         open_gpu("--sample-on gpu")
     if asked.sample_on != "auto":
@@ -76,7 +80,7 @@ def samples_on_gpu(model: Model, asked: Options, resolved: Options, is_often: bo
 def fits_on_gpu(model: Model, quantize: str, beside: int = 0) -> bool:
     """Says whether memory holds all of the model, with so many other bytes. The device could stream it."""
     estimate = Budget.of(model, backward=False).estimate(Options(device="gpu", quantize=quantize))
-    return estimate.total + beside <= estimate.available
+    return estimate.total + beside <= own_memory()
 
 
 def _lack_of_neural_engine() -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from ane_train import formats, mil
 from ane_train.autotune.autotuner import check_positions
 from ane_train.autotune.cost import CostModel, compile_seconds
+from ane_train.autotune.disk import DISK_RATE
 from ane_train.autotune.forecast import Forecaster
 from ane_train.autotune.gpu_cost import GpuModel, chip_and_tier
 from ane_train.autotune.lora_options import warn_of_too_many_layers
@@ -30,11 +31,12 @@ from ane_train.device.ane.system import this_mac
 from ane_train.device.program_files import program_files, write_files
 from ane_train.kernels import Plan, Spec
 from ane_train.kernels.choices import as_flags, folded_steps, with_defaults
-from ane_train.options import Options, flag
+from ane_train.options import Options, checked_as, flag
 from ane_train.runs.inputs import NO_MODEL
 from ane_train.runs.lines import token_rate
 from ane_train.runs.preview import preview_finetune
 from ane_train.selftest.cases import random_source
+from ane_train.support.checks import POSITIVE
 from ane_train.support.errors import Error
 from ane_train.support.terminal import duration, one_line, say, table
 from ane_train.support.wording import counted
@@ -51,7 +53,7 @@ A row is one sequence of tokens, and a step trains on one batch of rows."""
 MAIN_OPTIONS = "model data lora_rank quantize batch_size seq_len accum chip device gpu_share"
 OTHER_OPTIONS = (
     "lora_alpha lora_targets lora_layers "
-    "plan weights activation recompute avoid tile dw_share classifier_share fold lanes"
+    "plan weights activation recompute offload avoid tile dw_share classifier_share fold lanes"
 )
 DATA_OPTIONS = "eval_data columns mix tokenizer chat_template template_args loss epochs steps allow"
 """Those that only shape a run through its data."""
@@ -71,6 +73,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compare", action="store_true", help="also estimate the speed with other tuning options")
     add("--mil", action="store_true", help="also print each program in MIL, the Neural Engine's language")
     add("--save", metavar="FOLDER", help="write the programs to a new folder; their weights are random")
+    add(
+        "--disk-rate",
+        type=float,
+        default=DISK_RATE / 1e9,
+        metavar="X",
+        help="the GB/s to assume for weights that stay on disk (default: %(default)g)",
+    )
     add_option_flags(parser, [*OTHER_OPTIONS.split(), "pack"])
     add_option_flags(parser, DATA_OPTIONS.split(), group=parser.add_argument_group("with --data"))
 
@@ -89,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
     check_positions(config, asked)
     warn_of_too_many_layers(asked, config)
     budget = Budget(config, formats.peek_storage(source))
-    costs = CostModel(chip, budget.bytes_per_weight(asked))
+    disk_rate = 1e9 * checked_as("disk_rate", arguments.disk_rate, POSITIVE)
+    costs = CostModel(chip, budget.bytes_per_weight(asked), disk_rate)
     forecaster = Forecaster(budget, costs, gpu)
     forecast = forecaster.as_asked(asked)
     options, memory, split = forecast.options, forecast.memory, Split.of(forecast.options)
@@ -115,6 +125,7 @@ def run(arguments: argparse.Namespace) -> int:
             "fits": memory.fits,
             "advice": None if memory.fits else budget.advice(asked),
         },
+        "disk": _disk(budget, options, costs),
         "passes_rules": not any(program["violations"] for program in programs),
         "programs": programs,
         "modelled_compile_seconds": sum(map(compile_seconds, kernels)),
@@ -146,6 +157,13 @@ def units_of(name: str | None) -> tuple[mil.Chip, GpuModel]:
     return mil.chip(chip) if tier else mil.chip(chip).as_base(), GpuModel.of(chip, tier)
 
 
+def _disk(budget: Budget, options: Options, costs: CostModel) -> dict[str, float] | None:
+    if not (read := budget.disk_bytes(options)):
+        return None
+    per_step = read * -(-options.accum // folded_steps(options)) // options.accum
+    return {"bytes_per_pass": read, "bytes_per_step": per_step, "bytes_per_s": costs.disk_rate}
+
+
 def _save(folder: Path, sources: dict[str, mil.Source]) -> None:
     try:
         if folder.exists() and any(folder.iterdir()):
@@ -169,6 +187,8 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
     yield f"{options.batch_size} x {options.seq_len} tokens on {where}"
     yield f"Memory, estimated for weights in {report['memory']['stored_as']}: {memory}"
     yield "It fits." if memory.fits else f"It does not fit. {report['memory']['advice']}."
+    if disk := report["disk"]:
+        yield _disk_line(disk, folded_steps(options))
     if programs:
         yield from _program_lines(programs, report["passes_rules"], report["chip"])
         yield f"Compiling them once is modelled to take {duration(report['modelled_compile_seconds'])}."
@@ -184,6 +204,15 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
             for port in program["inputs"] + program["outputs"]:
                 yield f"// {port['name']} holds {', '.join(port['holds'])}"
             yield program["mil"].rstrip()
+
+
+def _disk_line(disk: dict[str, float], folded: int) -> str:
+    read, rate = disk["bytes_per_pass"], disk["bytes_per_s"]
+    steps = f"A fold of {folded} steps" if folded > 1 else "A step"
+    return (
+        f"The weights stay on disk. {steps} reads {read / 1e9:,.1f} GB, which takes {read / rate:,.1f} s "
+        f"at the {rate / 1e9:g} GB/s that the speeds below assume (--disk-rate)."
+    )
 
 
 def _program_lines(programs: list[dict[str, Any]], passes_rules: bool, chip: str) -> Iterator[str]:
@@ -226,11 +255,12 @@ def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
             rows[-1].append(" to ".join(duration(tokens / rate) for rate in unit["tokens_per_s_range"][::-1]))
     yield f"\nOn {report['gpu']}, once the run has tuned itself, modelled:"
     yield from table(("trains on", "with", "tokens/s", "GB", *(["all steps"] if run else [])), rows)
-    if "both" not in units:
+    gpu_caveat = " of a Mac with more memory" if report["disk"] and not units["gpu"]["fits"] else ""
+    if "both" not in units and not report["disk"]:
         yield "A pass has too few rows to share between both."
     if written := report.get("modelled_written_per_s"):
         yield (
-            f"Generation: about {token_rate(written['gpu'])} tokens/s on the GPU, "
+            f"Generation: about {token_rate(written['gpu'])} tokens/s on the GPU{gpu_caveat}, "
             f"and {token_rate(written['ane'])} on the Neural Engine."
         )
 

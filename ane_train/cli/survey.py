@@ -63,7 +63,7 @@ def describe_step(estimate: StepEstimate) -> dict[str, Any]:
 
 
 def describe_options(options: Options) -> dict[str, Any]:
-    names = (*CHOICES, "recompute", "batch_size", "seq_len", "accum", "lora_rank")
+    names = (*CHOICES, "recompute", "offload", "batch_size", "seq_len", "accum", "lora_rank")
     return {name: getattr(options, name) for name in names} | {"gpu_share": Split.of(options).share}
 
 

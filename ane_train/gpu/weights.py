@@ -12,7 +12,7 @@ import numpy as np
 from ane_train.gpu.matrices import Dense, Matrix, Quantized
 from ane_train.kernels import Spec
 from ane_train.kernels.builder import quantize_rows
-from ane_train.model import Model, mapped
+from ane_train.model import Model, file_copies, mapped
 from ane_train.model.adapter import rows_name
 from ane_train.model.quantized import (
     BITS_OF,
@@ -153,7 +153,7 @@ class GpuWeights:
         }
 
     def _load(self, name: str) -> Matrix:
-        weight = self.stored(name)
+        weight = self._to_copy(name)
         matrix, viewed = self._copied(name, weight, self._is_mapped(weight))
         if viewed is not None:
             self.model.move_frozen_weight(name, viewed, self._bits)
@@ -161,7 +161,7 @@ class GpuWeights:
         return matrix
 
     def _load_stack(self, name: str) -> list[Matrix]:
-        weight = self.stored(name)
+        weight = self._to_copy(name)
         if isinstance(weight, np.ndarray) and weight.dtype == np.float32:
             mx.eval(values := self.array(name).flatten(0, 1))  # Another thread may be the one to use it.
             return [Dense(values)]
@@ -172,6 +172,10 @@ class GpuWeights:
             self.model.move_frozen_weight(name, StackedWeight(len(weight), views), self._bits)
         release(weight)
         return [matrix for matrix, _ in copies]
+
+    def _to_copy(self, name: str) -> Weight:
+        """Gives a stored weight. A single pass reads it, since mapped pages would pile up on macOS."""
+        return self.stored(name) if self._holds else file_copies.read(self.stored(name))
 
     def _is_mapped(self, weight: Weight) -> bool:
         return mapped.is_mapped(arrays_of(first_part(weight))[0])

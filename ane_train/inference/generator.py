@@ -16,6 +16,7 @@ from ane_train.data import Tokenizer
 from ane_train.formats.sources import Source
 from ane_train.gpu import Gpu, open_gpu
 from ane_train.inference.decoder import Decoder
+from ane_train.inference.offloaded import warn_if_offloaded
 from ane_train.inference.request import (
     DEFAULT_TOKENS,
     GENERATOR_OPTIONS,
@@ -70,8 +71,8 @@ class Generator:
     """Keeps a model compiled and staged for any number of requests, one after the other.
 
     `model` is a loaded model, or anything that `load` takes. Further keywords are `device`, `chip`,
-    `arithmetic`, `plan`, `weights`, `activation`, `avoid` and `quantize`. The cache grows with the requests,
-    and each growth compiles; `context` makes room for that many tokens from the start.
+    `arithmetic`, `plan`, `weights`, `activation`, `avoid`, `quantize` and `offload`. The cache grows with
+    the requests, and each growth compiles; `context` makes room for that many tokens from the start.
     """
 
     def __init__(
@@ -108,6 +109,8 @@ class Generator:
         files = files or self.model.tokenizer_files
         self.tokenizer = Tokenizer(files) if files else None
         self.options = with_adapter(options, self.model.adapter)
+        if not isinstance(self.device, Gpu):
+            warn_if_offloaded(self.model, self.options, self.device.chip)
         self.counters = Counters()
         self._adapter = self.model.adapter
         self._hands_over = hands_over and not isinstance(self.device, Gpu)

@@ -26,7 +26,7 @@ class GpuPrefill:
     def fill(self, decoder: Decoder, history: History) -> None:
         """Puts the keys and values of a whole sequence into its slots of the decoder's cache."""
         spec, count = decoder.plan.spec, len(history.tokens)
-        self._weights = self._weights or weights_like(self._model, spec)
+        self._weights = self._weights or weights_like(self._model, spec, holds=not spec.offloads)
         states: dict[int, State] = {}
         rows = Rows(np.arange(count)[None], np.full((1, count), history.is_long), states=states)
         largest_outputs = []

@@ -113,5 +113,15 @@ REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
 }
 PROMPT_FIELDS = ("chat", "system", "tools", "enable_thinking", "template_args")
 """The fields that say how a prompt becomes ids."""
-GENERATOR_OPTIONS = ("device", "chip", "arithmetic", "plan", "weights", "activation", "avoid", "quantize")
+GENERATOR_OPTIONS = (
+    "device",
+    "chip",
+    "arithmetic",
+    "plan",
+    "weights",
+    "activation",
+    "avoid",
+    "quantize",
+    "offload",
+)
 """The fields of `Options` that generation takes."""

@@ -25,6 +25,8 @@ def check_combination(options: Options, backward: bool) -> None:
         )
     if options.weights == "streamed" and backward and not options.lora_rank:
         raise Error("--weights streamed is for frozen weights: add --lora-rank, or train without it")
+    if options.offload == "on":
+        _check_offloading(options, backward)
     if backward and options.rows_together > 1 and options.batch_size % (step := 2 * (options.lanes or 1)):
         halves = ", and each of --lanes 2 takes whole pairs" if options.lanes == 2 else ""
         raise Error(
@@ -38,6 +40,17 @@ def check_combination(options: Options, backward: bool) -> None:
     if options.lanes == 2 and options.weights == "packed":
         raise Error(
             "--lanes 2 needs weights that both halves can read: use --weights separate, streamed or baked"
+        )
+
+
+def _check_offloading(options: Options, backward: bool) -> None:
+    if backward and not options.lora_rank:
+        raise Error("--offload on is for frozen weights: add --lora-rank, or train without it")
+    if options.weights not in ("auto", "streamed"):
+        raise Error(f"--offload on streams the weights, so it excludes --weights {options.weights}")
+    if options.device == "gpu" or options.gpu_share not in (0, "auto"):
+        raise Error(
+            "the GPU holds all weights in memory, so --offload on excludes --device gpu and --gpu-share"
         )
 
 
@@ -59,8 +72,9 @@ def with_defaults(options: Options) -> Options:
     """Gives each `auto` the fixed meaning that it has on the emulator, so equal runs give equal bits."""
     defaults = {
         "plan": "fused",
-        "weights": "separate" if options.quantize == "none" else "streamed",
+        "weights": "streamed" if options.quantize != "none" or options.offload == "on" else "separate",
         "recompute": "off",
+        "offload": "off",
         "activation": "exp",
         "tile": TILES[0],
         "dw_share": 0.0,
@@ -84,7 +98,9 @@ def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
 def as_flags(options: Options, other_than: Options | None = None) -> str:
     """Writes the options' choices as flags: all of them, or those that differ from `other_than`."""
     names = [n for n in (*CHOICES, "quantize") if getattr(options, n) != getattr(other_than, n, "none")]
-    names += ["recompute"] if options.recompute == "on" != getattr(other_than, "recompute", "off") else []
+    names += [
+        n for n in ("recompute", "offload") if getattr(options, n) == "on" != getattr(other_than, n, "")
+    ]
     values = [getattr(options, name) for name in names]
     words = [f"{flag(n)} {v if isinstance(v, str) else f'{v:g}'}" for n, v in zip(names, values, strict=True)]
     if options.avoid and options.avoid != getattr(other_than, "avoid", ()):

@@ -53,6 +53,8 @@ class Spec:
     """The steps whose batches make up those of the lanes."""
     recompute: bool = False
     """Whether a layer keeps only its input, and runs forward again before it runs backward."""
+    offloads: bool = False
+    """Whether streamed weights stay on disk, and are read again in every pass."""
     weight_sets: int = 1
     """The sets of surfaces for streamed weights. Layers take them in turn; `Budget` says if a second fits."""
     cache: int = 0
@@ -105,6 +107,7 @@ class Spec:
             lanes=1 if cache else lanes,
             fold=1 if cache else folded_steps(options),
             recompute=backward and options.recompute == "on",
+            offloads=options.offload == "on",
             cache=cache,
             segmented=(options.pack or not config.network.is_causal) and not cache,
             branching=options.pack and options.share_prefixes and not cache,
@@ -183,6 +186,7 @@ class Spec:
             lanes=1,
             fold=1,
             recompute=False,
+            offloads=False,
             weight_sets=1,
             trains_rows=False,
         )

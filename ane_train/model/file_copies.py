@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ane_train.model import pages
 from ane_train.model.mapped import MappedFile, file_of
 from ane_train.model.quantized import Matrix, QuantizedWeight, Weight, arrays_of
 from ane_train.model.stacked import StackedWeight
@@ -109,8 +110,10 @@ def read_rows(table: Weight, rows: np.ndarray) -> Weight:
         if file is None or not array.flags.c_contiguous:
             return np.asarray(array[rows])
         found = np.empty((len(wanted), *array.shape[1:]), array.dtype)
+        low, high = byte_bounds(array)
+        read_row = file.read_into if pages.edited(pages.covering(low, high)).any() else file.read_unedited
         for row, out in zip(wanted.tolist(), found.view(np.uint8), strict=True):
-            file.read_into(array.ctypes.data + row * len(out), out)
+            read_row(low + row * len(out), out)
         file.check_unchanged()
         return np.asarray(found[places])
 

@@ -62,6 +62,14 @@ class MappedFile(mmap.mmap):
 
     def read_into(self, address: int, out: np.ndarray) -> None:
         """Fills the bytes of `out` with what the mapping has at an address, edits included, from the file."""
+        self.read_unedited(address, out)
+        covered = pages.covering(address, address + len(out))
+        for low, high in pages.runs(covered, pages.edited(covered)):
+            first, end = max(low - address, 0), min(high - address, len(out))
+            out[first:end] = np.frombuffer(self, np.uint8, end - first, address - self._address + first)
+
+    def read_unedited(self, address: int, out: np.ndarray) -> None:
+        """Does the same where the caller knows of no edits."""
         start, done = address - self._address, 0
         while done < len(out):
             try:
@@ -71,10 +79,6 @@ class MappedFile(mmap.mmap):
             if not count:
                 raise self._changed()
             done += count
-        covered = pages.covering(address, address + done)
-        for low, high in pages.runs(covered, pages.edited(covered)):
-            first, end = max(low - address, 0), min(high - address, done)
-            out[first:end] = np.frombuffer(self, np.uint8, end - first, start + first)
 
     def bypass_cache(self) -> None:
         """Keeps what is read from now on out of macOS's cache, where it would push other memory out."""

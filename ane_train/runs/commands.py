@@ -28,7 +28,7 @@ from ane_train.support.errors import Error
 from ane_train.support.wording import counted
 from ane_train.training.objectives import OBJECTIVES, writes_replies
 
-SHOWN_IF_UNUSUAL = "quantize recompute activation dw_share classifier_share tile fold lanes"
+SHOWN_IF_UNUSUAL = "quantize recompute offload activation dw_share classifier_share tile fold lanes"
 SHOWN_ON_GPU = "quantize recompute fold"
 
 

@@ -15,6 +15,8 @@ from functools import partial
 from typing import Any
 
 from ane_train import formats
+from ane_train.autotune.folds import with_wide_batches
+from ane_train.autotune.memory import Budget
 from ane_train.data import Batch, Dataset, Tokenizer
 from ane_train.data.dataset import total_size
 from ane_train.data.opening import lay_out
@@ -52,7 +54,7 @@ INPUT_OPTIONS = (
     "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow "
     "reward reward_weights max_tokens"
 )
-DEVICE_OPTIONS = "device chip arithmetic plan weights activation avoid"
+DEVICE_OPTIONS = "device chip arithmetic plan weights offload activation avoid"
 MISSES_SHOWN = 5
 
 Source = str | os.PathLike[str] | Model
@@ -225,6 +227,8 @@ class Evaluation:
         if dataset.lengths.are_prompts and self._asked.loss in ("auto", "sft", *PAIRED_LOSSES):
             raise Error("the run held out only prompts; to measure a loss on replies, give --data")
         options, label = self._settled(dataset), self._label(dataset)
+        if "batch_size" not in self._asked.given and options.eval_batches is None:
+            options = with_wide_batches(options, Budget.of(model, backward=False))
         if self._exact_match and not next(dataset.exchanges(bool(self._held_out)), None):
             raise Error(f"--exact-match needs prompts with replies, and there are none in {label}")
         with Evaluator(model, options) as evaluator, evaluator.evaluating():

@@ -17,7 +17,7 @@ log = logging.getLogger("ane_train")
 def modelled_gpu_gain(trainer: Trainer, progress: Progress) -> dict[str, float] | None:
     """Sets the run's own pace beside the modelled one of this Mac's GPU. The emulator's pace says nothing."""
     options = trainer.resolved_options
-    if options.device != "ane" or options.gpu_share or not progress.tokens:
+    if options.device != "ane" or options.gpu_share or options.offload == "on" or not progress.tokens:
         return None
     try:
         mac = system.this_mac()

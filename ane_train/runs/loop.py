@@ -21,7 +21,14 @@ from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import RestartNeeded, Timing
 from ane_train.runs.totals import RunTotals
 from ane_train.runs.validation import mixed_score
-from ane_train.support.errors import CompileBudgetError, DeviceError, DivergenceError, Error, RangeError
+from ane_train.support.errors import (
+    CompileBudgetError,
+    DeviceError,
+    DivergenceError,
+    Error,
+    RangeError,
+    WeightFileError,
+)
 from ane_train.support.long_phases import Stopped, stopping_when
 from ane_train.training import Trainer
 from ane_train.training.losses import Score
@@ -374,11 +381,12 @@ class Loop:
                     return self._end_as_signalled()
                 if self._has_advanced:  # or else a new process would get no further
                     status, outcome = "restarting", RestartNeeded(str(error))
-            elif isinstance(error, DeviceError) and alone and self.recorder:
+            elif isinstance(error, DeviceError | WeightFileError) and alone and self.recorder:
                 self._save_if_new()
                 if self._saved_step > 0:
                     saved = f"The run is saved at step {self._saved_step}; --resume goes on from there"
-                    outcome = DeviceError(f"{error}\n{saved}")
+                    kind = DeviceError if isinstance(error, DeviceError) else WeightFileError
+                    outcome = kind(f"{error}\n{saved}")
             # Gradients that are still being added up lie on all ranks, and the others cannot be asked.
             elif (alone or not self.trainer.is_accumulating) and not self._is_unwanted(error):
                 self._save_if_new()

@@ -24,6 +24,7 @@ HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] =
     "allow",
     "compile_budget",
     "recompute",
+    "offload",
 }
 """These change no loss."""
 ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS

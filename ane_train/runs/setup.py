@@ -16,6 +16,7 @@ from ane_train.data.rows.packing import Packing
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.formats.run.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint
 from ane_train.formats.run.folder import Description, RunFolder
+from ane_train.inference.offloaded import SAMPLE_PROMPT, affordable_tokens
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
@@ -119,6 +120,8 @@ class Run:
         )
         known = replace(facts, lengths=dataset.lengths, tokenizer=dataset.tokenizer, dataset=dataset)
         options = settle(self.options, known)
+        if "sample_tokens" not in self.options.given and (most := affordable_tokens(model, options)):
+            options = options.replace(sample_tokens=min(options.sample_tokens, most))
         self._check_settled(options, dataset)
         if stored and self.recorder:
             stored.keep_base(self.recorder)  # before the trainer quantises it
@@ -162,7 +165,10 @@ class Run:
         if loop.keeps_best and not self.folder:
             loop.best_weights = self._best_weights = self._best_weights or SpareWeights()
         if is_finetuning and options.sample_tokens and self.ranks.rank == 0:
-            loop.question = choose_question(dataset, trainer.model.config.max_position_embeddings)
+            positions = trainer.model.config.max_position_embeddings
+            if trainer.resolved_options.offload == "on":
+                positions = min(positions, SAMPLE_PROMPT)
+            loop.question = choose_question(dataset, positions)
         return loop
 
     def _open_folder(self, folder: RunFolder, stack: ExitStack, compared: dict[str, object]) -> None:

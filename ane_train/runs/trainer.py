@@ -40,7 +40,9 @@ DATA_OPTIONS = {
     "share_prefixes",
     "epochs",
 }
-FIT_OPTIONS = resuming.HARMLESS - {"compile_budget", "recompute", "dashboard", "report_to"} | DATA_OPTIONS
+FIT_OPTIONS = (
+    resuming.HARMLESS - {"compile_budget", "recompute", "offload", "dashboard", "report_to"} | DATA_OPTIONS
+)
 """Those that `fit` may set otherwise than the trainer has them."""
 _FROM_THE_DATA = {"steps", "warmup", "loss"}
 _SOURCES = {"model", "adapter"}

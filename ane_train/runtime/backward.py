@@ -129,7 +129,7 @@ class BackwardPass:
         above = layer + self._device_model.plan.spec.queued_layers
         if plan.branch == self._config.network.layers[layer][0] and above < self._config.num_hidden_layers:
             first = next(each for each in self._device_model.plan.sublayers if each.layer == above)
-            self._weights.wait_for_queue(first)  # A branch of another kind has arrays of its own.
+            self._weights.wait_for_queue(first)
             schedule.add("reduce", partial(self._announce, above))
         dispatcher.finish()
         dispatcher.audit(scales, number, but_for=plan.input_gradients)

@@ -273,6 +273,8 @@ class Executor:
         if self._work:
             self._work.queue.wait_all()
         self.device_model.programs.close()
+        if reader := self.device_model.weights.reader:
+            reader.forget()
         self.head.close()
 
     @property

@@ -56,8 +56,8 @@ class ForwardPass:
 
         self.schedule = Schedule(device_model.counters)
         self._add_position_inputs()
-        self.schedule.add("embedding", self._embed, device_model.host.stem.cost())
         stream = WeightStream(device_model, self.schedule, plan.sublayers)
+        self.schedule.add("embedding", self._embed, device_model.host.stem.cost())
         for before, sublayer in zip([None, *plan.sublayers], plan.sublayers, strict=False):
             dispatcher = self._add_branch(before, sublayer, self.schedule, stream)
             # The scan runs beside the next branch's kernels, unless these write the very surface.

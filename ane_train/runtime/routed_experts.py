@@ -115,7 +115,7 @@ class RoutedExperts:
             self._node.adapter_modules.items(), _by_stack(load.slot), strict=True
         ):
             name = sublayer.parameter_name(stack)
-            stored = matrices_of(weights.stored(name), load.expert, len(projections))
+            stored = matrices_of(weights.of_expert(name, load.expert), 0, len(projections))
             for projection, matrix in zip(projections, stored, strict=True):
                 self._counters.weight_bytes += load.buffers.stage(projection.weight, name, matrix)
             if self._programs.is_adapted:

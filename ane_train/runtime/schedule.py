@@ -33,6 +33,8 @@ class Counters:
     routed_tokens: int = 0
     slot_columns: int = 0
     """The tokens that experts were given, and how many their dispatches had room for."""
+    read_bytes: int = 0
+    """Offloaded weights that were read from disk."""
     phase_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ane_train.kernels import Positions
+from ane_train.model import file_copies
 from ane_train.model.adapter import rows_name
 from ane_train.model.network import Network
 from ane_train.model.quantized import Weight, release
@@ -67,7 +68,9 @@ class Stem:
 
     def _look_up(self, name: str, rows: np.ndarray, out: np.ndarray) -> None:
         table = self._weights.stored(name)
-        if isinstance(table, np.ndarray) and table.dtype == np.float32:
+        if self._weights.reader:
+            out[...] = to_float32(file_copies.read_rows(table, _within(table, rows))).T
+        elif isinstance(table, np.ndarray) and table.dtype == np.float32:
             native.embed(table, _within(table, rows), out)
         else:
             out[...] = to_float32(table[_within(table, rows)]).T

@@ -9,6 +9,7 @@ import numpy as np
 
 from ane_train.device import Surface
 from ane_train.kernels import Sublayer
+from ane_train.model.experts import experts_of
 from ane_train.model.quantized import Weight
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.schedule import Cost, Schedule
@@ -40,6 +41,9 @@ class WeightStream:
         self._held = {surface: name for sublayer in held for surface, name in self._block(sublayer).items()}
         # The other lane is ahead, so only the last one knows that both are done with the branch before.
         self._looks_ahead = device_model.lane == device_model.plan.spec.lanes - 1
+        if (reader := self._weights.reader) and device_model.lane == 0:
+            layers = list(dict.fromkeys(each.layer for each in order))
+            schedule.add("read", partial(reader.expect, layers, all_experts=not device_model.plan.spec.cache))
 
     def next_branch(self) -> Callable[[], None]:
         """Schedules the staging of the next branch's weights.
@@ -53,6 +57,13 @@ class WeightStream:
         elif block:
             # It does nothing, unless a pass was cut short or the pass before was not the expected one.
             self._schedule.add("expand", partial(self._weights.bring, list(block.values())))
+        if (
+            self._weights.reader
+            and not sublayer.plan.spec.cache
+            and (experts := experts_of(sublayer.plan.branch))
+        ):
+            stack = sublayer.parameter_name(next(iter(experts.stacks)))
+            self._schedule.add("read", partial(self._weights.stored, stack))
         return partial(self._look_ahead, sublayer, block)
 
     def _look_ahead(self, running: Sublayer, running_block: dict[Surface, str]) -> None:
@@ -74,6 +85,8 @@ class WeightStream:
     def _expand(self, block: dict[Surface, str], is_mine: bool) -> None:
         names = list(block.values())
         cost = expansion(sum(self._weights.copies[name][0].region.nbytes for name in names) * is_mine)
+        if self._weights.reader:
+            self._schedule.add("read", partial(self._weights.wait_for_disk, names))
         self._schedule.add("expand", partial(self._weights.bring, names), cost)
         self._held |= block
 

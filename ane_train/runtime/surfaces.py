@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeGuard, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from ane_train.kernels.ports import Ports
 from ane_train.model import Model, mapped
 from ane_train.model.adapter import rows_name
 from ane_train.model.quantized import BITS_OF, Weight, expand
+from ane_train.runtime.offloading import WeightReader
 from ane_train.runtime.schedule import Counters
 from ane_train.runtime.token_rows import TokenRows
 from ane_train.support import native
@@ -258,6 +260,9 @@ class StagedWeights:
         self._model = model
         self._bits = BITS_OF.get(spec.quantize) if spec.streams else None
         self._counters = counters
+        in_use = partial(model.weight_in_use, bits=self._bits)
+        self.reader = WeightReader(spec.config.network, in_use, counters) if spec.offloads else None
+        self._read_revision: int | None = None
         self._on_host: dict[str, np.ndarray] = {}
         self.copies: dict[str, list[StagedCopy]] = {}
         self.streamed: set[str] = set()
@@ -279,9 +284,15 @@ class StagedWeights:
     def stored(self, name: str) -> Weight:
         """Gives a parameter as the passes use it: the model's own, or what `--quantize` makes of it."""
         weight = self._model.weight_in_use(name, self._bits)
+        if self.reader and weight is self._model.parameters.get(name):
+            weight = self.reader.weight(name)
         if isinstance(weight, np.ndarray):
             mapped.check_unchanged(weight)
         return weight
+
+    def of_expert(self, name: str, expert: int) -> Weight:
+        """Gives one expert's part of `stored`, as a stack of one."""
+        return self.reader.expert(name, expert) if self.reader else self.stored(name)[expert : expert + 1]
 
     def of_adapter(self, name: str) -> np.ndarray:
         """Gives an A or a B that has no staged copy, as those of routed experts have none."""
@@ -310,6 +321,9 @@ class StagedWeights:
         return np.asarray(array) + np.float32(offset) if offset else np.asarray(array)
 
     def refresh(self) -> None:
+        if self.reader and self._read_revision != self._model.base_revision:
+            self.reader.forget()
+            self._read_revision = self._model.base_revision
         for name, array in self._on_host.items():
             to_float32(self.stored(name), array)
         for name, copies in self.copies.items():
@@ -321,13 +335,21 @@ class StagedWeights:
         """Makes the next pass expand even those weights that are still in their surfaces."""
         self._brought.clear()
 
-    def bring(self, names: Iterable[str]) -> None:
-        """Expands those of these streamed weights that are not in their surfaces."""
+    def wait_for_disk(self, names: Iterable[str]) -> None:
+        """Waits until `bring` can expand these offloaded weights."""
+        for name in names:
+            if self._brought.get(self.copies[name][0].region.surface) != name:
+                self.stored(name)
+
+    def bring(self, names: Sequence[str]) -> None:
+        """Expands those of a branch's streamed weights that are not in their surfaces."""
         for name in names:
             if self._brought.get(surface := self.copies[name][0].region.surface) != name:
                 self._brought.pop(surface, None)  # If it is cut short, the surface holds neither.
                 self.stage(name, self.copies[name])
                 self._brought[surface] = name
+        if self.reader:
+            self.reader.move_past(names[0])
 
     def stage(self, name: str, copies: list[StagedCopy]) -> None:
         self._stage_values(name, self.stored(name), copies)

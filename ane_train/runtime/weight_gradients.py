@@ -82,7 +82,7 @@ class WeightGradients:
         self._schedule = schedule
         self._work = work
         self._spec = device_model.plan.spec
-        self._slots: dict[tuple[str, int], QueueSlot] = {}
+        self._slots: dict[tuple[int, int], QueueSlot] = {}
         self._ones = device_model.memory.full((1, self._spec.tokens), 1)
         self._first_dw_index = [
             0,
@@ -93,6 +93,11 @@ class WeightGradients:
         self._applied: dict[int, tuple[float, float]] = {}
         """The scale that the device's gradient really has, and any boost on top, by its dW scale's index."""
         self._current: tuple[Sublayer, Dispatcher] | None = None
+        self._common: np.ndarray | None = None
+        """The copies of the device's values, if branches share them. An adapter's products are short."""
+        if self._spec.recompute and not self._spec.trains_base:
+            rows = max(sum(each.size for each in self._read(own)) for own in device_model.plan.sublayers)
+            self._common = device_model.memory.full((rows, self._spec.tokens))
 
     def begin(self, sublayer: Sublayer) -> None:
         """Moves on to a branch whose kernels are running, and collects the gradients of the one before."""
@@ -129,17 +134,16 @@ class WeightGradients:
         (sublayer, dispatcher), home = self._current, self._device_model.workspace.home
         self._current = None
         dispatcher.finish()  # The dW kernel reads the same surfaces as the biases' gradients.
-        terms, made_on_host = (
-            self._host_terms(sublayer),
-            (sublayer.plan.input, sublayer.plan.output.gradient()),
-        )
-        operands = dict.fromkeys(each for term in terms for each in (term.left, term.right) if each)
+        if self._common is not None:
+            for slot in self._slots.values():
+                self._schedule.add("dw_wait", slot.wait, awaits=[slot])
         reads = [
             (each, self._work.scales.of(each), home(each, sublayer.layer), self._array(sublayer, each))
-            for each in operands
-            if each not in made_on_host
+            for each in self._read(sublayer)
         ]
-        products = [product for term in terms for product in self._products(sublayer, term)]
+        products = [
+            product for term in self._host_terms(sublayer) for product in self._products(sublayer, term)
+        ]
         cost = conversion(sum(region.nbytes for _, _, region, _ in reads))
         cost, slot = cost._replace(flops=sum(product.flops for product in products)), self._slot(sublayer)
         run = partial(self._read_and_submit, sublayer.number, reads, slot, products)
@@ -159,6 +163,12 @@ class WeightGradients:
         return [
             term for term in sublayer.plan.gradient_terms if not (term.right and self._on_device(sublayer))
         ]
+
+    def _read(self, sublayer: Sublayer) -> list[Operand]:
+        """Gives the operands of the host's products that come from the device."""
+        made_on_host = sublayer.plan.input, sublayer.plan.output.gradient()
+        operands = (each for term in self._host_terms(sublayer) for each in (term.left, term.right) if each)
+        return [each for each in dict.fromkeys(operands) if each not in made_on_host]
 
     def _on_device(self, sublayer: Sublayer) -> list[tuple[int, DeviceGradient]]:
         """Gives the gradients that the device makes, each with the number of its dW scale."""
@@ -225,11 +235,17 @@ class WeightGradients:
         scales.see(dw_index, peak * max(1.0, scales.values[dw_index] / applied))
 
     def _slot(self, sublayer: Sublayer) -> QueueSlot:
-        key = sublayer.plan.branch.name, sublayer.layer % self._spec.queued_layers
+        place = self._spec.config.network.layers[sublayer.layer].index(sublayer.plan.branch)
+        key = place, sublayer.layer % self._spec.queued_layers
         return self._slots.setdefault(key, QueueSlot(self._work.queue))
 
     def _array(self, sublayer: Sublayer, operand: Operand) -> np.ndarray:
-        return self._rows(sublayer, operand.name, operand.size)
+        if self._common is not None and operand in (read := self._read(sublayer)):
+            first = sum(each.size for each in read[: read.index(operand)])
+            return self._common[first : first + operand.size]
+        # Branches of several kinds may have the same place in their layers, and then share these two.
+        roles = {sublayer.plan.input: "input", sublayer.plan.output.gradient(): "output's gradient"}
+        return self._rows(sublayer, roles.get(operand, operand.name), operand.size)
 
     def _rows(self, sublayer: Sublayer, name: str, rows: int) -> np.ndarray:
         arrays = self._slot(sublayer).arrays

@@ -46,6 +46,9 @@ NEGLIGIBLE = 0.05
 LEARNT_MISS = 0.05
 """A row whose targets all lack less probability has a gradient so small that fp16 is meant to lose it."""
 
+OFFLOADED_COLUMNS = 256
+"""The GPU keeps every branch's input. Where even the weights do not fit, there is room for this many."""
+
 FALLBACK_CHOICES = ("plan", "weights", "activation", "avoid", "dw_share", "classifier_share")
 """What a fallback may change."""
 
@@ -93,6 +96,8 @@ class StepCheck:
         since the last check.
         """
         began, row = perf_counter(), _one_row(batch, steps_done)
+        if self._executor.spec.offloads and not self._executor.spec.config.pooling:
+            row = _leading_targets(row)
         self._began = self._began or began
         since = steps_done if self.checked_step is None else self.checked_step
         problem = self._disagreement(row, weight)
@@ -219,6 +224,15 @@ def _one_row(batch: Batch, turn: int) -> Batch:
     """Takes the rows that have targets in turn."""
     rows = np.flatnonzero(counted(batch).any(axis=1))
     return batch.only([rows[turn % len(rows)] if len(rows) else 0])
+
+
+def _leading_targets(row: Batch) -> Batch:
+    """Counts only a row's first targets, where the GPU then stops. With none there, a prompt's count."""
+    is_early = np.arange(row.tokens.shape[1] - 1) < OFFLOADED_COLUMNS
+    mask = counted(row) & is_early
+    if not mask.any():
+        mask = is_early[None] if row.segments is None else is_early & (np.diff(row.segments) == 0)
+    return Batch(row.tokens, mask, row.segments, parents=row.parents)
 
 
 def _norms(tensors: Mapping[str, np.ndarray]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -265,6 +266,10 @@ class Trainer(Evaluator):
             model, self.options, options, is_often
         )
         samples = Samples(model, options, self._executor, is_on_gpu)
+        if is_often and options.offload == "on":
+            logging.getLogger("ane_train").warning(
+                "the weights stay on disk, and each token of the replies has to read them, which is very slow"
+            )
         if is_often:
             self.resolved_options = options.replace(sample_on="gpu" if samples.is_on_gpu else "device")
         return samples

@@ -108,10 +108,12 @@ def test_a_run_that_cannot_fit_is_refused_with_options_that_do(limit):
     with pytest.raises(Error, match=r"needs over 1\d\.\d GB of 8\.0 GB.*fit with --lora-rank 8;"):
         QWEN.check(Options())
     limit(16)
-    with pytest.raises(Error, match=r"fit with --quantize int4;"):
-        Budget(LLAMA_8B, BF16).check(LORA)
-    with pytest.raises(Error, match=r"fit with all of --lora-rank 8, --quantize int4;"):
+    with pytest.raises(Error, match=r"fit with --offload on or --quantize int4;"):
+        Budget(LLAMA_8B, BF16).check(LORA.replace(offload="off"))
+    with pytest.raises(Error, match=r"fit with --lora-rank 8;"):
         Budget(LLAMA_8B, BF16).check(Options())
+    with pytest.raises(Error, match=r"fit with all of --offload on, --lora-rank 8;"):
+        Budget(LLAMA_8B, BF16).check(Options(offload="off"))
     limit(8)
     with pytest.raises(Error, match=r"fit with --recompute on or --seq-len 256;"):
         Budget(LLAMA_8B, BF16).check(LORA.replace(recompute="off", quantize="int4"))

@@ -69,6 +69,7 @@ CHANGED = {
     "fold": 4,
     "lanes": 2,
     "recompute": "on",
+    "offload": "off",
     "compile_budget": 50,
 }
 

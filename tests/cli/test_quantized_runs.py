@@ -138,6 +138,7 @@ def test_train_counts_the_weights_as_stored_before_it_reads_any(root, tmp_path, 
     settings = json.loads((root / "mlx" / "config.json").read_text()) | {"vocab_size": 2_000_000}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     flags = ["train", "--model", tmp_path, "--lora-rank", 8, "--seq-len", 32, "--out", tmp_path / "run"]
+    flags += ["--offload", "off"]
     monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "0.5")
     assert "of 0.5 GB (weights 0.5," in refusal(flags)
     monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "1.5")

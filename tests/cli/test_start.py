@@ -22,7 +22,17 @@ def too_large(shop, monkeypatch):
     """The flags of a run that cannot fit. Its model has no weights."""
     (shop.root / "config.json").write_text(json.dumps(config_settings(LLAMA_8B) | {"dtype": "bfloat16"}))
     monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "16")
-    return ["finetune", "--model", str(shop.root), "--data", str(shop.data), "--out", "run"]
+    return [
+        "finetune",
+        "--model",
+        str(shop.root),
+        "--data",
+        str(shop.data),
+        "--out",
+        "run",
+        "--offload",
+        "off",
+    ]
 
 
 def test_the_overview_needs_no_numpy():
@@ -31,14 +41,14 @@ def test_the_overview_needs_no_numpy():
 
 def test_a_refusal_imports_nothing_that_only_training_needs(too_large):
     messages, imported = run_and_list_imports(*too_large)
-    assert "It would fit with --quantize int4" in messages[-1]
+    assert "It would fit with --offload on or --quantize int4" in messages[-1]
     assert not imported & {"ml_dtypes", "jinja2", "filelock", "psutil", "rich"}
 
 
 def test_a_refusal_makes_a_dry_run_only_to_check_its_advice(too_large, refusal, monkeypatch):
     tried, allocations = [], memory._allocations
     monkeypatch.setattr(memory, "_allocations", lambda spec: tried.append(spec) or allocations(spec))
-    assert "needs over 17.0 GB" in refusal(too_large) and len(tried) == 1
+    assert "needs over 17.0 GB" in refusal(too_large) and len(tried) == 2
 
 
 def test_a_bad_setting_that_an_import_reads_gives_one_line(monkeypatch):
