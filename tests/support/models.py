@@ -52,7 +52,7 @@ def random_reference(kind="llama", seed=0, **config_overrides):
     )  # transformers writes into it
     if types := settings.get("layer_types"):
         settings["layer_types"] = [types[i % len(types)] for i in range(settings["num_hidden_layers"])]
-    if "hidden_size_per_layer_input" in settings:
+    if settings.get("hidden_size_per_layer_input"):
         settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     config = transformers.AutoConfig.for_model("llama" if kind == "llama3" else kind, **settings)
     reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
