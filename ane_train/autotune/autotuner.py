@@ -129,7 +129,7 @@ def sharings(asked: Options, usual: Options, spec: Spec) -> list[Options]:
     dw = open_values(asked, usual, "dw_share", SHARES if spec.trains_base else (0.0, 1.0) * spec.backward)
     stays_on_host = spec.cache or spec.config.network.head.magnifies_rounding
     lm_head = open_values(asked, usual, "classifier_share", () if stays_on_host else SHARES)
-    ways = itertools.product(dw, lm_head, lane_counts(asked, usual.weights))
+    ways = itertools.product(dw, lm_head, lane_counts(asked, usual.weights, spec.config))
     return [usual.replace(dw_share=d, classifier_share=c, lanes=n) for d, c, n in ways]
 
 
@@ -243,7 +243,7 @@ class Autotuner:
         others = [each for each in shared if each != best == each.replace(dw_share=best.dw_share)]
         weights = ("separate", "packed") if trained else ("baked", "separate", "packed")
         laid_out = [
-            each.replace(lanes=lane_counts(self._asked, each.weights)[-1])
+            each.replace(lanes=lane_counts(self._asked, each.weights, self._job.model.config)[-1])
             for each in layouts(self._asked, best, weights)
         ]
         candidates = dict.fromkeys([best, *sorted(others, key=modelled)[:2], *self._shapes(best), *laid_out])

@@ -34,7 +34,7 @@ def best_fold(asked: Options, budget: Budget) -> int:
 
     def cost(options: Options) -> float:
         """Rates an accumulation's time. Its last pass takes as long as any, however few steps it holds."""
-        fold, lanes = folded_steps(options), max(lane_counts(options, options.weights))
+        fold, lanes = folded_steps(options), max(lane_counts(options, options.weights, budget.config))
         return -(-asked.accum // fold) * (fold * tokens + FIXED_TOKENS) * (ONE_LANE if lanes == 1 else 1)
 
     folds = range(1, max(1, min(asked.accum, MOST_TOKENS // tokens)) + 1)

@@ -75,9 +75,8 @@ class Forecaster:
         """Gives the tokens a second of one short reply, on the Neural Engine and on the GPU."""
         budget = replace(self._budget, backward=False, cache=SHORT_CACHE)
         options = budget.choose(Options(quantize=asked.quantize))
-        return 1 / token_seconds(budget, options, self._costs), 1 / self._gpu.token_seconds(
-            budget.bytes_read(options)
-        )
+        on_gpu = self._gpu.token_seconds(budget.bytes_read(options, is_one_token=True))
+        return 1 / token_seconds(budget, options, self._costs), 1 / on_gpu
 
     def _search(self, asked: Options) -> tuple[float, list[Forecast]]:
         """Gives the share that `auto` would take, and the forecasts that it went by."""

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from ane_train.kernels import Spec
+from ane_train.model.experts import experts_of
 from ane_train.model.layers import Attention, Branch
 
 # docs/internals/cost-model.md names the source of each constant.
@@ -77,6 +78,9 @@ def token_flops(spec: Spec, target_share: float = 1.0) -> float:
         for branch in layer:
             products = 2 * sum(math.prod(linear.shape) for linear in branch.linears)
             total += products * (1 + has_backward * (backward_products + spec.recompute))
+            if experts := experts_of(branch):  # Their products are never kept.
+                products = 2 * experts.router.top_k * experts.values_per_expert
+                total += products * (1 + has_backward * (backward_products + 1))
             # The backward pass makes the scores again, and then has two products for each of the forward's.
             total += _attention_flops(branch, spec.seq_len) * (4 if has_backward else 1)
     return total

@@ -6,6 +6,7 @@ import math
 
 from ane_train.gpu.limits import MOST_LOGITS, MOST_WIDENED, QUERY_BLOCK
 from ane_train.kernels import Spec
+from ane_train.model.experts import experts_of
 from ane_train.model.layers import Attention, Branch
 
 # These follow MLX's own count of its peak, which tests/gpu/test_gpu_memory.py holds them to.
@@ -44,6 +45,8 @@ def _kept_bytes(spec: Spec, branch: Branch) -> int:
 
 def _working_bytes(spec: Spec, branch: Branch, rows: int, widens: bool) -> int:
     values = sum(node.result.width for node in branch.nodes)
+    if experts := experts_of(branch):
+        values += experts.router.top_k * (experts.result.width + 2 * experts.width)
     queries = spec.seq_len if spec.seq_len <= 2 * QUERY_BLOCK else QUERY_BLOCK
     scores = queries * sum(node.result.heads for node in branch.nodes if isinstance(node, Attention))
     live = (
@@ -52,4 +55,6 @@ def _working_bytes(spec: Spec, branch: Branch, rows: int, widens: bool) -> int:
     sizes = [math.prod(linear.shape) for linear in branch.linears]
     # A weight that trains has a gradient here, and a 16-bit one has a block in fp32.
     weights = 2 * sum(sizes) if spec.trains_base else sum(min(MOST_WIDENED, size) for size in sizes) * widens
+    if experts and (spec.trains_base or widens):  # A stack is widened whole.
+        weights += experts.count * experts.values_per_expert * (2 if spec.trains_base else 1)
     return 4 * (rows * spec.seq_len * live + weights)

@@ -230,12 +230,16 @@ class Budget:
     def bytes_per_weight(self, options: Options) -> float:
         return self._in_use(options.quantize).nbytes(self._shapes) / sum(self._sizes.values())
 
-    def bytes_read(self, options: Options) -> int:
+    def bytes_read(self, options: Options, is_one_token: bool = False) -> int:
         """Counts the weights that the GPU reads in one forward pass. It only looks rows up in the stem's."""
         network = self.config.network
         unread = set(network.stem.tables) - set(network.head.matrices)
         storage = Storage() if self._spec(options).trains_base else self._in_use(options.quantize)
-        return storage.nbytes({name: shape for name, shape in self._shapes.items() if name not in unread})
+        shapes = {name: shape for name, shape in self._shapes.items() if name not in unread}
+        for layer, node in network.experts.items() if is_one_token else ():
+            for stack, (_, *matrix) in node.stacks.items():
+                shapes[network.parameter_name(layer, stack)] = (node.router.top_k, *matrix)
+        return storage.nbytes(shapes)
 
     def is_within(self, options: Options, limit: int) -> bool:
         return self._floor(options).total <= limit and self.estimate(options).total <= limit
@@ -246,7 +250,8 @@ class Budget:
         adapted = sum(map(math.prod, adapter_shapes(spec).values()))
         trained = self.trained_count(options)
         tables = (*config.network.stem.tables, *config.network.head.matrices)
-        in_layers = sum(size for name, size in self._sizes.items() if name not in tables)
+        unstaged = {*tables, *config.network.stacks}
+        in_layers = sum(size for name, size in self._sizes.items() if name not in unstaged)
         residuals = 2 + spec.backward_layers
         parts = {
             "weights": 4 * trained if spec.trains_base else self._frozen_bytes(spec) + 4 * adapted,

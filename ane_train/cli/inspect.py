@@ -112,6 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
         "format_version": FORMAT_VERSION,
         "model": source,
         "parameters": config.parameter_count(),
+        "active_parameters": config.active_parameter_count(),
         "layers": config.num_hidden_layers,
         "chip": chip.name,
         "gpu": gpu.name,
@@ -176,7 +177,10 @@ def _save(folder: Path, sources: dict[str, mil.Source]) -> None:
 
 def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> Iterator[str]:
     programs, split = report["programs"], Split.of(options)
-    yield f"{one_line(report['model'])}: {report['parameters']:,} parameters, {report['layers']} layers"
+    size = f"{report['parameters']:,} parameters"
+    if (active := report["active_parameters"]) < report["parameters"]:
+        size += f", {active:,} of them for each token"
+    yield f"{one_line(report['model'])}: {size}, {report['layers']} layers"
     if run := report["finetune"]:
         trained = f"LoRA of rank {options.lora_rank}" if options.lora_rank else "every weight"
         yield one_line(f"Data: {run['data']}")

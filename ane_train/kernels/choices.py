@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ane_train.model import ModelConfig
 from ane_train.options import TILES, Options, flag
 from ane_train.support.errors import Error
 
@@ -85,8 +86,10 @@ def with_defaults(options: Options) -> Options:
     return options.replace(**{k: v for k, v in defaults.items() if is_auto(options, k)})
 
 
-def lane_counts(asked: Options, weights: str) -> tuple[int, ...]:
+def lane_counts(asked: Options, weights: str, config: ModelConfig | None = None) -> tuple[int, ...]:
     """Gives the numbers of lanes that `asked` leaves open, and that its batch and these weights allow."""
+    if config and config.network.experts and asked.lanes is None:
+        return (1,)  # Each lane would read every expert again.
     most = (
         2
         if asked.batch_size * folded_steps(asked) % (2 * asked.rows_together) == 0 and weights != "packed"

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,25 +10,27 @@ import torch
 import transformers
 from support.generation import tokenizer_files
 from support.gradients import random_tokens
-from support.published import FULL, PUBLISHED, SLIDING
+from support.published import FULL, LARGE, PUBLISHED, SLIDING
 
 import ane_train
 from ane_train import mil
 from ane_train.cli.main import main
 from ane_train.formats.hf.config import parse_config
-from ane_train.kernels import Plan, Spec
+from ane_train.kernels import Kernel, Plan, Spec
 from ane_train.model import layers
 from ane_train.model.architectures import ARCHITECTURES
 from ane_train.options import Options
 
+ALL = PUBLISHED | LARGE
+
 
 def text_settings(name):
-    return copy.deepcopy(PUBLISHED[name].get("text_config", PUBLISHED[name]))
+    return copy.deepcopy(ALL[name].get("text_config", ALL[name]))
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", ALL)
 def test_a_published_configuration_means_what_it_means_to_transformers(name):
-    config, settings = parse_config(PUBLISHED[name]), text_settings(name)
+    config, settings = parse_config(ALL[name]), text_settings(name)
     settings.pop("auto_map", None)
     with torch.device("meta"):
         reference = transformers.AutoModelForCausalLM.from_config(
@@ -165,7 +168,9 @@ def test_other_settings_are_refused_by_name(name, settings):
         parse_config(text_settings(name) | settings)
 
 
-@pytest.mark.parametrize("name", {text_settings(name)["model_type"]: name for name in PUBLISHED}.values())
+@pytest.mark.parametrize(
+    "name", [*{text_settings(name)["model_type"]: name for name in PUBLISHED}.values(), *list(LARGE)[:3]]
+)
 def test_any_value_under_any_key_gives_a_model_or_an_error(name):
     settings = text_settings(name)
     settings |= {key: value[:4] for key, value in settings.items() if isinstance(value, list)}
@@ -189,3 +194,26 @@ def test_any_value_under_any_key_gives_a_model_or_an_error(name):
         except ane_train.Error:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "active", "chips"),
+    [
+        ("Qwen3-30B-A3B", 30.5, 3.4, mil.CHIPS),
+        pytest.param("Qwen3.5-35B-A3B", 34.7, 3.5, mil.CHIPS, marks=pytest.mark.slow),
+        pytest.param("Gemma 4 26B-A4B", 25.2, 3.8, mil.CHIPS, marks=pytest.mark.slow),
+        pytest.param("Gemma 4 12B", 11.9, 11.9, mil.CHIPS, marks=pytest.mark.slow),
+        pytest.param("Gemma 4 31B", 30.7, 30.7, ("m4", "m5", "m6"), marks=pytest.mark.slow),
+    ],
+)
+def test_a_large_model_has_its_published_size_and_fits_these_chips(name, billions, active, chips):
+    config = parse_config(LARGE[name])
+    counts = config.parameter_count(), config.active_parameter_count()
+    assert [round(count / 1e9, 1) for count in counts] == [billions, active]
+    targets = ("all-linear", "experts") if config.network.experts else "all-linear"
+    plan = Plan(Spec.of(config, Options(seq_len=2048, lora_rank=8, lora_targets=targets)))
+    modules = [(mil.parse(source.text), source.blobs) for source in map(Kernel.source, plan.all_kernels())]
+    for chip in mil.CHIPS.values():
+        with nullcontext() if chip.name in chips else pytest.raises(ane_train.Error, match="the width"):
+            for module, blobs in modules:
+                mil.check(module, blobs, chip)

@@ -6,6 +6,7 @@ import torch
 from peft import PeftModel
 from support.experts import (
     LARGE_GEMMA,
+    MARGIN,
     MIXTURES,
     balanced_loss_and_grads,
     clear_tokens,
@@ -14,13 +15,15 @@ from support.experts import (
     send_all_to,
 )
 from support.export_models import with_trained_adapter
-from support.generation import assert_greedy, random_ids
+from support.generation import random_ids
 from support.gradients import assert_matches, random_tokens, reference_loss_and_grads, relative_errors
 from support.models import load_reference, random_reference
+from support.published import LARGE
 
 import ane_train
 from ane_train import formats
 from ane_train.data import Batch
+from ane_train.formats.hf.config import parse_config
 from ane_train.model.quantized import quantize_parameters
 from ane_train.runtime.expert_slots import SlotBuffers
 
@@ -184,6 +187,22 @@ def test_a_step_stages_each_chosen_expert_twice_and_routes_no_padding(tmp_path, 
     np.testing.assert_array_equal(gradients["on"], gradients["off"])
 
 
+@cases(("experts", "least"), [(128, 0.75)], [(256, 0.75)])
+def test_even_routing_fills_the_slots_of_a_long_pass(experts, least):
+    """The published models' routing, on a narrow model whose residual points every way alike."""
+    narrow = {"hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 16, "num_attention_heads": 4}
+    settings = {"num_hidden_layers": 1, "vocab_size": 4096, "num_experts": experts}
+    model = ane_train.Model.random(parse_config(LARGE["Qwen3-30B-A3B"] | narrow | settings))
+    router = model.parameters["model.layers.0.mlp.gate.weight"]
+    router /= np.linalg.norm(router, axis=1, keepdims=True)
+    model.parameters["model.layers.0.self_attn.o_proj.weight"].fill(0)
+    with trainer_of(model, seq_len=256, batch_size=8, lora_rank=8) as trainer:
+        trainer.logprobs(random_tokens(4096, 8, 256))
+        counters = trainer.counters
+    assert counters.routed_tokens % (8 * 2048) == 0
+    assert counters.routed_tokens / counters.slot_columns > least
+
+
 def test_an_expert_whose_results_outgrow_fp16_lowers_the_scale(tmp_path):
     reference = mixture(QWEN)
     experts = reference.model.layers[1].mlp.experts
@@ -214,12 +233,18 @@ def test_the_reference_of_preferences_has_no_adapter_on_the_experts(tmp_path):
 )
 def test_greedy_text_is_that_of_transformers(kind, options, tmp_path):
     reference = mixture(kind, tie_word_embeddings=False)
-    prompt = clear_tokens(reference, 1, 41)[0, :-1].tolist()
+    text = clear_tokens(reference, 1, 60)[:, :-1]
+    for length in range(33, 60):  # until the reply has no near ties either
+        whole = reference.generate(
+            torch.as_tensor(prompt := text[:, :length]), max_new_tokens=12, min_new_tokens=12, do_sample=False
+        )
+        if margins(reference, whole.numpy()).min() > MARGIN / 2:
+            break
+    prompt = prompt[0].tolist()
     with ane_train.Generator(load_reference(reference, tmp_path), **options) as generator:
         list(generator.tokens(random_ids(9, seed=1), max_tokens=2))  # which must leave no trace
-        tokens = list(generator.tokens(prompt, max_tokens=24))
-    assert len(set(tokens)) > 2 and margins(reference, np.array([prompt + tokens])).min() > 1e-3
-    assert_greedy(reference, prompt, tokens)
+        tokens = list(generator.tokens(prompt, max_tokens=12))
+    assert len(set(tokens)) > 2 and tokens == whole[0, length:].tolist()
 
 
 def test_a_mac_compiles_two_programs_for_all_experts_and_the_gpu_follows_its_routes(ane_double, tmp_path):

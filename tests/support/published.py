@@ -179,3 +179,44 @@ PUBLISHED = {
         torch_dtype="bfloat16",
     ),
 }  # fmt: skip
+
+
+def large_gemma4(width, inner, layers, heads, kv_heads, global_kv_heads, outer="gemma4", **settings):
+    text = gemma4(width, inner, layers, heads, kv_heads, period=6)["text_config"] | {
+        "model_type": f"{outer}_text",
+        "layer_types": [*[SLIDING] * 5, FULL] * (layers // 6),
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": global_kv_heads,
+        "hidden_size_per_layer_input": 0,
+        "sliding_window": 1024,
+        "use_bidirectional_attention": "vision",
+    }
+    return wrapped(outer, text | settings, tie_word_embeddings=True)
+
+
+_QWEN35_MOE = qwen35(2048, None, 40, 16, 2, 32, tied=False)["text_config"] | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "router_aux_loss_coef": 0.001,
+}
+del _QWEN35_MOE["intermediate_size"]
+
+# Against their published numbers of parameters. Gemma's 12B and 26B also against copies in public projects.
+LARGE = {
+    "Qwen3-30B-A3B": sizes(
+        "qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, rope_theta=1e6, num_experts=128,
+        num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True, decoder_sparse_step=1,
+        mlp_only_layers=[], router_aux_loss_coef=0.001, output_router_logits=False, sliding_window=None,
+        use_sliding_window=False, max_window_layers=48, max_position_embeddings=40960,
+    ),
+    "Qwen3.5-35B-A3B": wrapped("qwen3_5_moe", _QWEN35_MOE, tie_word_embeddings=False),
+    "Gemma 4 26B-A4B": large_gemma4(
+        2816, 2112, 30, 16, 8, 2, enable_moe_block=True, num_experts=128, top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "Gemma 4 12B": large_gemma4(3840, 15360, 48, 16, 8, 1, outer="gemma4_unified"),
+    "Gemma 4 31B": large_gemma4(5376, 21504, 60, 32, 16, 4),
+}  # fmt: skip
