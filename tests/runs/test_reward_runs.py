@@ -40,7 +40,9 @@ def job(base, tmp_path, monkeypatch):
 
 def test_the_whole_job_raises_the_reward_that_transformers_finds(job, base, tmp_path, capsys):
     write_jsonl(tmp_path / "test.jsonl", held_out := questions(50)[40:])
-    flags = job("run", steps=16, lr=0.01, prompts_per_step=4, group_size=8, eval_data="test.jsonl", sample_tokens=4)
+    flags = job(
+        "run", steps=16, lr=0.01, prompts_per_step=4, group_size=8, eval_data="test.jsonl", sample_tokens=4
+    )
     assert main([*flags, "--reward", "regex:e"]) == 0
     printed, report = capsys.readouterr().out, runs.report(tmp_path / "run")
     assert "held-out reward" in printed and "(vowels " in printed and "validation loss" not in printed

@@ -24,6 +24,16 @@ def stored_names(matrices: MatrixFile, config: ModelConfig) -> set[str]:
 
 
 def stored_tensors(adapter: Adapter, matrices: MatrixFile, config: ModelConfig) -> dict[str, np.ndarray]:
+    views = _views(adapter, matrices, config)
+    return {name: view * _folded_scale(name, config) for name, view in views.items()}
+
+
+def _folded_scale(name: str, config: ModelConfig) -> np.float32:
+    """An exported base has the residual scale in its down projections, so their B has it too."""
+    return np.float32(config.residual_scale if name.endswith("down_proj.lora_b") else 1)
+
+
+def _views(adapter: Adapter, matrices: MatrixFile, config: ModelConfig) -> dict[str, np.ndarray]:
     """Gives views of the adapter's matrices. The gate and the up projection have the same A."""
     tensors: dict[str, np.ndarray] = {}
     for layer, node in adapter.experts(config).items():
@@ -36,14 +46,14 @@ def stored_tensors(adapter: Adapter, matrices: MatrixFile, config: ModelConfig) 
 
 
 def read_into(adapter: Adapter, path: Path, matrices: MatrixFile, config: ModelConfig, advice: str) -> None:
-    views, names = stored_tensors(adapter, matrices, config), stored_names(matrices, config)
+    views, names = _views(adapter, matrices, config), stored_names(matrices, config)
     found = {name: shape for name, shape in tensor_file.read_shapes(path).items() if name in names}
     check_shapes(found, shapes_of(views))
     for name, view in views.items():
         values = np.asarray(tensor_file.read_tensor(path, name), np.float32)
         if name.endswith("up_proj.lora_a") and not np.array_equal(values, view):
             raise Error(f"LoRA on experts is implemented only with one A for gate_proj and up_proj; {advice}")
-        view[...] = values
+        view[...] = values / _folded_scale(name, config)
 
 
 def _names_in(layer: int, matrices: MatrixFile, config: ModelConfig) -> Iterator[str]:

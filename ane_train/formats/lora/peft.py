@@ -129,7 +129,7 @@ def _check_experts(settings: dict[str, Any], modules: list[Module]) -> None:
     """Refuses LoRA on other parameters than both stacks of a layer's experts."""
     layers = Counter(module.layer for module in modules if module.target == EXPERTS)
     if 1 in layers.values() or (settings.get("target_parameters") and not layers):
-        raise Error(f"target_parameters is implemented only for both stacks of experts together; {_ADVICE}")
+        raise Error(f"target_parameters is implemented only for both stacks of experts together; {ADVICE}")
 
 
 def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Path, dtype: str) -> None:

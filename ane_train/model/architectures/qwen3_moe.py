@@ -75,7 +75,7 @@ class Qwen3Moe(Qwen3):
         """Gives each expert its own matrices, as transformers does when it saves. mlx-lm reads no stacks."""
         if len(shape) != 3:
             return super().stored_shapes(name, shape)
-        (module, _, stack), (experts, rows, columns) = name.rpartition("."), shape
+        (module, _, stack), (experts, rows, columns) = self.stored_name(name).rpartition("."), shape
         kinds = stack.split("_")[:-1]
         names = (f"{module}.{expert}.{kind}_proj.weight" for expert in range(experts) for kind in kinds)
         return dict.fromkeys(names, (rows // len(kinds), columns))
