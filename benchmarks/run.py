@@ -8,12 +8,14 @@ import json
 import platform
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import finetune_jobs
 import probes
 import report
+import rewards
 import tasks
 from cases import SUITES, Case
 from random_checkpoints import SHAPES
@@ -32,7 +34,11 @@ EMULATOR_NOTICE = "These are times of the emulator on this CPU. They say nothing
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--suite", nargs="+", choices=[*SUITES, "finetune", "probes"], default=[], help="default: step"
+        "--suite",
+        nargs="+",
+        choices=[*SUITES, "finetune", "rewards", "probes"],
+        default=[],
+        help="default: step",
     )
     parser.add_argument(
         "--probes", nargs="*", choices=[*probes.PROBES], help="run these hardware probes, or all of them"
@@ -46,8 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, help="chats for the default job of finetune; made-up ones if not given"
     )
-    jobs = list(finetune_jobs.JOBS)
-    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="those of the suite finetune")
+    jobs = [*finetune_jobs.JOBS, *rewards.JOBS]
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="those of finetune and rewards")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--steps", type=int, default=6, help="timed steps in a case; the median is reported")
@@ -100,11 +106,25 @@ def run_finetune(
     lines = arguments.data.read_bytes().splitlines() if arguments.data else []
     chats = [json.loads(line) for line in lines if line.strip()]
     jobs = finetune_jobs.Jobs(arguments.model or tasks.MODEL, options, 0.2 if arguments.quick else 1.0, chats)
-    path, results = arguments.out / "finetune.json", []
-    for name in arguments.jobs:
-        results.append(finetune_jobs.measure(jobs, name))
-        console.print(finetune_jobs.line(results[-1]))
-        path.write_text(json.dumps(header | {"suite": "finetune", "results": results}, indent=2) + "\n")
+    names = [name for name in arguments.jobs if name in finetune_jobs.JOBS]
+    results = (finetune_jobs.measure(jobs, name) for name in names)
+    record_jobs("finetune", results, finetune_jobs.line, arguments.out, header, console)
+
+
+def record_jobs(
+    suite: str,
+    results: Iterator[dict[str, Any]],
+    line: Callable[[dict[str, Any]], str],
+    out: Path,
+    header: dict[str, Any],
+    console: Console,
+) -> None:
+    """Prints and stores each job's result as soon as it is there, since each takes minutes."""
+    path, done = out / f"{suite}.json", []
+    for result in results:
+        done.append(result)
+        console.print(line(result))
+        path.write_text(json.dumps(header | {"suite": suite, "results": done}, indent=2) + "\n")
     console.print(f"wrote {path}")
 
 
@@ -132,6 +152,11 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
             continue
         if suite == "finetune":
             run_finetune(arguments, options, header, console)
+            continue
+        if suite == "rewards":
+            names = [name for name in arguments.jobs if name in rewards.JOBS]
+            results = (rewards.measure(name, arguments.model or tasks.MODEL, options) for name in names)
+            record_jobs(suite, results, rewards.line, arguments.out, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         if suite.endswith("memory") and arguments.quick and emulated:

@@ -63,6 +63,7 @@ def files(tmp_path_factory):
     (folder / "book.txt").write_text(runs.story(600))
     guide = (ROOT / "docs/guide/base-models.md").read_text(encoding="utf-8")
     (folder / "chat.jinja").write_text(re.search(r"(?s)```jinja\n(.*?)```", guide)[1])
+    write_jsonl(folder / "questions.jsonl", [{"prompt": f"{n}", "answer": "cat"} for n in range(12)])
     (folder / "questions.txt").write_text("cat\ndog\n")
     data = ["--data", str(folder / "chats.jsonl"), "--steps", "2", "--sample-tokens", "2"]
     assert main(["finetune", "--model", str(folder / "base"), *data, "--out", str(folder / "earlier")]) == 0
