@@ -31,6 +31,7 @@ __all__ = [
     "finetune",
     "generate",
     "load",
+    "predict",
 ]
 
 # Each is imported when it is first used, so that a command pays only for what it needs.
@@ -45,6 +46,7 @@ _NAMES_IN = {
     "runs.callbacks": ("Callback",),
     "runs.embedding": ("embed",),
     "runs.evaluation": ("evaluate",),
+    "runs.prediction": ("predict",),
     "runs.trainer": ("Trainer",),
 }
 
@@ -58,6 +60,7 @@ if _TYPE_CHECKING:
     from ane_train.runs.embedding import embed
     from ane_train.runs.evaluation import evaluate
     from ane_train.runs.finetune import finetune
+    from ane_train.runs.prediction import predict
     from ane_train.runs.trainer import Trainer
     from ane_train.support.errors import CompileBudgetError, DeviceError, Error
 else:

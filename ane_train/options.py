@@ -51,6 +51,9 @@ def option(default: Any, kind: ValueKind, group: str, help: str, in_words: str =
 
 
 PAIRED_LOSSES = ("dpo", "orpo")
+POOLED_LOSSES = ("classify", "regress", "reward", "contrastive")
+PIECE_TOKENS = 1024
+"""About the most that a pooled head's run gives the device at once, by default."""
 BETA = real("0, or a number from 0.0001 to 100", lambda x: x == 0 or 1e-4 <= x <= 100)
 TEMPERATURE = real("a number from 0.05 to 10", lambda x: 0.05 <= x <= 10)
 WEIGHTS = dataclasses.replace(SHARES, convert=several(real("", lambda _: True)).convert, expected="numbers")
@@ -138,10 +141,12 @@ class Options:
 
     loss: str = option(
         "auto",
-        choice("auto", "sft", *PAIRED_LOSSES, "grpo"),
+        choice("auto", "sft", *PAIRED_LOSSES, "grpo", *POOLED_LOSSES),
         RATE,
         "sft learns the replies, while dpo and orpo learn from pairs of a chosen and a rejected reply; auto"
-        " takes dpo for such pairs, and grpo with --reward",
+        " takes dpo for such pairs, and grpo with --reward. classify, regress, reward and contrastive train "
+        "one answer for a whole text: a class, a number, a reward or a vector. For an encoder, auto takes "
+        "the one that the data suits",
     )
     beta: float = option(
         0.1,
@@ -172,7 +177,14 @@ class Options:
     accum: int = option(
         10, integer(1), RATE, "steps whose gradients are added up for each update of the weights"
     )
-    batch_size: int = option(1, integer(1, 4096), RATE, "rows in a batch")
+    batch_size: int = option(1, integer(1, 4096), RATE, "rows in a batch; for contrastive, its records")
+    mini_batch_size: int | None = option(
+        None,
+        integer(1, 4096),
+        RATE,
+        "for contrastive, the rows that run at once; this sets the memory, and does not change the gradient",
+        f"up to {PIECE_TOKENS:,} tokens",
+    )
     seq_len: int = option(
         256,
         integer(1, LONGEST_SEQUENCE),
@@ -413,6 +425,14 @@ class Options:
     def policy_temperature(self) -> float:
         """What divides the logits in training. A reward's gradient is that of the policy that was sampled."""
         return self.temperature if self.loss == "grpo" else 1.0
+
+    def in_pieces(self) -> Options:
+        """Gives the options of what the device runs at once. A contrastive batch is run in such pieces."""
+        if self.loss != "contrastive":
+            return self
+        unit = self.lanes or 1
+        rows = self.mini_batch_size or unit * max(1, PIECE_TOKENS // (unit * self.seq_len))
+        return self.replace(batch_size=rows, mini_batch_size=rows, fold=1, pack=True)
 
     @property
     def warmup_steps(self) -> int:

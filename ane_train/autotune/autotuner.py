@@ -98,12 +98,13 @@ def choose(job: Job, options: Options, may_fold: bool = False) -> Options:
 
 def check_positions(config: ModelConfig, options: Options) -> None:
     """Refuses rows that a model cannot take, and warns of those that it is not made for."""
-    if (learned := config.most_positions) and options.seq_len > learned:
+    texts = 2 if options.loss == "reward" else 1  # Its rows hold both of a pair, each with its own positions.
+    if (learned := config.most_positions) and options.seq_len > texts * learned:
         raise Error(
             f"--seq-len {options.seq_len} is longer than the {learned:,} positions that this model has "
             f"learned; give --seq-len {learned} or less"
         )
-    if options.seq_len > (positions := config.max_position_embeddings):
+    if options.seq_len > texts * (positions := config.max_position_embeddings):
         logger.warning(
             "--seq-len %d is beyond the %d positions that this model is made for", options.seq_len, positions
         )

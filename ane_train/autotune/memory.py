@@ -153,7 +153,7 @@ class Budget:
 
     def check(self, asked: Options) -> MemoryEstimate:
         """Gives the estimate of the way that `choose` takes. If that cannot fit, it raises an Error."""
-        options = self.choose(asked)
+        options = self.choose(asked := asked.in_pieces())
         floor = self._floor(options)
         estimate = self.estimate(options) if floor.fits else floor  # A refusal waits for no dry run.
         if not estimate.fits:

@@ -6,6 +6,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
+from ane_train.cli import scores
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.data.rows.summary import shortened
 from ane_train.options import Options
@@ -18,7 +19,8 @@ from ane_train.support.wording import counted
 
 DESCRIPTION = """\
 Print the loss and the perplexity of one or more models on the same data.
-For both, lower is better.
+For both, lower is better. Classes get their accuracy, F1 and confusions,
+numbers their correlation, and embeddings their recall and MRR.
 
   ane-train eval --model base run --data test.jsonl --exact-match"""
 HELPS = {
@@ -51,6 +53,7 @@ COLUMNS = {
     "reward_margin": ("reward margin", ".3f"),
     "reward_accuracy": ("accuracy", ".1%"),
     "exact_match": ("exact match", ".1%"),
+    **scores.COLUMNS,
     "examples": ("examples", ","),
     "tokens": ("tokens", ","),
 }
@@ -70,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_option_flags(parser, ["data", "eval_batches"], group=parser, helps=HELPS, defaults=DEFAULTS)
     add("--exact-match", action="store_true", help="also generate each reply, and count those exactly right")
+    add("--confusion-matrix", metavar="FILE", help="draw which classes are taken for which, as a PNG")
     add("--json", action="store_true", help="print a JSON object, or for several models a list of them")
     group = parser.add_argument_group("model and data")
     add_option_flags(parser, INPUT_OPTIONS.split(), group=group, helps=HELPS, defaults=DEFAULTS)
@@ -80,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.sources:
         raise Error(NO_MODEL)
     asked = Options.from_keywords(**given_options(arguments))
-    first, *others = results = Evaluation(arguments.sources, asked, arguments.exact_match).results()
+    evaluation = Evaluation(arguments.sources, asked, arguments.exact_match, arguments.confusion_matrix)
+    first, *others = results = evaluation.results()
     if arguments.json:
         say(json.dumps(results if others else first))
         return 0
@@ -93,7 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _table(results: list[Result]) -> Iterator[str]:
-    columns = {key: column for key, column in COLUMNS.items() if key in results[0]}
+    columns = {key: column for key, column in COLUMNS.items() if any(key in each for each in results)}
     if "reward" in results[0]:
         parts = {key: (key.removeprefix("reward/"), ".3f") for key in results[0] if key.startswith("reward/")}
         replies = {"reply_length": ("tokens in a reply", ".0f"), "cut_off": ("cut off", ".0%")}
@@ -106,7 +111,10 @@ def _table(results: list[Result]) -> Iterator[str]:
         sources = [(f"  {one_line(name)}", own) for name, own in result.get("sources", {}).items()]
         mark = " *" if "given" in result else ""
         for name, each in [(one_line(result["model"]) + mark, result), *sources]:
-            cells = (format(each[key], style) if key in each else "" for key, (_, style) in columns.items())
+            cells = (
+                format(each[key], style) if each.get(key) is not None else ""
+                for key, (_, style) in columns.items()
+            )
             rows.append([name, *cells])
     return table(["model", *(heading for heading, _ in columns.values())], rows)
 
@@ -127,6 +135,12 @@ def _sentences(result: Result) -> Iterator[str]:
             yield f"  {name}: {step_figures(own)}  over {counted(own['examples'], 'prompt')}"
         yield from map(shown_reply, result["samples"])
         return
+    if "perplexity" in result:
+        yield from _of_text(result)
+    yield from scores.score_lines(result)
+
+
+def _of_text(result: Result) -> Iterator[str]:
     if "pairs" in result:
         yield (
             f"{result['objective'].upper()} loss {result['loss']:.4f}  "

@@ -25,6 +25,7 @@ COMMANDS = {
     "eval": "score a model on some data",
     "generate": "answer a prompt, or a file of prompts",
     "chat": "talk to a model",
+    "predict": "give each text of a file its class or its number",
     "export": "write a model for transformers, mlx-lm, Ollama and others",
     "dashboard": "watch a run, or look at one that has ended",
     "doctor": "check this machine's Neural Engine",

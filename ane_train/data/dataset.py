@@ -64,7 +64,7 @@ class Dataset:
     ) -> Dataset:
         """Sums the sources up."""
         validation = tuple(source for source in validation if len(source.rows))
-        summary = _summary(training, validation, tokenizer)
+        summary = summary_of(training, validation, tokenizer)
         return cls(tokenizer, training=tuple(training), validation=validation, summary=summary, **fields)
 
     @property
@@ -98,7 +98,7 @@ class Dataset:
             tuple(Source.of(each.name, each.part, Packing.WHOLE, each.weight) for each in sources)
             for sources in (self.training, self.validation)
         )
-        summary = _summary(training, validation, self.tokenizer)
+        summary = summary_of(training, validation, self.tokenizer)
         return replace(self, training=training, validation=validation, summary=summary)
 
     def steps_for(self, epochs: float, rows_per_step: int) -> int:
@@ -227,7 +227,7 @@ def steps_for(epochs: float, steps_in_epoch: float) -> int:
     return max(1, math.ceil(steps))
 
 
-def _summary(
+def summary_of(
     training: Sequence[Source], validation: Sequence[Source], tokenizer: Tokenizer | None
 ) -> Summary:
     shares = shares_of(training)

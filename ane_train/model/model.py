@@ -228,7 +228,7 @@ class Model:
     def plain_weight(self, name: str) -> np.ndarray:
         """Gives a parameter in fp32 for a program that knows no adapters, and none of our own scales."""
         weight = np.asarray(self._merged(name), np.float32)
-        if (pooling := self.config.pooling) and pooling.answer == "number":
+        if (pooling := self.config.pooling) and pooling.labels:
             output = self.config.network.head_layers[-1]
             if name in (output.weight, output.bias):
                 return weight * np.float32(pooling.scale) + np.float32(

@@ -11,6 +11,8 @@ from ane_train.support.errors import Error
 PooledToken = Literal["first", "last", "mean"]
 Answer = Literal["embedding", "class", "classes", "number", "probability"]
 """A `class` comes from a softmax. Each of several `classes` comes from a sigmoid, as a `probability` does."""
+UNNAMED = ("LABEL_0",)
+"""What transformers calls a single output."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Pooling:
     """Whether an embedding is brought to a length of 1."""
     scale: float = 1.0
     shift: float = 0.0
-    """A number is scale * output + shift, so that the weights that learn are alike in any unit."""
+    """An output is scale * the last layer's + shift, so that the weights that learn are alike in any unit."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", tuple(self.labels))
@@ -40,6 +42,13 @@ class Pooling:
             raise Error("a pooled head needs a label for each output, unless it gives an embedding")
         if not (self.scale > 0 and math.isfinite(self.scale + self.shift)):
             raise Error("a pooled head's scale and shift must be finite, and its scale above 0")
+
+    @property
+    def loss(self) -> str:
+        """The objective that trains it on labels, or an embedding on texts that belong together."""
+        if self.answer == "embedding":
+            return "contrastive"
+        return "classify" if self.answer in ("class", "classes") else "regress"
 
     @property
     def job(self) -> str:

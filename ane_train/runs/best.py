@@ -27,7 +27,7 @@ def note_validation(progress: Progress, step: int, score: Score) -> None:
     if best is None or loss <= best:
         progress.best_val_loss, progress.best_step = loss, step
         progress.best_losses, progress.best_tokens = losses, score.targets
-        progress.tied_step = step
+        progress.tied_step, progress.best_metrics = step, score.means
     elif len(losses) == len(progress.best_losses) and _is_within_noise(score, progress.best_losses):
         progress.tied_step = step
 

@@ -73,7 +73,7 @@ def train(
             if trainer.units != first_units:
                 announce(f"device: {trainer.units}")
             announce(f"model: {_summary(model)}")
-            announce(f"training: {_plan(trainer.resolved_options)}")
+            announce(f"training: {_plan(trainer.resolved_options, options.batch_size)}")
             announce(f"schedule: {length.describe(options, dataset, ranks.size)}")
             if ranks.size > 1:
                 announce(f"ranks: {ranks.size}, so a step has {ranks.size * options.batch_size} rows in all")
@@ -123,6 +123,8 @@ def _summary(model: Model) -> str:
         summary += f", frozen; LoRA of rank {model.adapter.rank} trains {model.trainable().buffer.size:,}"
         if ids := set().union(*model.adapter.token_ids.values()):
             summary += f", with the rows of {counted(len(ids), 'token')}"
+    if pooling := model.config.pooling:
+        summary += f"{'' if model.adapter else ', all trained'}; it {pooling.job}"
     return summary
 
 
@@ -136,12 +138,17 @@ def _plan_of_sampling(options: Options) -> str:
     )
 
 
-def _plan(options: Options) -> str:
+def _plan(options: Options, records: int) -> str:
     every = f"{options.accum:,} steps" if options.accum > 1 else "step"
     plan = (
         f"{counted(options.steps, 'step')} of {options.batch_size} x {options.seq_len} tokens, an update "
         f"every {every}, lr {options.lr:g}"
     )
+    if options.loss == "contrastive":
+        plan = (
+            f"{counted(options.steps, 'step')} of {counted(records, 'record')}, an update every {every}, "
+            f"lr {options.lr:g}; passes of {options.batch_size} x {options.seq_len} tokens"
+        )
     if writes_replies(options):
         plan = _plan_of_sampling(options)
     is_on_gpu = options.device == "gpu"

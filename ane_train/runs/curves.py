@@ -25,6 +25,7 @@ OPTIONAL = (
     "reward",
     "reply_length",
     "cut_off",
+    "val_accuracy",
 )
 MOST_PARTS = 6
 
@@ -82,6 +83,7 @@ class Curves:
         """The last records, with entries of the right types."""
         self.last_val_loss: float | None = None
         self.last_val_step = 0
+        self.last_val_accuracy: float | None = None
         self.best: Point | None = None
         """The step after which the validation loss was lowest, and that loss."""
         self._end, self._tail = 0, b""
@@ -109,6 +111,8 @@ class Curves:
         self.tokens_per_s.add(record["step"], record["tokens_per_s"])
         if record["initial_val_loss"] is not None:
             self._validated(0, record["initial_val_loss"])
+        if record["val_accuracy"] is not None:
+            self.last_val_accuracy = record["val_accuracy"]
         # A first step that changed no weight repeats the validation before training.
         if record["val_loss"] not in (None, record["initial_val_loss"]):
             self._validated(record["step"], record["val_loss"])

@@ -8,11 +8,11 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ane_train import formats
 from ane_train.autotune.folds import with_wide_batches
@@ -20,6 +20,9 @@ from ane_train.autotune.memory import Budget
 from ane_train.data import Batch, Dataset, Tokenizer
 from ane_train.data.dataset import total_size
 from ane_train.data.opening import lay_out
+from ane_train.data.pooled.dataset import PooledDataset
+from ane_train.data.records.classes import look_like_classes
+from ane_train.data.records.forms import CLASSIFICATION
 from ane_train.data.records.sources import select_for_scoring
 from ane_train.data.rows.examples import ExampleRows
 from ane_train.data.rows.lengths import ROW_MULTIPLE, USUAL_ROW
@@ -35,9 +38,11 @@ from ane_train.inference import Generator
 from ane_train.inference.exact_match import find_misses
 from ane_train.inference.request import GENERATOR_OPTIONS
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, PAIRED_LOSSES, Options, flag, shown
-from ane_train.runs import inputs, resuming
+from ane_train.options import LONGEST_SEQUENCE, PAIRED_LOSSES, POOLED_LOSSES, Options, flag, shown
+from ane_train.runs import inputs, pooled_scoring, resuming
+from ane_train.runs.confusion_picture import check_picture, write_picture
 from ane_train.runs.reward_evaluation import reward_result, with_runs_reward
+from ane_train.runs.scores import written_class_scores
 from ane_train.runs.taught_base import Lesson
 from ane_train.runs.validation import mixed_score
 from ane_train.support.allowances import allowing, stop_unless_allowed
@@ -59,14 +64,21 @@ MISSES_SHOWN = 5
 
 Source = str | os.PathLike[str] | Model
 Result = dict[str, Any]
+T = TypeVar("T")
 
 
 def evaluate(
-    model: Source | Sequence[Source], data: Any = None, *, exact_match: bool = False, **options: Any
+    model: Source | Sequence[Source],
+    data: Any = None,
+    *,
+    exact_match: bool = False,
+    confusion_matrix: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Any:
     """Gives what `ane-train eval --json` prints: a dictionary, or for a list of models a list of them.
 
     `model` is what `load` takes, or a Model. With no `data`, it is the data that a run held out.
+    `confusion_matrix` names a PNG file to draw that in.
     """
     given = inputs.checked_keywords({**options, "data": data})
     if unknown := given.keys() - {"data", "eval_batches", *f"{INPUT_OPTIONS} {DEVICE_OPTIONS}".split()}:
@@ -74,7 +86,7 @@ def evaluate(
     if data is not None and not given["data"]:
         raise Error("the data holds no records")
     sources: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
-    results = Evaluation(sources, Options.from_keywords(**given), exact_match).results()
+    results = Evaluation(sources, Options.from_keywords(**given), exact_match, confusion_matrix).results()
     return results if isinstance(model, list | tuple) else results[0]
 
 
@@ -104,13 +116,20 @@ class _Entrant:
 class Evaluation:
     """Scores models one after another, so that only one is in memory."""
 
-    def __init__(self, sources: Sequence[Source], asked: Options, exact_match: bool) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        asked: Options,
+        exact_match: bool,
+        picture: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not sources:
             raise Error("there is no model to score")
         if asked.eval_batches == 0:
             raise Error("--eval-batches must be at least 1; leave it out to measure all the data")
         if asked.adapter and (len(sources) > 1 or isinstance(sources[0], Model)):
             raise Error("--adapter goes with one model's name; to compare, name the adapter as a model")
+        self._picture = check_picture(picture, len(sources)) if picture else None
         self._entrants = [_Entrant.of(source) for source in sources]
         self._runs = [each for each in self._entrants if each.run]
         self._asked, self._exact_match = (
@@ -127,6 +146,8 @@ class Evaluation:
         order = sorted(self._entrants, key=lambda each: not self._has_baseline(each))
         with allowing(self._asked.allow):
             results = {entrant: self._score(entrant) for entrant in order}
+        if self._picture:
+            write_picture(results[order[0]], self._picture)
         return [results[entrant] for entrant in self._entrants]
 
     def _with_inherited(self, asked: Options, exact_match: bool) -> Options:
@@ -192,10 +213,21 @@ class Evaluation:
         if asked.adapter:
             formats.read_adapter(asked.adapter, model)
         try:
+            if model.config.pooling or asked.loss in POOLED_LOSSES:
+                return self._pooled_result(model) | {"model": entrant.name}
             return self._result(entrant, *self._with_data(entrant, model))
         except Error as error:
             error.args = (f"cannot score {entrant.name}: {error}",)
             raise
+
+    def _pooled_result(self, model: Model) -> Result:
+        if self._exact_match:
+            raise Error("--exact-match is for a model that writes text")
+        if not (dataset := self._held_out):
+            return self._by_columns(partial(pooled_scoring.score_data, model))
+        if not isinstance(dataset, PooledDataset):
+            raise Error("the run held out examples for a model that writes text; give --data")
+        return pooled_scoring.score_held_out(model, dataset, self._asked) | {"data": self._label(dataset)}
 
     def _with_data(self, entrant: _Entrant, model: Model) -> tuple[Model, Dataset, Lesson | None]:
         """Reads the data for a model. A run's base gets what the run added to it, as the run began."""
@@ -261,7 +293,7 @@ class Evaluation:
             each.name: _source_result(own, objective.cross_entropy)
             for each, own in zip(self._sources(dataset), scores, strict=True)
         }
-        if self._exact_match:
+        if self._exact_match or self._has_classes(dataset):
             result |= self._matches(model, options, dataset, by_source)
         if dataset.is_mixed:
             result["sources"] = by_source
@@ -285,7 +317,7 @@ class Evaluation:
 
     def _read(self, model: Model) -> Dataset:
         """Lays out the given data in rows that follow from it alone, and cut nothing."""
-        asked, corpus = self._asked, self._read_by_columns(model)
+        asked, corpus = self._asked, self._by_columns(partial(self._corpus, model))
         for examples in corpus.training_examples:
             inputs.check_scorable(examples)
         lengths, positions = corpus.lengths, min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
@@ -305,21 +337,21 @@ class Evaluation:
             corpus, seq_len, asked.seed, Packing.of(asked.defaulting(pack=True).pack), 0, training=False
         )
 
-    def _read_by_columns(self, model: Model) -> Corpus:
+    def _by_columns(self, read: Callable[[Options], T]) -> T:
         """Reads data like a run's own with that run's columns, and other data by its usual keys."""
         asked = self._asked
         try:
-            return self._corpus(model, asked)
+            return read(asked)
         except Error as misfit:
             if not asked.columns or "columns" in asked.given:
                 raise
             try:
-                corpus = self._corpus(model, asked.replace(columns=()))
+                found = read(asked.replace(columns=()))
             except Error as error:
                 raise Error(f"with the run's --columns: {misfit}\nand without them: {error}") from None
             notice = f"the data is read without the run's --columns, because of this: {misfit}"
             logging.getLogger("ane_train").warning(notice)
-            return corpus
+            return found
 
     def _corpus(self, model: Model, options: Options) -> Corpus:
         rules = inputs.rules_of(options)
@@ -395,22 +427,32 @@ class Evaluation:
         checkpoint = entrant.run.latest_checkpoint(OPTIMIZER)
         return objective_state(entrant.run.state_arrays(checkpoint), loss) if checkpoint else {}
 
+    def _has_classes(self, dataset: Dataset) -> bool:
+        """Says whether the records were read as texts with their classes, which the model is to write."""
+        forms, run = [*dataset.summary.forms], self._runs[0].run if self._held_out else None
+        is_named = any(column.startswith("label=") for column in self._asked.columns)
+        return is_named or CLASSIFICATION in ([run.description().data.get("form")] if run else forms)
+
     def _matches(self, model: Model, options: Options, dataset: Dataset, by_source: Result) -> Result:
         """Gives the exact matches of all sources, and adds each source's own to its result."""
         assert dataset.tokenizer
-        misses, tried = [], 0
+        misses, tried, expected = [], 0, list[str]()
         model = replace(model, tokenizer_files=dataset.tokenizer.files)  # It stops where the replies do.
         with Generator(model, **{name: getattr(options, name) for name in GENERATOR_OPTIONS}) as generator:
             for source in self._sources(dataset):
                 own = by_source[source.name]
-                exchanges = itertools.islice(dataset.exchanges(sources=[source]), own["examples"])
+                exchanges = list(itertools.islice(dataset.exchanges(sources=[source]), own["examples"]))
+                expected += (each.reply.strip() for each in exchanges)
                 missed, replies = find_misses(generator, exchanges)
                 if replies:
                     own |= {"exact_match": (replies - len(missed)) / replies, "replies": replies}
                 misses += missed
                 tried += replies
         shown = [asdict(miss) for miss in misses[:MISSES_SHOWN]]
-        return {"exact_match": (tried - len(misses)) / tried, "replies": tried, "misses": shown}
+        result = {"exact_match": (tried - len(misses)) / tried, "replies": tried, "misses": shown}
+        if self._has_classes(dataset) or look_like_classes(expected):
+            result |= written_class_scores(expected, misses)
+        return result
 
 
 def _source_result(score: Score, cross_entropy: str) -> Result:
@@ -421,6 +463,8 @@ def _source_result(score: Score, cross_entropy: str) -> Result:
 def _digest(dataset: Dataset) -> str:
     """Hashes the held-out tokens, however they are batched or packed."""
     digest = hashlib.sha256()
+    if isinstance(dataset, PooledDataset):
+        return hashlib.sha256(dataset.table.content_keys[dataset.records_of(dataset.validation)]).hexdigest()
     for part in (source.part for source in dataset.validation):
         for index in range(len(part)):
             digest.update(part.row(index).ids[1:].astype("<u4").tobytes())

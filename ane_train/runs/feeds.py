@@ -37,7 +37,7 @@ class Feed:
     def content(self, steps_before: int, batch: Batch | None = None) -> Content:
         """Counts a step's rows on all ranks. They follow from their numbers, so no rank asks another."""
         rows = self.options.batch_size * self.trainer.ranks.size
-        if batch is None or len(batch.tokens) < rows:
+        if batch is None or self.trainer.ranks.size > 1:
             batch = self.dataset.train_batch(steps_before * rows, rows)
         return Content(batch.examples, batch.targets)
 

@@ -38,7 +38,7 @@ class DivergenceWatch:
 
     def __init__(self, progress: Progress, objective: Objective, options: Options, vocab_size: int) -> None:
         self._progress, self._objective, self._options = progress, objective, options
-        self._uniform_loss = math.log(vocab_size)
+        self._uniform_loss = objective.guessing_loss or math.log(vocab_size)
 
     def check_step(self, step: StepReport) -> None:
         """Counts the steps in a row whose loss is far above both a uniform guess's and the run's first."""
@@ -74,7 +74,8 @@ class DivergenceWatch:
         means, before = score_first(min(step, END_BATCHES)), max(first, first_val or 0.0)
         if means and self._is_wrecked(means, before):
             loss = means[self._objective.cross_entropy]
-            problem = f"the cross-entropy of its own training data has gone from {before:.4g} to {loss:.4g}"
+            name = "loss" if self._objective.guessing_loss else "cross-entropy"
+            problem = f"the {name} of its own training data has gone from {before:.4g} to {loss:.4g}"
             raise DivergenceError.at(step, problem, self._options.lr)
 
     def check_weights(self, step: int, weights: np.ndarray) -> None:

@@ -107,11 +107,15 @@ def rules_of(options: Options) -> Rules:
     return Rules(columns=columns, mask_prompt=options.mask_prompt, pairs=may_take_pairs(options.loss))
 
 
-def read_training_data(model: Model, options: Options) -> Corpus:
-    """Reads the data of a new run, with the tokenizer that the model needs."""
+def check_sources(options: Options) -> None:
     _check_apart(options.out, [*options.data, *options.eval_data])
     if options.eval_data and options.eval_batches == 0:
         raise Error("--eval-batches 0 turns validation off, so --eval-data would not be scored")
+
+
+def read_training_data(model: Model, options: Options) -> Corpus:
+    """Reads the data of a new run, with the tokenizer that the model needs."""
+    check_sources(options)
     rules = rules_of(options)
     selection = select(options.data, rules, options.eval_data, options.mix)
     tokenizer = _chosen_tokenizer(model, options, selection)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_train.data.rows.summary import shortened
+from ane_train.options import POOLED_LOSSES
 from ane_train.runs.callbacks import ENDS, Callback, Record, Report, RunInfo
 from ane_train.support import shell
 from ane_train.support.terminal import duration, one_line, say
@@ -91,13 +92,21 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         )
     if ranked := _preference(report, "val_"):
         lines.append(f"  held-out pairs   {ranked.strip()}")
+    if rightness := _rightness(report, "val_"):
+        best = (
+            f"; {_rightness(report, 'best_val_')}at the best"
+            if report["model_step"] != report["step"]
+            else ""
+        )
+        lines.append(f"  held-out         {rightness.strip()}{best.replace('  ', ' ')}")
     lines.append(
         f"  tokens/s         {token_rate(report['tokens_per_s'])} in training steps, optimizer included; "
         f"{token_rate(report['overall_tokens_per_s'])} over the whole run"
     )
     lines.append(f"  examples/s       {_rate(report['examples_per_s'])}, for {report['examples']:,} in all")
-    targets = token_rate(report["target_tokens_per_s"])
-    lines.append(f"  target tokens/s  {targets}, for {report['target_tokens']:,} in all")
+    if "answer" not in report:
+        targets = token_rate(report["target_tokens_per_s"])
+        lines.append(f"  target tokens/s  {targets}, for {report['target_tokens']:,} in all")
     for label, key in (
         ("updates", "updates"),
         ("skipped updates", "skipped_updates"),
@@ -121,6 +130,8 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         lines.append(f"curves: {_nearby(report['curves'])}")
     if comparison := report.get("comparison"):
         lines += _comparison_lines(comparison, folder)
+    if "answer" in report and folder and report["status"] in ENDS:
+        lines += _uses(_nearby(folder), report)
     if folder and report["status"] not in (*ENDS, "failed"):
         lines.append(f"to go on: {shell.command('train', '--resume', '--out', _nearby(folder))}")
     return [one_line(line) for line in lines]
@@ -145,6 +156,25 @@ def _preference(values: Record, prefix: str = "") -> str:
         return ""
     margin, accuracy = (values[f"{prefix}reward_{name}"] for name in ("margin", "accuracy"))
     return f"reward margin {number(margin, 3)}  accuracy {accuracy:.0%}  "
+
+
+def _rightness(values: Record, prefix: str = "") -> str:
+    """How right a pooled head's answers were in a step, or in a validation. Empty for other models."""
+    if (accuracy := values.get(f"{prefix}accuracy")) is not None:
+        return f"accuracy {accuracy:.{1 if prefix else 0}%}  "
+    error = values.get(f"{prefix}mean_error")
+    return "" if error is None else f"mean error {error:,.4g}  "
+
+
+def _uses(run: str, report: Report) -> list[str]:
+    """Gives the commands with which to go on from a run of a pooled head."""
+    use = "embed" if report["answer"] == "embedding" else "predict"
+    data = [] if report["val_loss"] is not None else ["--data", "FILE"]
+    return [
+        f"to try it: {shell.command(use, '--model', run, '--data', 'FILE')}",
+        f"to score it: {shell.command('eval', '--model', run, *data)}",
+        f"to export it: {shell.command('export', run, '--to', f'{run}-export')}",
+    ]
 
 
 def _validations(report: Report, sign: int) -> str:
@@ -223,12 +253,13 @@ class Lines(Callback):
         is_due = step in (1, steps) or step % math.ceil(steps / LINES_IN_A_RUN) == 0
         if is_due or time.monotonic() - self._printed_at >= MOST_SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
+            targets = f"{token_rate(record['target_tokens_per_s'])} target tokens/s  "
             say(
-                f"step {step}/{steps}  {step_figures(record)}  {_preference(record)}"
+                f"step {step}/{steps}  {step_figures(record)}  {_preference(record)}{_rightness(record)}"
                 f"lr {record['lr']:.2e}  "
                 f"{token_rate(record['tokens_per_s'])} tokens/s  "
                 f"{_rate(record['examples_per_s'])} examples/s  "
-                f"{token_rate(record['target_tokens_per_s'])} target tokens/s  "
+                f"{'' if self.run.options.loss in POOLED_LOSSES else targets}"
                 f"{duration(seconds_left(record, steps))} left"
             )
 
@@ -242,10 +273,10 @@ class Lines(Callback):
     def _show_held_out(self, record: Record) -> None:
         for each in record.get("val_replies", ()):
             say(shown_reply(each))
-        if ranked := _preference(record, "val_"):
+        if figures := (ranked := _preference(record, "val_")) or _rightness(record, "val_"):
             # A first step that changed no weight repeats the validation before training.
             step = 0 if record["val_loss"] == record.get("initial_val_loss") else record["step"]
-            say(f"held-out pairs {_moment(step)}: {ranked.strip()}")
+            say(f"held-out {'pairs' if ranked else 'examples'} {_moment(step)}: {figures.strip()}")
 
     def on_sample(self, step: int, text: str) -> None:
         say(one_line(f"sample {_moment(step)}: {text}"))

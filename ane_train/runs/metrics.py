@@ -64,6 +64,8 @@ class Progress:
     best_val_loss: float | None = None
     best_step: int | None = None
     best_tokens: int | None = None
+    best_metrics: dict[str, float] = field(default_factory=dict)
+    """Those that came with `best_val_loss`."""
     best_losses: list[float] = field(default_factory=list)
     """Each held-out example's loss at the best step, from which the noise of a comparison follows."""
     tied_step: int | None = None

@@ -11,8 +11,8 @@ from typing import Any
 from ane_train.formats.io.files import reading
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.formats.run.folder import DESCRIPTION, Description, RunFolder
-from ane_train.options import DEVICE, FIELDS, RUN, Options, flag, shown
-from ane_train.runs import inputs
+from ane_train.options import DEVICE, FIELDS, POOLED_LOSSES, RUN, Options, flag, shown
+from ane_train.runs import inputs, pooled_data
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.training.objectives import objective_name
@@ -27,7 +27,9 @@ HARMLESS = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] =
     "offload",
 }
 """These change no loss."""
-ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS
+ROUNDING = frozenset(name for name in FIELDS if FIELDS[name].metadata["group"] == DEVICE) - HARMLESS | {
+    "mini_batch_size"
+}
 """These change only how the same mathematics is rounded, and may be the way round a device's fault."""
 
 STRETCHES = "the schedule stretches, so the learning rate may rise again"
@@ -52,6 +54,8 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
     }
     if changed.get("device", "gpu") != "gpu" and asked.gpu_share == 1 and "gpu_share" not in given:
         changed["gpu_share"] = 0.0  # or the GPU would still take every row
+    if used.loss in POOLED_LOSSES and changed.get("loss") in ("auto", used.loss.replace("reward", "regress")):
+        del changed["loss"]  # The data has settled it.
     if "loss" in changed:
         paired = used.is_paired
         if objective_name(changed["loss"], paired) == objective_name(used.loss, paired):
@@ -114,8 +118,11 @@ def check_sources(
     if (found and found == then) or (found <= then and not are_others):
         return
     with suppress(Error):  # Other bytes may well give the same tokens.
-        corpus = inputs.read_again(folder.tokenizer_files(), folder.config(), options)
-        if corpus.fingerprint == description.data["fingerprint"]:
+        if (config := folder.config()).pooling:
+            fingerprint = pooled_data.read_corpus(config, options).fingerprint
+        else:
+            fingerprint = inputs.read_again(folder.tokenizer_files(), config, options).fingerprint
+        if fingerprint == description.data["fingerprint"]:
             return
     stop_unless_allowed(
         "changed-data",

@@ -17,7 +17,7 @@ from ane_train.data.rows.lengths import ROW_MULTIPLE, Lengths
 from ane_train.data.rows.packing import Packing
 from ane_train.model import Adapter, ModelConfig
 from ane_train.options import LONGEST_SEQUENCE, Options, flag
-from ane_train.runs import sampled_settings
+from ane_train.runs import pooled_settings, sampled_settings
 from ane_train.runs.length import updates
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.cells import CELL_ROWS
@@ -82,15 +82,10 @@ class Facts:
 def settle(asked: Options, facts: Facts) -> Options:
     """Fills in what is neither stored in a run nor given by the user. Each rule sees those before it."""
     options = asked
-    for rule in (
-        _for_adapter,
-        _for_objective,
-        _for_packing,
-        _for_rows,
-        _for_length,
-        _for_schedule,
-        _for_rate,
-    ):
+    rules = [_for_objective, _for_packing, _for_rows, _for_length, _for_schedule]
+    if pooled_settings.is_pooled(asked, facts.config):
+        rules = [_for_pooled_batch, _for_pooled_schedule]
+    for rule in (_for_adapter, *rules, _for_rate):
         options = rule(options, facts)
     return options
 
@@ -106,7 +101,8 @@ def _for_adapter(options: Options, facts: Facts) -> Options:
     if facts.adapter:
         return with_adapter(options, facts.adapter)
     # An adapter learns little on random weights.
-    if facts.command is Command.FINETUNE and (facts.pretrained or _asks_for_lora(options)):
+    is_usual = facts.pretrained and not pooled_settings.trains_every_weight(facts.config)
+    if facts.command is Command.FINETUNE and (is_usual or _asks_for_lora(options)):
         options = options.defaulting(lora_rank=RANK)
     check_lora_options(options)
     return options
@@ -141,6 +137,25 @@ def _check_own_options(options: Options, name: str) -> None:
     for other in sorted(others.difference(OBJECTIVES[name].own_options)):
         if getattr(options, other) != getattr(Options, other):
             raise Error(f"{flag(other)} has no effect with --loss {name}, which this data is trained with")
+
+
+def _for_pooled_batch(options: Options, facts: Facts) -> Options:
+    if not (lengths := facts.lengths):
+        return pooled_settings.without_data(options, facts.config)
+    _check_own_options(options := options.replace(loss=lengths.pooled_loss), options.loss)
+    if facts.command is Command.TRAINER:
+        return options
+    least_rows = 2 if _needs_two_rows(options) else 1
+    options = pooled_settings.without_data(options, facts.config)
+    return pooled_settings.with_batch(options, lengths, facts.config, facts.ranks, least_rows)
+
+
+def _for_pooled_schedule(options: Options, facts: Facts) -> Options:
+    if facts.dataset:
+        options = pooled_settings.with_length(options, facts.dataset, facts.ranks)
+    if facts.command is not Command.FINETUNE:
+        return _for_schedule(options, facts)
+    return _with_validations(options, WARMUP_SHARE) if facts.dataset else options
 
 
 def _for_packing(options: Options, facts: Facts) -> Options:
@@ -284,9 +299,13 @@ def _for_schedule(options: Options, facts: Facts) -> Options:
     accum = max(1, min(options.steps // ENOUGH_UPDATES, MOST_UPDATE_TOKENS // step_tokens))
     if not writes_replies(options):
         options = options.defaulting(accum=accum)
+    return _with_validations(options, FINETUNE_WARMUP_SHARE)
+
+
+def _with_validations(options: Options, warmup_share: float) -> Options:
     most_updates = math.ceil(MOST_STEPS_BETWEEN_VALIDATIONS / options.accum)
     between = min(math.ceil(updates(options) / VALIDATIONS), most_updates) * options.accum
-    warmup = _first_steps(options, FINETUNE_WARMUP_SHARE)
+    warmup = _first_steps(options, warmup_share)
     return options.defaulting(warmup=warmup, eval_every=between, save_every=between)
 
 
@@ -299,7 +318,8 @@ def _for_rate(options: Options, facts: Facts) -> Options:
     if facts.command is Command.TRAINER:
         return options
     if not options.lora_rank and facts.pretrained:
-        rate = FINE_TUNE_LR
+        is_pooled = pooled_settings.is_pooled(options, facts.config)
+        rate = pooled_settings.rate_of_all_weights(facts.config) if is_pooled else FINE_TUNE_LR
     elif options.lora_rank and facts.command is Command.FINETUNE:
         rate = RATE * math.sqrt(min(1, RATE_WIDTH / facts.config.hidden_size))
         rate = _rounded(max(LEAST_RATE, rate * min(1, ENOUGH_UPDATES / updates(options)) ** 0.25))

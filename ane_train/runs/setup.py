@@ -20,12 +20,13 @@ from ane_train.inference.offloaded import SAMPLE_PROMPT, affordable_tokens
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import agreement, checkpoints, inputs, length, new_tokens, resuming
+from ane_train.runs import agreement, checkpoints, inputs, length, new_tokens, pooled_data, resuming
 from ane_train.runs.best import SpareWeights
 from ane_train.runs.callbacks import Callback, Report
 from ane_train.runs.comparison import choose_question
 from ane_train.runs.loop import Loop
 from ane_train.runs.metrics import Progress
+from ane_train.runs.pooled_settings import is_pooled
 from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import Timing
 from ane_train.runs.settling import Command, Facts, check_length, settle
@@ -43,6 +44,13 @@ MANY_EPOCHS = 10
 
 def laid_out_data(model: Model, asked: Options, facts: Facts) -> Dataset:
     """Reads the data of a new run, and lays it in the rows that suit it."""
+    if is_pooled(asked, model.config):
+        return pooled_data.open_training_data(
+            model,
+            asked,
+            facts.command is Command.TRAINER,
+            lambda of: settle(asked, replace(facts, lengths=of)),
+        )
     corpus = inputs.read_training_data(model, asked)
     options = settle(asked, replace(facts, lengths=corpus.lengths, tokenizer=corpus.tokenizer))
     rows = None if options.eval_batches is None else options.eval_batches * options.batch_size
@@ -110,6 +118,7 @@ class Run:
         """
         stored = StoredModel(model, self.folder, self.description, as_loaded) if self.folder else None
         if stored:
+            stored.restore_head(self.options)
             stored.restore_tokens(self.options)
             stored.check(has_checkpoint=self.checkpoint is not None)
         agreement.check_options(self.ranks, settle(self.options, facts))
@@ -146,6 +155,7 @@ class Run:
             loop.first_weights = SpareWeights()
             loop.first_weights.keep(model)
         report = loop.run()
+        pooled_data.warn_if_guessing(dataset, report)
         if self.recorder and report["checkpoint"]:
             model.mark_stored(self.description.id)  # Its exports are then this run's.
         return report
@@ -164,7 +174,8 @@ class Run:
         loop.may_go_on = self.command is Command.TRAINER
         if loop.keeps_best and not self.folder:
             loop.best_weights = self._best_weights = self._best_weights or SpareWeights()
-        if is_finetuning and options.sample_tokens and self.ranks.rank == 0:
+        writes_samples = options.sample_tokens and not trainer.model.config.pooling
+        if is_finetuning and writes_samples and self.ranks.rank == 0:
             positions = trainer.model.config.max_position_embeddings
             if trainer.resolved_options.offload == "on":
                 positions = min(positions, SAMPLE_PROMPT)
@@ -205,7 +216,8 @@ class Run:
 
     def _read_data(self, model: Model, facts: Facts) -> Dataset:
         dataset = laid_out_data(model, self.options, facts)
-        new_tokens.adopt_for_data(model, dataset, self.options)
+        if not model.config.pooling:
+            new_tokens.adopt_for_data(model, dataset, self.options)
         return dataset
 
     def _held_data(self, model: Model, is_restart: bool) -> Dataset:

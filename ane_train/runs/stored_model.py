@@ -15,6 +15,7 @@ from ane_train.formats.run import model as run_model
 from ane_train.formats.run.checkpoint import Checkpoint
 from ane_train.formats.run.folder import BASE, Description, RunFolder
 from ane_train.model import Model
+from ane_train.model.heads import set_head
 from ane_train.options import Options
 from ane_train.runs import new_tokens
 from ane_train.runs.recorder import Recorder
@@ -34,6 +35,11 @@ class StoredModel:
     def __init__(self, model: Model, folder: RunFolder, description: Description, as_loaded: bool) -> None:
         self._model, self._folder, self._description = model, folder, description
         self._base = bases.for_run(model, as_loaded) if model.adapter else None
+
+    def restore_head(self, options: Options) -> None:
+        """Gives a model that was loaded afresh the pooled head that it got when the run began."""
+        if self._description.model and (pooling := self._folder.config().pooling):
+            set_head(self._model, pooling, options.seed)
 
     def restore_tokens(self, options: Options) -> None:
         """Gives a model that was loaded afresh the tokens and rows that it got when the run began."""

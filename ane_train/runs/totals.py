@@ -112,6 +112,7 @@ class RunTotals:
             "val_tokens": progress.val_tokens,
             "best_val_loss": progress.best_val_loss,
             "best_step": progress.best_step,
+            **self._of_pooled_head(),
             "beats_base": None if best is None or first is None else best < first,
             **totals,
             **rates(progress.tokens, progress.training_s, progress.examples, progress.target_tokens),
@@ -123,6 +124,12 @@ class RunTotals:
 
     def close(self) -> None:
         self._energy.close()
+
+    def _of_pooled_head(self) -> Report:
+        if not (pooling := self._trainer.model.config.pooling):
+            return {}
+        best = {f"best_val_{name}": value for name, value in self._progress.best_metrics.items()}
+        return best | {"answer": pooling.answer}
 
     def _totals(self) -> Record:
         """Those that a record and the report both hold, up to now."""

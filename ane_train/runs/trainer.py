@@ -127,14 +127,16 @@ class Trainer(training.Trainer):
 
     def _fitted(self, _: Dataset, settled: Options) -> Trainer:
         """Takes the schedule that the data has settled, and the rows of tokens that it has brought."""
-        if self._built_for != (now := _rows_of(self.model)):
+        options = self.options.replace(loss=settled.loss) if self.model.config.pooling else self.options
+        if self._built_for != (now := _rows_of(self.model)) or options != self.options:
             if self.steps_done:
+                gain = "a head or a loss" if self.model.config.pooling else "rows of tokens"
                 raise Error(
-                    "the model has gained rows of tokens that this trainer does not train; "
+                    f"the model has gained {gain} that this trainer does not train; "
                     "make a new Trainer of the model, and call its fit"
                 )
             self.close()
-            self._build(self.options)
+            self._build(options)
             self._built_for = now
         schedule = {"steps": settled.steps, "warmup": settled.warmup}
         self.options = self.options.replace(**schedule)
@@ -154,5 +156,5 @@ class Trainer(training.Trainer):
 
 
 def _rows_of(model: Model) -> object:
-    """Gives what decides which rows of the tables of tokens train."""
-    return model.config.vocab_size, model.adapter.token_ids if model.adapter else {}
+    """Gives what decides which head, and which rows of the tables of tokens, train."""
+    return model.config.pooling, model.config.vocab_size, model.adapter.token_ids if model.adapter else {}

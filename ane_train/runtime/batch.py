@@ -122,7 +122,9 @@ def check_batch(spec: Spec, batch: Batch, may_be_smaller: bool = False) -> Batch
     smaller = (
         may_be_smaller and ids.ndim == 2 and 1 <= len(ids) <= spec.step_rows and 2 <= ids.shape[1] <= full[1]
     )
-    if ids.shape != full and not smaller:
+    # A contrastive batch has as many rows as its texts take, and is run in pieces.
+    is_contrastive = "texts" in batch.arrays and ids.shape[1:] == full[1:] and len(ids) > 0
+    if ids.shape != full and not smaller and not is_contrastive:
         raise Error(f"tokens must have shape [batch_size, seq_len + 1] = {list(full)}, not {list(ids.shape)}")
     if ids.dtype.kind not in "iu":
         raise Error(f"tokens must be integers, not {ids.dtype}")

@@ -25,6 +25,7 @@ from ane_train.support.errors import Error
 from ane_train.training.losses import Loss, Score
 from ane_train.training.objectives import OBJECTIVES, Objective, objective_name
 from ane_train.training.objectives.base import Arrays
+from ane_train.training.pieces import outputs_in_pieces
 from ane_train.training.step_check import FALLBACK_CHOICES, StepCheck, can_check
 
 
@@ -93,6 +94,8 @@ class Evaluator:
 
     def objective(self, paired: bool) -> Objective:
         """Gives the objective that the options name, or for `auto` the one for this kind of record."""
+        if self.options.loss == "auto" and (pooling := self.model.config.pooling):
+            return self._objective_named("reward" if paired else pooling.loss)
         return self._objective_named(objective_name(self.options.loss, paired))
 
     @contextmanager
@@ -132,7 +135,7 @@ class Evaluator:
         self.model, self.options, self.ranks = model, options, ranks
         vocabulary = None if vocabulary is None else check_vocabulary(model.config, vocabulary)
         words = None if vocabulary is None else len(vocabulary)
-        placement = place(model, options, ranks, words, backward, reads_ahead)
+        placement = place(model, options.in_pieces(), ranks, words, backward, reads_ahead)
         self.device, self.resolved_options = placement.unit, placement.options
         gradients = self._make_gradients()
         self._adapter = model.adapter
@@ -185,7 +188,12 @@ class Evaluator:
     def _logprobs(self, batch: Batch) -> np.ndarray:
         self._check_scoring(batch)
         with self.evaluating():
+            if self._is_in_pieces(batch):
+                return self._checked(outputs_in_pieces(self._executor, batch))
             return self._checked(self._executor.logprobs(batch))
+
+    def _is_in_pieces(self, batch: Batch) -> bool:
+        return "texts" in batch.arrays
 
     def _check_scoring(self, batch: Batch) -> None:
         if self._check and self._check.is_due():

@@ -38,9 +38,10 @@ class Fold:
     """The losses of those steps, side by side. Each gains `balancing` times the experts' balancing loss."""
 
     def __init__(self, losses: Sequence[Loss], balancing: float = 0.0) -> None:
-        self.batch = stacked([loss.batch for loss in losses])
+        self.batch, self.first = stacked([loss.batch for loss in losses]), losses[0]
         rows = len(losses[0].batch.tokens)
-        self._parts = [(loss, slice(rows * index, rows * (index + 1))) for index, loss in enumerate(losses)]
+        ends = [rows * index for index in range(1, len(losses))]
+        self._parts = list(zip(losses, map(slice, [0, *ends], [*ends, None]), strict=True))
         self._factor, self.balancing = balancing, None
         if balancing and any(loss.balances_experts for loss in losses):
             weights = balancing * np.concatenate(

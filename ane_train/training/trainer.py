@@ -34,6 +34,7 @@ from ane_train.training.losses import Loss, Weighted
 from ane_train.training.muon import Muon
 from ane_train.training.objectives import writes_replies
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
+from ane_train.training.pieces import Pieces
 from ane_train.training.reduction import GradientReduction
 from ane_train.training.state import StepReport, TrainerState, objective_state
 
@@ -168,9 +169,7 @@ class Trainer(Evaluator):
             try:
                 buffer.fill(0)
                 fold = self._fold([loss])
-                total = fold.totals(self._executor.calibrate(fold.batch, fold.weights, fold.balancing))[0][
-                    "loss"
-                ]
+                total = fold.totals(self._calibrate(fold))[0]["loss"]
                 factor = np.float32(1 / (loss.count * token_weight(self._executor.spec)))
                 return total / loss.count, {
                     name: each * factor for name, each in self._gradients.arrays.items()
@@ -319,6 +318,8 @@ class Trainer(Evaluator):
         lr = learning_rate(self.options, step)
         norm = self._update(lr, following) if closes else None
         self.last = self._report(done, lr, norm, closes)
+        if self._is_in_pieces(loss.batch):
+            self.last = replace(self.last, tokens=loss.batch.full_mask.size * self.ranks.size)
         return self.last.loss
 
     def _steps_to_update(self) -> int:
@@ -417,11 +418,9 @@ class Trainer(Evaluator):
         # A run that comes from the GPU finds its scales at the start of an update.
         if follows or (self.steps_done and (self._executor.is_calibrated or self._group.steps)):
             overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
-            logprobs, in_range = self._executor.backward(
-                fold.batch, fold.weights, overlap, closes, losses[0].usual_weight, fold.balancing
-            )
+            logprobs, in_range = self._backward(fold, overlap, closes)
         else:
-            logprobs, in_range = self._executor.calibrate(fold.batch, fold.weights, fold.balancing), True
+            logprobs, in_range = self._calibrate(fold), True
         mapped.check_all(self.model.parameters.values())  # A file that was cut short reads as zeros.
         totals = fold.totals(logprobs)
         sums = np.array(
@@ -438,6 +437,20 @@ class Trainer(Evaluator):
             means = {name: total / max(count, 1) for name, total in zip(names, own, strict=True)}
             steps.append(FoldedStep(checksum(loss.batch), means, int(count), in_range))
         return steps
+
+    def _backward(
+        self, fold: Fold, overlap: Callable[[int], None] | None, wait: bool
+    ) -> tuple[np.ndarray, bool]:
+        if self._is_in_pieces(fold.batch):
+            return Pieces(self._executor, fold.first, self.ranks).backward(overlap, wait)
+        return self._executor.backward(
+            fold.batch, fold.weights, overlap, wait, fold.first.usual_weight, fold.balancing
+        )
+
+    def _calibrate(self, fold: Fold) -> np.ndarray:
+        if self._is_in_pieces(fold.batch):
+            return Pieces(self._executor, fold.first, self.ranks).calibrate(self._gradients.buffer)
+        return self._executor.calibrate(fold.batch, fold.weights, fold.balancing)
 
     def _update(self, lr: float, following: Batch | None) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""

@@ -33,6 +33,7 @@ CHANGED = {
     "schedule": "linear",
     "accum": 2,
     "batch_size": 3,
+    "mini_batch_size": 2,
     "seq_len": 100,
     "optimizer": "muon",
     "lr": 1e-5,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ane_train.cli.dashboard.state import RunState
+from ane_train.options import POOLED_LOSSES
 from ane_train.runs.callbacks import Record
 from ane_train.runs.curves import as_number
 from ane_train.runs.lines import LEAST_SHARE_SHOWN, number, seconds_left, token_rate
@@ -36,7 +37,7 @@ def figures(state: RunState) -> dict[str, str]:
     curves = state.curves
     if not curves.recent:
         return {}
-    last = curves.recent[-1]
+    last, accuracy = curves.recent[-1], curves.last_val_accuracy
     validation = f"{number(curves.last_val_loss)} at step {curves.last_val_step:,}"
     if curves.best and curves.best[0] != curves.last_val_step:
         validation += f" (best {number(curves.best[1])} at {curves.best[0]:,.0f})"
@@ -44,6 +45,7 @@ def figures(state: RunState) -> dict[str, str]:
         curves.names[0]: number(last["loss"]),
         "validation": "none yet" if curves.last_val_loss is None else validation,
         **(_reward_figures(last) if last["cut_off"] is not None else {}),
+        **({} if accuracy is None else {"accuracy": f"{accuracy:.1%} of the held-out"}),
         "tokens/s": token_rate(last["tokens_per_s"]),
         "learning rate": f"{last['lr']:.2e}",
         "loss scale": f"{last['loss_scale']:,.10g}, {last['skipped_updates']:,.0f} updates skipped",
@@ -66,6 +68,8 @@ def phases(state: RunState) -> list[tuple[str, float]]:
 
 def sample(state: RunState) -> tuple[str, str]:
     """A heading and the text."""
+    if state.description.options.get("loss") in POOLED_LOSSES:
+        return "sample", "none, as this model writes no text"
     if not state.sample:
         is_asked_for = any(map(state.description.options.get, ("sample_prompt", "reward")))
         return "sample", "none yet" if is_asked_for else "needs --sample-prompt"

@@ -55,15 +55,24 @@ def rows_of(batches: Iterable[Any], schema: Any) -> Iterator[dict[str, Any]]:
     """Gives the rows as the JSON that they were made from."""
     types = {field.name: field.type for field in schema}
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    classes = {
-        name: dict(enumerate(feature["names"]))
-        for name, feature in described.get("features", {}).items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in types
-    }
+    features = described.get("features", {})
+    classes = {name: names for name in features if name in types and (names := _class_names(features[name]))}
     for batch in batches:
         for row in batch.to_pylist():
-            labels = {name: names.get(row[name]) for name, names in classes.items()}
+            labels = {name: _named(row[name], names) for name, names in classes.items()}
             yield {name: _plain(value, types[name]) for name, value in row.items()} | labels
+
+
+def _class_names(feature: Any) -> dict[int, str]:
+    """Gives the names of a column that holds a class, or a list of classes."""
+    if not isinstance(feature, dict):
+        return {}
+    is_class = feature.get("_type") == "ClassLabel"
+    return dict(enumerate(feature["names"])) if is_class else _class_names(feature.get("feature"))
+
+
+def _named(value: Any, names: dict[int, str]) -> Any:
+    return [_named(item, names) for item in value] if isinstance(value, list) else names.get(value)
 
 
 def _plain(value: Any, kind: Any) -> Any:

@@ -1,27 +1,18 @@
 """Finds a column that looks like the class of the texts beside it, although its name is none that we know."""
 
-import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ane_train.data.records.forms import folded
+from ane_train.data.records.key_names import is_bookkeeping
 from ane_train.data.records.notes import Notes
 from ane_train.support.wording import summarise
 
 _MOST_CLASSES = 200
 _LONGEST_CLASS = 60  # In characters.
 _MOST_KEYS = 64  # Some data uses its ids as keys.
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_CLASS_WORDS = "label class category topic intent sentiment emotion"
-_BOOKKEEPING_WORDS = (
-    "id ids idx index uid uuid hash key unnamed row line page paragraph section chapter chunk part shard "
-    "source src origin dataset corpus dump crawl url uri link domain site file filename filepath path repo "
-    "ext extension format encoding book doc document title author user username creator publisher license "
-    "licence version split set subset partition fold batch language lang locale script date datetime time "
-    "timestamp created updated year month day score weight count length len size num tokens words chars "
-    "meta metadata"
-)
 
 
 @dataclass
@@ -30,6 +21,12 @@ class _Column:
     first: tuple[int, str]  # The input and the place at which it first has a value.
     values: dict[str, None] = field(default_factory=dict)
     filled: int = 0
+
+
+def look_like_classes(values: Sequence[str]) -> bool:
+    """Says whether these texts are a few short ones, which repeat."""
+    names = set(values)
+    return 2 <= len(names) <= min(_MOST_CLASSES, len(values) / 2) and max(map(len, names)) <= _LONGEST_CLASS
 
 
 class ClassFinder:
@@ -42,7 +39,7 @@ class ClassFinder:
         for key, item in fields.items():
             if key not in self._columns and len(self._columns) < _MOST_KEYS:
                 text_key = next(name for name in fields if folded(name) == "text")
-                may_be_class = key != text_key and not _is_bookkeeping(key)
+                may_be_class = key != text_key and not is_bookkeeping(key)
                 self._columns[key] = _Column(text_key, (input_number, place)) if may_be_class else None
             if not (column := self._columns.get(key)) or not (value := _spelled(item)):
                 continue
@@ -66,11 +63,6 @@ class ClassFinder:
                 count=column.filled,
                 word="unused-keys",
             )
-
-
-def _is_bookkeeping(key: str) -> bool:
-    words = {word.lower() for word in _WORD.findall(key)}
-    return not words.isdisjoint(_BOOKKEEPING_WORDS.split()) and words.isdisjoint(_CLASS_WORDS.split())
 
 
 def _spelled(item: object) -> str:

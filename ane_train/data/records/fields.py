@@ -86,7 +86,7 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
     unused = [key for key in present if key not in fields.used]
     tally(notes.used_keys if rules.columns_are_read else notes.ignored_keys, unused)
     if rules.is_for_training:
-        _note_splits(value, notes)
+        note_splits(value, notes)
     if is_good is False:
         notes.leave_out(f'"{folded(label)}" is false')
         return None
@@ -126,14 +126,14 @@ def _read_tokenised(value: dict[str, Any], notes: Notes) -> Tokens | None:
     unused = {key: item for key, item in value.items() if key not in token_records.KEYS}
     tally(notes.ignored_keys, unused)
     note_media(unused, notes)
-    _note_splits(value, notes)
+    note_splits(value, notes)
     if any(any(learnt[1:]) for _, learnt in record.sequences):
         return record
     notes.leave_out("it has no token to learn", unscorable=True)
     return None
 
 
-def _note_splits(value: dict[str, Any], notes: Notes) -> None:
+def note_splits(value: dict[str, Any], notes: Notes) -> None:
     for key in value:
         if folded(key) in _SPLIT_KEYS and (split := _SPLITS.get(folded(str(value[key])[:20]))) is not None:
             notes.note_split(key, split)

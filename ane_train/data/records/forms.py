@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from ane_train.data.records.pooled_forms import no_pooled_form, pooled_form
 from ane_train.data.records.rules import Rules
 from ane_train.tokenizer.templates import REASONING_KEYS
 
@@ -83,7 +84,17 @@ def find_form(keys: tuple[str, ...], rules: Rules) -> Form | None:
     """Gives the first form whose roles these keys fill."""
     spelled = {folded(key): key for key in reversed(keys)} | {key: key for key in keys}
     named = {role: spelled.get(name) or spelled.get(folded(name), "") for role, name in rules.columns}
+    if listed := dict(rules.columns).get("labels"):  # It names a column for each class.
+        named["labels"] = listed if all(folded(name) in spelled for name in listed.split(",")) else ""
     free = {name: key for name, key in spelled.items() if key not in named.values()}
+    if rules.pooled:
+        found = pooled_form(named, free, rules.pooled)
+        return found and Form(*found)
+    if "label" in named:  # A model that writes text learns to write it.
+        named = {
+            {"text": "prompt", "label": "completion"}.get(role, role): key for role, key in named.items()
+        }
+        named.setdefault("prompt", free.get("text", ""))
     if not rules.prompts_only:
         return _first_to_fit(_FORMS, named, free)
     if "text" in named:
@@ -127,6 +138,8 @@ def no_form(keys: Iterable[str], rules: Rules, noun: str = "keys") -> str:
     """Says why `find_form` found none."""
     listed = ", ".join(repr(key[:40]) for key in list(keys)[:12]) or "none"
     given = " ".join(f"{role}={name}" for role, name in rules.columns)
+    if rules.pooled:
+        return no_pooled_form(listed, given, rules.pooled, noun)
     if rules.prompts_only and given:
         return f"--columns {given} does not give a prompt or messages; its {noun} are: {listed}"
     if rules.prompts_only:

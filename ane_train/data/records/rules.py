@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ane_train.support.errors import Error
 
 COLUMN_ROLES = ("prompt", "completion", "text", "messages", "system", "chosen", "rejected", "input", "tools")
+POOLED_ROLES = ("text_pair", "label", "labels", "anchor", "positive", "negative")
 
 Columns = tuple[tuple[str, str], ...]  # Each is a role, and the key that holds it.
 
@@ -20,6 +21,7 @@ class Rules:
     prompts_only: bool = False  # A record needs no reply, and gets a stand-in for its last one.
     is_for_training: bool = True  # Otherwise the prompts are only to be answered.
     columns_are_read: bool = False  # The user's own code gets every column, so none is unused.
+    pooled: str = ""  # For a model with a pooled head: its loss, "auto", or "predict" for the texts alone.
 
 
 def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> Columns:
@@ -29,10 +31,10 @@ def parse_columns(columns: Mapping[str, str] | Iterable[str] | None) -> Columns:
     names: dict[str, str] = {}
     for entry in [columns] if isinstance(columns, str) else columns or ():
         role, _, name = str(entry).partition("=")
-        if role not in COLUMN_ROLES or not name:
+        if role not in COLUMN_ROLES + POOLED_ROLES or not name:
             raise Error(
                 f"--columns takes ROLE=NAME, such as prompt=question, not {entry!r}; "
-                f"the roles are {', '.join(COLUMN_ROLES)}"
+                f"the roles are {', '.join(COLUMN_ROLES + POOLED_ROLES)}"
             )
         if role in names or name in names.values():
             raise Error(f"--columns names {role if role in names else name} twice")

@@ -67,7 +67,8 @@ def header_of(path: Path, rules: Rules) -> Header | str:
         return header
     first = next((line[:10_000] for line in lines if line.strip()), "")
     names = next(csv.reader([first], delimiter=max(_SEPARATORS, key=first.count)), [])
-    return f"{path}, line 1: {no_form(names, rules, 'columns')}. To read it as plain text, name it .txt"
+    advice = "" if rules.pooled else ". To read it as plain text, name it .txt"
+    return f"{path}, line 1: {no_form(names, rules, 'columns')}{advice}"
 
 
 def read_rows(path: Path, rules: Rules, notes: Notes) -> Iterator[tuple[int, dict[str, str]]]:

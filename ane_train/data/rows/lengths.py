@@ -36,6 +36,8 @@ class Lengths:
     is_stream: bool = False
     text_beside: int = 0  # The tokens of any streams that are mixed with the examples.
     origin: Sequence[tuple[CachedTokens, np.ndarray]] = ()  # The files, each with its examples' entries.
+    pooled_loss: str = ""  # For a pooled head's data, the loss that it is for, and how many records it has.
+    records: int = 0
 
     @classmethod
     def of_stream(cls, tokens: int) -> Lengths:

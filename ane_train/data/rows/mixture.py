@@ -9,10 +9,11 @@ from fractions import Fraction
 
 from ane_train.data.rows.examples import ExampleRows, Rows
 from ane_train.data.rows.packing import PackedRows, Packing
+from ane_train.data.rows.records import RecordRows
 from ane_train.data.rows.streams import StreamRows
 from ane_train.data.rows.trees import TreeRows
 
-Part = ExampleRows | StreamRows
+Part = ExampleRows | StreamRows | RecordRows
 """What a source gives to training, or to validation, before any packing."""
 
 

@@ -75,7 +75,7 @@ class Splitter:
         if isinstance(train, ExampleRows):
             is_held = np.isin(train.chosen, self._held_out(train, corpus.test_keys))
             return (train, None) if is_held.all() else (train.only(~is_held), train.only(is_held))
-        assert isinstance(source.train, Stream)
+        assert isinstance(source.train, Stream) and isinstance(train, StreamRows)
         held = holdout.held_out_spans(train.size, source.train.input_starts)
         if self.validation_rows is not None:
             held = holdout.spans_within(held, self.validation_rows, self.seq_len)

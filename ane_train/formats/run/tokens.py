@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 
 from ane_train.data import Dataset, Tokenizer
+from ane_train.data.pooled.dataset import PooledDataset
+from ane_train.data.records.forms import CLASSIFICATION
 from ane_train.data.records.sources import local_files
 from ane_train.data.records.text import opened
 from ane_train.data.records.token_files import TokenFile, open_token_file
@@ -30,6 +32,7 @@ from ane_train.formats.io import durable
 from ane_train.formats.io.files import json_bytes, parse_object, read_small_file, reading
 from ane_train.formats.run import upgrade
 from ane_train.formats.run.folder import TOKENS, Description, RunFolder
+from ane_train.formats.run.pooled_tokens import hold_records, open_records
 from ane_train.support.errors import Error
 
 SPLIT = "split.json"
@@ -67,25 +70,15 @@ def hold(dataset: Dataset, run: Path) -> dict[str, Any]:
     if folder.exists() and not (folder / SPLIT).exists():
         raise Error(f"{folder} is in the way of the run's own tokens; move it elsewhere")
     partial = folder.with_name(TOKENS + durable.PARTIAL)
-    parts = [source.part for source in dataset.training + dataset.validation]
-    files = list(dict.fromkeys(file for part in parts for file in _files_of(part)))
-    copies_all = (
-        sum(file.count * file.dtype.itemsize for file in files if not file.handle) <= MOST_COPIED_BYTES
-    )
     with durable.writing(folder):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(durable.PRIVATE_FOLDER)
         try:
-            entries: list[dict[str, str]] = []
-            for file in files:
-                entries.append(_hold_file(file, partial, len(entries), sources, copies_all))
-            split = {
-                "files": entries,
-                "train": [_describe(source, files) for source in dataset.training],
-                "valid": [_describe(source, files) for source in dataset.validation],
-                "stop_ids": sorted(dataset.stop_ids),
-                "source_checksums": sorted(sources.checksums()),
-            }
+            if isinstance(dataset, PooledDataset):
+                split = hold_records(dataset, partial)
+            else:
+                split = _hold_tokens(dataset, partial, sources)
+            split["source_checksums"] = sorted(sources.checksums())
             durable.replace_file(partial / SPLIT, contents := json_bytes(split), durable.PRIVATE_FILE)
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
@@ -97,6 +90,20 @@ def hold(dataset: Dataset, run: Path) -> dict[str, Any]:
         "sources": list(dataset.sources),
         "fingerprint": dataset.fingerprint,
         "split": hashlib.sha256(contents).hexdigest(),
+    } | ({"form": CLASSIFICATION} if [*dataset.summary.forms] == [CLASSIFICATION] else {})
+
+
+def _hold_tokens(dataset: Dataset, folder: Path, sources: SourceFiles) -> dict[str, Any]:
+    parts = [source.part for source in dataset.training + dataset.validation]
+    files = list(dict.fromkeys(file for part in parts for file in _files_of(part)))
+    copies_all = (
+        sum(file.count * file.dtype.itemsize for file in files if not file.handle) <= MOST_COPIED_BYTES
+    )
+    return {
+        "files": [_hold_file(file, folder, number, sources, copies_all) for number, file in enumerate(files)],
+        "train": [_describe(source, files) for source in dataset.training],
+        "valid": [_describe(source, files) for source in dataset.validation],
+        "stop_ids": sorted(dataset.stop_ids),
     }
 
 
@@ -113,6 +120,10 @@ def open_data(
     if not is_held(description):
         return upgrade.dataset(run.path, data, options, tokenizer, vocab_size)
     split, sources = _read_split(run, description), sources or SourceFiles(data["sources"])
+    about = {"sources": tuple(data["sources"]), "vocab_size": vocab_size, "seed": options["seed"]}
+    about |= {name: data[name] for name in ("description", "fingerprint")}
+    if "records" in split and tokenizer:
+        return open_records(run.path / TOKENS, split, tokenizer, options, **about)
     held = [_open_file(run.path / TOKENS, entry, sources) for entry in split["files"]]
     train, valid = (
         [_open_source(each, held, options) for each in split[name]] for name in ("train", "valid")
@@ -123,13 +134,9 @@ def open_data(
         train,
         valid,
         tokenizer=tokenizer,
-        sources=tuple(data["sources"]),
-        description=data["description"],
-        fingerprint=data["fingerprint"],
         lengths=Lengths.of_all(examples, sum(stream.size for stream in streams)),
         stop_ids=frozenset(split["stop_ids"]),
-        vocab_size=vocab_size,
-        seed=options["seed"],
+        **about,
     )
 
 
@@ -139,7 +146,10 @@ def source_checksums(run: RunFolder, description: Description) -> set[str]:
 
 
 def _files_of(part: Part) -> Sequence[TokenFile]:
-    return [part.cached.tokens] if isinstance(part, ExampleRows) else part.files
+    if isinstance(part, ExampleRows):
+        return [part.cached.tokens]
+    assert isinstance(part, StreamRows)
+    return part.files
 
 
 def _hold_file(
@@ -173,6 +183,7 @@ def _link_or_copy(file: TokenFile, path: Path) -> None:
 def _describe(source: Source, files: list[TokenFile]) -> dict[str, Any]:
     """Gives a source's files by number, its spans of tokens or of examples, and how its rows are made."""
     part = source.part
+    assert isinstance(part, ExampleRows | StreamRows)
     if isinstance(part, StreamRows):
         spans = [[int(start), int(stop)] for start, stop in part.spans]
     else:

@@ -2,12 +2,25 @@
 
 from ane_train.options import Options
 from ane_train.training.objectives.base import Objective, Scorer
+from ane_train.training.objectives.classify import Classify
+from ane_train.training.objectives.contrastive import Contrastive
 from ane_train.training.objectives.dpo import Dpo
 from ane_train.training.objectives.grpo import Grpo
 from ane_train.training.objectives.orpo import Orpo
+from ane_train.training.objectives.regress import Regress
+from ane_train.training.objectives.reward import Reward
 from ane_train.training.objectives.sft import Sft
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "orpo": Orpo, "grpo": Grpo}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+    "orpo": Orpo,
+    "grpo": Grpo,
+    "classify": Classify,
+    "regress": Regress,
+    "reward": Reward,
+    "contrastive": Contrastive,
+}
 """By their names in `--loss`. For `auto`, the first that takes the data's kind of record is used."""
 
 

@@ -52,6 +52,11 @@ class Objective(ABC):
     def __init__(self, scorer: Scorer, options: Options) -> None:
         self.scorer, self.options = scorer, options
 
+    @property
+    def guessing_loss(self) -> float | None:
+        """The `cross_entropy` of a model that knows nothing, unless that is a guess among all the tokens."""
+        return None
+
     @classmethod
     def rate_share(cls, has_adapter: bool) -> float:
         """Gives its default learning rate, as a share of the one that suits cross-entropy."""

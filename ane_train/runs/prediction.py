@@ -1,0 +1,146 @@
+"""`ane_train.predict`: gives each text its class with every class's probability, or its number."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ane_train import formats
+from ane_train.data import as_sources
+from ane_train.data.pooled.records import PooledRecord, read_records
+from ane_train.data.records.notes import Notes
+from ane_train.data.records.pooled_forms import PREDICT
+from ane_train.data.records.rules import Rules, parse_columns
+from ane_train.data.records.sources import Selection, select_for_scoring
+from ane_train.formats.run import folder as run_folder
+from ane_train.formats.sources import Source
+from ane_train.model import Model
+from ane_train.model.pooling import Pooling
+from ane_train.options import Options
+from ane_train.runs import inputs, pooled_data
+from ane_train.runs.pooled_outputs import outputs_of_texts
+from ane_train.support import shell
+from ane_train.support.allowances import allowing
+from ane_train.support.errors import Error
+from ane_train.training.objectives.pairs import sigmoid
+from ane_train.training.objectives.pooled import log_softmax
+
+OPTIONS = (
+    "columns seq_len batch_size adapter quantize allow device chip arithmetic plan weights activation avoid"
+)
+DIGITS = 6
+
+Answer = dict[str, Any]
+
+
+def predict(model: Model | Source, data: Any, **options: Any) -> list[Answer]:
+    """Gives each record with `prediction`, and for classes `probabilities`, the likeliest first.
+
+    `model` is a Model, or what `load` takes. `data` is a path, or a list of texts, of pairs or of records.
+    """
+    if unknown := options.keys() - set(OPTIONS.split()):
+        raise Error(f"predict has no option {min(unknown)}; it has {OPTIONS.replace(' ', ', ')}")
+    is_column = getattr(data, "ndim", None) == 1  # An array of numpy's, or a series of pandas'.
+    if isinstance(data, list | tuple | Iterator) or is_column:
+        data = [_as_record(item) for item in data]
+        if not data:
+            return []
+    asked = Options.from_keywords(**inputs.checked_keywords(options), data=as_sources(data))
+    return list(answers(model, asked))
+
+
+def answers(source: Model | Source, asked: Options) -> Iterator[Answer]:
+    """Yields what `predict` gives, for the records of `--data`."""
+    with allowing(asked.allow):
+        model, pooling = _model_with_labels(source, asked)
+        selection, records = _read(asked, () if asked.columns else _run_columns(source))
+        row = asked.seq_len if "seq_len" in asked.given else None
+        reader = pooled_data.reader_for(model, inputs.tokenizer_for(model, asked, selection), PREDICT, row)
+        table = reader.table(records, [None] * len(records), PREDICT, "")
+    outputs, units = outputs_of_texts(model, list(map(table.tokens, range(len(table)))), asked, "Predicting")
+    logging.getLogger("ane_train").info("device: %s", units)
+    for record, own in zip(records, outputs.astype(np.float64), strict=True):
+        yield (record.fields or {}) | _answer(pooling, own)
+
+
+def _as_record(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, str):
+        return {"text": item}
+    if isinstance(item, list | tuple) and len(item) == 2 and all(isinstance(each, str) for each in item):
+        return {"text": item[0], "text_pair": item[1]}
+    if not isinstance(item, Mapping):
+        raise Error(f"{item!r:.40} is not a text, a pair of texts or a record")
+    return item
+
+
+def _model_with_labels(source: Model | Source, asked: Options) -> tuple[Model, Pooling]:
+    if asked.adapter and isinstance(source, Model):
+        raise Error("adapter goes with a model's name; a loaded model takes one with formats.read_adapter")
+    model = source if isinstance(source, Model) else formats.load(source)
+    if asked.adapter:
+        formats.read_adapter(asked.adapter, model)
+    if not (pooling := model.config.pooling):
+        raise Error(
+            f"{model.name} writes text, so it gives no probabilities for classes. Have it answer with "
+            f"`{shell.command('generate')} --prompts FILE`, or fine-tune it with --loss classify"
+        )
+    if not pooling.labels:
+        raise Error(
+            f"{model.name} {pooling.job}, and knows no classes. Teach it yours with "
+            f"`{shell.command('finetune')}`, or get the vectors with `{shell.command('embed')}`"
+        )
+    return model, pooling
+
+
+def _run_columns(source: Model | Source) -> tuple[str, ...]:
+    """Gives the --columns that the model was trained with, if it is a run."""
+    if isinstance(source, Model) or not run_folder.is_run_folder(path := os.path.expanduser(source)):
+        return ()
+    return tuple(run_folder.run_of(path).description().options.get("columns", ()))
+
+
+def _read(asked: Options, run_columns: Sequence[str]) -> tuple[Selection, list[PooledRecord]]:
+    """Reads the records by a run's columns if they have those, and otherwise by the usual keys."""
+    rules = Rules(columns=parse_columns(asked.columns), prompts_only=True, pooled=PREDICT)
+    if run_columns:
+        try:
+            return _read_by(asked.data, replace(rules, columns=parse_columns(run_columns)))
+        except Error as misfit:
+            try:
+                found = _read_by(asked.data, rules)
+            except Error:
+                raise misfit from None
+            logging.getLogger("ane_train").warning(f"the data is read without the run's --columns: {misfit}")
+            return found
+    return _read_by(asked.data, rules)
+
+
+def _read_by(sources: Iterable[str], rules: Rules) -> tuple[Selection, list[PooledRecord]]:
+    selection, notes = select_for_scoring(list(sources), rules), Notes()
+    records = read_records(selection.train, rules, notes)
+    notes.report([item.label for item in selection.train])
+    if not records:
+        raise Error(f"{selection.label} holds no text")
+    return selection, records
+
+
+def _answer(pooling: Pooling, outputs: np.ndarray) -> Answer:
+    if pooling.answer in ("number", "probability"):
+        numbers = [_rounded(each) for each in (outputs if pooling.answer == "number" else sigmoid(outputs))]
+        return {"prediction": numbers[0] if len(numbers) == 1 else numbers}
+    shares = np.exp(log_softmax(outputs[None])[0]) if pooling.answer == "class" else sigmoid(outputs)
+    order = np.argsort(-outputs, kind="stable")
+    likely = [pooling.labels[index] for index in order if outputs[index] > 0]
+    return {
+        "prediction": pooling.labels[order[0]] if pooling.answer == "class" else likely,
+        "probabilities": {pooling.labels[index]: _rounded(shares[index]) for index in order},
+    }
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.{DIGITS}g}")
