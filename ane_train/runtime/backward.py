@@ -9,13 +9,14 @@ from itertools import groupby
 import numpy as np
 
 from ane_train.kernels import Sublayer
+from ane_train.model.experts import experts_of
 from ane_train.model.layers import LAYER_INPUT, Norm
 from ane_train.runtime.device_model import Dispatcher
 from ane_train.runtime.forward import ForwardPass
 from ane_train.runtime.norms import Handover
 from ane_train.runtime.schedule import Cost, Schedule, Task, conversion
 from ane_train.runtime.streaming import WeightStream
-from ane_train.runtime.surfaces import Locks
+from ane_train.runtime.surfaces import Locks, Region
 from ane_train.runtime.weight_gradients import GradientWork, WeightGradients
 
 
@@ -100,10 +101,7 @@ class BackwardPass:
         `is_fed` says that its output's gradient is staged already.
         """
         (number, layer, plan), schedule, scales = sublayer, self.schedule, self._work.scales.loss
-        incoming, factor = (
-            self._device_model.workspace.home(plan.output.gradient(), layer),
-            plan.branch.factor,
-        )
+        factor = plan.branch.factor
         if plan.branch.scalar:
             scale = partial(self._forward.times_scalar, sublayer, self._d_residual)
             schedule.add("norms", scale, Cost(moved=2 * self._d_residual.nbytes))
@@ -113,11 +111,14 @@ class BackwardPass:
             else self._d_residual
         )
 
-        def feed() -> None:
+        def feed(incoming: Region) -> None:
             scales.see(number, incoming.write(d_output, scales.values[number] * factor))
 
-        if not is_fed:
-            schedule.add("staging", feed, conversion(incoming.nbytes))
+        if experts_of(plan.branch):
+            self._device_model.host.d_outputs[number] = d_output
+        elif not is_fed:
+            incoming = self._device_model.workspace.home(plan.output.gradient(), layer)
+            schedule.add("staging", partial(feed, incoming), conversion(incoming.nbytes))
         dispatcher = Dispatcher(self._device_model, schedule, sublayer, stream.next_branch())
         dispatcher.start(plan.backward)
 
@@ -148,7 +149,9 @@ class BackwardPass:
         if not norm:
             self._add_plain_input(sublayer)
             return False
-        is_direct = not (below.plan.branch.post_norm or below.plan.branch.scalar)
+        is_direct = not (
+            below.plan.branch.post_norm or below.plan.branch.scalar or experts_of(below.plan.branch)
+        )
         feeds = number > 0 and below.plan.spec.backward and is_direct
         incoming = home(below.plan.output.gradient(), below.layer) if feeds else None
         copy = self._weights.output_gradient(below) if feeds else None
@@ -227,14 +230,14 @@ class BackwardPass:
     def _add_post_norm(self, sublayer: Sublayer, norm: Norm) -> np.ndarray:
         """Gives the array that will hold the gradient of the branch's output, before that norm."""
         number, layer, plan = sublayer
-        saved, scales = self._device_model.workspace.home(plan.output, layer), self._work.scales.output
+        saved = self._device_model.workspace.home(plan.output, layer)
         if self._spare is None:
             self._spare = self._device_model.stream()
         d_output, output = self.d_features, self._spare  # The final norm is done with the first.
         host_norm, inverse_rms = self._device_model.host.norm(norm, sublayer), self._forward.inverse_rms[-1]
 
         def run() -> None:
-            saved.read(output, 1 / scales.values[number])
+            self._device_model.host.read_output(number, saved, output)
             host_norm.forward(output, inverse_rms, d_output)
             d_output.fill(0)
             host_norm.backward(self._d_residual, output, inverse_rms, d_output, self._work.gradients)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 from ane_train.kernels import Positions, Sublayer
+from ane_train.kernels.operands import ALARM
 from ane_train.kernels.ops.experts import Experts, ExpertSweep
 from ane_train.model.layers import Norm
 from ane_train.runtime.host_side import HostSide
@@ -112,20 +114,29 @@ class ExpertRunner:
             if node.shared_gate:
                 shared *= self._gate(sublayer, node.shared_gate)
             mixed += shared
+        if node.routed_norm and sublayer.plan.branch.post_norm:
+            scale = self._host.own_output_scales[sublayer.number] = _fitting_scale(mixed)
         regions[-1].write(mixed, scale)
 
     @np.errstate(invalid="ignore", over="ignore")  # After an overflow, the gradients are thrown away.
     def _backward(self, sublayer: Sublayer, regions: Sequence[Region], _: Positions) -> None:
         node, host, dx, d_sum = self._node, self._host, self._dx, self._d_mixed
         routes = self._route(sublayer, *host.routing.choices[sublayer.layer])
-        regions[0].read(self._d_mixed, 1 / host.loss_scales.values[sublayer.number])
-        d_gate = self._shared_backward(sublayer, *regions[1:]) if node.shared else None
+        np.multiply(
+            host.d_outputs[sublayer.number], np.float32(sublayer.plan.branch.factor), out=self._d_mixed
+        )
+        d_gate, scale = None, host.loss_scales.values[sublayer.number]
+        if node.shared:
+            d_gate, shared_peak = self._shared_backward(sublayer, *regions)
         if node.routed_norm:
             self._recall_sum(sublayer)
             d_sum = self._normalise_backward(sublayer, node.routed_norm, self._mixed, self._d_mixed)
+            if node.shared and 0 < shared_peak < math.inf:
+                # The two norms give gradients of any sizes, and one loss scale has to suit both.
+                scale = _fitting_scale(d_sum, shared_peak)
         _transpose(d_sum, self._sum_by_token)
         d_weights = self._routed.backward(
-            sublayer, routes, self._x_by_token, self._sum_by_token, self._dx_by_token
+            sublayer, routes, self._x_by_token, self._sum_by_token, self._dx_by_token, scale
         )
         _transpose(self._dx_by_token, dx)
         if node.shared_gate and d_gate is not None:
@@ -134,8 +145,10 @@ class ExpertRunner:
         residual, norm = host.residuals[sublayer.number], host.norm(node.norm, sublayer)
         norm.backward(dx, residual, self._inverse_rms, host.d_residual, host.gradients)
 
-    def _shared_backward(self, sublayer: Sublayer, result: Region, d_result: Region) -> np.ndarray | None:
-        """Stages the gradient of the shared expert's result, and gives that of its gate's logit, if any."""
+    def _shared_backward(
+        self, sublayer: Sublayer, result: Region, d_result: Region
+    ) -> tuple[np.ndarray | None, float]:
+        """Stages the gradient of the shared expert's result. Gives that of its gate's logit, and the peak."""
         node, number, shared, d_shared = self._node, sublayer.number, self._shared, self._d_mixed
         assert shared is not None and not (node.shared_gate and node.shared_norm)
         result.read(shared, 1 / self._host.output_scales.values[number])
@@ -147,8 +160,8 @@ class ExpertRunner:
         if node.shared_norm:
             d_shared = self._normalise_backward(sublayer, node.shared_norm, shared, d_shared)
         scales = self._host.loss_scales
-        scales.see(number, d_result.write(d_shared, scales.values[number]))
-        return d_gate
+        scales.see(number, peak := d_result.write(d_shared, scales.values[number]))
+        return d_gate, peak
 
     def _router_backward(self, sublayer: Sublayer, routes: Routes, d_weights: np.ndarray) -> None:
         """Adds to `_dx`, or to the residual's gradient if the router has a norm of its own."""
@@ -222,7 +235,7 @@ def _transpose(source: np.ndarray, target: np.ndarray) -> None:
         target[:, first : first + _BLOCK] = source[first : first + _BLOCK].T
 
 
-def _fitting_scale(values: np.ndarray) -> float:
-    """Gives the power of two that puts the largest value near the top of fp16's range."""
+def _fitting_scale(values: np.ndarray, target: float = ALARM) -> float:
+    """Gives the power of two that puts the largest magnitude just under `target`."""
     peak = max(float(values.max()), -float(values.min()))
-    return 2.0 ** min(14 - int(np.frexp(peak)[1]), 60)
+    return 2.0 ** min(math.frexp(target)[1] - 1 - math.frexp(peak)[1], 60)

@@ -235,7 +235,7 @@ class ForwardPass:
 
         def normalise_and_add(norm: HostNorm) -> None:
             result = self.features if y is x else y  # `features` is free until the final norm.
-            scales.see(number, output.read(result, 1 / scales.values[number]))
+            scales.see(number, self.device_model.host.read_output(number, output, result))
             norm.forward(result, self.inverse_rms[-1], result)
             np.add(x, result, out=y)
 

@@ -17,7 +17,7 @@ from ane_train.runtime.norms import HostNorm, host_norm
 from ane_train.runtime.routing import Routing
 from ane_train.runtime.scales import DynamicScales
 from ane_train.runtime.stem import NewArray, Stem
-from ane_train.runtime.surfaces import StagedWeights, as_matrix
+from ane_train.runtime.surfaces import Region, StagedWeights, as_matrix
 
 States = dict[int, dict[int, Any]]
 """Recurrent states, by layer and then by position."""
@@ -31,6 +31,8 @@ class HostSide:
         self.states: States | None = None
         """Generation sets it. In training, every recurrence starts afresh."""
         self.routing = Routing()
+        self.own_output_scales: dict[int, float] = {}
+        """By sublayer: the scale of an output that the host made of normalised parts."""
         self._new = new
         self._scratch = cache(lambda: new((3, network.stem.width, tokens)))
         nodes = (node for layer in network.layers for branch in layer for node in branch.nodes)
@@ -49,11 +51,19 @@ class HostSide:
         """Makes it ready for a forward pass that has each branch's input in `residuals`."""
         self.residuals, self.output_scales = residuals, output_scales
 
+    def read_output(self, number: int, output: Region, target: np.ndarray) -> float:
+        """Reads a sublayer's output without its scale, and gives the peak that steers the output scale."""
+        own = self.own_output_scales.get(number)
+        peak = output.read(target, 1 / (own or self.output_scales.values[number]))
+        return 0.0 if own else peak
+
     def learn(
         self, gradients: Mapping[str, np.ndarray], loss_scales: DynamicScales, d_residual: np.ndarray
     ) -> None:
         """Makes it ready for a backward pass that adds to `gradients`."""
         self.gradients, self.loss_scales, self.d_residual = gradients, loss_scales, d_residual
+        self.d_outputs: dict[int, np.ndarray] = {}
+        """By sublayer: where experts find their output's gradient, which is never staged."""
         learning = (name for name in self.values if name != LAYER_INPUT or self.stem.learns(gradients))
         self.value_gradients = {name: self._new(self.values[name].shape) for name in learning}
 

@@ -35,7 +35,7 @@ class RoutedExperts:
         scale = scales.values[number]
 
         def fill(load: Load) -> None:
-            load.write(load.slot.input, own := x[columns[load.places]])
+            scales.watch(number, load.slot.input, load.write(load.slot.input, own := x[columns[load.places]]))
             self._counters.staged_bytes += own.nbytes
 
         def collect(load: Load) -> None:
@@ -51,12 +51,18 @@ class RoutedExperts:
         self._slots.run(self._programs.forward, routes.by_expert(), scale, work)
 
     def backward(
-        self, sublayer: Sublayer, routes: Routes, x: np.ndarray, d_total: np.ndarray, dx: np.ndarray
+        self,
+        sublayer: Sublayer,
+        routes: Routes,
+        x: np.ndarray,
+        d_total: np.ndarray,
+        dx: np.ndarray,
+        loss_scale: float,
     ) -> np.ndarray:
         """Writes `dx`, adds to the experts' gradients, and gives the gradient of the routes' weights."""
         scales, number = self._host.loss_scales, sublayer.number
         columns, weights = routes.columns.repeat(self._node.router.top_k), routes.weights().ravel()
-        loss_scale, output_scale = scales.values[number], self._host.output_scales.values[number]
+        output_scale = self._host.output_scales.values[number]
         d_weights = np.empty_like(weights)
         learns = self._op.spec.trains_base or self._programs.is_adapted
 

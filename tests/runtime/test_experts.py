@@ -214,6 +214,22 @@ def test_an_expert_whose_results_outgrow_fp16_lowers_the_scale(tmp_path):
     assert loss == pytest.approx(reference_loss_and_grads(reference, tokens)[0], abs=2e-3)
 
 
+@cases(
+    ("shared", "routed", "chip"),
+    [(1e-3, 3e-2, "m4")],
+    [(3e3, 1e2, "m4"), (1e-2, 1e-1, "m1"), (1e2, 3e3, "m3")],
+)
+def test_results_far_from_the_size_that_their_norms_give_them(shared, routed, chip, tmp_path):
+    reference = mixture(GEMMA)
+    for layer in reference.model.layers:
+        layer.mlp.down_proj.weight.data *= shared
+        layer.experts.down_proj.data *= routed
+        for norm in (layer.post_feedforward_layernorm_1, layer.post_feedforward_layernorm_2):
+            norm.weight.data *= 100 if shared < 1 else 0.1
+    with trainer_of(load_reference(reference, tmp_path), chip=chip) as trainer:
+        assert_matches(trainer, reference, clear_tokens(reference, 2, 40))
+
+
 def test_the_reference_of_preferences_has_no_adapter_on_the_experts(tmp_path):
     model = with_trained_adapter(load_reference(mixture(QWEN), tmp_path), targets="experts")
     tokens = random_tokens(320, 2, 40)

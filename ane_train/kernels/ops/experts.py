@@ -17,8 +17,8 @@ from ane_train.model import experts
 class ExpertSweep(HostWork):
     """One pass over a layer's experts, which `runtime/experts.py` runs.
 
-    Forward reads the shared expert's result, if there is one, and writes the branch's. Backward reads the
-    gradient of the latter, writes that of the former, and adds to the residual's gradient itself.
+    Forward reads the shared expert's result, if there is one, and writes the branch's. Backward writes
+    the gradient of the former. The host has that of the latter, and adds to the residual's gradient itself.
     """
 
     reads: tuple[Operand, ...]
@@ -52,7 +52,7 @@ class Experts(Op[experts.Experts]):
 
     def backward(self) -> Steps:
         assert self.programs.backward
-        reads, kernels = (self.d_output, *self.saves()), [self.programs.backward]
+        reads, kernels = tuple(self.saves()), [self.programs.backward]
         writes = (self.shared.gradient(),) if self.shared else ()
         sweep = ExpertSweep(reads=reads, writes=writes, kernels=kernels, op=self, is_backward=True)
         return [sweep, *self.node.inputs[1:]]
