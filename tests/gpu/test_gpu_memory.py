@@ -13,6 +13,14 @@ from ane_train.model import PRESETS, Model
 
 QUANTIZED = {"lora_rank": 4, "quantize": "int4"}
 WIDE = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 2, "vocab_size": 300}
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "qk_norm": True,
+    "num_hidden_layers": 2,
+    "vocab_size": 300,
+    "own": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+    | {"has_experts": [True], "norm_topk_prob": True},
+}
 
 
 @pytest.mark.parametrize(
@@ -24,8 +32,21 @@ WIDE = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 2, "
         (WIDE, 1, 8, {"lora_rank": 4}),
         (WIDE, 1, 8, {}),
         ({"vocab_size": 32000}, 1, 8, {"lora_rank": 4}),
+        (EXPERTS, 2, 64, QUANTIZED),
+        (EXPERTS, 1, 8, {"lora_rank": 4}),
+        (EXPERTS, 1, 8, {}),
     ],
-    ids=["deep", "recomputed", "long", "16 bits", "every weight", "many words"],
+    ids=[
+        "deep",
+        "recomputed",
+        "long",
+        "16 bits",
+        "every weight",
+        "many words",
+        "experts",
+        "16-bit experts",
+        "every expert",
+    ],
 )
 def test_the_estimate_is_near_the_peak_of_a_step(shape, rows, length, options):
     model = Model.random(dataclasses.replace(PRESETS["tiny"], max_position_embeddings=512, **shape))

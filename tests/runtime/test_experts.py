@@ -203,6 +203,18 @@ def test_even_routing_fills_the_slots_of_a_long_pass(experts, least):
     assert counters.routed_tokens / counters.slot_columns > least
 
 
+@cases(("device",), [("emulator",)], [("gpu",)])
+def test_a_prefix_that_replies_share_is_routed_although_it_has_no_target(device, tmp_path):
+    reference = mixture(QWEN)
+    tokens = clear_tokens(reference, 1, 40)
+    segments = np.repeat([1, 2, 3, 0], [20, 21, 21, 3])[None]
+    row = np.concatenate([tokens, tokens[:, 20:], np.zeros((1, 3), int)], axis=1)
+    batch = Batch(row, segments[:, :-1] >= 2, segments, parents=(segments >= 2).astype(int))
+    with trainer_of(load_reference(reference, tmp_path), seq_len=64, batch_size=1, device=device) as trainer:
+        found = trainer.loss_and_grads(batch)
+    assert_close(found, reference_loss_and_grads(reference, tokens, np.arange(40)[None] >= 20))
+
+
 def test_an_expert_whose_results_outgrow_fp16_lowers_the_scale(tmp_path):
     reference = mixture(QWEN)
     experts = reference.model.layers[1].mlp.experts

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from support.experts import LARGE_GEMMA
 from support.export_models import byte_level_files, with_trained_adapter
 from support.gradients import random_tokens
 from support.models import random_reference, reference_logits, saved_logits
@@ -31,14 +32,17 @@ TOWERS = {
         "out_hidden_size": 144,
     },
 }
+TOWERS["qwen3_5_moe_text"] = TOWERS["qwen3_5_text"]
+TOWERS["gemma4_unified_text"] = {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4}
+UNIFIED = LARGE_GEMMA | {"head_dim": 16, "global_head_dim": 32, "tie_word_embeddings": True}
 PROCESSOR = {"image_mean": [0.5, 0.5, 0.5]}
 Whole = transformers.AutoModelForImageTextToText
 
 
 def save_whole(kind, folder):
-    text = random_reference(kind, hidden_size=144, pad_token_id=319)
+    text = random_reference(kind, hidden_size=144, pad_token_id=319, **UNIFIED if "unified" in kind else {})
     config = transformers.AutoConfig.for_model(
-        ARCHITECTURES[kind].wrapped_in,
+        ARCHITECTURES[kind].wrapped_in if kind in ARCHITECTURES else "gemma4_unified",
         text_config=text.config.to_dict(),
         vision_config=dict(TOWERS[kind]),
         tie_word_embeddings=text.config.tie_word_embeddings,
@@ -73,7 +77,8 @@ def test_exports_and_adapters_fit_the_whole_checkpoint(kind, tmp_path, caplog):
     model = ane_train.load(tmp_path / "in")
     assert "Only the text model is run and trained" in caplog.text
     model.save(tmp_path / "base")
-    with_trained_adapter(model, last_layers=model.config.num_hidden_layers - 1)
+    targets = ("all-linear", "experts") if model.config.network.experts else "all-linear"
+    with_trained_adapter(model, targets=targets, last_layers=model.config.num_hidden_layers - 1)
     for format in ("hf", "peft"):
         formats.export(model, tmp_path / format, format)
     assert others(tmp_path / "in")
