@@ -29,7 +29,11 @@ for upper in (
 MAY_IMPORT["support"] = set()
 
 # Model.save is public, and the writing is done by the package that knows the format.
-EXCEPTION = ("ane_train.model.model", "ane_train.formats")
+# formats.export is public too, and runs the model to score what it rounds.
+EXCEPTIONS = {
+    ("ane_train.model.model", "ane_train.formats"),
+    ("ane_train.formats.exporting", "ane_train.runs.exported_run"),
+}
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
@@ -46,7 +50,7 @@ def imports_of(module):
             found |= {name if name in MODULES else node.module for name in names}
         elif isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
-    return {name for name in found if name.startswith("ane_train.") and (module, name) != EXCEPTION}
+    return {name for name in found if name.startswith("ane_train.") and (module, name) not in EXCEPTIONS}
 
 
 def package_of(module):

@@ -80,7 +80,8 @@ class Destination:
         self._refuse_loss(
             earlier, {name: found[name] for name in found if found[name] != written.files.get(name)}
         )
-        if present and not earlier.maker and found == written.files:
+        adds_only_a_card = all(name.endswith(".md") for name in written.files.keys() - present)
+        if present and not earlier.maker and adds_only_a_card:
             return  # It stays irreplaceable, as a run of that time may stand on it without holding it.
         durable.replace_file(folder / manifest.FILE_NAME, replace(written, replaced=found).to_bytes())
         # The entry goes first and comes back last, so a reader never sees two exports mixed.

@@ -4,11 +4,13 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ane_train.formats import fingerprints
+from ane_train.formats import export_roundings, fingerprints, model_card, rounding
 from ane_train.formats.destination import Destination, OccupiedError
+from ane_train.formats.fine_tune import FineTune
 from ane_train.formats.gguf import modelfile
 from ane_train.formats.gguf import writer as gguf_model
 from ane_train.formats.gguf.families import family_of
@@ -17,14 +19,16 @@ from ane_train.formats.hf import checkpoint as huggingface
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
 from ane_train.formats.hf import towers
 from ane_train.formats.hf.config import model_type_of
+from ane_train.formats.kept_gain import Judge, Kept
 from ane_train.formats.llama2c import checkpoint as llama2c
 from ane_train.formats.llama2c import tokenizer as llama2c_tokenizer
 from ane_train.formats.lora import adapters, bases, mlx, peft
 from ane_train.formats.manifest import Manifest
-from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, dtype_for_merging
+from ane_train.formats.rounded_model import RoundedModel
+from ane_train.formats.rounding import FLOAT_TYPES, Q8_0
 from ane_train.formats.run import folder as run_folder
 from ane_train.model import Model, ModelConfig, mapped
-from ane_train.model.quantized import is_quantized
+from ane_train.model.quantized import BITS_OF, is_quantized
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
 
@@ -32,6 +36,17 @@ from ane_train.support.errors import Error
 class _Format(NamedTuple):
     entry: str  # the file by which a reader recognises it
     dtypes: tuple[str, ...]  # the default first
+
+
+class _Request(NamedTuple):
+    format: str
+    dtype: str | None
+    quantize: str | None
+
+    @property
+    def rounds(self) -> bool:
+        dtypes = _FORMATS[self.format].dtypes
+        return bool(self.quantize) or not dtypes or (self.dtype or dtypes[0]) != "fp32"
 
 
 _FORMATS = {
@@ -53,13 +68,19 @@ _MODEL_FILES = {
 }
 
 
-def check_format(format: str, dtype: str | None = None) -> None:
+def check_format(format: str, dtype: str | None = None, quantize: str | None = None) -> None:
     """Raise the Error that `export` would for any model."""
     if format not in EXPORT_FORMATS:
         raise Error(f"there is no export format {format!r}; the formats are {', '.join(EXPORT_FORMATS)}")
     if dtype is not None and dtype not in (dtypes := _FORMATS[format].dtypes):
         offered = f"it offers {', '.join(dtypes)}" if dtypes else "leave the dtype out"
         raise Error(f"the format {format} has no dtype {dtype!r:.40}; {offered}")
+    if quantize not in (None, *BITS_OF):
+        raise Error(f"--quantize is {' or '.join(BITS_OF)}, not {quantize!r:.40}")
+    if quantize and format not in ("hf", "gguf"):
+        raise Error(f"--quantize writes a whole model in the format hf or gguf, and not {format}")
+    if quantize and dtype and format == "gguf":
+        raise Error("in the format gguf, --quantize sets the weights' type, so leave --dtype out")
     if format == "gguf":
         gguf_model.require_package()
 
@@ -103,51 +124,97 @@ def export(
     format: str = "hf",
     dtype: str | None = None,
     *,
+    quantize: str | None = None,
+    eval_data: Any = None,
+    device: str = "auto",
     allow: Iterable[str] = (),
-) -> None:
-    """Writes `model` to `folder`, whole or not at all. The model itself does not change.
+) -> Kept:
+    """Writes `model` to `folder`, whole or not at all, and says what it keeps. The model does not change.
 
     `dtype` is fp32, fp16 or bf16, or q8_0 for gguf. The default is fp32, and fp16 for gguf.
-    `allow` takes the words of `--allow`.
+    `quantize` is int4 or int8. An export that rounds is scored on `device`, with its run's held-out examples
+    or else `eval_data`. `allow` takes the words of `--allow`.
     """
+    request = _Request(format, dtype, None if quantize == "none" else quantize)
+    check_format(*request)
     check_exportable(model.config, model.adapter is not None, format, dtype)
     if format == "mlx" and model.has_trained_rows:
         raise Error(
             "the adapter has trained the rows of some tokens, which mlx-lm's adapters cannot hold; "
             "export with the format hf, which mlx-lm loads too, or peft"
         )
+    if eval_data is not None and not request.rounds:
+        raise Error("--eval-data scores an export that rounds, and this one is exact; use the command eval")
     target = checked_target(folder)
     model.check_arrays()
     with allowing(allow):
+        fine_tune = _fine_tune_of(model, eval_data, device, request.rounds)
         try:
-            _export(model, target, format, dtype)
+            return _export(model, target, request, fine_tune)
         except OccupiedError as error:
             if model.is_stored:
                 raise
             # The error may end the script, and its training with it.
             spares = (Path(f"{target}-{number}") for number in itertools.count(2))
-            _export(model, spare := next(each for each in spares if not os.path.lexists(each)), format, dtype)
+            spare = next(each for each in spares if not os.path.lexists(each))
+            _export(model, spare, request, fine_tune)
             raise Error(f"{error}. So that this model is not lost, it was written to {spare}") from None
 
 
-def _export(model: Model, target: Path, format: str, dtype: str | None) -> None:
+def _fine_tune_of(model: Model, eval_data: Any, device: str, rounds: bool) -> FineTune:
+    if not model.run_id and eval_data is None:
+        return FineTune.of_model(model)
+    from ane_train.runs import exported_run  # Scoring runs a model, so it cannot be imported first.
+
+    scoring = {"device": device} | ({} if eval_data is None else {"eval_data": eval_data})
+    return exported_run.fine_tune_of(model, scoring, rounds)
+
+
+def _export(model: Model, target: Path, request: _Request, fine_tune: FineTune) -> Kept:
     _refuse_own_source(model, target)
     mapped.check_all(model.parameters.values())
-    destination = _destination(model, target, format)
-    dtypes = _FORMATS[format].dtypes
+    destination = _destination(model, target, request.format)
     with destination.staged() as staging:
-        if format == "hf":
+        judge = Judge(model, fine_tune.base, fine_tune.loss_of, fine_tune.why_no_gain, staging)
+        inherited = model_card.heritage(fine_tune)
+        # What can refuse the model comes first, as scoring takes time.
+        if request.format == "hf":
             _check_tokens_in_transformers(model)
-            huggingface.write_model(model, staging, dtype_for_merging(model, dtype, dtypes[0]))
-        elif format == "gguf":
-            gguf_model.write_model(model, staging, dtype_for_merging(model, dtype, dtypes[0]), target.name)
-        elif format in _ADAPTER_WRITERS:
-            _write_adapter(model, staging, target, format, dtype or dtypes[0])
+            rounded, kept = _chosen(judge, request)
+            huggingface.write_model(rounded, staging)
+        elif request.format == "gguf":
+            header = gguf_model.Header.of(model, target.name, fine_tune.system_prompt, inherited)
+            rounded, kept = _chosen(judge, request)
+            gguf_model.write_model(rounded, header, staging)
+        elif request.format in _ADAPTER_WRITERS:
+            _write_adapter(model, staging, target, request.format, request.dtype or "fp32")
+            kept = _judged_adapter(judge, request.dtype or "fp32")
         else:
-            _write_llama2c(model, staging, quantised=format == "llama2c-q8")
+            kept = _write_llama2c(judge, request, staging)
+        card = model_card.text(model, fine_tune, inherited, request.format, kept)
+        (staging / model_card.file_name_in(target)).write_bytes(card.encode(errors="replace"))
         mapped.check_all(model.parameters.values())
         checked_target(target)  # a run may have begun there meanwhile
     model.lineage.exported_as.add(destination.maker())
+    return kept
+
+
+def _chosen(judge: Judge, request: _Request) -> tuple[RoundedModel, Kept]:
+    exact = {"llama2c-q8": "--format llama2c"}.get(request.format, "--dtype fp32")
+    return judge.choose(
+        export_roundings.roundings(judge.model, *request),
+        export_roundings.finer_roundings(judge.model, *request),
+        exact + (" with no --quantize" if request.quantize else ""),
+    )
+
+
+def _judged_adapter(judge: Judge, dtype: str) -> Kept:
+    if dtype == "fp32" or not (adapter := judge.model.adapter):
+        return Kept(dtype)
+    stored = {
+        name: rounding.rounded(each, dtype).astype("float32") for name, each in adapter.parameters.items()
+    }
+    return judge.judge_adapter(dtype, replace(judge.model, adapter=replace(adapter, parameters=stored)))
 
 
 def _refuse_own_source(model: Model, target: Path) -> None:
@@ -214,10 +281,17 @@ def _write_adapter(model: Model, staging: Path, target: Path, format: str, dtype
     huggingface_tokenizer.write_files(model.tokenizer_files, staging)
 
 
-def _write_llama2c(model: Model, staging: Path, quantised: bool) -> None:
-    llama2c.write_model(model, staging / llama2c.FILE_NAME, quantised)
+def _write_llama2c(judge: Judge, request: _Request, staging: Path) -> Kept:
+    model = judge.model
     if model.tokenizer_files:
         llama2c_tokenizer.write(
             model.tokenizer_files, model.config.vocab_size, staging / llama2c_tokenizer.FILE_NAME
         )
         huggingface_tokenizer.write_files(model.tokenizer_files, staging)
+    rounded, kept = _chosen(judge, request)
+    scratch = staging / "rounded.safetensors"
+    # The writer rounds to the nearest code, which leaves alone a weight that is rounded already.
+    written = rounded.as_model(scratch) if rounded.rounding.is_stochastic else model
+    llama2c.write_model(written, staging / llama2c.FILE_NAME, quantised=request.format == "llama2c-q8")
+    scratch.unlink(missing_ok=True)
+    return kept

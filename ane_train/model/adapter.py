@@ -152,12 +152,16 @@ class Adapter:
             self.parameters[down] = uniform(random, shapes[down], 1 / math.sqrt(shapes[down][1]))
             self.parameters[up] = np.zeros(shapes[up], np.float32)
 
-    def change_to(self, name: str) -> np.ndarray | None:
-        """Gives what it adds to the weight `name`, as [out, in], or None if it adds nothing."""
+    def adapts(self, name: str) -> bool:
+        """Says whether it has an A and a B for the weight `name`."""
+        return matrix_names(name.removesuffix(".weight"))[0] in self.parameters
+
+    def change_to(self, name: str, rows: slice = slice(None)) -> np.ndarray | None:
+        """Gives what it adds to these rows of the weight `name`, as [out, in], or None if it adds nothing."""
         down, up = map(self.parameters.get, matrix_names(name.removesuffix(".weight")))
-        if down is None:
+        if down is None or up is None:
             return None
-        return (self.scale * np.asarray(up, np.float32)) @ np.asarray(down, np.float32)
+        return (self.scale * np.asarray(up[rows], np.float32)) @ np.asarray(down, np.float32)
 
     def change_to_experts(self, module: str, experts: slice = slice(None)) -> np.ndarray | None:
         """Gives what it adds to some experts of the stack whose adapter is in `module`, or None."""

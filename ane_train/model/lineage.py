@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,12 @@ class Lineage:
     """The model's revision when it was last known to be on disk."""
     run: str = ""
     """The id of the run that has that revision as a checkpoint."""
+    run_folder: Path | None = None
+    step: int = 0
+    """Where that run was, and the checkpoint's step."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    system_prompt: str | None = None
+    """The options of its last run in this process, and the system prompt of that run's examples."""
     exported_as: set[str] = field(default_factory=set)
     """The makers that its exports' manifests name."""
     trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))

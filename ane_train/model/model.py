@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,25 @@ class Model:
     def without_adapter(self) -> "Model":
         """Gives the base as a model of its own, which shares the weights."""
         return replace(self, config=self.base_config, adapter=None)
+
+    def with_same_weights(self) -> "Model":
+        """Gives another model that shares the weights and the adapter."""
+        return replace(self)
+
+    def with_untrained_adapter(self) -> "Model":
+        """Gives the model as it was before its adapter trained. It keeps the adapter's tokens and head."""
+        assert self.adapter
+        ups = {name: each for name, each in self.adapter.parameters.items() if ".lora_B." in name}
+        first = {name: np.broadcast_to(np.float32(0), each.shape) for name, each in ups.items()}
+        first |= {rows_name(table): self.base_rows(table) for table in self.adapter.token_ids}
+        return replace(self, adapter=replace(self.adapter, parameters=self.adapter.parameters | first))
+
+    def with_plain_weights(self, weights: dict[str, Weight]) -> "Model":
+        """Gives the model that has these in place of each `plain_weight`."""
+        config = replace(self.config, residual_scale=1.0)
+        if config.pooling:
+            config = replace(config, pooling=replace(config.pooling, scale=1.0, shift=0.0))
+        return replace(self, config=config, parameters=weights, adapter=None, origin=None, provenance=None)
 
     def add_adapter(
         self,
@@ -177,11 +197,12 @@ class Model:
             if weights.get(name) is old:
                 weights[name] = moved
 
-    def frozen_weight(self, name: str) -> Weight:
-        """Gives one of `frozen_weights`, without making or keeping the others."""
+    def frozen_weight(self, name: str, rows: slice | None = None) -> Weight:
+        """Gives one of `frozen_weights`, or some of its rows, without making or keeping the others."""
+        weight = self.parameters[name] if rows is None else self.parameters[name][rows]
         if self._base_bits and not self._is_quantized and name not in self.config.network.never_quantized:
-            return quantize_parameter(name, self.parameters[name], self._base_bits)
-        return self.parameters[name]
+            return quantize_parameter(name, weight, self._base_bits)
+        return weight
 
     def base_rows(self, table: str, ids: Iterable[int] | None = None) -> np.ndarray:
         """Gives tokens' rows of a frozen table in fp32, by default those that the adapter replaces.
@@ -203,9 +224,10 @@ class Model:
         self._adapter_updates += bool(self.adapter)
         self.revision += 1
 
-    def mark_stored(self, run: str = "") -> None:
+    def mark_stored(self, run: str = "", folder: Path | None = None, step: int = 0) -> None:
         """Notes that the model as it is now can be loaded again: from the run with this id, or elsewhere."""
         self.lineage.revision, self.lineage.run = self.revision, run
+        self.lineage.run_folder, self.lineage.step = folder, step
 
     @property
     def is_stored(self) -> bool:
@@ -216,18 +238,20 @@ class Model:
         """The id of the run that has the model as a checkpoint, or an empty string."""
         return self.lineage.run if self.is_stored else ""
 
-    def adapter_change(self, name: str) -> np.ndarray | None:
-        """Gives what the adapter adds to a parameter, in that parameter's shape, or None."""
-        if self.adapter and (module := self.config.network.stacks.get(name)):
-            return self.adapter.change_to_experts(module)
-        change = self.adapter.change_to(name) if self.adapter else None
-        if change is not None and name in self.config.network.transposed:
-            return np.ascontiguousarray(change.T)
-        return change
+    def adapter_change(self, name: str, rows: slice = slice(None)) -> np.ndarray | None:
+        """Gives what the adapter adds to these rows of a parameter, or None."""
+        if not self.adapter:
+            return None
+        if module := self.config.network.stacks.get(name):
+            return self.adapter.change_to_experts(module, rows)
+        if name not in self.config.network.transposed:
+            return self.adapter.change_to(name, rows)
+        change = self.adapter.change_to(name)
+        return None if change is None else np.ascontiguousarray(change.T[rows])
 
-    def plain_weight(self, name: str) -> np.ndarray:
+    def plain_weight(self, name: str, rows: slice | None = None) -> np.ndarray:
         """Gives a parameter in fp32 for a program that knows no adapters, and none of our own scales."""
-        weight = np.asarray(self._merged(name), np.float32)
+        weight = np.asarray(self._merged(name, rows), np.float32)
         if (pooling := self.config.pooling) and pooling.labels:
             output = self.config.network.head_layers[-1]
             if name in (output.weight, output.bias):
@@ -252,17 +276,21 @@ class Model:
     def _is_quantized(self) -> bool:
         return any(map(is_quantized, self.parameters.values()))
 
-    def _merged(self, name: str) -> Weight:
+    def _merged(self, name: str, rows: slice | None = None) -> Weight:
+        chosen = rows or slice(None)
         if self.adapter and name in self.adapter.parameters:
-            return self.adapter.parameters[name]
+            return self.adapter.parameters[name][chosen]
         if self.adapter and (ids := self.adapter.token_ids.get(name)):
-            frozen = self.frozen_weight(name)
-            table = np.empty((self.config.vocab_size, frozen.shape[1]), np.float32)
-            expand(frozen, table[: len(frozen)])
-            table[list(ids)] = self.adapter.parameters[rows_name(name)]
+            tokens, (known, width) = range(self.config.vocab_size)[chosen], self.parameters[name].shape
+            table = np.empty((len(tokens), width), np.float32)
+            if tokens.start < known:
+                expand(frozen := self.frozen_weight(name, rows), table[: len(frozen)])
+            for token, row in zip(ids, self.adapter.parameters[rows_name(name)], strict=True):
+                if token in tokens:
+                    table[token - tokens.start] = row
             return table
-        change = self.adapter_change(name)
+        change = self.adapter_change(name, chosen)
         if change is None:
-            return self.frozen_weight(name)
-        change += np.asarray(self.frozen_weight(name), np.float32)
+            return self.frozen_weight(name, rows)
+        change += np.asarray(self.frozen_weight(name, rows), np.float32)
         return change

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from ane_train.data import Dataset, Tokenizer
+from ane_train.data import Dataset
 from ane_train.data.dataset import Exchange
-from ane_train.support.errors import Error
+from ane_train.runs.system_prompt import SystemTurns
 
 CANDIDATES = 8
 """The shortest of this many is shown."""
@@ -37,7 +36,7 @@ def choose_question(dataset: Dataset, positions: int) -> Question | None:
         some = islice(dataset.exchanges(held_out), CANDIDATES)
         if fitting := [each for each in some if len(each.prompt_ids) < min(positions, dataset.seq_len + 1)]:
             shortest = min(fitting, key=lambda each: len(each.prompt_ids + each.reply_ids))
-            return Question(shortest, held_out, _system_turn(dataset.tokenizer, shortest.prompt))
+            return Question(shortest, held_out, SystemTurns(dataset.tokenizer).find(shortest.prompt))
     if next(dataset.exchanges(held_out=False), None):
         return None
     batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
@@ -50,18 +49,3 @@ def choose_question(dataset: Dataset, positions: int) -> Question | None:
     follows = "".join(map(decoder.step, rest)) + decoder.flush()
     exchange = Exchange(prompt, rest, dataset.tokenizer.decode(prompt), follows)
     return Question(exchange, bool(dataset.validation))
-
-
-def _system_turn(tokenizer: Tokenizer, prompt: str) -> str | None:
-    """Read back from a templated prompt, by where the template puts the turns. None for its default."""
-    if not tokenizer.has_chat_template:
-        return None
-    system, user = ({"role": role, "content": f"@{role}@"} for role in ("system", "user"))
-    try:
-        plain, full = (tokenizer.data_template.render(turns) for turns in ([user], [system, user]))
-    except Error:  # The template takes no system turn.
-        return None
-    before, _, rest = full.partition(system["content"])
-    between = rest.partition(user["content"])[0]
-    found = re.search(f"{re.escape(before)}(.+?){re.escape(between)}", prompt, re.DOTALL)
-    return found[1] if found and between.strip() and found[0] not in plain else None

@@ -137,15 +137,16 @@ class Evaluation:
             exact_match,
         )
         self._held_out = None if asked.data else self._open_held_out()
+        self.last_score: Score | None = None
         self._baseline: Arrays | None = None
         self._reference = ""
 
-    def results(self) -> list[Result]:
-        """Gives each model's result, in the order in which they were named."""
+    def results(self, stand_in: Model | None = None) -> list[Result]:
+        """Gives each model's result, in the order named. `stand_in` is scored in the model's place."""
         # The first to be scored sets the baseline, which a run has if its objective kept one.
         order = sorted(self._entrants, key=lambda each: not self._has_baseline(each))
         with allowing(self._asked.allow):
-            results = {entrant: self._score(entrant) for entrant in order}
+            results = {entrant: self._score(entrant, stand_in) for entrant in order}
         if self._picture:
             write_picture(results[order[0]], self._picture)
         return [results[entrant] for entrant in self._entrants]
@@ -207,8 +208,8 @@ class Evaluation:
             raise Error(f"the run {entrant.name} has no held-out data; give --data")
         return dataset
 
-    def _score(self, entrant: _Entrant) -> Result:
-        asked, source = self._asked, entrant.source
+    def _score(self, entrant: _Entrant, stand_in: Model | None) -> Result:
+        asked, source = self._asked, stand_in or entrant.source
         model = source if isinstance(source, Model) else formats.load(source, seed=asked.seed)
         if asked.adapter:
             formats.read_adapter(asked.adapter, model)
@@ -279,7 +280,7 @@ class Evaluation:
                 watched = Phase("Evaluating", unit="batches").over(self._batches_of(each, dataset, options))
                 scores.append(Score.of_all(map(evaluator.score, watched)))
             evaluator.check_scores()
-        score = mixed_score(self._sources(dataset), scores)
+        score = self.last_score = mixed_score(self._sources(dataset), scores)
         if not (result := dict[str, Any](score.means)):
             raise Error(f"there is nothing to measure in {label}")
         if not (loss := result[objective.cross_entropy]) < math.log(sys.float_info.max):

@@ -31,6 +31,7 @@ from ane_train.runs.recorder import Recorder
 from ane_train.runs.restart import Timing
 from ane_train.runs.settling import Command, Facts, check_length, settle
 from ane_train.runs.stored_model import StoredModel, restored_model
+from ane_train.runs.system_prompt import shared_system_prompt
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
 from ane_train.training import Trainer
@@ -150,6 +151,7 @@ class Run:
         self.has_begun, self._fingerprint = True, dataset.fingerprint
         model.lineage.trained_on = np.union1d(model.lineage.trained_on, dataset.trained_keys())
         model.lineage.objective = objective_name(options.loss, dataset.paired), objective.state()
+        model.lineage.settings, model.lineage.system_prompt = options.to_json(), shared_system_prompt(dataset)
         loop = self._loop(trainer, options, dataset, timing, callbacks)
         if self.command is Command.FINETUNE and not as_loaded:
             loop.first_weights = SpareWeights()
@@ -157,7 +159,8 @@ class Run:
         report = loop.run()
         pooled_data.warn_if_guessing(dataset, report)
         if self.recorder and report["checkpoint"]:
-            model.mark_stored(self.description.id)  # Its exports are then this run's.
+            # Its exports are then this run's.
+            model.mark_stored(self.description.id, self.recorder.folder.path, report["model_step"])
         return report
 
     def _loop(

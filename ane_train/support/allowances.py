@@ -23,7 +23,7 @@ ALLOWANCES = {
     "changed-data": "resume on the tokens that the run holds, although its data files have changed",
     "other-base": "use an adapter with other weights than those that it was trained on",
     "partial-adapter": "load an adapter without the parts that are not implemented",
-    "rounding": "export in a type that loses much of what the adapter learnt",
+    "rounding": "export in a type that keeps under 95% of the fine-tune",
     "other-tokens": "export for a program that will tokenise some text differently",
     "no-template": "export for Ollama without the model's own chat format",
 }
@@ -43,10 +43,14 @@ def allowing(words: str | Iterable[str]) -> Iterator[None]:
         _allowed.reset(before)
 
 
+def is_allowed(word: str) -> bool:
+    return word in _allowed.get()
+
+
 def stop_unless_allowed(word: str, problem: str) -> None:
     """Raises an Error that names `word`, or gives only a notice where the user has allowed it."""
     assert word in ALLOWANCES
     problem = problem.removesuffix(".")
-    if word not in _allowed.get():
+    if not is_allowed(word):
         raise Error(f"{problem}. To go on all the same, add --allow {word}")
     logging.getLogger("ane_train").warning(f"{problem} (--allow {word})")

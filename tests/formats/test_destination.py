@@ -155,7 +155,7 @@ def test_a_live_exports_files_are_left_alone(monkeypatch):
 
     monkeypatch.setattr(huggingface, "write_model", with_another_export)
     assert export("tiny", "out") == 0
-    assert contents("out").keys() == {"config.json", "model.safetensors", manifest.FILE_NAME}
+    assert contents("out").keys() == {"config.json", "model.safetensors", "README.md", manifest.FILE_NAME}
 
 
 def adapted_local_model(folder):

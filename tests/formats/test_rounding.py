@@ -1,7 +1,5 @@
-import re
 import tracemalloc
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,6 +12,7 @@ import ane_train
 from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.model import mapped
+from ane_train.model.vocabulary import train_rows
 
 TORCH_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -38,32 +37,24 @@ def test_transformers_loads_the_type_that_was_asked_for(tmp_path):
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="auto").dtype == torch.bfloat16
 
 
-def test_an_export_stops_and_says_how_much_of_a_small_adapter_is_lost(tmp_path, caplog):
+@pytest.mark.parametrize(("dtype", "deviation"), [("bf16", 0.002), ("fp16", 0.0005)])
+def test_a_change_that_the_nearest_value_would_undo_is_kept(dtype, deviation, tmp_path):
     model = load_reference(random_reference().to(torch.bfloat16), tmp_path / "base")
-    with_trained_adapter(model, deviation=0.004).save(tmp_path / "exact")
-    formats.export(model, tmp_path / "rounded", "hf", "fp16")
-    assert not caplog.text
-    with pytest.raises(Error, match=r"to bf16 loses .* --allow rounding"):
-        formats.export(model, tmp_path / "rounded", "hf", "bf16")
-    formats.export(model, tmp_path / "rounded", "hf", "bf16", allow="rounding")
+    with_trained_adapter(model, deviation=deviation).save(tmp_path / "exact")
+    kept = formats.export(model, tmp_path / "rounded", "hf", dtype)
     base, exact, rounded = (
-        torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+        torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
         for tensors in (
             load_file(tmp_path / each / "model.safetensors") for each in ("base", "exact", "rounded")
         )
     )
-    share = float(1 - (rounded - base.float()).dot(exact - base) / (exact - base).square().sum())
-    assert int(re.search(r"loses (\d+)%", caplog.text)[1]) == round(100 * share)
 
+    def share(weights):
+        return float((weights - base).dot(exact - base) / (exact - base).square().sum())
 
-@pytest.mark.parametrize(("dtype", "is_lost"), [("bf16", True), ("q8_0", False)])
-def test_only_a_base_that_is_already_rounded_loses_the_change(dtype, is_lost, tmp_path, caplog):
-    model = load_reference(random_reference().to(torch.bfloat16), tmp_path / "base")
-    model.tokenizer_files = byte_level_files()
-    formats.export(
-        with_trained_adapter(model, deviation=0.004), tmp_path / "out", "gguf", dtype, allow="rounding"
-    )
-    assert ("loses" in caplog.text) == is_lost
+    assert share(exact.to(TORCH_TYPES[dtype])) < 0.6
+    assert share(rounded) == pytest.approx(1, abs=0.03) and kept.change == pytest.approx(share(rounded), 0.01)
+    assert torch.allclose(rounded[exact == base], base[exact == base], rtol=0, atol=2**-24)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +99,20 @@ def test_memory_does_not_grow_with_the_number_of_layers(format, dtype, tmp_path)
     assert peak(8) < peak(2) + one_matrix
 
 
-@pytest.mark.parametrize(("deviation", "kind"), [(0.05, "F16"), (0.0005, "F32")])
-def test_ggufs_default_type_gives_way_to_one_that_keeps_the_adapter(deviation, kind, tmp_path):
-    model = load_reference(random_reference().to(torch.bfloat16), tmp_path / "base")
-    model.tokenizer_files = byte_level_files()
-    formats.export(with_trained_adapter(model, deviation=deviation), tmp_path / "out", "gguf")
-    tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
-    assert {tensor.tensor_type.name for tensor in tensors if len(tensor.shape) == 2} == {kind}
+@pytest.mark.parametrize("format", ["hf", "gguf"])
+def test_no_table_is_in_memory_whole(format, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "_BLOCK_VALUES", 1 << 14)
+    model = small_model(byte_level_files(), 2048, hidden_size=2048)
+    model.parameters = {name: each.astype(np.float16) for name, each in model.parameters.items()}
+    train_rows(with_trained_adapter(model), {5, 2050})
+    model.trainable().buffer[:] = 0.25
+    formats.export(model, tmp_path, format)  # for its imports
+    tracemalloc.start()
+    try:
+        formats.export(model, tmp_path, format, "fp16")
+        assert tracemalloc.get_traced_memory()[1] < 2048 * 2048 * 2
+    finally:
+        tracemalloc.stop()
+    if format == "hf":
+        table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
+        assert (table == 0.25).all(dim=1).nonzero().flatten().tolist() == [5, 2048, 2049, 2050]

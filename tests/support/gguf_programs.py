@@ -13,6 +13,19 @@ from support.toolchain import require_fetched, run
 
 _LOOPBACK = "127.0.0.1"
 
+# Shapes that llama.cpp can compute.
+FOR_LLAMA_CPP = {
+    "lfm2": {"head_dim": 16},
+    "mistral": {"sliding_window": None},
+    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
+    "olmo2": {"head_dim": 16},
+    "olmo3": {
+        "head_dim": 16,
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "num_hidden_layers": 5,
+    },
+}
+
 
 def _llama(program, folder, *arguments):
     command = [require_fetched("llama.cpp") / "bin" / program, "--model", folder / "model.gguf", *arguments]

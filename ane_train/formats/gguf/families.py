@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ane_train.formats.gguf.blocks import GROUP_SIZE
 from ane_train.formats.hf.config import model_type_of
 from ane_train.formats.io.raw_tensors import halves_to_pairs
 from ane_train.model import ModelConfig
@@ -29,8 +30,10 @@ class Family:
     """One of llama.cpp's architectures. Each field but the first says how it differs from the usual."""
 
     architecture: str
-    # Brings the weight of this name to llama.cpp's convention.
+    # Brings the weight of this name to llama.cpp's convention. In a matrix it only reorders the values.
     convert: Callable[[ModelConfig, str, np.ndarray], np.ndarray] = lambda config, name, weight: weight
+    # The matrices whose columns that moves in smaller pieces than a block of codes.
+    split_in_blocks: Callable[[ModelConfig], list[str]] = field(default=lambda config: [], kw_only=True)
     # llama.cpp's names for a layer's parameters, where the package gguf has none or another.
     own_names: Mapping[str, str] = field(default_factory=dict)
     own_settings: Callable[[ModelConfig], Settings] = lambda config: {}
@@ -61,12 +64,6 @@ class Family:
                 raise Error(f"this version of the package gguf has no name for {name}: pip install -U gguf")
             names[name] = found
         return names
-
-    def converted(self, config: ModelConfig, name: str, weight: np.ndarray) -> np.ndarray:
-        """Gives a weight as llama.cpp wants it, with every projection as [out, in]."""
-        return self.convert(
-            config, name, np.ascontiguousarray(weight.T) if name in config.network.transposed else weight
-        )
 
     def settings(self, config: ModelConfig) -> Settings:
         """Gives the keys that follow the architecture's name."""
@@ -244,6 +241,12 @@ def _qwen35_weights(config: ModelConfig, name: str, weight: np.ndarray) -> np.nd
     return weight[np.r_[:first_value, first_value + channels]].reshape(len(weight), -1)
 
 
+def _qwen35_split_in_blocks(config: ModelConfig) -> list[str]:
+    if config.own["linear_value_head_dim"] % GROUP_SIZE == 0:
+        return []
+    return [name for name in config.parameter_shapes() if name.endswith("linear_attn.out_proj.weight")]
+
+
 def _qwen35_settings(config: ModelConfig) -> Settings:
     own, period = config.own, period_of(by_layer(config, "layer_types"))
     if period is None:
@@ -289,6 +292,7 @@ _FAMILIES = {
         _qwen35_weights,
         {"linear_attn.dt_bias": "ssm_dt.bias"},
         _qwen35_settings,
+        split_in_blocks=_qwen35_split_in_blocks,
         rules_in_ollama="qwen35",
     ),
     "lfm2": Family("lfm2", own_settings=_lfm2_settings, rules_in_ollama="llama-bpe"),

@@ -4,20 +4,26 @@ import importlib.util
 import logging
 import math
 import re
+from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ane_train.formats.gguf import modelfile
+from ane_train.formats.codes import Codes
+from ane_train.formats.gguf import blocks, modelfile
+from ane_train.formats.gguf.blocks import GROUP_SIZE
 from ane_train.formats.gguf.families import Family, family_of
 from ane_train.formats.gguf.vocabulary import cut_words_alike, vocabulary_settings
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
 from ane_train.formats.io.tensor_file import bytes_of
-from ane_train.formats.rounding import FLOAT_TYPES, Q8_0, Q8_0_GROUP, matrix_dtype, merged_blocks
+from ane_train.formats.rounded_model import RoundedModel
+from ane_train.formats.rounding import FLOAT_TYPES
 from ane_train.model import Model
+from ane_train.model.quantized import QuantizedWeight
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
@@ -28,7 +34,6 @@ if TYPE_CHECKING:
 
 FILE_NAME = "model.gguf"
 
-_GGML_TYPES = FLOAT_TYPES | {Q8_0: "Q8_0"}
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -43,44 +48,68 @@ def require_package() -> None:
         raise Error("the format gguf needs the package gguf: pip install gguf")
 
 
-def write_model(model: Model, folder: Path, dtype: str, title: str) -> None:
-    """Write the model's file and, for Ollama, a Modelfile beside it."""
+@dataclass(frozen=True)
+class Header:
+    """All of a GGUF export but its weights."""
+
+    family: Family
+    name: str
+    licence: Mapping[str, str]
+    vocabulary: dict[str, Any]
+    sampling: dict[str, float]
+    templates: Mapping[str, str]
+    modelfile: str
+
+    @classmethod
+    def of(cls, model: Model, title: str, system_prompt: str | None, card: Mapping[str, str]) -> "Header":
+        """Raises an Error if llama.cpp or Ollama would feed the model anything else than training did."""
+        if not model.tokenizer_files:
+            raise Error(
+                f"a GGUF file holds its tokenizer, and {model.name} has none; "
+                "train on text or with --tokenizer, or export with the format hf"
+            )
+        files = huggingface_tokenizer.completed(model.tokenizer_files)
+        tokenizer, sampling = Tokenizer(files), huggingface_tokenizer.sampling_settings(files)
+        family, vocabulary = family_of(model.config), vocabulary_settings(tokenizer, model.config.vocab_size)
+        if family.rules_in_ollama and not cut_words_alike(family.rules_in_ollama, vocabulary["pre"]):
+            stop_unless_allowed(
+                "other-tokens",
+                f"Ollama applies the rules of {family.architecture}'s usual tokenizer to any such model, so "
+                "it will tokenise some text differently from this one. llama.cpp follows the file.",
+            )
+        family.warn_if_window_is_ignored(model.config)
+        # In a model that is called so, llama.cpp drops the spaces after every special token.
+        name = re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode())
+        licence = {key.replace("_", "."): value for key, value in card.items() if key.startswith("license")}
+        text = modelfile.text(FILE_NAME, tokenizer, sampling)
+        return cls(family, name, licence, vocabulary, sampling, tokenizer.template_sources, text)
+
+
+def write_model(rounded: RoundedModel, header: Header, folder: Path) -> None:
+    """Writes the model's file and, for Ollama, a Modelfile beside it."""
     import gguf
 
-    if not model.tokenizer_files:
-        raise Error(
-            f"a GGUF file holds its tokenizer, and {model.name} has none; "
-            "train on text or with --tokenizer, or export with the format hf"
-        )
-    files = huggingface_tokenizer.completed(model.tokenizer_files)
-    tokenizer, sampling = Tokenizer(files), huggingface_tokenizer.sampling_settings(files)
-    family, vocabulary = family_of(model.config), vocabulary_settings(tokenizer, model.config.vocab_size)
-    if family.rules_in_ollama and not cut_words_alike(family.rules_in_ollama, vocabulary["pre"]):
-        stop_unless_allowed(
-            "other-tokens",
-            f"Ollama applies the rules of {family.architecture}'s usual tokenizer to any such model, so it "
-            "will tokenise some text differently from this one. llama.cpp follows the file.",
-        )
-    family.warn_if_window_is_ignored(model.config)
+    family, rounding = header.family, rounded.rounding
+    (folder / modelfile.FILE_NAME).write_bytes(header.modelfile.encode())
     with closing(gguf.GGUFWriter(folder / FILE_NAME, family.architecture)) as writer:
-        # In a model that is called so, llama.cpp drops the spaces after every special token.
-        writer.add_name(re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode()))
-        writer.add_file_type(
-            gguf.LlamaFileType["ALL_F32" if dtype == "fp32" else f"MOSTLY_{_GGML_TYPES[dtype]}"]
-        )
+        writer.add_name(header.name)
+        _add_settings(writer, "general", header.licence)
+        usual = rounding.codes and replace(rounding.codes, bits=rounding.changed_bits or rounding.codes.bits)
+        file_type = "ALL_F32" if rounding.is_exact else f"MOSTLY_{_type_name(usual, rounding.dtype)}"
+        writer.add_file_type(gguf.LlamaFileType[file_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in sampling.items():
+        for key, value in header.sampling.items():
             add = writer.add_int32 if key == "top_k" else writer.add_float32
             add(f"general.sampling.{_SAMPLING_KEYS[key]}", value)  # type: ignore[arg-type]
-        _add_settings(writer, family.architecture, family.settings(model.config))
-        _add_settings(writer, "tokenizer.ggml", vocabulary)
-        templates = tokenizer.template_sources
-        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
-        (folder / modelfile.FILE_NAME).write_bytes(modelfile.text(FILE_NAME, tokenizer, sampling).encode())
-        _write_tensors(writer, model, family, dtype)
+        _add_settings(writer, family.architecture, family.settings(rounded.model.config))
+        _add_settings(writer, "tokenizer.ggml", header.vocabulary)
+        writer.add_chat_template(
+            [{"name": name, "template": text} for name, text in header.templates.items()]
+        )
+        _write_tensors(writer, rounded, family)
 
 
-def _add_settings(writer: "GGUFWriter", prefix: str, settings: dict) -> None:
+def _add_settings(writer: "GGUFWriter", prefix: str, settings: Mapping[str, Any]) -> None:
     from gguf import GGUFValueType
 
     for key, value in settings.items():
@@ -88,26 +117,26 @@ def _add_settings(writer: "GGUFWriter", prefix: str, settings: dict) -> None:
         writer.add_key_value(f"{prefix}.{key}", value, kind)
 
 
-def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: str) -> None:
+def _write_tensors(writer: "GGUFWriter", rounded: RoundedModel, family: Family) -> None:
     import gguf
 
-    config = model.config
-    names, shapes, tables = family.tensor_names(config), config.parameter_shapes(), family.tables(config)
-    shapes |= {name: shapes[name][::-1] for name in config.network.transposed}
-    dtypes = {name: _stored_dtype(shape, dtype) for name, shape in shapes.items()}
-    if positions := config.network.stem.positions:
-        dtypes[positions.table] = "fp32"  # as in llama.cpp's own conversions
-    if dtype == Q8_0 and (count := list(dtypes.values()).count("fp16")):
+    config = rounded.model.config
+    names, tables = family.tensor_names(config), family.tables(config)
+    matrices = [name for name in rounded.shapes if rounded.is_matrix(name)]
+    if rounded.rounding.codes and (
+        count := sum(rounded.shapes[name][-1] % GROUP_SIZE > 0 for name in matrices)
+    ):
         logging.getLogger("ane_train").warning(
-            f"q8_0 needs rows of a multiple of {Q8_0_GROUP} values, so {count} of the matrices stay in fp16"
+            f"GGUF's codes need rows of a multiple of {GROUP_SIZE} values, so {count} matrices stay in fp16"
         )
     for name, table in tables.items():
         writer.add_tensor_info(name, table.shape, table.dtype, table.nbytes)
-    for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType[_GGML_TYPES[dtypes[name]]]
+    for name, shape in rounded.shapes.items():
+        kind = gguf.GGMLQuantizationType[_type_name(rounded.codes_of(name), rounded.dtype_of(name))]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
-        matrix = shape if len(shape) < 3 else (shape[0], math.prod(shape[1:]))
-        writer.add_tensor_info(names[name], matrix, np.dtype(np.float32), size, raw_dtype=kind)
+        if len(shape) == 3 and not rounded.is_matrix(name):
+            shape = shape[0], shape[2]
+        writer.add_tensor_info(names[name], shape, np.dtype(np.float32), size, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -115,17 +144,29 @@ def _write_tensors(writer: "GGUFWriter", model: Model, family: Family, dtype: st
     # The package's own call takes a tensor whole, which would double the largest one.
     assert writer.fout
     file = writer.fout[0]
-    tensors = [
-        merged_blocks(model, name, dtypes[name], partial(family.converted, config, name)) for name in shapes
-    ]
+    tensors = [_stored_blocks(rounded, family, name) for name in rounded.shapes]
     everything = [*(iter([table]) for table in tables.values()), *tensors]
-    for blocks in Phase("Writing", len(everything), "tensors").over(everything):
+    for parts in Phase("Writing", len(everything), "tensors").over(everything):
         writer.write_padding(file, file.tell())
-        file.writelines(map(bytes_of, blocks))
+        file.writelines(map(bytes_of, parts))
     writer.write_padding(file, file.tell())
 
 
-def _stored_dtype(shape: tuple[int, ...], dtype: str) -> str:
-    if len(shape) != 2:
-        return "fp32"  # llama.cpp takes norm weights, biases and convolutions in no other type
-    return matrix_dtype(shape, dtype)
+def _type_name(codes: Codes | None, dtype: str) -> str:
+    return blocks.TYPES[codes] if codes else FLOAT_TYPES[dtype]
+
+
+def _stored_blocks(rounded: RoundedModel, family: Family, name: str) -> Iterator[np.ndarray]:
+    """Yields a weight as the file has it. The largest, tables and stacks, need no converting as a whole."""
+    config = rounded.model.config
+    parts = (
+        blocks.encoded(each) if isinstance(each, QuantizedWeight) else each for each in rounded.blocks(name)
+    )
+    convert = partial(family.convert, config, name)
+    if name in config.network.token_tables or (len(rounded.shapes[name]) == 3 and rounded.is_matrix(name)):
+        yield from parts
+    elif rounded.codes_of(name):
+        yield blocks.reordered(np.concatenate(list(parts)), convert)
+    else:
+        whole = np.concatenate(list(parts))
+        yield convert(whole).astype(whole.dtype, copy=False)

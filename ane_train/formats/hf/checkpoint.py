@@ -1,25 +1,25 @@
 """The model folders of transformers and mlx-lm: config.json and safetensors, whole or in shards."""
 
-import itertools
 import logging
 import re
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ane_train.formats import fingerprints
-from ane_train.formats.hf import pooled_tokenizer, sentence_transformers, towers
+from ane_train.formats.hf import mlx_layout, pooled_tokenizer, sentence_transformers, towers
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
 from ane_train.formats.hf.config import config_settings, parse_config, wraps_text_model
 from ane_train.formats.hf.quantized_config import QUANTIZATION_KEYS, Storage, parse_storage
 from ane_train.formats.io import durable, tensor_file
 from ane_train.formats.io.files import json_bytes, read_object, reading, without_paths
 from ane_train.formats.io.folders import Folder
-from ane_train.formats.rounding import FLOAT_TYPES, merged_blocks
+from ane_train.formats.rounded_model import Piece, RoundedModel
+from ane_train.formats.rounding import FLOAT_TYPES
 from ane_train.model import Model, ModelConfig
 from ane_train.model.mapped import row_blocks
 from ane_train.model.parameters import check_shapes, shapes_of
@@ -128,19 +128,22 @@ def read_model(folder: Folder) -> Model:
     )
 
 
-def write_model(model: Model, folder: Path, dtype: str = "fp32") -> None:
-    """Writes a folder that transformers loads, with any adapter merged."""
-    stored_type = FLOAT_TYPES[dtype]
+def write_model(rounded: RoundedModel, folder: Path) -> None:
+    """Writes a folder that transformers loads, or with codes one that mlx-lm loads."""
+    model, stored_type = rounded.model, FLOAT_TYPES[rounded.rounding.dtype]
+    if rounded.rounding.codes:
+        pieces = mlx_layout.pieces_of(rounded)
+        settings = mlx_layout.quantization_settings(rounded, pieces)
+        _write_settings(replace(model, towers=None), folder, stored_type, settings)  # mlx-lm reads no towers.
+        rounded.write(folder / WEIGHTS, pieces, mlx_layout.METADATA)
+        return
+    rest, pieces = model.towers, []
+    prefix, others = (rest.prefix, rest.tensors) if rest and rest.tensors else (towers.PLAIN, {})
+    for name, shape in rounded.shapes.items():
+        stored = model.config.architecture.stored_shapes(name, shape)
+        pieces.append(Piece(name, {towers.stored_name(prefix, each): stored[each] for each in stored}))
     _write_settings(model, folder, stored_type)
-    shapes = model.config.parameter_shapes()
-    stored = (model.config.architecture.stored_shapes(*each) for each in shapes.items())
-    layout = {name: (stored_type, shape) for tensors in stored for name, shape in tensors.items()}
-    blocks: Iterable[np.ndarray] = (block for name in shapes for block in merged_blocks(model, name, dtype))
-    if (rest := model.towers) and rest.tensors:
-        layout = {towers.stored_name(rest.prefix, name): entry for name, entry in layout.items()}
-        layout |= tensor_file.layout_of(rest.tensors)
-        blocks = itertools.chain(blocks, towers.arrays_of(rest))
-    tensor_file.write_tensors(folder / WEIGHTS, layout, blocks, tensor_file.FOR_PYTORCH)
+    rounded.write(folder / WEIGHTS, pieces, tensor_file.FOR_PYTORCH, others)
 
 
 def copy_model(model: Model, weights: Path, folder: Path) -> None:
@@ -155,7 +158,7 @@ def copy_model(model: Model, weights: Path, folder: Path) -> None:
     )
 
 
-def _write_settings(model: Model, folder: Path, stored_type: str) -> None:
+def _write_settings(model: Model, folder: Path, stored_type: str, more: dict[str, Any] | None = None) -> None:
     config, own_files = model.config, model.tokenizer_files
     if config.pooling:
         own_files = pooled_tokenizer.with_padding_token(own_files, config)
@@ -167,7 +170,7 @@ def _write_settings(model: Model, folder: Path, stored_type: str) -> None:
     settings |= config_settings(config) | type_names
     processors = model.towers.processors if model.towers else {}
     for file, content in {
-        CONFIG: towers.whole_settings(model.towers, model.config, settings),
+        CONFIG: towers.whole_settings(model.towers, model.config, settings) | (more or {}),
         **processors,
     }.items():
         (folder / file).write_bytes(json_bytes(without_paths(content)))

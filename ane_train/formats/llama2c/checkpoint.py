@@ -16,9 +16,10 @@ from ane_train.formats.io.raw_tensors import (
     pairs_to_halves,
     read_array,
 )
-from ane_train.formats.rounding import plain_weight, row_blocks
+from ane_train.formats.rounding import row_blocks
 from ane_train.model import Model, ModelConfig
 from ane_train.model.config import EMBEDDING, FINAL_NORM, LM_HEAD
+from ane_train.model.quantized import release
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
 
@@ -169,14 +170,18 @@ def check_writable(config: ModelConfig) -> None:
         )
 
 
+def group_size_for(config: ModelConfig) -> int:
+    """Gives a size that divides both widths, as runq.c quantises every matrix's inputs in the same groups."""
+    return math.gcd(64, config.hidden_size, config.intermediate_size)
+
+
 def write_model(model: Model, path: Path, quantised: bool) -> None:
     config = model.config
     width, inner, positions = config.hidden_size, config.intermediate_size, config.max_position_embeddings
     sizes = [width, inner, config.num_hidden_layers, config.num_attention_heads, config.num_key_value_heads]
     tied, vocabulary = config.tie_word_embeddings, config.vocab_size
     if quantised:
-        # runq.c quantises the inputs of every matrix in the same groups, so the size divides both widths.
-        layout = _Layout(config, 2, math.gcd(64, width, inner))
+        layout = _Layout(config, 2, group_size_for(config))
         header = _HEADER.pack(MAGIC, 2, *sizes, vocabulary, positions, tied, layout.group_size)
     else:
         layout = _Layout(config, 0)
@@ -188,10 +193,10 @@ def write_model(model: Model, path: Path, quantised: bool) -> None:
             if name == _ROPE_TABLES:
                 file.write(_rope_tables(config).data)
                 continue
-            with plain_weight(model, name) as weight:
-                check_finite(name, weight)
-                paired = halves_to_pairs(weight, config.head_dim) if is_rotated(name) else weight
-                _write_weight(file, paired, layout.group_size if layout.is_quantised(shape) else 0)
+            weight = check_finite(name, model.plain_weight(name))
+            paired = halves_to_pairs(weight, config.head_dim) if is_rotated(name) else weight
+            _write_weight(file, paired, layout.group_size if layout.is_quantised(shape) else 0)
+            release(model.parameters[name])
 
 
 def _write_weight(file: BinaryIO, weight: np.ndarray, group_size: int) -> None:

@@ -13,6 +13,7 @@ from ane_train.formats.io.folders import Folder
 from ane_train.formats.loading import load
 from ane_train.formats.lora import adapters
 from ane_train.formats.lora.base_record import Base, config_changes
+from ane_train.formats.rounded_model import RoundedModel
 from ane_train.formats.run import checkpoint as run_checkpoint
 from ane_train.formats.run import model as run_model
 from ane_train.model import Model, mapped
@@ -74,7 +75,7 @@ def _bundle(model: Model, fingerprint: str, folder: Path) -> Base:
         if (linked := _base_in(folder)).fingerprint == fingerprint:
             return linked
     (folder / huggingface.WEIGHTS).unlink(missing_ok=True)
-    huggingface.write_model(model, folder)
+    huggingface.write_model(RoundedModel(model), folder)
     return _base_in(folder)
 
 

@@ -16,7 +16,7 @@ from support.export_models import (
     split_by,
     with_trained_adapter,
 )
-from support.gguf_programs import llama_ids, llama_logits, llama_reply, ollama_server
+from support.gguf_programs import FOR_LLAMA_CPP, llama_ids, llama_logits, llama_reply, ollama_server
 from support.models import KINDS, load_reference, random_reference, reference_logits, saved_logits
 from support.toolchain import require_fetched, run
 
@@ -31,13 +31,6 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FULL, SLIDING = "full_attention", "sliding_attention"
 PROMPT = WORLD_TEXT[:90]
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "attention_factor": 1.5}
-FOR_LLAMA_CPP = {
-    "lfm2": {"head_dim": 16},
-    "mistral": {"sliding_window": None},
-    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
-    "olmo2": {"head_dim": 16},
-    "olmo3": {"head_dim": 16, "layer_types": [SLIDING] * 3 + [FULL], "num_hidden_layers": 5},
-}
 # Eight roundings, each of up to half a step: of 11 bits, of 8 bits, and of 127 steps.
 TOLERANCES = {"fp32": 8 * 2**-11, "fp16": 8 * 2**-11, "bf16": 8 * 2**-8, "q8_0": 8 / 127}
 
