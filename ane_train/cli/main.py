@@ -26,6 +26,7 @@ COMMANDS = {
     "generate": "answer a prompt, or a file of prompts",
     "chat": "talk to a model",
     "predict": "give each text of a file its class or its number",
+    "embed": "turn each text of a file into a vector",
     "export": "write a model for transformers, mlx-lm, Ollama and others",
     "dashboard": "watch a run, or look at one that has ended",
     "doctor": "check this machine's Neural Engine",

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ane_train import formats
-from ane_train.data import Batch
-from ane_train.data.rows.packing import Deal
+from ane_train.data.pooled.table import Tokens
 from ane_train.formats.sources import Source
-from ane_train.kernels.spec import aligned
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.runs import inputs
-from ane_train.runtime.pooling import example_places
+from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
-from ane_train.support.long_phases import Phase
 from ane_train.support.wording import counted
 from ane_train.tokenizer.tokenizer import Tokenizer, check_length
 from ane_train.tokenizer.whole_texts import TextRules, encode_whole
-from ane_train.training import Evaluator
 
 OPTIONS = "seq_len batch_size quantize allow device chip arithmetic plan weights activation avoid"
 
-SHORTEST_ROW = 64
-"""Attention costs the square of a row's length, so rows are only as long as the texts need."""
-TOKENS_AT_ONCE = 1024
 TEXTS_AT_ONCE = 4096
 """The tokenizer takes so many, since it holds about 200 bytes for each token."""
 
@@ -63,23 +56,10 @@ def embed_with(
     with allowing(asked.allow):
         model = _embedding_model(source)
         ids = _tokenise(model, texts, prompt, asked, place)
-    vectors = np.empty((len(ids), model.config.hidden_size), np.float32)
     if not ids:
-        return vectors
-    lengths = np.array([len(each) for each in ids])
-    seq_len = min(
-        max(aligned(int(lengths.max())), SHORTEST_ROW), max(model.config.longest_text, lengths.max())
-    )
-    deal = Deal(lengths, int(seq_len))
-    rows = asked.defaulting(batch_size=min(len(deal), max(1, TOKENS_AT_ONCE // int(seq_len)))).batch_size
-    options = asked.replace(seq_len=int(seq_len), batch_size=rows, pack=True)
-    with Evaluator(model, options) as evaluator, evaluator.evaluating():
-        logging.getLogger("ane_train").info("device: %s", evaluator.units)
-        phase = Phase("Embedding", len(ids), "texts")
-        for batch, indices in _batches(ids, deal, options):
-            vectors[indices] = evaluator.logprobs(batch)[example_places(batch)]
-            phase.advance(len(indices))
-        evaluator.check_scores()
+        return np.empty((0, model.config.hidden_size), np.float32)
+    vectors, units = outputs_of_texts(model, [Tokens(each) for each in ids], asked, "Embedding")
+    logging.getLogger("ane_train").info("device: %s", units)
     return vectors
 
 
@@ -142,15 +122,3 @@ def _check_text(text: object, place: str) -> None:
         check_length(text, place)
     except UnicodeEncodeError as error:
         raise Error(f"{place} is not valid Unicode at character {error.start + 1}") from None
-
-
-def _batches(ids: Sequence[np.ndarray], deal: Deal, options: Options) -> Iterator[tuple[Batch, list[int]]]:
-    """Yields packed batches, each with the indices of its texts in their order there."""
-    for first in range(0, len(deal), options.batch_size):
-        rows = [deal.items(row, key=0) for row in range(len(deal))[first : first + options.batch_size]]
-        tokens, segments = np.zeros((2, len(rows), options.seq_len + 1), np.int32)
-        for row, items in enumerate(rows):
-            lengths = [len(ids[item]) for item in items]
-            tokens[row, : sum(lengths)] = np.concatenate([ids[item] for item in items])
-            segments[row, : sum(lengths)] = np.repeat(np.arange(1, len(items) + 1), lengths)
-        yield Batch(tokens, segments[:, :-1] != 0, segments), [item for items in rows for item in items]

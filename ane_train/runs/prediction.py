@@ -58,7 +58,7 @@ def answers(source: Model | Source, asked: Options) -> Iterator[Answer]:
     """Yields what `predict` gives, for the records of `--data`."""
     with allowing(asked.allow):
         model, pooling = _model_with_labels(source, asked)
-        selection, records = _read(asked, () if asked.columns else _run_columns(source))
+        selection, records = read_texts(asked, () if asked.columns else _run_columns(source))
         row = asked.seq_len if "seq_len" in asked.given else None
         reader = pooled_data.reader_for(model, inputs.tokenizer_for(model, asked, selection), PREDICT, row)
         table = reader.table(records, [None] * len(records), PREDICT, "")
@@ -104,7 +104,7 @@ def _run_columns(source: Model | Source) -> tuple[str, ...]:
     return tuple(run_folder.run_of(path).description().options.get("columns", ()))
 
 
-def _read(asked: Options, run_columns: Sequence[str]) -> tuple[Selection, list[PooledRecord]]:
+def read_texts(asked: Options, run_columns: Sequence[str]) -> tuple[Selection, list[PooledRecord]]:
     """Reads the records by a run's columns if they have those, and otherwise by the usual keys."""
     rules = Rules(columns=parse_columns(asked.columns), prompts_only=True, pooled=PREDICT)
     if run_columns:
