@@ -141,12 +141,12 @@ class Options:
 
     loss: str = option(
         "auto",
-        choice("auto", "sft", *PAIRED_LOSSES, "grpo", *POOLED_LOSSES),
+        choice("auto", "sft", *PAIRED_LOSSES, "grpo", "distill", *POOLED_LOSSES),
         RATE,
         "sft learns the replies, while dpo and orpo learn from pairs of a chosen and a rejected reply; auto"
-        " takes dpo for such pairs, and grpo with --reward. classify, regress, reward and contrastive train "
-        "one answer for a whole text: a class, a number, a reward or a vector. For an encoder, auto takes "
-        "the one that the data suits",
+        " takes dpo for such pairs, grpo with --reward, and distill with --teacher. classify, regress, reward"
+        " and contrastive train one answer for a whole text: a class, a number, a reward or a vector. For an "
+        "encoder, auto takes the one that the data suits",
     )
     beta: float = option(
         0.1,
@@ -154,6 +154,22 @@ class Options:
         RATE,
         "for dpo and grpo, how close the model stays to its start; for orpo, the weight of the preference",
         "0.1, or 0 for grpo",
+    )
+    teacher: str | None = option(
+        None,
+        text("SOURCE"),
+        RATE,
+        "a model with the same vocabulary, whose probabilities are learnt in place of the data's tokens",
+    )
+    teacher_quantize: str = option(
+        "none", choice("none", "int4", "int8"), RATE, "round the teacher to 4 or 8 bits, to save memory"
+    )
+    divergence: str = option(
+        "forward",
+        choice("forward", "reverse"),
+        RATE,
+        "the direction of the KL divergence: forward covers all that the teacher might say, and reverse "
+        "keeps to what it is likely to say",
     )
     steps: int = option(
         10000, integer(1), RATE, "how many steps to train for", "10000, or fewer for little data"

@@ -6,12 +6,20 @@ import math
 from dataclasses import dataclass, replace
 
 from ane_train.autotune.autotuner import sharings
-from ane_train.autotune.cost import HOST_BANDWIDTH, UPDATE_BYTES, CostModel, StepEstimate
+from ane_train.autotune.cost import (
+    EXP_SECONDS,
+    HOST_BANDWIDTH,
+    SGEMM_FLOPS,
+    UPDATE_BYTES,
+    CostModel,
+    StepEstimate,
+)
 from ane_train.autotune.folds import FIXED_TOKENS, best_fold, with_reading_hidden
-from ane_train.autotune.gpu_cost import BESIDE_DEVICE, GpuModel
+from ane_train.autotune.gpu_cost import BESIDE_DEVICE, TRAINING_SHARE, GpuModel
 from ane_train.autotune.gpu_share import LEAST_GAIN, Times, best_gpu_rows, shared_fold, with_whole_rows
-from ane_train.autotune.memory import Budget, MemoryEstimate
+from ane_train.autotune.memory import Budget, MemoryEstimate, teacher_budget
 from ane_train.autotune.split import Split, is_on_gpu
+from ane_train.autotune.teacher_options import most_teacher_rows, teacher_options
 from ane_train.kernels import Spec
 from ane_train.kernels.choices import folded_steps, with_defaults
 from ane_train.options import Options
@@ -21,6 +29,8 @@ GRADIENT_BYTES = 3 * 4
 """For each trained parameter, the host adds the GPU's gradient to its own after every pass."""
 REFRESH_BYTES = 2 * 4
 """And after every update it copies the parameter to the GPU."""
+TEACHER_EXPONENTIALS = 4
+"""What a teacher adds for each logit: its own sum, the divergence, and both models' for the gradient."""
 SHORT_CACHE = 512
 SHARES = ("classifier_share", "dw_share")
 
@@ -78,6 +88,18 @@ class Forecaster:
         on_gpu = self._gpu.token_seconds(budget.bytes_read(options, is_one_token=True))
         return 1 / token_seconds(budget, options, self._costs), 1 / on_gpu
 
+    def teacher_tokens_per_s(self, asked: Options) -> float:
+        """Gives the rate at which a teacher goes through the data, on the student's unit."""
+        assert asked.teacher
+        budget, options = teacher_budget(asked.teacher), teacher_options(asked, most_teacher_rows(asked))
+        spec = Spec.of(budget.config, options, backward=False)
+        if is_on_gpu(options):
+            seconds = self._gpu.pass_seconds(spec, spec.rows, budget.bytes_read(options), target_share=0.0)
+        else:
+            costs = CostModel(self._costs.chip, budget.bytes_per_weight(options))
+            seconds = costs.step(spec, vocabulary=1).seconds  # It stops short of its output layer.
+        return spec.rows * spec.seq_len / seconds
+
     def _search(self, asked: Options) -> tuple[float, list[Forecast]]:
         """Gives the share that `auto` would take, and the forecasts that it went by."""
         asked = asked.replace(device="auto", gpu_share="auto")
@@ -113,7 +135,12 @@ class Forecaster:
     def _device_step(self, options: Options, weight_sets: int = 1) -> StepEstimate:
         if (options, weight_sets) not in self._steps:
             spec = replace(Spec.of(self._budget.config, options), weight_sets=weight_sets)
-            self._steps[options, weight_sets] = self._costs.step(spec, options.accum)
+            step = self._costs.step(spec, options.accum)
+            if options.teacher:
+                product = _teacher_flops(options) / SGEMM_FLOPS[self._costs.chip.name]
+                softmax = TEACHER_EXPONENTIALS * spec.config.vocab_size * EXP_SECONDS
+                step = replace(step, phases=step.phases | {"teacher": step.tokens * (product + softmax)})
+            self._steps[options, weight_sets] = step
         return self._steps[options, weight_sets]
 
     def _tuned(self, asked: Options) -> Options:
@@ -135,6 +162,7 @@ class Forecaster:
         spec, trained = Spec.of(budget.config, split.on_gpu), budget.trained_count(options)
         passes = -(-options.accum // spec.fold)
         busy = self._gpu.pass_seconds(spec, split.gpu_rows, budget.bytes_read(options))
+        busy += split.gpu_rows * spec.seq_len * _teacher_flops(options) / (TRAINING_SHARE * self._gpu.flops)
         phases = dict(on_device.phases)
         update = phases.pop("update", UPDATE_BYTES * trained / HOST_BANDWIDTH / passes)
         if split.device_rows:
@@ -149,6 +177,14 @@ def token_seconds(budget: Budget, options: Options, costs: CostModel) -> float:
     """Gives the seconds in which the Neural Engine writes a token, for a budget that has a cache."""
     spec = Spec.of(budget.config, options, backward=False, cache=budget.cache)
     return costs.step(replace(spec, weight_sets=budget.weight_sets(options))).seconds
+
+
+def _teacher_flops(options: Options) -> int:
+    """Counts the operations of a teacher's output layer, if there is one, for one target."""
+    if not options.teacher:
+        return 0
+    config = teacher_budget(options.teacher).config
+    return 2 * config.vocab_size * config.hidden_size
 
 
 def gain_from_gpu(

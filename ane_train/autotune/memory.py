@@ -10,14 +10,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from ane_train import formats
 from ane_train.autotune import disk
 from ane_train.autotune.dry_run import DryRun, adapter_shapes
-from ane_train.autotune.gpu_memory import gpu_bytes
+from ane_train.autotune.gpu_memory import LOGIT_COPIES, gpu_bytes
 from ane_train.autotune.split import Split, is_on_gpu
+from ane_train.autotune.teacher_options import WIDE_PASS, most_teacher_rows, teacher_options
 from ane_train.device import Surface
 from ane_train.formats.hf.quantized_config import Quantization, Storage
+from ane_train.gpu.limits import MOST_LOGITS
 from ane_train.kernels import Spec
 from ane_train.kernels.choices import check_combination, is_auto, with_defaults
+from ane_train.kernels.lm_head import LmHeadPlan
 from ane_train.model import Model, ModelConfig
 from ane_train.model.quantized import BITS_OF, GROUP_SIZE, is_quantizable
 from ane_train.options import Options
@@ -34,9 +38,6 @@ LIVE_RESULTS = 4
 """How many intermediates as large as a kernel's largest the device is taken to hold at once."""
 OWN_SHARE = 0.8
 """A run's share of a machine's memory. The system needs the rest, so `auto` begins to save from here on."""
-
-WIDE_PASS = 1024
-"""From this many tokens a pass, the device hides the expansion of streamed weights even with one set."""
 
 LIMIT_VARIABLE = "ANE_TRAIN_MEMORY_GB"
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -95,7 +96,7 @@ class Budget:
         device, activations, second_set = _allocations(
             replace(spec, quantize="none") if spec.streams else spec
         )
-        parts = floor.parts | {"device": device, "activations": activations}
+        parts = self._with_teacher(floor.parts | {"device": device, "activations": activations}, options)
         # It changes no result, so it takes only what every other choice has left.
         if (
             second_set
@@ -174,6 +175,7 @@ class Budget:
             "--quantize none": {"quantize": "none"} if self.storage.is_mapped else {},
             "--fold 1": {"fold": asked.fold and 1, "lanes": asked.lanes and 1} if asked.fold else {},
             "--batch-size 1 (with a higher --accum)": {"batch_size": 1, "lanes": asked.lanes and 1},
+            "--teacher-quantize int4": {"teacher_quantize": "int4"} if asked.teacher else {},
             "--lora-rank 8": {} if asked.lora_rank else {"lora_rank": 8, "dw_share": None},
             "--quantize int4": {} if self._in_use("none").quantization else {"quantize": "int4"},
             "--seq-len 256": {"seq_len": min(asked.seq_len, 256)},
@@ -265,7 +267,23 @@ class Budget:
             parts["GPU"] = gpu_bytes(spec, split.gpu_rows, is_quantized, is_shared=split.device_rows > 0)
         if not split.device_rows:
             parts |= {"device": 0, "activations": 0}
-        return MemoryEstimate(options, parts, available_memory(), is_floor=True)
+        return MemoryEstimate(options, self._with_teacher(parts, options), available_memory(), is_floor=True)
+
+    def _with_teacher(self, parts: dict[str, int], options: Options) -> dict[str, int]:
+        """Adds a teacher's output layer. Before the first step, all of it takes the place of the passes."""
+        if not options.teacher or self.cache or self.config.pooling:
+            return parts
+        teacher, spec, split = teacher_budget(options.teacher), self._spec(options), Split.of(options)
+        config, table = teacher.config, teacher.config.network.lm_head.table
+        stored = teacher._in_use(options.teacher_quantize).nbytes({table: teacher._shapes[table]})
+        logits = 4 * config.vocab_size * LmHeadPlan(spec, self.config.vocab_size).tokens * spec.lanes
+        features = 4 * split.rows * options.seq_len * config.hidden_size
+        in_steps = stored + features + (logits if split.device_rows else 0)
+        in_steps += 4 * LOGIT_COPIES * MOST_LOGITS + stored if split.gpu_rows else 0
+        its_options = teacher.choose(teacher_options(options, most_teacher_rows(options)))
+        whole = teacher.estimate(its_options).total - INTERPRETER
+        of_passes = sum(parts.get(name, 0) for name in ("device", "activations", "GPU"))
+        return parts | {"teacher": max(in_steps, whole - of_passes)}
 
     def _frozen_bytes(self, spec: Spec) -> int:
         used = self._in_use(spec.quantize if spec.streams else "none")
@@ -317,6 +335,23 @@ class Budget:
     @cached_property
     def _sizes(self) -> dict[str, int]:
         return {name: math.prod(shape) for name, shape in self._shapes.items()}
+
+
+def teacher_budget(source: str) -> Budget:
+    """Reads a teacher's shapes once for all the estimates of a run, since that may ask the hub."""
+    settings = Path(source, "config.json").expanduser()
+    try:
+        return _peeked(source, os.path.getmtime(settings) if os.path.exists(settings) else 0.0)
+    except Error as error:
+        raise Error(f"--teacher: {error}") from None
+
+
+@lru_cache(maxsize=4)
+def _peeked(source: str, _changed: float) -> Budget:
+    config = formats.peek_config(source)
+    if config.pooling:
+        raise Error(f"{source} is no language model: it gives one answer for a whole text")
+    return Budget(config, formats.peek_storage(source), backward=False)
 
 
 @lru_cache(maxsize=32)

@@ -32,6 +32,7 @@ HELPS = {
     "loss": "sft scores the replies, while dpo and orpo score pairs of a chosen and a rejected reply",
     "reward": "write a reply to each prompt, and score it with these rewards, as finetune names them",
     "max_tokens": "the most tokens in such a reply",
+    "teacher": "a model with the same vocabulary; the loss is then the KL divergence from it",
     "seed": "the seed of a preset's random weights",
     "eval_batches": "stop after this many batches",
 }
@@ -46,6 +47,8 @@ DEFAULTS = {
     "loss": "the run's, or else auto",
     "reward": "the run's",
     "beta": "the run's, or else 0.1",
+    "teacher": "the run's",
+    "divergence": "the run's, or else forward",
 }
 COLUMNS = {
     "loss": ("loss", ".4f"),
@@ -92,6 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
     lines = [f"device: {first['device']}", f"data: {first['data']}"]
     if "reference" in first:
         lines.append(f"reference: {first['reference']}")
+    if "teacher" in first:
+        lines.append(f"teacher: {first['teacher']}; --loss sft gives the perplexity instead")
     for line in [*lines, *(_table(results) if others else _sentences(first)), *_footnotes(results)]:
         say(one_line(line))
     return 0
@@ -104,8 +109,9 @@ def _table(results: list[Result]) -> Iterator[str]:
         replies = {"reply_length": ("tokens in a reply", ".0f"), "cut_off": ("cut off", ".0%")}
         columns = {"reward": ("reward", ".3f"), **parts, **replies, "examples": ("prompts", ",")}
     if "pairs" in results[0]:
-        columns["loss"] = f"{results[0]['objective'].upper()} loss", ".4f"
         columns["perplexity"] = "perplexity of the chosen", ".2f"
+    if "loss" in columns:
+        columns["loss"] = _loss_name(results[0]), ".4f"
     rows = []
     for result in results:
         sources = [(f"  {one_line(name)}", own) for name, own in result.get("sources", {}).items()]
@@ -128,6 +134,17 @@ def _footnotes(results: list[Result]) -> Iterator[str]:
             yield f"* {result['model']} was given {' and '.join(parts)} of {given['run']}, untrained"
 
 
+def _loss_name(result: Result) -> str:
+    if "teacher" in result:
+        return f"{result['divergence']} KL"
+    return f"{result['objective'].upper()} loss" if "pairs" in result else "loss"
+
+
+def _scores(result: Result, loss_name: str) -> str:
+    perplexity = f"  perplexity {result['perplexity']:.2f}" if "perplexity" in result else ""
+    return f"{loss_name} {result['loss']:.4f}{perplexity}  over {counted(result['tokens'], 'token')}"
+
+
 def _sentences(result: Result) -> Iterator[str]:
     if "reward" in result:
         yield f"{step_figures(result)}  over {counted(result['examples'], 'prompt')}"
@@ -148,11 +165,9 @@ def _of_text(result: Result) -> Iterator[str]:
             f"perplexity of the chosen {result['perplexity']:.2f}  over {counted(result['pairs'], 'pair')}"
         )
     else:
-        size = counted(result["tokens"], "token")
-        yield f"loss {result['loss']:.4f}  perplexity {result['perplexity']:.2f}  over {size}"
+        yield _scores(result, _loss_name(result))
     for name, own in result.get("sources", {}).items():
-        size = counted(own["tokens"], "token")
-        yield f"  {one_line(name)}: loss {own['loss']:.4f}  perplexity {own['perplexity']:.2f}  over {size}"
+        yield f"  {one_line(name)}: {_scores(own, 'loss')}"
     if "exact_match" in result:
         tried = result["replies"]
         right = round(result["exact_match"] * tried)

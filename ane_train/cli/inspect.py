@@ -50,9 +50,9 @@ downloaded. With --data, the run is the one that `finetune` would make.
   ane-train inspect --model qwen3-0.6b --lora-rank 16 --seq-len 1024
 
 A row is one sequence of tokens, and a step trains on one batch of rows."""
-MAIN_OPTIONS = "model data lora_rank quantize batch_size seq_len accum chip device gpu_share"
+MAIN_OPTIONS = "model data teacher lora_rank quantize batch_size seq_len accum chip device gpu_share"
 OTHER_OPTIONS = (
-    "lora_alpha lora_targets lora_layers "
+    "teacher_quantize lora_alpha lora_targets lora_layers "
     "plan weights activation recompute offload avoid tile dw_share classifier_share fold lanes"
 )
 DATA_OPTIONS = "eval_data columns mix tokenizer chat_template template_args loss epochs steps allow"
@@ -137,6 +137,9 @@ def run(arguments: argparse.Namespace) -> int:
         report["modelled_written_per_s"] = dict(
             zip(("ane", "gpu"), forecaster.written_per_s(asked), strict=True)
         )
+    if asked.teacher:
+        rate = forecaster.teacher_tokens_per_s(options)
+        report["teacher"] = {"model": asked.teacher, "modelled_tokens_per_s": rate}
     if arguments.compare:
         alone = budget.choose(asked.replace(device="auto", gpu_share=0.0))
         report["modelled_choices"] = list(compare_choices(budget, alone, costs))
@@ -259,6 +262,9 @@ def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
             rows[-1].append(" to ".join(duration(tokens / rate) for rate in unit["tokens_per_s_range"][::-1]))
     yield f"\nOn {report['gpu']}, once the run has tuned itself, modelled:"
     yield from table(("trains on", "with", "tokens/s", "GB", *(["all steps"] if run else [])), rows)
+    if teacher := report.get("teacher"):
+        rate = token_rate(teacher["modelled_tokens_per_s"])
+        yield f"Before the first step, the teacher reads the data once, at about {rate} tokens/s."
     gpu_caveat = " of a Mac with more memory" if report["disk"] and not units["gpu"]["fits"] else ""
     if "both" not in units and not report["disk"]:
         yield "A pass has too few rows to share between both."

@@ -1,5 +1,6 @@
 """Reads a batch's segments: where each token lies in its example, which tokens see it, and each reply."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -71,3 +72,37 @@ def unpacked_replies(batch: Batch) -> Iterator[tuple[np.ndarray, np.ndarray]]:
             if is_target[start:stop].any():
                 columns = np.r_[tuple(path)]
                 yield ids[columns], is_target[columns][1:]
+
+
+def reply_keys(batch: Batch) -> np.ndarray:
+    """Hashes each reply with all before it. Runs store these, so the rule is part of their format."""
+    digests = []
+    for ids, mask in unpacked_replies(batch):
+        counts = mask.tobytes()
+        end = counts.rfind(1) + 1
+        content = ids[: end + 1].astype("<i4").tobytes() + counts[:end]
+        digests.append(hashlib.blake2b(content, digest_size=8).digest())
+    return np.frombuffer(b"".join(digests), "<i8")
+
+
+def reply_lengths(batch: Batch) -> np.ndarray:
+    """Counts the targets of each reply."""
+    numbers, count = reply_numbers(batch)
+    return np.bincount(numbers[batch.full_mask], minlength=count)
+
+
+def without_shared_prefixes(batch: Batch) -> Batch:
+    """Packs the same targets, in the same order, into more rows in which each example is whole."""
+    width, rows = batch.tokens.shape[1], list[np.ndarray]()
+    filled = width
+    replies = zip(unpacked_replies(batch), reply_lengths(batch), strict=True)
+    for number, ((ids, mask), length) in enumerate(replies, 1):
+        if filled + len(ids) > width:
+            rows.append(np.zeros((3, width), np.int32))
+            filled = 0
+        tokens, is_target, segments = rows[-1][:, filled : filled + len(ids)]
+        tokens[:], segments[:] = ids, number
+        is_target[1 + np.flatnonzero(mask)[-length:]] = 1  # Any before those are its parents' own.
+        filled += len(ids)
+    tokens, is_target, segments = np.stack(rows, axis=1)
+    return Batch(tokens, is_target[:, 1:].astype(bool), segments)

@@ -65,6 +65,11 @@ class GpuExecutor:
         with self.gpu_weights.with_adapter(adapter):
             return self.logprobs(batch)
 
+    def features(self, batch: Batch) -> np.ndarray:
+        self.prepare()
+        with self.counters.timed("gpu"), _pass():
+            return self._pass_class(self.gpu_weights, self.spec, batch).features()
+
     def keeping_scales(self) -> AbstractContextManager[None]:
         return nullcontext()
 

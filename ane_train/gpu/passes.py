@@ -15,6 +15,7 @@ from ane_train.gpu.limits import MOST_LOGITS
 from ane_train.gpu.network import COMPACT_TABLE, Evaluated, Values
 from ane_train.gpu.scope import GpuRouting, Scope
 from ane_train.gpu.sequences import Rows
+from ane_train.gpu.soft_targets import divergence
 from ane_train.gpu.weights import GpuWeights
 from ane_train.kernels import Spec
 from ane_train.model.adapter import matrix_names, rows_name
@@ -83,6 +84,8 @@ class GpuPass:
         used = rows, slice(columns[-1] + 1)
         self._tokens, self._places = batch.tokens[used], np.flatnonzero(self._counts[used])
         self._targets = batch.tokens[:, 1:][self._counts]
+        soft = batch.soft_targets
+        self._soft_targets = soft and soft._replace(features=soft.features[self._counts])
         self._compact = None
         if vocabulary is not None:
             if len(others := np.setdiff1d(self._targets, vocabulary)):
@@ -127,6 +130,10 @@ class GpuPass:
             for layer, chosen in routing.chosen.items()
         )
         routing.d_probabilities = mx.array(balancing.d_probabilities(np.asarray(sum(layers)))[rows])
+
+    def features(self) -> np.ndarray:
+        """Gives the head's input for each target that counts, [targets, width]. There must be one."""
+        return np.asarray(self._scope.normalise(self._weights.network.lm_head.norm, self._final))
 
     def backward(self, weights: np.ndarray) -> Iterator[Gradient]:
         """Yields the gradient of -(weights * logprobs).sum() in parts, from the head down."""
@@ -180,6 +187,8 @@ class GpuPass:
 
     def _run_head(self, scope: Scope, chunk: slice, residual: mx.array) -> mx.array:
         logits = network.run_head(scope, residual, self._compact) / self._spec.temperature
+        if soft := self._soft_targets:
+            return -divergence(self._weights, logits, soft.head, soft.features[chunk])
         return -mx.fast.cross_entropy(logits, mx.array(self._targets[chunk].astype(np.int32)))
 
     def _note_logprobs(self, chunks: list[mx.array]) -> None:

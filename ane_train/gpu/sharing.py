@@ -78,6 +78,11 @@ class SharedExecutor:
         with self.gpu_weights.with_adapter(adapter):
             return self._logprobs(batch, lambda own: self.on_device.logprobs_with(own, adapter))
 
+    def features(self, batch: Batch) -> np.ndarray:
+        own, others = self._split(batch)
+        found = self.on_device.features(own)
+        return np.concatenate([found, self._gpu.features(others)]) if others.targets else found
+
     def keeping_scales(self) -> AbstractContextManager[None]:
         return self.on_device.keeping_scales()
 

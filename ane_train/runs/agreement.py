@@ -15,7 +15,17 @@ from ane_train.support.errors import Error
 from ane_train.support.version import __version__
 from ane_train.training import Trainer
 
-LOCAL_OPTIONS = ("model", "data", "eval_data", "tokenizer", "adapter", "out", "dashboard", "report_to")
+LOCAL_OPTIONS = (
+    "model",
+    "data",
+    "eval_data",
+    "tokenizer",
+    "adapter",
+    "teacher",
+    "out",
+    "dashboard",
+    "report_to",
+)
 """Paths may differ between machines, so their contents are compared. The rest concern only rank 0."""
 SHARE_THE_FOLDER = (
     "To resume, every rank must read the run folder: put it on a shared disk, or copy it from the machine of "
@@ -55,6 +65,9 @@ def check_start(ranks: Ranks, trainer: Trainer, dataset: Dataset) -> None:
     _require_same(ranks, facts, "Give every machine the same model")
     data = {"the checksum of the data": dataset.fingerprint[:16]}
     _require_same(ranks, data, "Give every machine the same data and tokenizer")
+    if trainer.options.teacher:
+        teacher = run_checkpoint.fingerprint(trainer.objective(dataset.paired).state())[:16]
+        _require_same(ranks, {"the checksum of the teacher": teacher}, "Give every machine the same teacher")
 
 
 def _require_same(ranks: Ranks, facts: Mapping[str, Any], advice: str) -> None:

@@ -160,8 +160,6 @@ def _plan(options: Options, records: int) -> str:
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid and not is_on_gpu:
         plan += f", avoiding {' and '.join(options.avoid)}"
-    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].shown_options):
-        plan += (
-            f"; {options.loss.upper()} with {', '.join(f'{name} {getattr(options, name):g}' for name in own)}"
-        )
+    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].describe(options)):
+        plan += f"; {own}"
     return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")

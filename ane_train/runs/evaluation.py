@@ -8,10 +8,12 @@ import logging
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ane_train import formats
@@ -51,13 +53,13 @@ from ane_train.support.long_phases import Phase
 from ane_train.support.wording import counted, summarise
 from ane_train.training import Evaluator
 from ane_train.training.losses import Score
-from ane_train.training.objectives import OBJECTIVES, named_objective, objective_name
-from ane_train.training.objectives.base import Arrays
+from ane_train.training.objectives import OBJECTIVES, Objective, named_objective, objective_name
+from ane_train.training.objectives.base import Arrays, Course
 from ane_train.training.state import objective_state
 
 INPUT_OPTIONS = (
     "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow "
-    "reward reward_weights max_tokens"
+    "reward reward_weights max_tokens teacher teacher_quantize divergence"
 )
 DEVICE_OPTIONS = "device chip arithmetic plan weights offload activation avoid"
 MISSES_SHOWN = 5
@@ -132,6 +134,7 @@ class Evaluation:
         self._picture = check_picture(picture, len(sources)) if picture else None
         self._entrants = [_Entrant.of(source) for source in sources]
         self._runs = [each for each in self._entrants if each.run]
+        self._taught = next((each for each in self._runs if each.stored and each.stored.teacher), None)
         self._asked, self._exact_match = (
             self._with_inherited(inputs.anchored(asked), exact_match),
             exact_match,
@@ -140,12 +143,15 @@ class Evaluation:
         self.last_score: Score | None = None
         self._baseline: Arrays | None = None
         self._reference = ""
+        self._scratch: Path | None = None
+        """Where an objective keeps the work that serves every model, such as a teacher's."""
 
     def results(self, stand_in: Model | None = None) -> list[Result]:
         """Gives each model's result, in the order named. `stand_in` is scored in the model's place."""
         # The first to be scored sets the baseline, which a run has if its objective kept one.
         order = sorted(self._entrants, key=lambda each: not self._has_baseline(each))
-        with allowing(self._asked.allow):
+        with allowing(self._asked.allow), tempfile.TemporaryDirectory() as scratch:
+            self._scratch = Path(scratch)
             results = {entrant: self._score(entrant, stand_in) for entrant in order}
         if self._picture:
             write_picture(results[order[0]], self._picture)
@@ -160,7 +166,7 @@ class Evaluation:
             if stored.reward:
                 is_wanted = named_objective(asked) in ("auto", "grpo") and not (exact_match and asked.data)
                 asked = with_runs_reward(asked, stored) if is_wanted else asked
-            elif stored.loss != "auto" and not asked.reward:
+            elif stored.loss != "auto" and not (asked.reward or asked.teacher):
                 asked = asked.defaulting(loss=stored.loss, beta=stored.beta)
         if asked.reward:
             asked = asked.defaulting(loss="grpo")
@@ -168,10 +174,23 @@ class Evaluation:
                 other = "--exact-match" if exact_match else f"--loss {asked.loss}"
                 raise Error(f"{other} does not go with rewards; --reward exact-match counts right replies")
             inputs.check_rewards(asked)
+        return self._with_teacher(asked)
+
+    def _with_teacher(self, asked: Options) -> Options:
+        """Takes the teacher of the first run that has one, unless another loss is asked for."""
+        asked = asked.replace(loss=named_objective(asked))
+        if (taught := self._taught.stored if self._taught else None) and asked.loss == taught.loss:
+            asked = asked.defaulting(divergence=taught.divergence)
+            if not asked.teacher:
+                asked = asked.defaulting(teacher=taught.teacher, teacher_quantize=taught.teacher_quantize)
+        if asked.teacher and asked.loss != "distill":
+            raise Error(f"--teacher has no effect with --loss {asked.loss}")
         return asked
 
     def _has_baseline(self, entrant: _Entrant) -> bool:
         """Tells whether the model's own training has left a baseline for this data."""
+        if (asked := self._asked).teacher:  # Its baseline only proves that the teacher is still the run's.
+            return entrant is self._taught and asked.given.isdisjoint(["teacher", "teacher_quantize"])
         if isinstance(model := entrant.source, Model):
             name = model.lineage.objective[0] if model.lineage.objective else "auto"
             has_adapter = model.adapter is not None
@@ -267,7 +286,7 @@ class Evaluation:
         with Evaluator(model, options) as evaluator, evaluator.evaluating():
             objective, batches = evaluator.objective(dataset.paired), partial(self._batches, dataset, options)
             if self._baseline is None:
-                if lesson:  # Its new rows are part of the reference.
+                if lesson and objective.takes_pairs:  # Its new rows are part of the reference.
                     self._reference = entrant.name
                     objective.restore(model.adapter.parameters if model.adapter else {})
                 else:
@@ -275,6 +294,8 @@ class Evaluation:
                     objective.restore(self._stored_baseline(entrant, options.loss))
                 self._baseline = objective.baseline(batches, alone=len(self._entrants) == 1)
             objective.restore(self._baseline)
+            lender = self._taught.run.path if self._taught and self._taught.run else None
+            objective.expect(Course(batches, dataset.tokenizer, self._scratch, lender))
             scores = []
             for each in self._sources(dataset):
                 watched = Phase("Evaluating", unit="batches").over(self._batches_of(each, dataset, options))
@@ -285,13 +306,15 @@ class Evaluation:
             raise Error(f"there is nothing to measure in {label}")
         if not (loss := result[objective.cross_entropy]) < math.log(sys.float_info.max):
             raise Error(f"its loss is {loss}, so its weights have diverged")
-        result |= {"perplexity": math.exp(loss), "examples": score.examples, "tokens": score.targets}
+        result = _source_result(score, objective)
+        if options.teacher:
+            result |= {"teacher": options.teacher, "divergence": options.divergence}
         if dataset.paired:
             result["pairs"] = score.count
         if self._baseline:
             result["reference"] = self._reference
         by_source = {
-            each.name: _source_result(own, objective.cross_entropy)
+            each.name: _source_result(own, objective)
             for each, own in zip(self._sources(dataset), scores, strict=True)
         }
         if self._exact_match or self._has_classes(dataset):
@@ -456,9 +479,11 @@ class Evaluation:
         return result
 
 
-def _source_result(score: Score, cross_entropy: str) -> Result:
-    loss = min(score.means[cross_entropy], math.log(sys.float_info.max))
-    return score.means | {"perplexity": math.exp(loss), "examples": score.examples, "tokens": score.targets}
+def _source_result(score: Score, objective: Objective) -> Result:
+    result = dict[str, Any](score.means)
+    if objective.has_perplexity:
+        result["perplexity"] = math.exp(min(result[objective.cross_entropy], math.log(sys.float_info.max)))
+    return result | {"examples": score.examples, "tokens": score.targets}
 
 
 def _digest(dataset: Dataset) -> str:

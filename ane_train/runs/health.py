@@ -74,7 +74,8 @@ class DivergenceWatch:
         means, before = score_first(min(step, END_BATCHES)), max(first, first_val or 0.0)
         if means and self._is_wrecked(means, before):
             loss = means[self._objective.cross_entropy]
-            name = "loss" if self._objective.guessing_loss else "cross-entropy"
+            is_cross_entropy = self._objective.has_perplexity and not self._objective.guessing_loss
+            name = "cross-entropy" if is_cross_entropy else "loss"
             problem = f"the {name} of its own training data has gone from {before:.4g} to {loss:.4g}"
             raise DivergenceError.at(step, problem, self._options.lr)
 

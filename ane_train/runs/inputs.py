@@ -49,7 +49,7 @@ def checked_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def anchored(options: Options) -> Options:
     """Makes the options' paths absolute, so that they mean the same from any directory."""
     paths: dict[str, Any] = {}
-    for name in ("model", "tokenizer", "adapter"):
+    for name in ("model", "tokenizer", "adapter", "teacher"):
         if (source := getattr(options, name)) and not (name == "model" and _means_preset(source, options)):
             paths[name] = _absolute_if_present(source)
     if options.chat_template not in (None, new_tokens.BUILT_IN):
@@ -104,7 +104,8 @@ def rules_of(options: Options) -> Rules:
     if named_objective(options) == "grpo":
         is_own = any(not built_in(name) for name in options.reward)
         return Rules(columns=columns, pairs=False, prompts_only=True, columns_are_read=is_own)
-    return Rules(columns=columns, mask_prompt=options.mask_prompt, pairs=may_take_pairs(options.loss))
+    pairs = may_take_pairs(named_objective(options))
+    return Rules(columns=columns, mask_prompt=options.mask_prompt, pairs=pairs)
 
 
 def check_sources(options: Options) -> None:

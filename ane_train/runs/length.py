@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterator
+from itertools import islice
 
-from ane_train.data import Dataset
+from ane_train.data import Batch, Dataset
 from ane_train.data.dataset import total_size
 from ane_train.data.rows.mixture import Source
 from ane_train.data.rows.prompts import Prompts
 from ane_train.data.rows.summary import passes
 from ane_train.options import Options
+from ane_train.parallel.ranks import Ranks
 from ane_train.support.wording import counted
 from ane_train.training.objectives import writes_replies
 
@@ -45,6 +48,18 @@ def source_batches(options: Options, source: Source) -> int:
     if source.unit == "token" and source.rows.size > MOST_VALIDATION_TOKENS:
         return min(whole, math.ceil(MOST_VALIDATION_TOKENS / (options.batch_size * options.seq_len)))
     return whole
+
+
+def coming_batches(options: Options, dataset: Dataset, ranks: Ranks) -> Iterator[Batch]:
+    """Yields batches with all that this rank trains and validates on, from the run's first step on."""
+    rows, steps = options.batch_size, options.steps
+    if ranks.size == 1 and not dataset.is_mixed and dataset.summary.unit != "token":
+        steps = min(steps, dataset.steps_for(1, rows))  # Later epochs have the same examples.
+    for step in range(steps):
+        yield dataset.train_batch((step * ranks.size + ranks.rank) * rows, rows)
+    for source in dataset.validation:
+        batches = dataset.sampled_batches(source, rows, source_batches(options, source))
+        yield from islice(batches, ranks.rank, None, ranks.size)
 
 
 def warn_of_repeats(dataset: Dataset, epochs: float) -> None:

@@ -14,6 +14,7 @@ from ane_train.runs import inputs
 from ane_train.runs.settling import Command, Facts, check_length, settle
 from ane_train.runs.setup import laid_out_data
 from ane_train.support.allowances import allowing
+from ane_train.training.objectives import OBJECTIVES, objective_name
 
 
 def preview_finetune(asked: Options, config: ModelConfig) -> tuple[Options, Dataset]:
@@ -26,4 +27,6 @@ def preview_finetune(asked: Options, config: ModelConfig) -> tuple[Options, Data
     asked, facts = inputs.anchored(asked), Facts(Command.FINETUNE, config, model.pretrained)
     with allowing(asked.allow):
         dataset = laid_out_data(model, asked, facts)
-        return settle(asked, replace(facts, lengths=dataset.lengths, dataset=dataset)), dataset
+        options = settle(asked, replace(facts, lengths=dataset.lengths, dataset=dataset))
+        OBJECTIVES[objective_name(options.loss, dataset.paired)].check(options, config, dataset.tokenizer)
+        return options, dataset

@@ -43,6 +43,7 @@ CONTENTS = (
     run_folder.BASE,
     run_folder.TOWERS,
     run_folder.TOKENS,
+    run_folder.TEACHER_FEATURES,
     run_folder.SAMPLE,
     run_folder.REPORT,
     run_folder.CURVES,
@@ -70,7 +71,7 @@ def _in_locked_folder(write: Callable[Concatenate[Recorder, P], T]) -> Callable[
 
 
 class Recorder:
-    """Holds the folder's lock while it is entered. A new run that fails before its first step is removed."""
+    """Holds the folder's lock while it is entered. A new run that fails with nothing done is removed."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -99,7 +100,8 @@ class Recorder:
             self._log.close()
         with suppress(OSError, Error):
             self.follow()
-            if isinstance(error, Exception) and self._is_new and not self._has_steps():
+            has_work = self._has_steps() or (self.folder.path / run_folder.TEACHER_FEATURES).exists()
+            if isinstance(error, Exception) and self._is_new and not has_work:
                 self._clear()
                 (self.folder.path / run_folder.DESCRIPTION).unlink(missing_ok=True)
             if not self.folder.exists():
@@ -130,7 +132,7 @@ class Recorder:
                     f"{path} already holds a run; go on with it with --resume, or choose another --out"
                 )
             with durable.writing(path):
-                self._clear()
+                self._clear(but_for=run_folder.TEACHER_FEATURES if description.options.get("teacher") else "")
         elif taken := [name for name in (*CONTENTS, *ENTRY_FILES) if os.path.lexists(path / name)]:
             raise Error(f"{path} is no run folder, but already holds {taken[0]}; choose another --out")
         self._is_new = True
@@ -288,8 +290,8 @@ class Recorder:
         metrics, saved = self.folder.path / run_folder.METRICS, self.folder.path / run_folder.CHECKPOINTS
         return (metrics.exists() and metrics.stat().st_size > 0) or (saved.exists() and any(saved.iterdir()))
 
-    def _clear(self) -> None:
-        for name in CONTENTS:
+    def _clear(self, but_for: str = "") -> None:
+        for name in set(CONTENTS) - {but_for}:
             path = self.folder.path / name
             if path.is_dir():
                 shutil.rmtree(path)

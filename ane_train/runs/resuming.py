@@ -60,13 +60,13 @@ def amend(folder: RunFolder, description: Description, given: Mapping[str, Any])
         paired = used.is_paired
         if objective_name(changed["loss"], paired) == objective_name(used.loss, paired):
             del changed["loss"]
-    for name in ("model", "adapter", "tokenizer", "chat_template"):  # the same command, after a deletion
+    for name in ("model", "adapter", "tokenizer", "chat_template", "teacher"):
+        # The same command may be given again after a deletion.
         if changed.get(name) and os.path.abspath(os.path.expanduser(changed[name])) == getattr(used, name):
             del changed[name]
-    # Data and an adapter's base may have moved: they are compared by content when they are opened.
+    # Data, a teacher and an adapter's base may have moved: their contents are compared later.
     movable = {"data"} | ({"model"} if "base" in description.model else set())
-    if used.eval_data:
-        movable.add("eval_data")
+    movable |= {name for name in ("eval_data", "teacher") if getattr(used, name)}
     if are_same_rewards(changed.get("reward", ()), used.reward):
         movable.add("reward")
     longer = changed.get("steps", 0) > used.steps

@@ -35,7 +35,8 @@ from ane_train.runs.system_prompt import shared_system_prompt
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
 from ane_train.training import Trainer
-from ane_train.training.objectives import objective_name
+from ane_train.training.objectives import OBJECTIVES, objective_name
+from ane_train.training.objectives.base import Course
 
 log = logging.getLogger("ane_train")
 
@@ -133,6 +134,9 @@ class Run:
         if "sample_tokens" not in self.options.given and (most := affordable_tokens(model, options)):
             options = options.replace(sample_tokens=min(options.sample_tokens, most))
         self._check_settled(options, dataset)
+        OBJECTIVES[objective_name(options.loss, dataset.paired)].check(
+            options, model.config, dataset.tokenizer
+        )
         if stored and self.recorder:
             stored.keep_base(self.recorder)  # before the trainer quantises it
         trainer = trainer_for(dataset, options)
@@ -143,6 +147,10 @@ class Run:
         # It also holds rank 0 back until every rank has read the checkpoint.
         agreement.check_start(self.ranks, trainer, dataset)
         objective = trainer.objective(dataset.paired)
+        batches = partial(length.coming_batches, options, dataset, self.ranks)
+        objective.expect(
+            Course(batches, dataset.tokenizer, self.recorder.folder.path if self.recorder else None)
+        )
         with trainer.evaluating():
             objective.prepare(partial(dataset.all_batches, options.batch_size))
         if stored and self.recorder:

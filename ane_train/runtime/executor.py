@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,6 +136,22 @@ class Executor:
             logprobs = self.logprobs(batch)
         # A pass that had to build other programs has staged the model's own adapter in those.
         return logprobs if self.device_model is device_model else self.logprobs_with(batch, adapter)
+
+    def features(self, batch: Batch) -> np.ndarray:
+        """Gives the head's input for each target that counts, [targets, width].
+
+        Every batch starts from the scales that the first has found, so their order changes no bit.
+        """
+        assert not self._work
+        with self.keeping_scales() if self.is_calibrated else nullcontext(), self._pass():
+            self._run_forward(batch, Ranks(), spread_allowance=16.0)
+        self.is_calibrated = True
+        found = []
+        for index, lane in enumerate(self._lanes):
+            counts = np.zeros(self.spec.tokens, bool)
+            lay_out(self.spec, lane_part(self.spec, index, counted(batch)), counts)
+            found.append(lane.forward.features[:, counts].T)
+        return np.concatenate(found)
 
     @contextmanager
     def keeping_scales(self) -> Iterator[None]:
@@ -378,6 +394,8 @@ class Executor:
             lay_out(spec, lane_part(spec, index, self.head.targets(batch)), targets)
             lay_out(spec, lane_part(spec, index, weights) * token_weight(spec), own_weights)
             tasks.append(lane.head.task(targets, own_weights, logprobs[index], gradient))
+            rows = slice(index * spec.rows, (index + 1) * spec.rows)
+            lane.head.soft_targets = batch.soft_targets and batch.soft_targets.only(rows)
         interleave(tasks)
         return logprobs.reshape(spec.step_rows, -1, *each_output)[: len(weights), : weights.shape[1]]
 

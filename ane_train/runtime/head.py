@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ane_train.data import Batch
+from ane_train.data.batch import Batch, SoftTargets
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.programs import Programs
 from ane_train.runtime.schedule import Schedule, Task
@@ -17,6 +17,9 @@ from ane_train.runtime.weight_gradients import GradientWork
 
 class HeadPass(ABC):
     """Runs a head on one lane's features, [width, tokens]."""
+
+    soft_targets: SoftTargets | None = None
+    """Those of the lane's rows, for its next task."""
 
     @abstractmethod
     def task(self, targets: np.ndarray, weights: np.ndarray, outputs: np.ndarray, gradient: bool) -> Task:

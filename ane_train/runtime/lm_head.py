@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ane_train.data.batch import SoftTargets
 from ane_train.kernels import Operand
 from ane_train.model import network
 from ane_train.model.quantized import Weight, expand
@@ -14,6 +15,7 @@ from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.head import Head, HeadPass
 from ane_train.runtime.programs import Call, Programs
 from ane_train.runtime.schedule import Cost, Schedule, Task, conversion
+from ane_train.runtime.soft_targets import Divergence
 from ane_train.runtime.streaming import HostTable, expansion
 from ane_train.runtime.surfaces import Locks, Region, Workspace, to_float32
 from ane_train.runtime.token_rows import Block, TrainedLogits
@@ -171,7 +173,8 @@ class LmHeadPass(HeadPass):
         if work:
             work.table_slots.extend(self._slots)
         self._spans = spans
-        self._schedules: dict[tuple[int, bool], Schedule] = {}
+        self._schedules: dict[tuple[int, bool, bool], Schedule] = {}
+        self._teacher_features = self._teacher_logits = np.zeros((0, 0), np.float32)
 
     def task(self, targets: np.ndarray, weights: np.ndarray, outputs: np.ndarray, gradient: bool) -> Task:
         columns = np.flatnonzero(weights)
@@ -187,6 +190,8 @@ class LmHeadPass(HeadPass):
         if gathers:
             self._features, self._d_features = self._gathered, self._d_gathered
             np.multiply(self._all_features[:, columns], scale, out=self._gathered[:, :count])
+        if self.soft_targets:
+            self._gather_soft_targets(self.soft_targets, columns)
         for index in range(-(-count // self._plan.tokens)):
             yield from self.schedule(index, gradient).task()
         outputs.fill(0)
@@ -200,9 +205,15 @@ class LmHeadPass(HeadPass):
         return [self.schedule(index, gradient) for index in range(len(self._spans))]
 
     def schedule(self, index: int, gradient: bool) -> Schedule:
-        if (index, gradient) not in self._schedules:
-            self._schedules[index, gradient] = self._build(index, gradient)
-        return self._schedules[index, gradient]
+        if (key := (index, gradient, bool(self.soft_targets))) not in self._schedules:
+            self._schedules[key] = self._build(index, gradient)
+        return self._schedules[key]
+
+    def _gather_soft_targets(self, soft_targets: SoftTargets, columns: np.ndarray) -> None:
+        device_model = self._lm_head.device_model
+        self._teacher_features = soft_targets.features[np.divmod(columns, device_model.plan.spec.row_length)]
+        if len(self._teacher_logits) != soft_targets.head.outputs:
+            self._teacher_logits = device_model.memory.full((soft_targets.head.outputs, self._plan.tokens))
 
     def _build(self, index: int, gradient: bool) -> Schedule:
         plan, span, schedule = self._plan, self._spans[index], Schedule(self._lm_head.device_model.counters)
@@ -232,6 +243,8 @@ class LmHeadPass(HeadPass):
             add(partial(self._write_features, span), conversion(2 * width * tokens))
         dispatch(forward := self._calls.get("classifier", []))
         add(partial(self._multiply, span, logits), on_host)
+        if self.soft_targets:
+            schedule.add("teacher", partial(self._multiply_teacher, span))
         finish(forward[-2:] if self._streamed else forward)
         staged = 2 * plan.device_rows * tokens * (2 if gradient else 1)
         cost = Cost(staged, moved=staged, exponentials=plan.vocabulary * tokens)
@@ -274,6 +287,11 @@ class LmHeadPass(HeadPass):
             self._lm_head.table, self._features[:, used], self._host_part(logits, columns)
         )
 
+    def _multiply_teacher(self, span: slice) -> None:
+        assert self.soft_targets
+        used, columns = self._used(span)
+        self.soft_targets.head.multiply(self._teacher_features[used], self._teacher_logits[:, :columns])
+
     def _softmax(self, span: slice, logits: np.ndarray, gradient: bool) -> None:
         """Takes the softmax, and its gradient, in one pass over the device's logits and the host's."""
         (used, columns), plan = self._used(span), self._plan
@@ -293,7 +311,14 @@ class LmHeadPass(HeadPass):
             cap = self._lm_head.description.cap
             if self._trained:
                 self._trained.replace(blocks, self._features[:, used])
-            _, peak = native.cross_entropy_blocks(blocks, targets, weights, scale, logprobs, cap)
+            if self.soft_targets:
+                divergence = Divergence(
+                    blocks, cap, self.soft_targets.head, self._teacher_logits[:, :columns]
+                )
+                logprobs[:] = -divergence.values
+                peak = divergence.write_gradient(weights, scale) if gradient else 0.0
+            else:
+                _, peak = native.cross_entropy_blocks(blocks, targets, weights, scale, logprobs, cap)
             if self._trained and gradient:
                 self._trained.take_gradient(blocks, scale)
         if gradient and self._work:

@@ -23,7 +23,7 @@ from ane_train.runtime.batch import check_batch, check_vocabulary
 from ane_train.runtime.schedule import Counters
 from ane_train.support.errors import Error
 from ane_train.training.losses import Loss, Score
-from ane_train.training.objectives import OBJECTIVES, Objective, objective_name
+from ane_train.training.objectives import OBJECTIVES, Objective, named_objective, objective_name
 from ane_train.training.objectives.base import Arrays
 from ane_train.training.pieces import outputs_in_pieces
 from ane_train.training.step_check import FALLBACK_CHOICES, StepCheck, can_check
@@ -36,6 +36,7 @@ class Evaluator:
 
     def __init__(self, model: Model, options: Options | None = None, **keywords: Any) -> None:
         options = (options or Options()).replace(**keywords).replace(lora_rank=0, lora_alpha=None)
+        options = options.replace(loss=named_objective(options))
         options = dataclasses.replace(options, given=frozenset())  # The model has the last word on LoRA.
         self._open(model, with_adapter(options, model.adapter), Ranks(), None, backward=False)
 
@@ -86,6 +87,17 @@ class Evaluator:
             with self.evaluating():
                 return self._checked(self._executor.logprobs_with(batch, adapter))
 
+    def features(self, batch: Batch) -> np.ndarray:
+        """Gives the input of the output layer for each target that counts, [targets, width]."""
+        with self._in_use():
+            batch = self._batch(batch, None, None, may_be_smaller=True)
+            self._check_scoring(batch)
+            return self._checked(self._executor.features(batch))
+
+    def evaluator_of(self, model: Model, options: Options) -> Evaluator:
+        """Opens another model for an objective, such as its teacher."""
+        return Evaluator(model, options)
+
     def check_scores(self) -> None:
         """Has the GPU check the Neural Engine on the last batch that was scored, as it did on the first."""
         with self._in_use():
@@ -113,6 +125,8 @@ class Evaluator:
         """Unloads the programs. The model stays usable."""
         with self._lock:
             self._closed = True
+            for objective in self._objectives.values():
+                objective.close()
             self._executor.close()
             self.device.close()
 

@@ -4,6 +4,7 @@ from ane_train.options import Options
 from ane_train.training.objectives.base import Objective, Scorer
 from ane_train.training.objectives.classify import Classify
 from ane_train.training.objectives.contrastive import Contrastive
+from ane_train.training.objectives.distil import Distil
 from ane_train.training.objectives.dpo import Dpo
 from ane_train.training.objectives.grpo import Grpo
 from ane_train.training.objectives.orpo import Orpo
@@ -16,6 +17,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "dpo": Dpo,
     "orpo": Orpo,
     "grpo": Grpo,
+    "distill": Distil,
     "classify": Classify,
     "regress": Regress,
     "reward": Reward,

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from ane_train.data import Batch
-from ane_train.model import Model
+from ane_train.data import Batch, Tokenizer
+from ane_train.model import Model, ModelConfig
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.training.losses import Loss
@@ -19,16 +21,31 @@ Batches = Callable[[], Iterator[Batch]]
 """Gives all the batches of some data, as often as it is called."""
 
 
+@dataclass(frozen=True)
+class Course:
+    """All that one rank of a run, or an evaluation, is going to ask of its objective."""
+
+    batches: Batches
+    tokenizer: Tokenizer | None
+    folder: Path | None = None
+    """Where the objective may keep what is too large for a checkpoint."""
+    lender: Path | None = None
+    """The folder of a run from which it may read that."""
+
+
 class Scorer(Protocol):
     """What an objective may ask of the model on its device."""
 
     model: Model
     ranks: Ranks
     options: Options
+    resolved_options: Options
 
     def logprobs(self, tokens: Batch) -> np.ndarray: ...
 
     def logprobs_with(self, batch: Batch, adapter: Arrays | None) -> np.ndarray: ...
+
+    def evaluator_of(self, model: Model, options: Options) -> Any: ...
 
 
 class Objective(ABC):
@@ -46,6 +63,8 @@ class Objective(ABC):
     """The names of the arrays that a batch may bring beside its tokens."""
     cross_entropy: ClassVar[str] = "loss"
     """The metric that is a mean cross-entropy. It gives the perplexity, and shows a wrecked model."""
+    has_perplexity: ClassVar[bool] = True
+    """If not, that metric is no cross-entropy, but shows a wrecked model as one would."""
     neutral_loss: ClassVar[float | None] = None
     """The loss with which every model starts, if there is one. Far above it, training has diverged."""
 
@@ -67,12 +86,28 @@ class Objective(ABC):
         """Tells whether the model writes the replies that it trains on, as only a SampledObjective can."""
         return False
 
+    @classmethod  # noqa: B027
+    def check(cls, options: Options, config: ModelConfig, tokenizer: Tokenizer | None) -> None:
+        """Refuses a job that cannot work, before anything is compiled."""
+
+    @classmethod
+    def describe(cls, options: Options) -> str:
+        """Words its own options for the line that announces a run. It is empty if it has none."""
+        values = ", ".join(f"{name} {getattr(options, name):g}" for name in cls.shown_options)
+        return values and f"{options.loss.upper()} with {values}"
+
     @abstractmethod
     def loss(self, batch: Batch) -> Loss:
         """Gives the loss of a batch that has been checked against the model."""
 
     def prepare(self, batches: Batches) -> None:  # noqa: B027  (most have nothing to prepare)
         """Does what must come before a run's first step."""
+
+    def expect(self, course: Course) -> None:  # noqa: B027
+        """Hears which batches will come, once any state has been restored."""
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back whatever it has opened."""
 
     def state(self) -> Arrays:
         """Gives what it must remember to go on exactly, as float32 or uint32. Checkpoints hold it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import logging
 import math
@@ -10,7 +9,7 @@ import math
 import numpy as np
 
 from ane_train.data import Batch
-from ane_train.data.segments import reply_numbers, unpacked_replies
+from ane_train.data.segments import reply_keys, reply_numbers
 from ane_train.options import Options
 from ane_train.runtime.batch import as_array
 from ane_train.support.errors import Error
@@ -117,7 +116,7 @@ class Dpo(PairObjective):
     def _table(self, batches: Batches) -> tuple[np.ndarray, np.ndarray]:
         """Gives the replies' sorted keys, and the reference's log-probabilities. The ranks share them."""
         ranks = self.scorer.ranks
-        by_batch = [_reply_keys(batch) for batch in batches()]
+        by_batch = [reply_keys(batch) for batch in batches()]
         keys = np.concatenate(by_batch)
         logprobs = np.zeros(len(keys))
         own = np.split(logprobs, np.cumsum([len(each) for each in by_batch])[:-1])[ranks.rank :: ranks.size]
@@ -139,7 +138,7 @@ class Dpo(PairObjective):
 
     def _places(self, batch: Batch) -> np.ndarray | None:
         """Finds each reply in the table by its content, or gives None if one is missing."""
-        keys, has_reply = _reply_keys(batch), sum_by_reply(batch, batch.full_mask) > 0
+        keys, has_reply = reply_keys(batch), sum_by_reply(batch, batch.full_mask) > 0
         places = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return places if (self._keys[places] == keys)[has_reply].all() else None
 
@@ -164,14 +163,3 @@ class DpoLoss(PreferenceLoss):
 
 def _as_state(keys: np.ndarray, logprobs: np.ndarray) -> Arrays:
     return {"keys": keys.view(np.uint32), "logprobs": logprobs.view(np.uint32)}
-
-
-def _reply_keys(batch: Batch) -> np.ndarray:
-    """Hashes each reply with all before it. Checkpoints hold these, so the rule is part of their format."""
-    digests = []
-    for ids, mask in unpacked_replies(batch):
-        counts = mask.tobytes()
-        end = counts.rfind(1) + 1
-        content = ids[: end + 1].astype("<i4").tobytes() + counts[:end]
-        digests.append(hashlib.blake2b(content, digest_size=8).digest())
-    return np.frombuffer(b"".join(digests), "<i8")

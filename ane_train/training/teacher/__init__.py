@@ -1,0 +1,1 @@
+"""The frozen model that a student learns from."""

@@ -1,0 +1,212 @@
+"""Runs that learn from a teacher."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support import runs, tuning_jobs
+from support.models import load_reference, random_reference
+from support.text_data import make_tokenizer
+from support.thread_ranks import two_ranks
+from support.tuning_jobs import TOKENIZER, flags, tune
+
+import ane_train
+from ane_train.autotune import teacher_options
+from ane_train.autotune.memory import LIMIT_VARIABLE
+from ane_train.cli.main import main
+from ane_train.formats.run import teacher_features
+from ane_train.formats.run.folder import TEACHER_FEATURES
+from ane_train.formats.run.teacher_features import FeatureFile
+from ane_train.runs import loop
+from ane_train.support.errors import DeviceError
+from ane_train.training.teacher.model import Teacher
+
+BRIEF = {"teacher": "teacher", "steps": 12, "seq_len": 96, "batch_size": 2, "save_every": 4, "eval_every": 12}
+
+
+def save_teacher(folder, seed=1, tokenizer=TOKENIZER):
+    shape = {"num_hidden_layers": 1, "hidden_size": 128, "vocab_size": tokenizer.vocab_size + 24}
+    model = load_reference(random_reference("qwen3", seed, **shape), Path(f"{folder}-source"))
+    model.tokenizer_files = dict(tokenizer.files)
+    model.save(folder)
+
+
+@pytest.fixture
+def desk(desk, monkeypatch):
+    monkeypatch.setattr(teacher_options, "WIDE_PASS", 400)
+    save_teacher("teacher")
+    return desk
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Has the number of targets in each batch that a teacher is given."""
+    counts, features = [], Teacher.features
+    monkeypatch.setattr(Teacher, "features", lambda s, b: counts.append(b.targets) or features(s, b))
+    return counts
+
+
+def fail_at_call(patch, owner, method, call, error):
+    original, calls = getattr(owner, method), []
+
+    def failing(*arguments):
+        calls.append(1)
+        if len(calls) == call:
+            raise error
+        return original(*arguments)
+
+    patch.setattr(owner, method, failing)
+
+
+def test_the_default_job_learns_asks_the_teacher_once_and_is_scored(desk, asked, capsys):
+    run = tune("run", teacher="teacher")
+    report, shown, once = runs.report(run), capsys.readouterr().out, sum(asked)
+    assert report["val_loss"] < 0.7 * report["initial_val_loss"]
+    assert once == report["target_tokens"] / 3 + report["val_tokens"]
+    assert "the loss is the forward KL divergence from" in shown
+    assert (run / TEACHER_FEATURES).stat().st_mode & 0o077 == 0
+
+    before, after = runs.evaluation("--model", "base", run)
+    assert [before["loss"], after["loss"]] == pytest.approx(
+        [report["initial_val_loss"], report["model_val_loss"]], abs=2e-3
+    )
+    assert "perplexity" not in after and after["teacher"] == str(desk / "teacher") and sum(asked) == once
+    assert "perplexity" in runs.evaluation("--model", run, "--loss", "sft")
+    assert main(["eval", "--model", "base", "run", "--data", "chats.jsonl", "--divergence", "reverse"]) == 0
+    assert "reverse KL" in capsys.readouterr().out and sum(asked) == once
+
+    tuning_jobs.write_chats(desk / "other.jsonl", 5, seed=1)
+    itself, _ = runs.evaluation("--model", "teacher", run, "--data", "other.jsonl")
+    assert abs(itself["loss"]) < 1e-4 and sum(asked) == once + itself["tokens"]
+
+
+def test_a_run_resumes_exactly_wherever_it_was_cut(desk, asked, monkeypatch):
+    whole, passes = tune("whole", **BRIEF), len(asked)
+    assert passes > 3
+    with monkeypatch.context() as patch:
+        fail_at_call(patch, Teacher, "features", 3, DeviceError("gone"))
+        assert main(flags("cut", **BRIEF)) == 1
+    file = desk / "cut" / TEACHER_FEATURES
+    file.write_bytes(file.read_bytes()[:-9])  # as a kill in the middle of a write leaves it
+    asked.clear()
+    with monkeypatch.context() as patch:
+        fail_at_call(patch, loop.Loop, "_take_step", 7, DeviceError("gone"))
+        assert main(flags("cut", **BRIEF)) == 1
+    assert len(asked) == passes - 1
+    asked.clear()
+    runs.flip_a_bit(file, file.stat().st_size // 2)
+    shutil.move("teacher", "moved")
+    assert main(["finetune", "--resume", "--out", "cut", "--teacher", "moved"]) == 0
+    assert len(asked) == 1
+    runs.assert_same_training(desk / "cut", whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", [TEACHER_FEATURES, "checkpoints/step-00000004"])
+def test_a_killed_run_resumes_to_the_same_weights(desk, moment):
+    tuning_jobs.write_chats(desk / "chats.jsonl", 400)
+    options = BRIEF | {"steps": 80, "eval_every": 80}
+    assert runs.finish(runs.spawn(flags("whole", **options)))[0] == 0
+    process = runs.spawn(flags("killed", **options))
+    runs.wait_until((desk / "killed" / moment).exists, process)
+    process.kill()
+    assert runs.finish(process)[0] == -9
+    assert runs.finish(runs.spawn(["finetune", "--resume", "--out", "killed"]))[0] == 0
+    runs.assert_same_training(desk / "killed", desk / "whole")
+
+
+def test_a_run_is_tied_to_its_teacher(desk, refusal):
+    run = tune("run", **BRIEF | {"steps": 2})
+    kept = (run / TEACHER_FEATURES).read_bytes()
+    save_teacher("other", seed=2)
+    resume = ["finetune", "--resume", "--out", "run", "--steps", 4]
+    assert "not the teacher that the run learnt from: its weights" in refusal([*resume, "--teacher", "other"])
+    shutil.rmtree("teacher")
+    assert "--teacher: " in refusal(resume)
+    shutil.move("other", "teacher")
+    assert "not the teacher that the run learnt from" in refusal(["eval", "--model", "run"])
+    assert (run / TEACHER_FEATURES).read_bytes() == kept
+    assert runs.evaluation("--model", "run", "--teacher", "teacher")["loss"] > runs.report(run)["val_loss"]
+
+
+def test_a_run_with_no_folder_on_plain_text_asks_only_for_what_it_reads(desk, asked):
+    (desk / "story.txt").write_text(runs.story(2000))
+    before, options = set(desk.iterdir()), {"steps": 3, "seq_len": 32, "batch_size": 2, "eval_batches": 1}
+    model = ane_train.finetune("base", "story.txt", teacher="teacher", quiet=True, sample_tokens=0, **options)
+    assert asked == [4 * 2 * 32] and set(desk.iterdir()) == before
+    assert model.report["val_loss"] < model.report["initial_val_loss"]
+
+
+def test_two_ranks_equal_one_with_both_of_their_rows(desk):
+    def losses(ranks=None, batch_size=1):
+        options = {"seq_len": 96, "batch_size": batch_size, "steps": 3, "accum": 1, "device": "emulator"}
+        with ane_train.Trainer(ane_train.load("base"), teacher="teacher", ranks=ranks, **options) as trainer:
+            return [record["loss"] for record in trainer.fit("chats.jsonl")]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(losses, two_ranks())
+    assert first == pytest.approx(losses(batch_size=2), abs=2e-3)
+
+
+def test_what_cannot_work_is_refused_and_leaves_nothing(desk, refusal, monkeypatch):
+    save_teacher("foreign", tokenizer=make_tokenizer("qwen3"))
+    for options, words in [
+        ({"teacher": "foreign"}, "generate --model"),
+        ({"teacher": "missing"}, "--teacher: missing: no such file"),
+        ({"loss": "distill"}, "needs --teacher"),
+        ({"divergence": "reverse"}, "--divergence has no effect"),
+        ({"teacher": "teacher", "loss": "sft"}, "has no effect with --loss sft"),
+        ({"teacher": "teacher", "compact_vocab": True}, "excludes --compact-vocab"),
+    ]:
+        assert words in refusal(flags("run", **options))
+    tuning_jobs.write_jsonl(
+        desk / "marked.jsonl", [{"prompt": f"{n}", "completion": "<x>"} for n in range(9)]
+    )
+    marked = flags("run", teacher="teacher", data="marked.jsonl", add_tokens="<x>")
+    assert "does not know '<x>'" in refusal(marked)
+    monkeypatch.setattr(teacher_features.shutil, "disk_usage", lambda _: SimpleNamespace(free=9))
+    assert "GB free" in refusal(flags("run", teacher="teacher"))
+    assert not (desk / "run").exists()
+
+
+def test_inspect_counts_the_teacher(desk, capsys, monkeypatch):
+    def inspected(*more):
+        assert main(["inspect", "--json", "--model", "base", "--device", "gpu", *more]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setenv(LIMIT_VARIABLE, "1.5")
+    alone, taught = inspected(), inspected("--teacher", "qwen3-0.6b")
+    assert taught["memory_bytes"] > alone["memory_bytes"] + 4 * 596e6
+    assert taught["modelled_step"]["seconds"] > alone["modelled_step"]["seconds"]
+    assert alone["memory"]["fits"] and taught["teacher"]["modelled_tokens_per_s"] > 0
+
+
+def test_a_rate_that_wrecks_the_student_fails_the_run(desk, refusal):
+    message = refusal(flags("run", **BRIEF, lr=3, clip=0, lora_rank=0))
+    assert "diverged" in message and "cross-entropy" not in message
+
+
+def test_a_spoilt_file_of_features_never_gives_wrong_bytes(tmp_path):
+    entries, path = {-5: b"a" * 9, 2**62: b"bcd", 7: bytes(12)}, tmp_path / "features"
+    file = FeatureFile(path, b"teacher")
+    for key, content in entries.items():
+        file.add(key, content)
+    file.close()
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        for spoilt in (whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]):
+            path.write_bytes(spoilt)
+            file = FeatureFile(path, b"teacher")
+            assert all(file.get(key) in (None, content) for key, content in entries.items())
+            for key in [key for key in entries if file.get(key) is None]:
+                file.add(key, entries[key])
+            file.close()
+            file = FeatureFile(path, b"teacher")
+            assert {key: file.get(key) for key in entries} == entries
+            file.close()
+    other = FeatureFile(path, b"another")
+    assert other.get(7) is None
+    other.close()
