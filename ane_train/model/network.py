@@ -245,6 +245,12 @@ class Network:
     def head_layers(self) -> tuple[Dense, ...]:
         return self.head.layers if isinstance(self.head, PooledHead) else ()
 
+    @property
+    def idle_parameters(self) -> list[str]:
+        """The names of those that it holds and never runs."""
+        layers = self.head.idle_layers if isinstance(self.head, PooledHead) else ()
+        return [each.path for layer in layers for each in layer.parameters()]
+
     def head_parameters(self) -> dict[str, Parameter]:
         """Gives those of a pooled head's layers, by name."""
         return {each.path: each for layer in self.head_layers for each in layer.parameters()}

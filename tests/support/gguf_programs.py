@@ -50,6 +50,32 @@ def llama_logits(folder, prompt):
     return np.fromfile(folder / "llamacpp-model.bin", np.float32)
 
 
+def llama_vectors(folder, texts):
+    """Each text's embedding, of length 1. llama-embedding may exit before it has printed them."""
+    port = _unused_port()
+    command = [
+        require_fetched("llama.cpp") / "bin/llama-server",
+        "--model",
+        folder / "model.gguf",
+        "--offline",
+    ]
+    command += [
+        "--embeddings",
+        "--host",
+        _LOOPBACK,
+        "--port",
+        str(port),
+        "--threads",
+        "1",
+        "--flash-attn",
+        "off",
+    ]
+    with _serving([*command, "--ctx-size", "256"], folder / "log.txt", "server is listening"):
+        return np.array(
+            [each["embedding"] for each in _post(port, "v1/embeddings", {"input": texts})["data"]]
+        )
+
+
 def llama_reply(folder, question, max_tokens):
     """The greedy reply through the file's own template, and why it ended: "stop" or "length"."""
     port = _unused_port()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ane_train.formats.gguf.blocks import GROUP_SIZE
+from ane_train.formats.gguf.embedding import modernbert_settings, pooling_settings
 from ane_train.formats.hf.config import model_type_of
 from ane_train.formats.io.raw_tensors import halves_to_pairs
 from ane_train.model import ModelConfig
@@ -44,7 +45,7 @@ class Family:
     rules_in_ollama: str | None = None
 
     def tensor_names(self, config: ModelConfig) -> dict[str, str]:
-        """Gives llama.cpp's name for each parameter."""
+        """Gives llama.cpp's name for each parameter that it runs."""
         import gguf
 
         architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -60,7 +61,16 @@ class Family:
         }
         names = {}
         for name in config.parameter_shapes():
-            if not (found := own.get(name) or known.get_name(name, (".weight", ".bias"))):
+            if name in config.network.idle_parameters:
+                continue
+            spellings = (
+                name,
+                name.removeprefix(config.architecture.root),
+            )  # Encoders are known by the second.
+            by_package = next(
+                filter(None, (known.get_name(each, (".weight", ".bias")) for each in spellings)), None
+            )
+            if not (found := own.get(name) or by_package):
                 raise Error(f"this version of the package gguf has no name for {name}: pip install -U gguf")
             names[name] = found
         return names
@@ -88,6 +98,8 @@ class Family:
         ):
             settings["rope.dimension_count"] = 2 * len(config.rope_frequencies())
             settings["rope.freq_base"] = float(config.rope_theta)
+        if config.pooling:
+            settings |= pooling_settings(config, self.architecture)
         return settings | _scaling_settings(config.rope_scaling) | self.own_settings(config)
 
     def tables(self, config: ModelConfig) -> Tables:
@@ -305,6 +317,8 @@ _FAMILIES = {
     "olmo3": _OLMO,
     "phi3": Family("phi3", rope_types=("longrope",)),
     "gpt2": Family("gpt2"),
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), Family("bert")),
+    "modernbert": Family("modern-bert", own_settings=modernbert_settings),
     "qwen2": Family("qwen2"),
     "qwen3": Family("qwen3", rules_in_ollama="qwen2"),
     "gemma3_text": Family(

@@ -16,7 +16,7 @@ from ane_train.tokenizer.tokenizer import Tokenizer
 
 Step = dict[str, Any]  # one normalizer or pre-tokenizer of tokenizer.json
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 
 # The patterns that cut text into words, as the models that brought them spell them in tokenizer.json.
@@ -52,41 +52,41 @@ def vocabulary_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]
     description = json.loads(backend.to_str())
     model = description["model"]
     if model["type"] != "BPE":
-        raise _refusal(f"it is a {model['type']} model, not BPE")
+        raise refusal(f"it is a {model['type']} model, not BPE")
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(key):
-            raise _refusal(f"it sets {key}")
+            raise refusal(f"it sets {key}")
     if not tokenizer.has_only_added_tokens_from(vocab_size):
         raise Error(f"the tokenizer has {tokenizer.vocab_size:,} tokens, and the model only {vocab_size:,}")
-    normalizers = _steps(description["normalizer"], "normalizers")
-    splitters = _steps(description["pre_tokenizer"], "pretokenizers")
+    normalizers = steps_of(description["normalizer"], "normalizers")
+    splitters = steps_of(description["pre_tokenizer"], "pretokenizers")
 
     tokens = [backend.id_to_token(index) or "" for index in range(vocab_size)]
-    kinds = [_NORMAL if token else _UNUSED for token in tokens]
+    kinds = [NORMAL if token else UNUSED for token in tokens]
     for added in description["added_tokens"]:
         # Gemma adds its runs of spaces, which llama.cpp would print unconverted if they were marked.
         if added["id"] < vocab_size and added["content"].strip(WORD_START):
-            kinds[added["id"]] = _CONTROL if added["special"] else _USER_DEFINED
+            kinds[added["id"]] = CONTROL if added["special"] else USER_DEFINED
     _check_added_tokens(tokenizer, description)
 
     if any(step["type"] == "ByteLevel" for step in splitters):
         settings = _byte_level_settings(model, normalizers, splitters)
     else:
         settings = _sentencepiece_settings(tokenizer, model, normalizers, splitters)
-        _check_scores_suffice(backend, [t for t, kind in zip(tokens, kinds, strict=True) if kind == _NORMAL])
+        _check_scores_suffice(backend, [t for t, kind in zip(tokens, kinds, strict=True) if kind == NORMAL])
         scores = scores_from_merges(model["merges"])
         settings["scores"] = [scores.get(token, NEVER_MERGED) for token in tokens]
         for piece in BYTE_PIECES:
-            kinds[model["vocab"][piece]] = _BYTE
+            kinds[model["vocab"][piece]] = BYTE
         if (unknown := model["vocab"].get(model["unk_token"])) is not None:
-            kinds[unknown], settings["unknown_token_id"] = _UNKNOWN, unknown
+            kinds[unknown], settings["unknown_token_id"] = UNKNOWN, unknown
     texts = [token or f"[PAD{index}]" for index, token in enumerate(tokens)]
     return settings | {"tokens": texts, "token_type": kinds} | _special_ids(tokenizer, vocab_size)
 
 
 def has_qwen2s_rules(backend: tokenizers.Tokenizer) -> bool:
     """Says whether a tokenizer cuts text into words as Qwen2's does."""
-    splitters = _steps(json.loads(backend.to_str())["pre_tokenizer"], "pretokenizers")
+    splitters = steps_of(json.loads(backend.to_str())["pre_tokenizer"], "pretokenizers")
     return [step.get("pattern") for step in splitters] == [{"Regex": _QWEN2}, None]
 
 
@@ -96,38 +96,38 @@ def cut_words_alike(first: str, second: str) -> bool:
     return patterns.get(first, first) == patterns.get(second, second)
 
 
-def _refusal(cause: str) -> Error:
+def refusal(cause: str) -> Error:
     return Error(
         f"llama.cpp cannot reproduce this tokenizer, and would give the model other tokens: {cause}; "
         "export with the format hf"
     )
 
 
-def _unknown_step(kind: str, step: Step) -> Error:
-    return _refusal(f"it has the {kind} {json.dumps(step, ensure_ascii=False):.160}")
+def unknown_step(kind: str, step: Step) -> Error:
+    return refusal(f"it has the {kind} {json.dumps(step, ensure_ascii=False):.160}")
 
 
 def _differs(difference: str) -> None:
     stop_unless_allowed("other-tokens", f"llama.cpp tokenises some text differently: {difference}")
 
 
-def _steps(step: Step | None, children: str) -> list[Step]:
+def steps_of(step: Step | None, children: str) -> list[Step]:
     if step and step["type"] == "Sequence":
-        return [leaf for child in step[children] for leaf in _steps(child, children)]
+        return [leaf for child in step[children] for leaf in steps_of(child, children)]
     return [step] if step else []
 
 
 def _byte_level_settings(model: Step, normalizers: list[Step], splitters: list[Step]) -> dict[str, Any]:
     for step in normalizers:
         if step["type"] != "NFC":  # which changes nothing in text as keyboards type it
-            raise _unknown_step("normalizer", step)
+            raise unknown_step("normalizer", step)
     *cuts, last = splitters
     if last["type"] != "ByteLevel" or last["add_prefix_space"]:
-        raise _unknown_step("pre-tokenizer", last)
+        raise unknown_step("pre-tokenizer", last)
     patterns = (*map(_pattern_of, cuts), *([_GPT2] if last["use_regex"] else []))
     name = _BYTE_LEVEL_RULES.get((patterns, model["ignore_merges"]))
     if name is None:
-        raise _refusal(
+        raise refusal(
             f"it has no rule that cuts words by {' and '.join(patterns) or 'nothing':.300} "
             f"with ignore_merges {'on' if model['ignore_merges'] else 'off'}"
         )
@@ -151,16 +151,16 @@ def _pattern_of(step: Step) -> str:
             pattern != _DIGIT
         ):
             return pattern
-    raise _unknown_step("pre-tokenizer", step)
+    raise unknown_step("pre-tokenizer", step)
 
 
 def _sentencepiece_settings(
     tokenizer: Tokenizer, model: Step, normalizers: list[Step], splitters: list[Step]
 ) -> dict[str, Any]:
     if not model["byte_fallback"] or not all(piece in model["vocab"] for piece in BYTE_PIECES):
-        raise _refusal("it is not byte-level, and has no tokens for bytes to fall back on")
+        raise refusal("it is not byte-level, and has no tokens for bytes to fall back on")
     if model["ignore_merges"]:
-        raise _refusal("it sets ignore_merges")
+        raise refusal("it sets ignore_merges")
     marks_spaces = adds_prefix = cuts_words = False
     for step in normalizers:
         if step == {"type": "Prepend", "prepend": WORD_START} and not adds_prefix:
@@ -168,7 +168,7 @@ def _sentencepiece_settings(
         elif step == {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START}:
             marks_spaces = True
         else:
-            raise _unknown_step("normalizer", step)
+            raise unknown_step("normalizer", step)
     for step in splitters:
         if step["type"] == "Metaspace" and step["replacement"] == WORD_START:
             if step["prepend_scheme"] != "never" and not adds_prefix:
@@ -181,14 +181,14 @@ def _sentencepiece_settings(
         elif step.get("pattern") == {"Regex": WORDS} and step["behavior"] == "Isolated":
             cuts_words = True
         elif not (marks_spaces and step.get("pattern") == {"String": " "} and not step["invert"]):
-            raise _unknown_step("pre-tokenizer", step)  # Gemma's cut at spaces finds none left
+            raise unknown_step("pre-tokenizer", step)  # Gemma's cut at spaces finds none left
     if not marks_spaces:
-        raise _refusal(f"it is not byte-level, and does not spell a space as {WORD_START}")
+        raise refusal(f"it is not byte-level, and does not spell a space as {WORD_START}")
     if cuts_words:
         split = tokenizer.backend.pre_tokenizer.pre_tokenize_str
         for token in model["vocab"]:
             if WORD_START in token[1:] and len(split(token)) > 1:
-                raise _refusal(f"it cuts text into words, and its token {token!r:.40} spans two")
+                raise refusal(f"it cuts text into words, and its token {token!r:.40} spans two")
     return {"model": "llama", "pre": "default", "add_space_prefix": adds_prefix}
 
 
@@ -200,7 +200,7 @@ def _check_scores_suffice(backend: tokenizers.Tokenizer, tokens: list[str]) -> N
     for token in tokens:
         parts = [part.value for part in backend.model.tokenize(token)]
         if len(parts) == 2 and "".join(parts) == token:
-            raise _refusal(f"no merge joins {parts[0]!r:.40} and {parts[1]!r:.40}, though they spell a token")
+            raise refusal(f"no merge joins {parts[0]!r:.40} and {parts[1]!r:.40}, though they spell a token")
 
 
 def _check_added_tokens(tokenizer: Tokenizer, description: dict[str, Any]) -> None:
@@ -209,9 +209,9 @@ def _check_added_tokens(tokenizer: Tokenizer, description: dict[str, Any]) -> No
     for added in description["added_tokens"]:
         text, normalizer = added["content"], tokenizer.backend.normalizer
         if added["single_word"]:
-            raise _refusal(f"its token {text!r:.40} counts only as a single word")
+            raise refusal(f"its token {text!r:.40} counts only as a single word")
         if added["normalized"] and normalizer and normalizer.normalize_str(text) != text:
-            raise _refusal(f"its token {text!r:.40} is matched after normalising")
+            raise refusal(f"its token {text!r:.40} is matched after normalising")
         if added["lstrip"] or added["rstrip"]:
             stripping.append(text)
     if not stripping:
@@ -223,7 +223,7 @@ def _check_added_tokens(tokenizer: Tokenizer, description: dict[str, Any]) -> No
         unflagged = [added | {"lstrip": False, "rstrip": False} for added in description["added_tokens"]]
         plain = tokenizers.Tokenizer.from_str(json.dumps(description | {"added_tokens": unflagged}))
         if plain.encode(text, add_special_tokens=False).ids != tokenizer.encode(text, start=False):
-            raise _refusal(f"{cause}, which changes every chat")
+            raise refusal(f"{cause}, which changes every chat")
     _differs(cause)
 
 
@@ -233,7 +233,7 @@ def _special_ids(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     llama.cpp assumes a start and an end token where the file names none, so both are always named.
     """
     if len(tokenizer.start_ids) > 1:
-        raise _refusal(f"it starts each text with {len(tokenizer.start_ids)} tokens")
+        raise refusal(f"it starts each text with {len(tokenizer.start_ids)} tokens")
     # Templates print the first as eos_token.
     stops = sorted(tokenizer.stop_ids, key=lambda token: (token != tokenizer.end_id, -token))
     if not stops:

@@ -16,6 +16,7 @@ import numpy as np
 from ane_train.formats.codes import Codes
 from ane_train.formats.gguf import blocks, modelfile
 from ane_train.formats.gguf.blocks import GROUP_SIZE
+from ane_train.formats.gguf.embedding import embedding_vocabulary
 from ane_train.formats.gguf.families import Family, family_of
 from ane_train.formats.gguf.vocabulary import cut_words_alike, vocabulary_settings
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
@@ -70,7 +71,11 @@ class Header:
             )
         files = huggingface_tokenizer.completed(model.tokenizer_files)
         tokenizer, sampling = Tokenizer(files), huggingface_tokenizer.sampling_settings(files)
-        family, vocabulary = family_of(model.config), vocabulary_settings(tokenizer, model.config.vocab_size)
+        family = family_of(model.config)
+        if model.config.pooling:
+            vocabulary = embedding_vocabulary(tokenizer, model.config)
+        else:
+            vocabulary = vocabulary_settings(tokenizer, model.config.vocab_size)
         if family.rules_in_ollama and not cut_words_alike(family.rules_in_ollama, vocabulary["pre"]):
             stop_unless_allowed(
                 "other-tokens",
@@ -81,6 +86,8 @@ class Header:
         # In a model that is called so, llama.cpp drops the spaces after every special token.
         name = re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode())
         licence = {key.replace("_", "."): value for key, value in card.items() if key.startswith("license")}
+        if model.config.pooling:
+            return cls(family, name, licence, vocabulary, {}, {}, f"FROM ./{FILE_NAME}\n")
         text = modelfile.text(FILE_NAME, tokenizer, sampling)
         return cls(family, name, licence, vocabulary, sampling, tokenizer.template_sources, text)
 
@@ -114,6 +121,7 @@ def _add_settings(writer: "GGUFWriter", prefix: str, settings: Mapping[str, Any]
 
     for key, value in settings.items():
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+        kind = GGUFValueType.ARRAY if isinstance(value, bytes) else kind
         writer.add_key_value(f"{prefix}.{key}", value, kind)
 
 
@@ -131,7 +139,10 @@ def _write_tensors(writer: "GGUFWriter", rounded: RoundedModel, family: Family) 
         )
     for name, table in tables.items():
         writer.add_tensor_info(name, table.shape, table.dtype, table.nbytes)
-    for name, shape in rounded.shapes.items():
+    shapes = {name: shape for name, shape in rounded.shapes.items() if name in names}
+    if positions := config.network.stem.positions:
+        shapes[positions.table] = positions.count, config.hidden_size
+    for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType[_type_name(rounded.codes_of(name), rounded.dtype_of(name))]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         if len(shape) == 3 and not rounded.is_matrix(name):
@@ -144,7 +155,7 @@ def _write_tensors(writer: "GGUFWriter", rounded: RoundedModel, family: Family) 
     # The package's own call takes a tensor whole, which would double the largest one.
     assert writer.fout
     file = writer.fout[0]
-    tensors = [_stored_blocks(rounded, family, name) for name in rounded.shapes]
+    tensors = [_stored_blocks(rounded, family, name) for name in shapes]
     everything = [*(iter([table]) for table in tables.values()), *tensors]
     for parts in Phase("Writing", len(everything), "tensors").over(everything):
         writer.write_padding(file, file.tell())
@@ -165,6 +176,8 @@ def _stored_blocks(rounded: RoundedModel, family: Family, name: str) -> Iterator
     convert = partial(family.convert, config, name)
     if name in config.network.token_tables or (len(rounded.shapes[name]) == 3 and rounded.is_matrix(name)):
         yield from parts
+    elif (positions := config.network.stem.positions) and name == positions.table:
+        yield np.concatenate(list(parts))[positions.first_row :]
     elif rounded.codes_of(name):
         yield blocks.reordered(np.concatenate(list(parts)), convert)
     else:
