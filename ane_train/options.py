@@ -171,6 +171,13 @@ class Options:
         "the direction of the KL divergence: forward covers all that the teacher might say, and reverse "
         "keeps to what it is likely to say",
     )
+    on_policy: float = option(
+        0.0,
+        SHARE,
+        RATE,
+        "with --teacher, the share of the replies that the student writes itself",
+        "0, or 1 for records with no reply",
+    )
     steps: int = option(
         10000, integer(1), RATE, "how many steps to train for", "10000, or fewer for little data"
     )
@@ -230,7 +237,9 @@ class Options:
         "of yours as FILE.py:NAME",
     )
     reward_weights: tuple[float, ...] = option((), WEIGHTS, REWARD, "the weight of each reward", "1 for each")
-    group_size: int = option(8, integer(1, 1024), REWARD, "how many replies are written to each prompt")
+    group_size: int = option(
+        8, integer(1, 1024), REWARD, "how many replies are written to each prompt", "8, or 1 with a teacher"
+    )
     prompts_per_step: int = option(4, integer(1, 4096), REWARD, "how many prompts a step writes replies to")
     max_tokens: int | None = option(
         None,

@@ -270,7 +270,7 @@ class Budget:
         return MemoryEstimate(options, self._with_teacher(parts, options), available_memory(), is_floor=True)
 
     def _with_teacher(self, parts: dict[str, int], options: Options) -> dict[str, int]:
-        """Adds a teacher's output layer. Before the first step, all of it takes the place of the passes."""
+        """Adds a teacher. On fixed replies it runs before the passes begin, and leaves its output layer."""
         if not options.teacher or self.cache or self.config.pooling:
             return parts
         teacher, spec, split = teacher_budget(options.teacher), self._spec(options), Split.of(options)
@@ -280,10 +280,14 @@ class Budget:
         features = 4 * split.rows * options.seq_len * config.hidden_size
         in_steps = stored + features + (logits if split.device_rows else 0)
         in_steps += 4 * LOGIT_COPIES * MOST_LOGITS + stored if split.gpu_rows else 0
-        its_options = teacher.choose(teacher_options(options, most_teacher_rows(options)))
-        whole = teacher.estimate(its_options).total - INTERPRETER
+
+        def whole(rows: int) -> int:
+            return teacher.estimate(teacher.choose(teacher_options(options, rows))).total - INTERPRETER
+
+        if options.on_policy:
+            in_steps += whole(options.batch_size)
         of_passes = sum(parts.get(name, 0) for name in ("device", "activations", "GPU"))
-        return parts | {"teacher": max(in_steps, whole - of_passes)}
+        return parts | {"teacher": max(in_steps, whole(most_teacher_rows(options)) - of_passes)}
 
     def _frozen_bytes(self, spec: Spec) -> int:
         used = self._in_use(spec.quantize if spec.streams else "none")

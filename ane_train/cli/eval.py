@@ -33,6 +33,7 @@ HELPS = {
     "reward": "write a reply to each prompt, and score it with these rewards, as finetune names them",
     "max_tokens": "the most tokens in such a reply",
     "teacher": "a model with the same vocabulary; the loss is then the KL divergence from it",
+    "on_policy": "1 has the teacher score replies that each model writes, and 0 those of the data",
     "seed": "the seed of a preset's random weights",
     "eval_batches": "stop after this many batches",
 }
@@ -48,6 +49,7 @@ DEFAULTS = {
     "reward": "the run's",
     "beta": "the run's, or else 0.1",
     "teacher": "the run's",
+    "on_policy": "1 for a run that wrote its replies",
     "divergence": "the run's, or else forward",
 }
 COLUMNS = {
@@ -96,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
     if "reference" in first:
         lines.append(f"reference: {first['reference']}")
     if "teacher" in first:
-        lines.append(f"teacher: {first['teacher']}; --loss sft gives the perplexity instead")
+        replies = "each model's own replies" if first["on_policy"] else "the data's replies"
+        lines.append(f"teacher: {first['teacher']}, on {replies}")
     for line in [*lines, *(_table(results) if others else _sentences(first)), *_footnotes(results)]:
         say(one_line(line))
     return 0

@@ -52,7 +52,7 @@ downloaded. With --data, the run is the one that `finetune` would make.
 A row is one sequence of tokens, and a step trains on one batch of rows."""
 MAIN_OPTIONS = "model data teacher lora_rank quantize batch_size seq_len accum chip device gpu_share"
 OTHER_OPTIONS = (
-    "teacher_quantize lora_alpha lora_targets lora_layers "
+    "teacher_quantize on_policy lora_alpha lora_targets lora_layers "
     "plan weights activation recompute offload avoid tile dw_share classifier_share fold lanes"
 )
 DATA_OPTIONS = "eval_data columns mix tokenizer chat_template template_args loss epochs steps allow"
@@ -264,7 +264,7 @@ def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
     yield from table(("trains on", "with", "tokens/s", "GB", *(["all steps"] if run else [])), rows)
     if teacher := report.get("teacher"):
         rate = token_rate(teacher["modelled_tokens_per_s"])
-        yield f"Before the first step, the teacher reads the data once, at about {rate} tokens/s."
+        yield f"Beside that, the teacher reads each example once, at about {rate} tokens/s."
     gpu_caveat = " of a Mac with more memory" if report["disk"] and not units["gpu"]["fits"] else ""
     if "both" not in units and not report["disk"]:
         yield "A pass has too few rows to share between both."

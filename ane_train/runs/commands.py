@@ -63,6 +63,7 @@ def train(
         def trainer_for(dataset: Dataset, options: Options) -> Trainer:
             announce(f"data: {dataset.description}")
             for label, text in dataset.summary.lines():
+                label = "taught on" if options.teacher and label == "learns" else label
                 announce(f"  {label:<12}{text}")
             announce(f"memory: {Budget.of(model).check(options)}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None

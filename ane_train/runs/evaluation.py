@@ -46,6 +46,8 @@ from ane_train.runs.confusion_picture import check_picture, write_picture
 from ane_train.runs.reward_evaluation import reward_result, with_runs_reward
 from ane_train.runs.scores import written_class_scores
 from ane_train.runs.taught_base import Lesson
+from ane_train.runs.teacher_evaluation import own_replies, with_room_to_write, with_runs_teacher
+from ane_train.runs.unanswered import read_with_or_without_replies
 from ane_train.runs.validation import mixed_score
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
@@ -59,7 +61,7 @@ from ane_train.training.state import objective_state
 
 INPUT_OPTIONS = (
     "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow "
-    "reward reward_weights max_tokens teacher teacher_quantize divergence"
+    "reward reward_weights max_tokens teacher teacher_quantize divergence on_policy"
 )
 DEVICE_OPTIONS = "device chip arithmetic plan weights offload activation avoid"
 MISSES_SHOWN = 5
@@ -143,6 +145,9 @@ class Evaluation:
         self.last_score: Score | None = None
         self._baseline: Arrays | None = None
         self._reference = ""
+        self._writer: _Entrant | None = None
+        self._written: dict[str, list[Batch]] = {}
+        """That model's own replies by source, which a teacher is to score."""
         self._scratch: Path | None = None
         """Where an objective keeps the work that serves every model, such as a teacher's."""
 
@@ -174,18 +179,7 @@ class Evaluation:
                 other = "--exact-match" if exact_match else f"--loss {asked.loss}"
                 raise Error(f"{other} does not go with rewards; --reward exact-match counts right replies")
             inputs.check_rewards(asked)
-        return self._with_teacher(asked)
-
-    def _with_teacher(self, asked: Options) -> Options:
-        """Takes the teacher of the first run that has one, unless another loss is asked for."""
-        asked = asked.replace(loss=named_objective(asked))
-        if (taught := self._taught.stored if self._taught else None) and asked.loss == taught.loss:
-            asked = asked.defaulting(divergence=taught.divergence)
-            if not asked.teacher:
-                asked = asked.defaulting(teacher=taught.teacher, teacher_quantize=taught.teacher_quantize)
-        if asked.teacher and asked.loss != "distill":
-            raise Error(f"--teacher has no effect with --loss {asked.loss}")
-        return asked
+        return with_runs_teacher(asked, self._taught.stored if self._taught else None)
 
     def _has_baseline(self, entrant: _Entrant) -> bool:
         """Tells whether the model's own training has left a baseline for this data."""
@@ -279,7 +273,12 @@ class Evaluation:
         if dataset.lengths.are_prompts and self._asked.loss in ("auto", "sft", *PAIRED_LOSSES):
             raise Error("the run held out only prompts; to measure a loss on replies, give --data")
         options, label = self._settled(dataset), self._label(dataset)
-        if "batch_size" not in self._asked.given and options.eval_batches is None:
+        if options.teacher and (options.on_policy or dataset.lengths.are_prompts):
+            options = with_room_to_write(model, dataset, self._asked)
+            if self._writer is not entrant:  # Models that stand in for one are scored on the same replies.
+                self._written = own_replies(model, dataset, self._sources(dataset), options)
+                self._writer = entrant
+        elif "batch_size" not in self._asked.given and options.eval_batches is None:
             options = with_wide_batches(options, Budget.of(model, backward=False))
         if self._exact_match and not next(dataset.exchanges(bool(self._held_out)), None):
             raise Error(f"--exact-match needs prompts with replies, and there are none in {label}")
@@ -309,6 +308,7 @@ class Evaluation:
         result = _source_result(score, objective)
         if options.teacher:
             result |= {"teacher": options.teacher, "divergence": options.divergence}
+            result["on_policy"] = bool(options.on_policy)
         if dataset.paired:
             result["pairs"] = score.count
         if self._baseline:
@@ -324,7 +324,7 @@ class Evaluation:
         if lesson:
             result["given"] = lesson.to_json()
         about = {"model": entrant.name, "data": label, "device": evaluator.units}
-        return result | about | {"objective": options.loss, "seq_len": dataset.seq_len}
+        return result | about | {"objective": options.loss, "seq_len": options.seq_len}
 
     def _checked_held_out(self, model: Model) -> Dataset:
         dataset = self._held_out
@@ -341,7 +341,10 @@ class Evaluation:
 
     def _read(self, model: Model) -> Dataset:
         """Lays out the given data in rows that follow from it alone, and cut nothing."""
-        asked, corpus = self._asked, self._by_columns(partial(self._corpus, model))
+        asked, corpus = (
+            self._asked,
+            self._by_columns(partial(read_with_or_without_replies, partial(self._corpus, model))),
+        )
         for examples in corpus.training_examples:
             inputs.check_scorable(examples)
         lengths, positions = corpus.lengths, min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
@@ -431,6 +434,8 @@ class Evaluation:
             yield from self._batches_of(source, dataset, options)
 
     def _batches_of(self, source: DataSource, dataset: Dataset, options: Options) -> Iterator[Batch]:
+        if options.on_policy:
+            return iter(self._written[source.name])
         rows = options.batch_size
         batches = (
             dataset.sampled_batches(source, rows) if self._held_out else dataset.all_batches(rows, [source])

@@ -61,6 +61,8 @@ def fine_tune_of(model: Model, scoring: Mapping[str, Any], rounds: bool) -> Fine
         return known
     if not (base := known.base or _first_weights(model, stored)):
         known = replace(known, why_no_gain="the model that the run began from can no longer be loaded")
+    if stored.teacher and not _can_be_loaded(stored.teacher):
+        return replace(known, base=base, why_no_gain=f"the run's teacher {stored.teacher} is gone")
     if data:
         options = options.giving(data=data)
     elif dataset and dataset.validation_rows:
@@ -72,6 +74,13 @@ def fine_tune_of(model: Model, scoring: Mapping[str, Any], rounds: bool) -> Fine
         )
     evaluation = Evaluation([run.path], options, exact_match=False)
     return replace(known, base=base, loss_of=partial(_loss, evaluation, "given" if data else "held-out"))
+
+
+def _can_be_loaded(source: str) -> bool:
+    with suppress(Error):
+        formats.peek_config(source)
+        return True
+    return False
 
 
 def _run_of(model: Model) -> RunFolder | None:

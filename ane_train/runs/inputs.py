@@ -104,6 +104,8 @@ def rules_of(options: Options) -> Rules:
     if named_objective(options) == "grpo":
         is_own = any(not built_in(name) for name in options.reward)
         return Rules(columns=columns, pairs=False, prompts_only=True, columns_are_read=is_own)
+    if options.teacher and options.on_policy == 1:
+        return Rules(columns=columns, pairs=False, prompts_only=True)
     pairs = may_take_pairs(named_objective(options))
     return Rules(columns=columns, mask_prompt=options.mask_prompt, pairs=pairs)
 

@@ -116,6 +116,8 @@ def _for_objective(options: Options, facts: Facts) -> Options:
     options = options.replace(loss=named_objective(options))
     if options.loss != "auto":
         _check_own_options(options, options.loss)
+    if options.teacher and facts.lengths and facts.lengths.are_prompts:
+        options = options.replace(on_policy=1.0)
     if writes_replies(options):
         options = sampled_settings.for_sampling(options)
     if facts.lengths:

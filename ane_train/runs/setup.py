@@ -32,10 +32,11 @@ from ane_train.runs.restart import Timing
 from ane_train.runs.settling import Command, Facts, check_length, settle
 from ane_train.runs.stored_model import StoredModel, restored_model
 from ane_train.runs.system_prompt import shared_system_prompt
+from ane_train.runs.unanswered import read_with_or_without_replies
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
 from ane_train.training import Trainer
-from ane_train.training.objectives import OBJECTIVES, objective_name
+from ane_train.training.objectives import OBJECTIVES, objective_name, writes_replies
 from ane_train.training.objectives.base import Course
 
 log = logging.getLogger("ane_train")
@@ -53,7 +54,7 @@ def laid_out_data(model: Model, asked: Options, facts: Facts) -> Dataset:
             facts.command is Command.TRAINER,
             lambda of: settle(asked, replace(facts, lengths=of)),
         )
-    corpus = inputs.read_training_data(model, asked)
+    corpus = read_with_or_without_replies(partial(inputs.read_training_data, model), asked)
     options = settle(asked, replace(facts, lengths=corpus.lengths, tokenizer=corpus.tokenizer))
     rows = None if options.eval_batches is None else options.eval_batches * options.batch_size
     return lay_out(
@@ -148,9 +149,8 @@ class Run:
         agreement.check_start(self.ranks, trainer, dataset)
         objective = trainer.objective(dataset.paired)
         batches = partial(length.coming_batches, options, dataset, self.ranks)
-        objective.expect(
-            Course(batches, dataset.tokenizer, self.recorder.folder.path if self.recorder else None)
-        )
+        folder = self.recorder.folder.path if self.recorder else None
+        objective.expect(Course(batches, dataset.tokenizer, folder, is_sampled=writes_replies(options)))
         with trainer.evaluating():
             objective.prepare(partial(dataset.all_batches, options.batch_size))
         if stored and self.recorder:
@@ -191,6 +191,8 @@ class Run:
             if trainer.resolved_options.offload == "on":
                 positions = min(positions, SAMPLE_PROMPT)
             loop.question = choose_question(dataset, positions)
+            if loop.question and options.teacher:  # The data's reply is not what the student learns.
+                loop.question = replace(loop.question, exchange=replace(loop.question.exchange, reply=""))
         return loop
 
     def _open_folder(self, folder: RunFolder, stack: ExitStack, compared: dict[str, object]) -> None:

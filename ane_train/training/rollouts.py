@@ -116,16 +116,28 @@ class Rollouts:
         )
 
     def greedy(self, trainer: Learner, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
-        """Gives the likeliest reply to each prompt, and leaves later steps as they would have been."""
-        asked = greedy_continuations(prompts, options)
+        """Gives the likeliest reply to each prompt."""
+        return [each.written for each in self.finish(trainer, greedy_continuations(prompts, options))]
+
+    def finish(self, trainer: Learner, asked: list[Continuation]) -> list[Continuation]:
+        """Writes these, and leaves later steps as they would have been."""
         if asked:
             trainer.samples.writer(asked, self._drawn.slots)()
-        return [each.written for each in asked]
+        return asked
 
 
 def greedy_continuations(prompts: Sequence[Prompt], options: Options) -> list[Continuation]:
     return [
         Continuation(each.ids, _room(each, options), Sampler(Request()), keeps_stop=True) for each in prompts
+    ]
+
+
+def held_out_continuations(prompts: Sequence[Prompt], options: Options) -> list[Continuation]:
+    """Gives a sampled reply to each prompt, whose draws are the same for every model and every run."""
+    requests = (Request(temperature=options.temperature, seed=number) for number in range(len(prompts)))
+    return [
+        Continuation(each.ids, _room(each, options), Sampler(request), keeps_stop=True)
+        for each, request in zip(prompts, requests, strict=True)
     ]
 
 

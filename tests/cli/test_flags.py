@@ -24,6 +24,7 @@ CHANGED = {
     "teacher": "large",
     "teacher_quantize": "int8",
     "divergence": "reverse",
+    "on_policy": 0.5,
     "steps": 7,
     "epochs": 2.5,
     "pack": True,

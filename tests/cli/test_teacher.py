@@ -7,21 +7,26 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from support import runs, tuning_jobs
 from support.models import load_reference, random_reference
 from support.text_data import make_tokenizer
 from support.thread_ranks import two_ranks
 from support.tuning_jobs import TOKENIZER, flags, tune
+from transformers import AutoModelForCausalLM
 
 import ane_train
 from ane_train.autotune import teacher_options
 from ane_train.autotune.memory import LIMIT_VARIABLE
 from ane_train.cli.main import main
+from ane_train.data.rows.prompts import Prompts
 from ane_train.formats.run import teacher_features
-from ane_train.formats.run.folder import TEACHER_FEATURES
+from ane_train.formats.run import tokens as run_tokens
+from ane_train.formats.run.folder import TEACHER_FEATURES, RunFolder
 from ane_train.formats.run.teacher_features import FeatureFile
-from ane_train.runs import loop
+from ane_train.runs import loop, resuming
 from ane_train.support.errors import DeviceError
+from ane_train.training.objectives.distil import Distil
 from ane_train.training.teacher.model import Teacher
 
 BRIEF = {"teacher": "teacher", "steps": 12, "seq_len": 96, "batch_size": 2, "save_every": 4, "eval_every": 12}
@@ -140,6 +145,106 @@ def test_a_run_with_no_folder_on_plain_text_asks_only_for_what_it_reads(desk, as
     assert model.report["val_loss"] < model.report["initial_val_loss"]
 
 
+def write_prompts(path, count=40):
+    records = [{"messages": chat["messages"][:-1]} for chat in tuning_jobs.chats(count)]
+    return tuning_jobs.write_jsonl(path, records)
+
+
+def test_records_with_no_reply_have_the_student_write(desk, capsys, refusal):
+    write_prompts(desk / "prompts.jsonl")
+    run = tune("run", teacher="teacher", data="prompts.jsonl", max_tokens=8, steps=24)
+    report = runs.report(run)
+    assert "the student writes every reply" in capsys.readouterr().err
+    assert report["val_loss"] < 0.8 * report["initial_val_loss"] and report["examples"] == 24 * 4
+    before, after = runs.evaluation("--model", "base", run)
+    assert [before["loss"], after["loss"]] == pytest.approx(
+        [report["initial_val_loss"], report["model_val_loss"]], abs=2e-3
+    )
+    given = runs.evaluation(
+        "--model", "base", "--teacher", "teacher", "--data", "prompts.jsonl", "--max-tokens", 2
+    )
+    assert given["on_policy"] and given["examples"] == 40
+    assert not runs.evaluation("--model", run, "--data", "chats.jsonl", "--on-policy", 0)["on_policy"]
+    assert "leave --on-policy out" in refusal(
+        flags("half", teacher="teacher", data="prompts.jsonl", on_policy=0.5)
+    )
+
+
+@pytest.mark.parametrize(
+    ("odd", "outcome"),
+    [
+        ({"prompt": "Why?"}, "no reply in 1 of the 10 records"),
+        ({"question": "Why?", "answer": "So."}, "no reply in 1 of the 10 records"),
+        ({"prompt": "Why?", "completion": ""}, "1 left out"),
+        ({"prompt": "Why?", "completion": {"a": ["b"]}, "system": 5}, "line 10"),
+    ],
+)
+def test_only_a_record_with_no_place_for_a_reply_makes_a_run_on_policy(desk, odd, outcome, capsys):
+    records = [*({"prompt": f"{n}", "completion": "cat"} for n in range(9)), odd]
+    tuning_jobs.write_jsonl(desk / "odd.jsonl", records)
+    main(flags("run", teacher="teacher", data="odd.jsonl", steps=1, seq_len=64, eval_batches=0))
+    assert outcome in "".join(capsys.readouterr())
+
+
+def test_a_step_on_policy_is_a_step_on_the_replies_that_were_drawn(desk, monkeypatch):
+    drawn, lesson = [], Distil.lesson
+    monkeypatch.setattr(
+        Distil, "lesson", lambda s, t, groups, o: drawn.extend(groups) or lesson(s, t, groups, o)
+    )
+    run = tune(
+        "run", teacher="teacher", on_policy=0.5, steps=1, max_tokens=6, divergence="reverse", eval_batches=0
+    )
+    stored = resuming.stored_options(folder := RunFolder(run), folder.description())
+    dataset = run_tokens.open_data(folder, folder.description(), stored.to_json())
+    prompts = Prompts(dataset.training, dataset.seed).training(0, 4)
+    assert [group.prompt for group in drawn] == prompts[:2]
+    replies = [group.replies[0].ids for group in drawn] + [each.reply for each in prompts[2:]]
+    student, teacher = map(AutoModelForCausalLM.from_pretrained, ("base", "teacher"))
+    total = 0
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids, size = torch.tensor([prompt.ids + reply[:-1]]), TOKENIZER.vocab_size
+        ours, theirs = (m(ids).logits[0, -len(reply) :, :size].log_softmax(-1) for m in (student, teacher))
+        total += (ours.exp() * (ours - theirs)).sum().item()
+    assert runs.metrics(run)[0]["loss"] == pytest.approx(total / sum(map(len, replies)), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"on_policy": 0.5}, pytest.param({"on_policy": 1, "sample_on": "gpu"}, marks=pytest.mark.slow)],
+    ids=["half", "gpu"],
+)
+def test_a_run_on_policy_resumes_exactly(desk, more, monkeypatch):
+    options = BRIEF | {"steps": 6, "max_tokens": 5, "eval_batches": 1} | more
+    whole = tune("whole", **options)
+    with monkeypatch.context() as patch:
+        fail_at_call(patch, loop.Loop, "_take_step", 4, DeviceError("gone"))
+        assert main(flags("cut", **options)) == 1
+    assert main(["finetune", "--resume", "--out", "cut"]) == 0
+    runs.assert_same_training(desk / "cut", whole)
+
+
+@pytest.mark.slow
+def test_two_ranks_write_the_replies_that_one_would(desk):
+    write_prompts(desk / "prompts.jsonl")
+
+    def losses(ranks=None, prompts=2):
+        options = {
+            "seq_len": 64,
+            "steps": 2,
+            "max_tokens": 4,
+            "prompts_per_step": prompts,
+            "device": "emulator",
+        }
+        with ane_train.Trainer(ane_train.load("base"), teacher="teacher", ranks=ranks, **options) as trainer:
+            history = trainer.fit("prompts.jsonl")
+        return [history.report["initial_val_loss"], *(record["loss"] for record in history)]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(losses, two_ranks())
+    assert first == pytest.approx(losses(prompts=4), abs=2e-3)
+
+
+@pytest.mark.slow
 def test_two_ranks_equal_one_with_both_of_their_rows(desk):
     def losses(ranks=None, batch_size=1):
         options = {"seq_len": 96, "batch_size": batch_size, "steps": 3, "accum": 1, "device": "emulator"}
@@ -159,6 +264,8 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(desk, refusal, monkeypat
         ({"loss": "distill"}, "needs --teacher"),
         ({"divergence": "reverse"}, "--divergence has no effect"),
         ({"teacher": "teacher", "loss": "sft"}, "has no effect with --loss sft"),
+        ({"teacher": "teacher", "max_tokens": 5}, "needs --on-policy"),
+        ({"on_policy": 1}, "--on-policy has no effect"),
         ({"teacher": "teacher", "compact_vocab": True}, "excludes --compact-vocab"),
     ]:
         assert words in refusal(flags("run", **options))

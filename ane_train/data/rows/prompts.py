@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from fractions import Fraction
 from math import ceil
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     fields: dict[str, Any]
     """Those of `prompt_fields`. It is empty for an example that has a reply."""
+    reply: list[int] = []  # noqa: RUF012  (nothing changes it)
+    """The ids of the example's last reply, or a stop token in place of one."""
 
 
 class Prompts:
@@ -31,6 +34,13 @@ class Prompts:
         self._shares = [weight / sum(weights) for weight in weights]
         leader = self._shares.index(max(self._shares))
         self.per_epoch = ceil(sizes[leader] / self._shares[leader])
+        self._step: int | None = None
+
+    def in_steps_of(self, count: int) -> Prompts:
+        """Gives the same prompts to a reader that takes only the first few of every `count`."""
+        thinned = copy(self)
+        thinned._step = count
+        return thinned
 
     def __iter__(self) -> Iterator[Prompt]:
         """Yields each prompt once, in a fixed, random order."""
@@ -40,6 +50,8 @@ class Prompts:
     def training(self, first: int, count: int) -> list[Prompt]:
         """Gives part of an endless run of prompts. Runs resume in this order, so it may never change."""
         prompts = []
+        if self._step:
+            first = first // count * self._step
         for number in range(first, first + count):
             source, turn = take_turn(number, self._shares)
             part = self._parts[source]
@@ -55,4 +67,5 @@ def _examples_of(source: Source) -> ExampleRows:
 
 
 def _prompt(part: ExampleRows, index: int) -> Prompt:
-    return Prompt(part.last_reply(index)[0], part.fields(index))
+    ids, reply = part.last_reply(index)
+    return Prompt(ids, part.fields(index), reply)

@@ -14,6 +14,7 @@ from ane_train.data import Batch, Tokenizer
 from ane_train.model import Model, ModelConfig
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
+from ane_train.runtime.schedule import Counters
 from ane_train.training.losses import Loss
 
 Arrays = Mapping[str, np.ndarray]
@@ -31,6 +32,8 @@ class Course:
     """Where the objective may keep what is too large for a checkpoint."""
     lender: Path | None = None
     """The folder of a run from which it may read that."""
+    is_sampled: bool = False
+    """Whether the model is to write the replies, so that those of `batches` will not come."""
 
 
 class Scorer(Protocol):
@@ -40,6 +43,9 @@ class Scorer(Protocol):
     ranks: Ranks
     options: Options
     resolved_options: Options
+
+    @property
+    def counters(self) -> Counters: ...
 
     def logprobs(self, tokens: Batch) -> np.ndarray: ...
 

@@ -29,7 +29,7 @@ class TeacherFeatures:
         self._width = teacher.model.config.hidden_size
         self._token_bytes = self._width * teacher.dtype.itemsize
         self._files: list[FeatureFile] = []
-        self._recent: list[dict[int, np.ndarray]] = []
+        self._recent: list[tuple[list[int], dict[int, np.ndarray]]] = []
 
     def of(self, batch: Batch) -> np.ndarray:
         """Gives [rows, seq_len, width], which is 0 where no target counts."""
@@ -37,9 +37,7 @@ class TeacherFeatures:
         rows = {number: row for number, row in enumerate(_rows(batch)) if row.targets}
         found = {key: self._known(key, length) for row in rows.values() for key, length in _replies(row)}
         if missing := [row for row in rows.values() if any(found[key] is None for key, _ in _replies(row))]:
-            computed = self._computed(stacked(missing))
-            self._recent = [computed, *self._recent[: self._most_recent - 1]]
-            found |= computed
+            found |= self._computed_lately(stacked(missing))
         for number, row in rows.items():
             features[number, row.full_mask[0]] = np.concatenate([found[key] for key, _ in _replies(row)])
         return features
@@ -94,7 +92,15 @@ class TeacherFeatures:
         for file in self._files:
             if (content := file.get(key)) and len(content) == length * self._token_bytes:
                 return np.frombuffer(content, self._teacher.dtype).reshape(length, -1)
-        return next((each[key] for each in self._recent if len(each.get(key, ())) == length), None)
+        return None
+
+    def _computed_lately(self, batch: Batch) -> dict[int, np.ndarray]:
+        """Remembers whole batches, since a folded step comes twice. Beside other rows, a reply may differ."""
+        keys = reply_keys(batch).tolist()
+        if not (found := next((features for its_keys, features in self._recent if its_keys == keys), None)):
+            found = self._computed(batch)
+            self._recent = [(keys, found), *self._recent[: self._most_recent - 1]]
+        return found
 
     def _computed(self, batch: Batch) -> dict[int, np.ndarray]:
         keys, lengths = zip(*_replies(batch), strict=True)
