@@ -263,7 +263,7 @@ class Options:
         EVERY_PROJECTION,
         TARGETS,
         LORA,
-        "the projections to adapt, such as q_proj v_proj, or all-linear",
+        "the projections to adapt, such as q_proj v_proj, or all-linear; experts adds routed experts",
         "every projection",
     )
     lora_layers: int | None = option(
