@@ -94,7 +94,8 @@ class RoundedModel:
 
     def dtype_of(self, name: str) -> str:
         """Gives the type of a weight's floats, or of its scales."""
-        if self.rounding.matrices_only and (not self.is_matrix(name) or name in self._added_tables):
+        is_small = name in self._added_tables or name in self.model.config.network.routing_weights
+        if self.rounding.matrices_only and (is_small or not self.is_matrix(name)):
             return "fp32"
         return self.rounding.dtype
 

@@ -277,6 +277,11 @@ class Network:
         }
 
     @cached_property
+    def routing_weights(self) -> list[str]:
+        nodes = self.experts.items()
+        return [self.parameter_name(layer, path) for layer, node in nodes for path in node.routing_weights]
+
+    @cached_property
     def projections(self) -> dict[str, str]:
         """The name of each projection, by its path in a layer. Two paths may end in the same name."""
         return {each.module: each.name for layer in range(len(self.layers)) for each in self.linears(layer)}
@@ -292,9 +297,7 @@ class Network:
     def never_quantized(self) -> tuple[str, ...]:
         """The matrices that `--quantize` leaves in floats."""
         small = [] if self.is_causal else self.stem.tables[1:]  # An encoder's positions and types.
-        paths = ((layer, path) for layer, node in self.experts.items() for path in node.routing_weights)
-        routers = (self.parameter_name(*each) for each in paths)
-        return (*small, *routers, *(self.head.matrices if self.head.magnifies_rounding else ()))
+        return (*small, *self.routing_weights, *(self.head.matrices if self.head.magnifies_rounding else ()))
 
     @cached_property
     def transposed(self) -> frozenset[str]:

@@ -13,7 +13,7 @@ from ane_train.formats.gguf.embedding import modernbert_settings, pooling_settin
 from ane_train.formats.hf.config import model_type_of
 from ane_train.formats.io.raw_tensors import halves_to_pairs
 from ane_train.model import ModelConfig
-from ane_train.model.architectures.gemma4 import INPUT_WIDTH
+from ane_train.model.architectures.gemma4 import GLOBAL_HEADS, INPUT_WIDTH
 from ane_train.model.architectures.lfm2 import TAPS
 from ane_train.model.architectures.ministral3 import GROWTH
 from ane_train.model.architectures.settings import FULL, SLIDING, by_layer, period_of
@@ -36,7 +36,8 @@ class Family:
     # The matrices whose columns that moves in smaller pieces than a block of codes.
     split_in_blocks: Callable[[ModelConfig], list[str]] = field(default=lambda config: [], kw_only=True)
     # llama.cpp's names for a layer's parameters, where the package gguf has none or another.
-    own_names: Mapping[str, str] = field(default_factory=dict)
+    # A stack of experts may have a name for each equal band of an expert's rows.
+    own_names: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
     own_settings: Callable[[ModelConfig], Settings] = lambda config: {}
     rope_types: tuple[str, ...] = ("linear", "yarn")
     has_windows: bool = False
@@ -44,8 +45,8 @@ class Family:
     # Ollama runs some architectures in an engine of its own, which always applies these tokenizer rules.
     rules_in_ollama: str | None = None
 
-    def tensor_names(self, config: ModelConfig) -> dict[str, str]:
-        """Gives llama.cpp's name for each parameter that it runs."""
+    def tensor_names(self, config: ModelConfig) -> dict[str, list[str]]:
+        """Gives the names of llama.cpp's tensors for each parameter that it runs."""
         import gguf
 
         architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
@@ -55,25 +56,23 @@ class Family:
             )
         known = gguf.get_tensor_name_map(architectures[self.architecture], config.num_hidden_layers)
         own = {
-            config.network.parameter_name(layer, path): f"blk.{layer}.{name}"
+            config.network.parameter_name(layer, path): [
+                f"blk.{layer}.{name}" for name in ([names] if isinstance(names, str) else names)
+            ]
             for layer in range(config.num_hidden_layers)
-            for path, name in self.own_names.items()
+            for path, names in self.own_names.items()
         }
-        names = {}
+        found = {}
         for name in config.parameter_shapes():
             if name in config.network.idle_parameters:
                 continue
-            spellings = (
-                name,
-                name.removeprefix(config.architecture.root),
-            )  # Encoders are known by the second.
-            by_package = next(
-                filter(None, (known.get_name(each, (".weight", ".bias")) for each in spellings)), None
-            )
-            if not (found := own.get(name) or by_package):
+            # Encoders are known by the second spelling.
+            spellings = name, name.removeprefix(config.architecture.root)
+            by_package = (known.get_name(each, (".weight", ".bias")) for each in spellings)
+            found[name] = own.get(name) or [each for each in by_package if each][:1]
+            if not found[name]:
                 raise Error(f"this version of the package gguf has no name for {name}: pip install -U gguf")
-            names[name] = found
-        return names
+        return found
 
     def settings(self, config: ModelConfig) -> Settings:
         """Gives the keys that follow the architecture's name."""
@@ -100,7 +99,8 @@ class Family:
             settings["rope.freq_base"] = float(config.rope_theta)
         if config.pooling:
             settings |= pooling_settings(config, self.architecture)
-        return settings | _scaling_settings(config.rope_scaling) | self.own_settings(config)
+        settings |= _scaling_settings(config.rope_scaling) | _expert_settings(config)
+        return settings | self.own_settings(config)
 
     def tables(self, config: ModelConfig) -> Tables:
         """Gives the tensors that are no parameters of the model."""
@@ -134,6 +134,21 @@ def _scaling_settings(scaling: RopeScaling | None) -> Settings:
     if (scaling.beta_fast or 32, scaling.beta_slow or 1) != (32, 1) or scaling.truncate is False:
         raise Error("llama.cpp's YaRN takes no other beta_fast, beta_slow or truncate than the usual")
     return {f"rope.scaling.{key}": value for key, value in settings.items()}
+
+
+def _expert_settings(config: ModelConfig) -> Settings:
+    if not (experts := config.network.experts):
+        return {}
+    node = next(iter(experts.values()))
+    if len(experts) < config.num_hidden_layers or not node.router.renormalises:
+        raise Error("llama.cpp needs experts in every layer, and norm_topk_prob; export with the format hf")
+    shared = {"expert_shared_feed_forward_length": config.intermediate_size} if node.shared_gate else {}
+    return {
+        "expert_count": node.count,
+        "expert_used_count": node.router.top_k,
+        "expert_feed_forward_length": node.width,
+        **shared,
+    }
 
 
 def _pair_rope_channels(config: ModelConfig, name: str, weight: np.ndarray) -> np.ndarray:
@@ -214,7 +229,12 @@ def _gemma4_settings(config: ModelConfig) -> Settings:
         raise Error(
             "llama.cpp needs layer_types with a sliding layer, then a full one, before those that share"
         )
-    return {
+    heads: Settings = {}
+    if of_full := own.get(GLOBAL_HEADS):
+        heads["attention.head_count_kv"] = [
+            of_full if kind == FULL else config.num_key_value_heads for kind in types
+        ]
+    return heads | {
         "feed_forward_length": [layer[1].linears[0].shape[0] for layer in config.network.layers],
         "embedding_length_per_layer_input": own[INPUT_WIDTH],
         "final_logit_softcapping": config.network.lm_head.cap,
@@ -290,23 +310,36 @@ def _lfm2_settings(config: ModelConfig) -> Settings:
 
 _LLAMA = Family("llama", _pair_rope_channels, rope_types=("linear", "yarn", "llama3"))
 _OLMO = Family("olmo2", own_settings=_olmo_settings, has_windows=True)
+_QWEN_EXPERTS: dict[str, str | tuple[str, ...]] = {
+    "mlp.experts.gate_up_proj": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+_QWEN35 = Family(
+    "qwen35",
+    _qwen35_weights,
+    {"linear_attn.dt_bias": "ssm_dt.bias", **_QWEN_EXPERTS},
+    _qwen35_settings,
+    split_in_blocks=_qwen35_split_in_blocks,
+    rules_in_ollama="qwen35",
+)
 _FAMILIES = {
     "gemma4_text": Family(
         "gemma4",
-        own_names={"layer_scalar": "layer_output_scale.weight"},
+        own_names={
+            "layer_scalar": "layer_output_scale.weight",
+            "router.scale": "ffn_gate_inp.scale",
+            "router.per_expert_scale": "ffn_down_exps.scale",
+            "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+            "experts.down_proj": "ffn_down_exps.weight",
+        },
         own_settings=_gemma4_settings,
         has_windows=True,
         own_tables=_gemma4_tables,
         rules_in_ollama="default",
     ),
-    "qwen3_5_text": Family(
-        "qwen35",
-        _qwen35_weights,
-        {"linear_attn.dt_bias": "ssm_dt.bias"},
-        _qwen35_settings,
-        split_in_blocks=_qwen35_split_in_blocks,
-        rules_in_ollama="qwen35",
-    ),
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": dataclasses.replace(_QWEN35, architecture="qwen35moe"),
+    "qwen3_moe": Family("qwen3moe", own_names=_QWEN_EXPERTS, rules_in_ollama="qwen2"),
     "lfm2": Family("lfm2", own_settings=_lfm2_settings, rules_in_ollama="llama-bpe"),
     "llama": _LLAMA,
     "mistral": _LLAMA,

@@ -144,10 +144,13 @@ def _write_tensors(writer: "GGUFWriter", rounded: RoundedModel, family: Family) 
         shapes[positions.table] = positions.count, config.hidden_size
     for name, shape in shapes.items():
         kind = gguf.GGMLQuantizationType[_type_name(rounded.codes_of(name), rounded.dtype_of(name))]
+        if (bands := len(names[name])) > 1:
+            shape = shape[0], shape[1] // bands, shape[2]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         if len(shape) == 3 and not rounded.is_matrix(name):
             shape = shape[0], shape[2]
-        writer.add_tensor_info(names[name], shape, np.dtype(np.float32), size, raw_dtype=kind)
+        for stored in names[name]:
+            writer.add_tensor_info(stored, shape, np.dtype(np.float32), size, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -155,7 +158,11 @@ def _write_tensors(writer: "GGUFWriter", rounded: RoundedModel, family: Family) 
     # The package's own call takes a tensor whole, which would double the largest one.
     assert writer.fout
     file = writer.fout[0]
-    tensors = [_stored_blocks(rounded, family, name) for name in shapes]
+    tensors = [
+        _stored_blocks(rounded, family, name, band, len(names[name]))
+        for name in shapes
+        for band in range(len(names[name]))
+    ]
     everything = [*(iter([table]) for table in tables.values()), *tensors]
     for parts in Phase("Writing", len(everything), "tensors").over(everything):
         writer.write_padding(file, file.tell())
@@ -167,11 +174,14 @@ def _type_name(codes: Codes | None, dtype: str) -> str:
     return blocks.TYPES[codes] if codes else FLOAT_TYPES[dtype]
 
 
-def _stored_blocks(rounded: RoundedModel, family: Family, name: str) -> Iterator[np.ndarray]:
+def _stored_blocks(
+    rounded: RoundedModel, family: Family, name: str, band: int, bands: int
+) -> Iterator[np.ndarray]:
     """Yields a weight as the file has it. The largest, tables and stacks, need no converting as a whole."""
     config = rounded.model.config
     parts = (
-        blocks.encoded(each) if isinstance(each, QuantizedWeight) else each for each in rounded.blocks(name)
+        blocks.encoded(each) if isinstance(each, QuantizedWeight) else each
+        for each in rounded.blocks(name, band, bands)
     )
     convert = partial(family.convert, config, name)
     if name in config.network.token_tables or (len(rounded.shapes[name]) == 3 and rounded.is_matrix(name)):

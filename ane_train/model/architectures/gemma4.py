@@ -36,7 +36,7 @@ from ane_train.support.checks import POSITIVE, SWITCH
 from ane_train.support.errors import Error
 
 INPUT_WIDTH = "hidden_size_per_layer_input"
-_GLOBAL_HEADS = "num_global_key_value_heads"
+GLOBAL_HEADS = "num_global_key_value_heads"
 _UNIFIED = "gemma4_unified_text"
 """Gemma 4 12B goes by this name, because it has no encoders for images and sound."""
 _LARGEST_WIDTH = 1 << 12
@@ -93,7 +93,7 @@ class Gemma4(Architecture):
         kind, shares = by_layer(c, "layer_types")[index], index >= c.own["first_sharing_layer"]
         rotation = self.rotation(c) if kind == FULL else Rotation(c.head_dim, c.own["rope_local_base_freq"])
         size, is_one_projection = rotation.size, kind == FULL and "attention_k_eq_v" in c.own
-        heads = c.own[_GLOBAL_HEADS] if is_one_projection else c.num_key_value_heads
+        heads = c.own[GLOBAL_HEADS] if is_one_projection else c.num_key_value_heads
         with b.branch("attn", self.norm(c, "input_layernorm"), self.norm(c, "post_attention_layernorm")) as x:
             q = b.linear("self_attn.q_proj", x, c.num_attention_heads * size, size)
             # Nothing but the norms' weights scale the scores.
@@ -200,10 +200,10 @@ class Gemma4(Architecture):
             INPUT_WIDTH: width,
         }
         if SWITCH.check("attention_k_eq_v", settings.get("attention_k_eq_v") or False):
-            heads = count({_GLOBAL_HEADS: of_full_layers["num_key_value_heads"]}, _GLOBAL_HEADS)
+            heads = count({GLOBAL_HEADS: of_full_layers["num_key_value_heads"]}, GLOBAL_HEADS)
             if count(settings, "num_attention_heads") % heads:
-                raise Error(f"num_attention_heads must be a multiple of {_GLOBAL_HEADS}")
-            own |= {"attention_k_eq_v": True, _GLOBAL_HEADS: heads}
+                raise Error(f"num_attention_heads must be a multiple of {GLOBAL_HEADS}")
+            own |= {"attention_k_eq_v": True, GLOBAL_HEADS: heads}
         elif of_full_layers["num_key_value_heads"] != fields["num_key_value_heads"]:
             raise not_implemented("per_layer_config", settings["per_layer_config"])
         if SWITCH.check("enable_moe_block", settings.get("enable_moe_block") or False):
@@ -246,7 +246,7 @@ def _settings_of_full_layers(settings: Settings, types: list[str], usual_heads: 
     usual = {"head_dim": settings["head_dim"], "num_key_value_heads": usual_heads}
     if (by_index := settings.get("per_layer_config")) is None:
         size = count(settings, "global_head_dim", 2, _LARGEST_WIDTH)
-        heads = settings.get(_GLOBAL_HEADS) if settings.get("attention_k_eq_v") else None
+        heads = settings.get(GLOBAL_HEADS) if settings.get("attention_k_eq_v") else None
         return {"head_dim": size, "num_key_value_heads": usual_heads if heads is None else heads}
     if not by_index:
         return usual

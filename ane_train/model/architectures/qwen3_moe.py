@@ -37,6 +37,7 @@ class Qwen3Moe(Qwen3):
         "rope_theta": 1e6,
         "num_experts": 3,
         "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
         "moe_intermediate_size": 64,
         BALANCING: 0.0,
     }

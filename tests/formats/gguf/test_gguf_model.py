@@ -7,6 +7,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from support.experts import mixture
 from support.export_models import (
     WORLD_TEXT,
     always_saying,
@@ -45,7 +46,7 @@ def relative_error(model, expected_logits, folder, dtype):
 @pytest.mark.parametrize(
     ("kind", "settings", "dtype"),
     [
-        *((kind, FOR_LLAMA_CPP.get(kind, {}), "fp16") for kind in KINDS if "moe" not in kind),
+        *((kind, FOR_LLAMA_CPP.get(kind, {}), "fp16") for kind in KINDS),
         ("qwen3", {"rope_theta": 100.0, "rope_scaling": YARN}, "fp16"),
         ("phi3", {"original_max_position_embeddings": 32}, "fp16"),
         ("qwen2", {"head_dim": 16}, "fp16"),
@@ -64,6 +65,33 @@ def test_logits(kind, settings, dtype, tmp_path):
     model = load_reference(reference, tmp_path / "model")
     error = relative_error(model, lambda ids: reference_logits(reference, ids), tmp_path / "out", dtype)
     assert error < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "dtype"),
+    [
+        ("gemma4_text", {}, "fp16"),
+        ("gemma4_text", {"enable_moe_block": False}, "fp16"),
+        ("qwen3_moe", {}, "fp16"),
+        pytest.param("qwen3_5_moe_text", {}, "fp16", marks=pytest.mark.slow),
+        ("qwen3_moe", {"num_experts_per_tok": 11}, "q8_0"),  # whose rounding would change the routes
+    ],
+)
+def test_logits_of_experts_that_choose_with_an_adapter_merged(kind, settings, dtype, tmp_path):
+    model = load_reference(mixture(kind, **settings), tmp_path / "model")
+    with_trained_adapter(
+        model, targets=("all-linear", "experts") if model.config.network.experts else "v_proj"
+    )
+    model.save(tmp_path / "merged")
+    error = relative_error(model, lambda ids: saved_logits(tmp_path / "merged", ids), tmp_path / "out", dtype)
+    assert error < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("settings", [{"norm_topk_prob": False}, {"mlp_only_layers": [0]}], ids=str)
+def test_experts_that_llama_cpp_would_run_differently_are_refused(settings, tmp_path):
+    model = load_reference(mixture("qwen3_moe", **settings), tmp_path / "model")
+    with pytest.raises(Error, match="needs experts in every layer, and norm_topk_prob"):
+        formats.export(model, tmp_path / "out", "gguf")
 
 
 @pytest.mark.parametrize("kind", ["llama", "granite"])
