@@ -106,6 +106,12 @@ class Ollama:
         body = {"model": name, "messages": messages, "stream": False, "options": options}
         return _post(self.port, "api/chat", body | request)
 
+    def best_logprob(self, name, prompt):
+        """The log-probability of the likeliest token after a prompt, with no template."""
+        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 1, "num_ctx": 512, "num_thread": 1}
+        body = {"model": name, "prompt": prompt, "raw": True, "stream": False, "logprobs": True}
+        return _post(self.port, "api/generate", body | {"options": options})["logprobs"][0]["logprob"]
+
     def show(self, name):
         return _post(self.port, "api/show", {"model": name})
 

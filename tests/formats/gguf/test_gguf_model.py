@@ -3,11 +3,12 @@
 import json
 import sys
 from dataclasses import replace
+from string import ascii_lowercase
 
 import gguf
 import numpy as np
 import pytest
-from support.experts import mixture
+from support.experts import MIXTURES, mixture
 from support.export_models import (
     WORLD_TEXT,
     always_saying,
@@ -247,3 +248,18 @@ def test_a_fine_tuned_smollm2_replies_and_stops(tmp_path):
                 result = ollama.chat("smollm2", [{"role": "user", "content": question}], 40)
                 assert (result["message"]["content"], result["done_reason"]) == (answer, "stop")
     assert llama_ids(folder, WORLD_TEXT) == Tokenizer(model.tokenizer_files).encode(WORLD_TEXT)
+
+
+@pytest.mark.slow
+def test_ollama_computes_what_llama_cpp_computes_with_experts_in_4_bits(tmp_path):
+    with ollama_server(tmp_path) as ollama:
+        for kind in MIXTURES:
+            model = load_reference(mixture(kind, tie_word_embeddings=False), tmp_path / f"{kind}-model")
+            model.tokenizer_files, folder = byte_level_files(), tmp_path / kind
+            letters = [Tokenizer(model.tokenizer_files).encode(letter)[0] for letter in ascii_lowercase]
+            model.parameters["lm_head.weight"][np.setdiff1d(range(320), letters)] = 0
+            formats.export(model, folder, "gguf", quantize="int4", allow="other-tokens")
+            ollama.create(kind, folder)
+            logits = llama_logits(folder, "jxq")
+            expected = logits.max() - np.log(np.exp(logits).sum())
+            assert ollama.best_logprob(kind, "jxq") == pytest.approx(expected, abs=0.02), kind

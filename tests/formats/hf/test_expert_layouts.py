@@ -128,3 +128,20 @@ def test_an_adapter_of_mlx_lm_whose_gate_has_its_own_a_is_refused(tmp_path, monk
     save_file(tensors, tmp_path / "mlx/adapters.safetensors")
     with pytest.raises(ane_train.Error, match=r"one A for gate_proj and up_proj; merge it with mlx_lm\.fuse"):
         ane_train.load(tmp_path / "mlx")
+
+
+@pytest.mark.parametrize(
+    "kind", [GEMMA, *(pytest.param(each, marks=pytest.mark.slow) for each in (QWEN, QWEN35))]
+)
+def test_mlx_lm_runs_an_export_in_4_bits_with_the_weights_that_we_read_from_it(kind, tmp_path):
+    mlx_lm, mx = pytest.importorskip("mlx_lm"), pytest.importorskip("mlx.core")
+    model = ane_train.load(exported_base(kind, tmp_path))
+    formats.export(model, tmp_path / "4", "hf", "fp32", quantize="int4", allow="other-tokens")
+    rounded = ane_train.load(tmp_path / "4")
+    for name in model.config.network.stacks:
+        error = np.asarray(rounded.parameters[name]) - np.asarray(model.parameters[name])
+        assert 0.05 < error.std() / np.asarray(model.parameters[name]).std() < 0.12
+    rounded.save(tmp_path / "floats", allow="other-tokens")
+    tokens = clear_tokens(type(mixture(kind)).from_pretrained(tmp_path / "floats"), 1, 20)[:, :-1]
+    theirs = np.array(mlx_lm.load(str(tmp_path / "4"))[0](mx.array(tokens)))
+    np.testing.assert_allclose(theirs, saved_logits(tmp_path / "floats", tokens), atol=1e-3)
