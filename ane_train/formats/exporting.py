@@ -138,6 +138,12 @@ def export(
     request = _Request(format, dtype, None if quantize == "none" else quantize)
     check_format(*request)
     check_exportable(model.config, model.adapter is not None, format, dtype)
+    if format == "hf" and request.quantize and (pooling := model.config.pooling):
+        other = "" if pooling.labels else ", or with --format gguf"
+        raise Error(
+            f"in the format hf, --quantize writes for mlx-lm, which loads no model that {pooling.job}; "
+            f"for a smaller file, export with --dtype fp16{other}"
+        )
     if format == "mlx" and model.has_trained_rows:
         raise Error(
             "the adapter has trained the rows of some tokens, which mlx-lm's adapters cannot hold; "

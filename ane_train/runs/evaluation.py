@@ -228,7 +228,11 @@ class Evaluation:
             formats.read_adapter(asked.adapter, model)
         try:
             if model.config.pooling or asked.loss in POOLED_LOSSES:
-                return self._pooled_result(model) | {"model": entrant.name}
+                result: Result = self._pooled_result(model) | {"model": entrant.name}
+                losses = result.pop(pooled_scoring.LOSSES).tolist()
+                by_example = [[loss, 1.0] for loss in losses]
+                self.last_score = Score({"loss": sum(losses)}, len(losses), result["examples"], 0, by_example)
+                return result
             return self._result(entrant, *self._with_data(entrant, model))
         except Error as error:
             error.args = (f"cannot score {entrant.name}: {error}",)

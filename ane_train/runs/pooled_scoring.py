@@ -13,6 +13,7 @@ from ane_train.data.pooled.labels import match_classes
 from ane_train.data.pooled.table import TextTable
 from ane_train.data.records.sources import select_for_scoring
 from ane_train.model import Model
+from ane_train.model.network import LEAST_LENGTH
 from ane_train.model.pooling import Pooling
 from ane_train.options import Options
 from ane_train.runs import inputs, pooled_data, scores
@@ -21,8 +22,12 @@ from ane_train.runs.scores import Scores
 from ane_train.support import shell
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted, summarise
+from ane_train.training.objectives.contrastive import SCALE
 from ane_train.training.objectives.pairs import sigmoid, surprise
 from ane_train.training.objectives.pooled import log_softmax
+
+LOSSES = "losses"
+"""Under this key, scores hold each example's loss, by which an export's rounding is judged."""
 
 
 def score_data(model: Model, asked: Options) -> Scores:
@@ -100,14 +105,15 @@ def _of_classes(model: Model, table: TextTable, records: np.ndarray, logits: np.
         predicted = [{pooling.labels[index] for index in np.flatnonzero(row > 0)} for row in logits]
         marks = np.array([[name in each for name in pooling.labels] for each in expected])
         result = scores.several_class_scores(list(map(set, expected)), predicted)
-        loss = float((surprise(-logits) - marks * logits).mean())
+        losses = (surprise(-logits) - marks * logits).mean(axis=1)
     else:
         result = scores.class_scores(
             [one for (one,) in expected], [pooling.labels[i] for i in logits.argmax(1)]
         )
         right = [outputs.get(table.names[index], 0) for index in table.labels_of(records)]
-        loss = -float(log_softmax(logits)[np.arange(len(right)), right].mean())
-    return {"loss": None if unknown else loss, **result, "unknown_classes": unknown}
+        losses = -log_softmax(logits)[np.arange(len(right)), right]
+    result |= {"unknown_classes": unknown, LOSSES: losses}
+    return {"loss": None if unknown else float(losses.mean()), **result}
 
 
 def _of_numbers(pooling: Pooling, table: TextTable, records: np.ndarray, outputs: np.ndarray) -> Scores:
@@ -121,11 +127,11 @@ def _of_numbers(pooling: Pooling, table: TextTable, records: np.ndarray, outputs
             "loss": float(surprise(margins).mean()),
             "accuracy": accuracy,
             "reward_margin": float(margins.mean()),
+            LOSSES: surprise(margins),
         }
     expected = table.numbers[records]
-    result = scores.number_scores(
-        expected, sigmoid(predicted) if pooling.answer == "probability" else predicted
-    )
+    numbers = sigmoid(predicted) if pooling.answer == "probability" else predicted
+    result = scores.number_scores(expected, numbers) | {LOSSES: np.square(numbers - expected)}
     if table.has_pairs and np.isin(expected, (0, 1)).all():
         result |= scores.reranking_scores(table.group_keys[records].tolist(), expected == 1, predicted)
     return result
@@ -140,8 +146,21 @@ def _of_embeddings(table: TextTable, records: np.ndarray, vectors: dict[int, np.
         found = [documents.setdefault(table.text_keys[text], (len(documents), text))[0] for text in others]
         queries.setdefault(table.text_keys[anchor], anchor)
         relevant.setdefault(table.text_keys[anchor], set()).add(found[0])
-    return scores.search_scores(
-        np.array([vectors[text] for text in queries.values()]),
-        np.array([vectors[text] for _, text in documents.values()]),
-        list(relevant.values()),
+    asking = np.array([vectors[text] for text in queries.values()])
+    offered, wanted = np.array([vectors[text] for _, text in documents.values()]), list(relevant.values())
+    return scores.search_scores(asking, offered, wanted) | {LOSSES: _search_losses(asking, offered, wanted)}
+
+
+def _search_losses(queries: np.ndarray, documents: np.ndarray, relevant: list[set[int]]) -> np.ndarray:
+    """Gives each query's contrastive loss, with all the other documents as its negatives."""
+    queries, documents = (
+        each / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), LEAST_LENGTH)
+        for each in (queries, documents)
     )
+    losses = []
+    for first in range(0, len(queries), scores.QUERIES_AT_ONCE):
+        shares = log_softmax(SCALE * queries[first : first + scores.QUERIES_AT_ONCE] @ documents.T)
+        losses += [
+            -np.logaddexp.reduce(row[list(own)]) for row, own in zip(shares, relevant[first:], strict=False)
+        ]
+    return np.array(losses)

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 from sentence_transformers import SentenceTransformer
-from support.encoders import save_embedding_model
+from support.encoders import WORDS, save_embedding_model
 
 import ane_train
+from ane_train import formats
 from ane_train.cli.main import main
 
 TEXTS = ["my card is lost", "where is the money"]
@@ -62,3 +63,23 @@ def test_a_run_keeps_the_pooling_the_prompts_and_the_longest_text(lora_rank, tmp
     theirs = SentenceTransformer(str(tmp_path / "export"), device="cpu")
     np.testing.assert_allclose(theirs.encode(TEXTS), vectors, atol=1e-4)
     assert theirs.max_seq_length == 20 and theirs.default_prompt_name == "query"
+    kept = formats.export(ane_train.load(run), tmp_path / "gguf", "gguf", device="gpu")
+    assert kept.losses["export"] == pytest.approx(kept.losses["run"], abs=0.01) and kept.losses["base"] > 0
+
+
+@pytest.mark.parametrize(("label", "lora_rank"), [("label", 2), ("score", 0)])
+def test_a_rounded_export_of_a_classifier_is_scored_by_its_own_loss(label, lora_rank, tmp_path):
+    source, run = save_embedding_model(tmp_path / "model"), tmp_path / "run"
+    records = [
+        {"text": f"{a} {b}", label: a if label == "label" else len(a) / 3} for a in WORDS[:3] for b in WORDS
+    ]
+    ane_train.finetune(source, records, out=run, steps=2, lora_rank=lora_rank, device="emulator")
+    kept = formats.export(model := ane_train.load(run), tmp_path / "half", "hf", "fp16", device="gpu")
+    scores = ane_train.evaluate(run, device="gpu")
+    assert kept.losses["export"] == pytest.approx(kept.losses["run"], rel=0.01)
+    if label == "label":
+        assert kept.losses["run"] == pytest.approx(scores["loss"], rel=1e-4)
+    else:  # The mean of the squares is at least the square of the mean.
+        assert kept.losses["run"] >= scores["mean_error"] ** 2 > 0
+    with pytest.raises(ane_train.Error, match="--dtype fp16"):
+        formats.export(model, tmp_path / "codes", quantize="int8")

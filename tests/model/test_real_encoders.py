@@ -20,6 +20,7 @@ MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "google-bert/bert-base-uncased",
     "FacebookAI/roberta-base",
+    "answerdotai/ModernBERT-base",
 )
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ARITHMETICS = {
