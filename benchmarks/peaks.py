@@ -36,7 +36,7 @@ def measure_peak(case: Case) -> dict[str, Any]:
         folder = Path(name)
         write_checkpoint(folder, SHAPES[case.model], bits)
         config = formats.peek_config(folder)
-        estimate = Budget(config, formats.peek_storage(folder)).check(Options(**settings))
+        estimate = Budget(config, formats.peek_storage(folder)).check(Options(**settings, steps=1))
         tokens = np.random.default_rng(0).integers(min(config.vocab_size, 2**16), size=64 * case.seq_len)
         tokens.astype(np.uint16).tofile(folder / "tokens.bin")
         settings |= {"model": folder, "data": folder / "tokens.bin", "out": folder / "run"}

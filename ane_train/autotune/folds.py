@@ -18,8 +18,8 @@ FIXED_TOKENS = 512
 """A pass's dispatches and weights cost about as much as this many more tokens."""
 ONE_LANE = 1.25
 """How much longer a pass takes if its rows cannot be halved, so that the device waits for the host."""
-DEVICE_FLOPS = 1e13
-"""More than a whole pass is modelled to reach, so that the width which hides the reading errs wide."""
+DEVICE_FLOPS = 6e12
+"""The most that a whole pass is modelled to reach on an M4, so the width that hides the reading errs wide."""
 WIDEST_PASS = 8192
 
 
@@ -52,19 +52,20 @@ def with_reading_hidden(asked: Options, budget: Budget, ranks: Ranks | None = No
     ranks = ranks or Ranks()
     if not is_auto(asked, "fold") or asked.rows_together > 1 or not ranks.largest(budget.offloads(asked))[0]:
         return asked
-    tokens, best = asked.batch_size * aligned(asked.seq_len), (math.inf, 1)
+    tokens, steps = asked.batch_size * aligned(asked.seq_len), min(asked.accum, asked.steps)
+    best, widest = (math.inf, 1), WIDEST_PASS
     # Of the folds that take equally many passes, the narrowest is the quickest.
-    for fold in sorted({-(-asked.accum // passes) for passes in range(1, asked.accum + 1)}):
-        if fold > 1 and fold * tokens > WIDEST_PASS:
+    for fold in sorted({-(-steps // passes) for passes in range(1, steps + 1)}):
+        if fold > 1 and fold * tokens > widest:
             break
         options = budget.choose(asked.replace(fold=fold))
         if not budget.is_within(options, own_memory()):
             break
         flops = token_flops(Spec.of(budget.config, options)) * (fold * tokens + FIXED_TOKENS)
         computing, reading = flops / DEVICE_FLOPS, budget.disk_bytes(options) / DISK_RATE
-        best = min(best, (-(-asked.accum // fold) * max(computing, reading), fold))
-        if computing > reading and fold * tokens >= MOST_TOKENS:
-            break
+        best = min(best, (-(-steps // fold) * max(computing, reading), fold))
+        if computing > reading:
+            widest = MOST_TOKENS
     return asked.replace(fold=-int(ranks.largest(-best[1])[0]))
 
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ane_train import formats
+from ane_train.autotune.folds import with_reading_hidden
 from ane_train.autotune.lora_options import add_adapter
 from ane_train.autotune.memory import Budget
 from ane_train.autotune.units import open_unit
@@ -65,7 +66,8 @@ def train(
             for label, text in dataset.summary.lines():
                 label = "taught on" if options.teacher and label == "learns" else label
                 announce(f"  {label:<12}{text}")
-            announce(f"memory: {Budget.of(model).check(options)}")
+            budget = Budget.of(model)
+            announce(f"memory: {budget.check(with_reading_hidden(options, budget))}")
             vocabulary = dataset.used_token_ids() if options.compact_vocab else None
             settled = options.giving(**options.to_json())
             trainer = stack.enter_context(

@@ -171,8 +171,10 @@ class _Rotation:
     def expect(self, layers: Sequence[int]) -> None:
         own = [layer for layer in layers if layer in self.group.names]
         self._following = dict(pairwise(own))
-        if own:
-            self._holder(own[0], spared=self._following.get(own[0]))
+        if len(own) > 1 and own[-1] == min(self.group.names):
+            self._following[own[-1]] = own[-2]  # The next forward pass has less time to hide its reading.
+        if own and not (len(own) > 1 and self._holds(own[1])):
+            self._holder(own[0])
 
     def weights(self, layer: int) -> dict[str, Weight]:
         following = self._following.get(layer)
@@ -182,13 +184,16 @@ class _Rotation:
         return buffer.weights()
 
     def move_past(self, layer: int) -> None:
-        if layer in self._following and any(buffer.layer == layer for buffer in self._buffers):
-            self._holder(self._following[layer])
+        if layer in self._following and self._holds(layer):
+            self._holder(self._following.pop(layer))
 
     def forget(self) -> None:
         for buffer in self._buffers:
             buffer.abandon()
         self._buffers = [_Buffer(self._disk) for _ in self._buffers]
+
+    def _holds(self, layer: int) -> bool:
+        return any(buffer.layer == layer for buffer in self._buffers)
 
     def _holder(self, layer: int, spared: int | None = None) -> _Buffer:
         """Gives the buffer that has a layer, or reads into one. It keeps the layer `spared` if it can."""

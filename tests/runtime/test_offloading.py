@@ -14,6 +14,7 @@ from support.offloading import LAYERS, Reads, mapped_model
 
 import ane_train
 from ane_train.autotune.memory import Budget
+from ane_train.device.emulator.device import EmulatorRequest
 from ane_train.runtime import offloading
 from ane_train.runtime.surfaces import StagedWeights
 from ane_train.support.errors import WeightFileError
@@ -70,14 +71,14 @@ def test_a_step_has_the_same_bits_and_reads_each_weight_at_most_twice(
 
 
 @pytest.mark.parametrize("recompute", ["off", "on"])
-def test_each_read_is_under_way_on_another_thread_a_branch_before_it_is_needed(
+def test_each_read_is_under_way_on_another_thread_a_layer_before_it_is_needed(
     recompute, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(Budget, "weight_sets", lambda *_: 1)
     with trainer_of(mapped_model(tmp_path, monkeypatch), recompute=recompute) as trainer:
         trainer.step(TOKENS)
         events, reads = [], Reads(monkeypatch)
-        start, stage = offloading._Buffer.start, StagedWeights.stage
+        start, stage, run = offloading._Buffer.start, StagedWeights.stage, EmulatorRequest.run
 
         def note_start(buffer, layer, names):
             events.append(("read", names[0]))
@@ -89,12 +90,16 @@ def test_each_read_is_under_way_on_another_thread_a_branch_before_it_is_needed(
 
         monkeypatch.setattr(offloading._Buffer, "start", note_start)
         monkeypatch.setattr(StagedWeights, "stage", note_stage)
+        monkeypatch.setattr(EmulatorRequest, "run", lambda each: events.append(("run", "")) or run(each))
         trainer.step(TOKENS)
-    firsts = {name for what, name in events if what == "read"}
-    events = [each for each in events if each[1] in firsts]
-    gaps = [events[at:].index(("expand", name)) for at, (what, name) in enumerate(events) if what == "read"]
-    assert len(gaps) == 2 * 2 * (LAYERS - 1)
-    assert sum(gap < 2 for gap in gaps) <= (recompute == "on")  # where the pass turns back
+    twice = events * 2  # A step's last reads are for the next.
+    waits = [
+        twice[at : twice.index(("expand", name), at)]
+        for at, (what, name) in enumerate(events)
+        if what == "read"
+    ]
+    assert len(waits) == 2 * 2 * (LAYERS - 1)
+    assert min(each.count(("run", "")) for each in waits) >= 2  # a whole layer's forward programs
     on_this_thread = [size for _, size, thread in reads.made if thread is threading.current_thread()]
     assert len(on_this_thread) == len(np.unique(TOKENS[:, :-1]))  # the embedding's rows
 
