@@ -143,6 +143,13 @@ def sharing_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str
     return [alone, *shared], []
 
 
+def teacher_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
+    """The teacher is in 4 bits. The run is given a Mac of 16 GB, and the rest is left to `auto`."""
+    options = {"bits": 16, "limit_gb": 0.8 * 16, "lora_rank": 16, "quick": False, "teacher": "Llama-3.1-8B"}
+    student = "Qwen3-0.6B, with Llama's vocabulary"
+    return [Case("LoRA, taught by Llama-3.1-8B", "peak", student, 1, 1024, 2, options | base.options)], []
+
+
 def beyond_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     """Each run is given less memory than its weights take, and the rest is left to `auto`."""
     options = {"bits": 4, "lora_rank": 8, "quick": False} | base.options
@@ -165,6 +172,7 @@ def reading_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
 
 SUITES = {
     "beyond-memory": beyond_memory_suite,
+    "teacher-memory": teacher_memory_suite,
     "reading": reading_suite,
     "memory": memory_suite,
     "sharing-memory": sharing_memory_suite,

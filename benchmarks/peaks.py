@@ -26,7 +26,7 @@ from ane_train.support import native
 
 
 def measure_peak(case: Case) -> dict[str, Any]:
-    """One step with its update and its checkpoint, from a file of random weights."""
+    """The case's steps, with an update and a checkpoint, from a file of random weights."""
     settings = dict(case.options)
     bits, limit, quick = (settings.pop(name) for name in ("bits", "limit_gb", "quick"))
     settings |= {"batch_size": case.batch_size, "seq_len": case.seq_len}
@@ -35,12 +35,16 @@ def measure_peak(case: Case) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         write_checkpoint(folder, SHAPES[case.model], bits)
+        if shape := settings.get("teacher"):
+            (teacher := folder / "teacher").mkdir()
+            write_checkpoint(teacher, SHAPES[shape], 4)
+            settings["teacher"] = str(teacher)
         config = formats.peek_config(folder)
         estimate = Budget(config, formats.peek_storage(folder)).check(Options(**settings, steps=1))
         tokens = np.random.default_rng(0).integers(min(config.vocab_size, 2**16), size=64 * case.seq_len)
         tokens.astype(np.uint16).tofile(folder / "tokens.bin")
         settings |= {"model": folder, "data": folder / "tokens.bin", "out": folder / "run"}
-        settings |= {"steps": 1, "eval_batches": 0}
+        settings |= {"steps": case.steps, "eval_batches": 0}
         words = [
             str(word) for key, value in settings.items() if value is not None for word in (flag(key), value)
         ]

@@ -61,6 +61,8 @@ SHAPES = {
     "Llama-3.2-3B": _llama(3072, 8192, 28, (24, 8), 128256, tied=True),
     "Llama-3.1-8B": _llama(4096, 14336, 32, (32, 8), 128256, tied=False),
     "SmolLM2-135M": _llama(576, 1536, 30, (9, 3), 49152, tied=True),
+    "Qwen3-0.6B, with Llama's vocabulary": _llama(1024, 3072, 28, (16, 8), 128256, tied=True)
+    | {"model_type": "qwen3", "head_dim": 128},
     "narrow": _llama(128, 384, 32, (4, 2), 1024, tied=False),
     "narrow-experts": _qwen3_moe(128, 64, 32, (1, 1), (8, 2), 1024),
     "Qwen3-30B-A3B": _qwen3_moe(2048, 768, 48, (32, 4), (128, 8), 151936),

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import distillation
 import finetune_jobs
 import probes
 import report
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=[*SUITES, "finetune", "rewards", "probes"],
+        choices=[*SUITES, "finetune", "rewards", "distillation", "probes"],
         default=[],
         help="default: step",
     )
@@ -50,10 +51,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--model", help=f"default: {MODEL}; for the suite finetune, {tasks.MODEL}")
     parser.add_argument(
-        "--data", type=Path, help="chats for the default job of finetune; made-up ones if not given"
+        "--data",
+        type=Path,
+        help="chats for finetune's default job, and for distillation; made-up ones if not given",
     )
-    jobs = [*finetune_jobs.JOBS, *rewards.JOBS]
-    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="those of finetune and rewards")
+    jobs = [*finetune_jobs.JOBS, *rewards.JOBS, *distillation.JOBS]
+    parser.add_argument(
+        "--jobs", nargs="+", choices=jobs, default=jobs, help="those of the suites of whole jobs"
+    )
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--steps", type=int, default=6, help="timed steps in a case; the median is reported")
@@ -100,11 +105,15 @@ def measure(case: Case) -> dict[str, Any]:
     return row | dict(json.loads(finished.stdout.splitlines()[-1]))
 
 
+def read_chats(path: Path | None) -> list[tasks.Chat]:
+    lines = path.read_bytes().splitlines() if path else []
+    return [json.loads(line) for line in lines if line.strip()]
+
+
 def run_finetune(
     arguments: argparse.Namespace, options: dict[str, Any], header: dict[str, Any], console: Console
 ) -> None:
-    lines = arguments.data.read_bytes().splitlines() if arguments.data else []
-    chats = [json.loads(line) for line in lines if line.strip()]
+    chats = read_chats(arguments.data)
     jobs = finetune_jobs.Jobs(arguments.model or tasks.MODEL, options, 0.2 if arguments.quick else 1.0, chats)
     names = [name for name in arguments.jobs if name in finetune_jobs.JOBS]
     results = (finetune_jobs.measure(jobs, name) for name in names)
@@ -157,6 +166,16 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
             names = [name for name in arguments.jobs if name in rewards.JOBS]
             results = (rewards.measure(name, arguments.model or tasks.MODEL, options) for name in names)
             record_jobs(suite, results, rewards.line, arguments.out, header, console)
+            continue
+        if suite == "distillation":
+            names, chats = (
+                [name for name in arguments.jobs if name in distillation.JOBS],
+                read_chats(arguments.data),
+            )
+            results = (
+                distillation.measure(name, arguments.model or tasks.MODEL, options, chats) for name in names
+            )
+            record_jobs(suite, results, distillation.line, arguments.out, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         if suite.endswith("memory") and arguments.quick and emulated:
