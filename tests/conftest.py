@@ -7,6 +7,14 @@ pytest.register_assert_rewrite("support")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leaves Qwen3.5-MoE out of the quick tests of every family, which have both of its halves."""
+    for item in items:
+        if "qwen3_5_moe" in item.name and item.path.name != "test_experts.py":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):
     """Keeps fixtures that outlive one test out of the user's cache."""

@@ -26,6 +26,7 @@ from ane_train.data import Batch
 from ane_train.formats.hf.config import parse_config
 from ane_train.model.quantized import quantize_parameters
 from ane_train.runtime.expert_slots import SlotBuffers
+from ane_train.runtime.routing import Routes
 
 WITH_EXPERTS = ("all-linear", "experts")
 QWEN, QWEN35, GEMMA = MIXTURES
@@ -275,14 +276,18 @@ def test_greedy_text_is_that_of_transformers(kind, options, tmp_path):
     assert len(set(tokens)) > 2 and tokens == whole[0, length:].tolist()
 
 
-def test_a_mac_compiles_two_programs_for_all_experts_and_the_gpu_follows_its_routes(ane_double, tmp_path):
-    """Half of the routers' rows are nearly their neighbours', so most choices are near ties."""
-    reference = mixture(QWEN, num_hidden_layers=3, num_experts=12)
-    for layer in reference.model.layers:
-        weight = layer.mlp.gate.weight.data
-        weight[1::2] = weight[::2] * (
-            1 + 1e-5 * torch.randn(weight[::2].shape, generator=torch.manual_seed(0))
+def test_a_mac_compiles_two_programs_for_all_experts_and_the_gpu_follows_its_routes(
+    ane_double, tmp_path, monkeypatch
+):
+    """Every token takes other experts than the GPU would choose, as a few do after a near tie."""
+    reference, route = mixture(QWEN, num_hidden_layers=3), Routes.of
+
+    def mistaken(router, columns, logits, scales, chosen=None):
+        return route(
+            router, columns, logits, scales, logits.argsort()[:, -5:-2] if chosen is None else chosen
         )
+
+    monkeypatch.setattr(Routes, "of", mistaken)
     options = {"device": "ane", "plan": "fused", "weights": "separate", "lanes": 1, "tile": 2048}
     with trainer_of(
         load_reference(reference, tmp_path), dw_share=0, classifier_share=0, **options
