@@ -250,7 +250,7 @@ class ChatTemplate:
     @cached_property
     def _reply_header(self) -> str:
         closed, opened = self._render([ANY_QUESTION]), self._render([ANY_QUESTION], open_reply=True)
-        return opened[_shared_length(closed, opened) :]
+        return opened[shared_length(closed, opened) :]
 
     def check_written(self, messages: list[Message], tools: Tools, index: int, text: str) -> None:
         """Refuses a tool call, a result or a role that the template passes over."""
@@ -277,8 +277,8 @@ class ChatTemplate:
         if swapped.count(_PLACEHOLDER) != 1:
             return None
         before, _, after = swapped.partition(_PLACEHOLDER)
-        same_before = _shared_length(before, text)
-        same_after = _shared_length(after[::-1], text[same_before:][::-1])
+        same_before = shared_length(before, text)
+        same_after = shared_length(after[::-1], text[same_before:][::-1])
 
         # What the template writes between the header and the content, such as an empty think block,
         # the model has to write too.
@@ -289,7 +289,7 @@ class ChatTemplate:
         if start > same_before and (empty_thought := _EMPTY_THOUGHT.search(before, max(0, len(before) - 32))):
             start = empty_thought.start()  # The placeholder has no thoughts, and this reply has.
         # A tool call may close with another marker than plain content does; nothing else may differ.
-        rest = len(after) - _shared_length(self.end_marker, after)
+        rest = len(after) - shared_length(self.end_marker, after)
         if not earliest <= start <= same_before or same_after < rest:
             return None
         return start, len(text) - rest
@@ -315,7 +315,7 @@ def _any_call(arguments: object) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _shared_length(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
     """Gives the length of the beginning that two texts share."""
     most = min(len(first), len(second))
     return bisect_left(range(most), True, key=lambda last: first[: last + 1] != second[: last + 1])

@@ -111,7 +111,7 @@ def test_llama_cpp_computes_what_was_scored(kind, tmp_path, monkeypatch):
         rounded.as_model(tmp_path / "scored.safetensors").save(tmp_path / "scored")
 
     monkeypatch.setattr(writer, "write_model", write_and_save)
-    formats.export(model, tmp_path / "out", "gguf", quantize="int4", allow="other-tokens")
+    formats.export(model, tmp_path / "out", "gguf", quantize="int4", allow=["other-tokens", "no-template"])
     expected = saved_logits(tmp_path / "scored", [Tokenizer(model.tokenizer_files).encode(PROMPT)])[0, -1]
     tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
     assert "Q4_1" in {tensor.tensor_type.name for tensor in tensors}

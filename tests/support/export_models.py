@@ -1,11 +1,13 @@
 """Small models and tokenizers to export."""
 
+import importlib.util
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from support.checkpoints import CORPUS
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from ane_train import Model
 from ane_train.model import PRESETS
@@ -75,4 +77,25 @@ def always_saying(model, token):
         if weight.ndim == 2:
             weight[:] = 0.1 if "embed_tokens" in name else 0
     model.parameters["model.embed_tokens.weight"][token] = 1
+    return model
+
+
+def published_template(name):
+    """One of the models' chat templates of which TRL has a copy."""
+    return (Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
+
+
+def reciting(files, pieces):
+    """A model that answers any prompt with these pieces, each of which becomes a token, and then stops."""
+    tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in pieces])
+    ids = [*map(tokenizer.token_to_id, pieces), tokenizer.token_to_id("<|endoftext|>")]
+    files = files | {"tokenizer.json": tokenizer.to_str().encode()}
+    model = small_model(files, tokenizer.get_vocab_size(), tie_word_embeddings=False)
+    for weight in model.parameters.values():
+        weight[:] = weight.ndim == 1
+    table, head = model.parameters["model.embed_tokens.weight"], model.parameters["lm_head.weight"]
+    table[:, 0] = 1
+    table[ids[:-1]] = np.eye(32)[1 : len(ids)]
+    head[ids] = 4 * np.eye(32)[: len(ids)]
     return model

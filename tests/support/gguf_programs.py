@@ -1,10 +1,12 @@
 """Runs conda-forge's llama.cpp and Ollama on an export."""
 
+import functools
 import json
 import os
 import socket
 import subprocess
 import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
@@ -50,45 +52,34 @@ def llama_logits(folder, prompt):
     return np.fromfile(folder / "llamacpp-model.bin", np.float32)
 
 
+@contextmanager
+def llama_server(folder, *flags):
+    """Gives a function that posts to a server of the test's own, which runs the file's template."""
+    port = _unused_port()
+    command = [require_fetched("llama.cpp") / "bin/llama-server", "--model", folder / "model.gguf", "--jinja"]
+    command += ["--offline", "--host", _LOOPBACK, "--port", str(port), "--threads", "1", "--no-warmup"]
+    with _serving([*command, "--ctx-size", "256", *flags], folder / "log.txt", "server is listening"):
+        yield functools.partial(_post, port)
+
+
 def llama_vectors(folder, texts):
     """Each text's embedding, of length 1. llama-embedding may exit before it has printed them."""
-    port = _unused_port()
-    command = [
-        require_fetched("llama.cpp") / "bin/llama-server",
-        "--model",
-        folder / "model.gguf",
-        "--offline",
-    ]
-    command += [
-        "--embeddings",
-        "--host",
-        _LOOPBACK,
-        "--port",
-        str(port),
-        "--threads",
-        "1",
-        "--flash-attn",
-        "off",
-    ]
-    with _serving([*command, "--ctx-size", "256"], folder / "log.txt", "server is listening"):
-        return np.array(
-            [each["embedding"] for each in _post(port, "v1/embeddings", {"input": texts})["data"]]
-        )
+    with llama_server(folder, "--embeddings", "--flash-attn", "off") as post:
+        return np.array([each["embedding"] for each in post("v1/embeddings", {"input": texts})["data"]])
 
 
 def llama_reply(folder, question, max_tokens):
     """The greedy reply through the file's own template, and why it ended: "stop" or "length"."""
-    port = _unused_port()
-    command = [require_fetched("llama.cpp") / "bin/llama-server", "--model", folder / "model.gguf", "--jinja"]
-    command += ["--offline", "--host", _LOOPBACK, "--port", str(port), "--threads", "1", "--ctx-size", "256"]
-    request = {
-        "messages": [{"role": "user", "content": question}],
-        "temperature": 0,
-        "max_tokens": max_tokens,
-    }
-    with _serving(command, folder / "log.txt", "server is listening"):
-        (choice,) = _post(port, "v1/chat/completions", request)["choices"]
+    request = {"messages": [{"role": "user", "content": question}], "temperature": 0}
+    with llama_server(folder) as post:
+        (choice,) = post("v1/chat/completions", request | {"max_tokens": max_tokens})["choices"]
     return choice["message"]["content"], choice["finish_reason"]
+
+
+def llama_prompt_ids(post, messages, tools=None):
+    """The ids that the server feeds the model for a chat."""
+    prompt = post("apply-template", {"messages": messages} | ({"tools": tools} if tools else {}))["prompt"]
+    return post("tokenize", {"content": prompt, "add_special": True})["tokens"]
 
 
 class Ollama:
@@ -102,7 +93,7 @@ class Ollama:
         run(self.program, "create", name, "--file", folder / "Modelfile", **self.variables)
 
     def chat(self, name, messages, max_tokens=1, **request):
-        options = {"temperature": 0, "num_predict": max_tokens, "num_ctx": 512, "num_thread": 1}
+        options = {"temperature": 0, "num_predict": max_tokens, "num_ctx": 8192, "num_thread": 1}
         body = {"model": name, "messages": messages, "stream": False, "options": options}
         return _post(self.port, "api/chat", body | request)
 
@@ -111,6 +102,11 @@ class Ollama:
         options = {"temperature": 0, "repeat_penalty": 1, "num_predict": 1, "num_ctx": 512, "num_thread": 1}
         body = {"model": name, "prompt": prompt, "raw": True, "stream": False, "logprobs": True}
         return _post(self.port, "api/generate", body | {"options": options})["logprobs"][0]["logprob"]
+
+    def prompt(self, name, messages, **request):
+        return self.chat(name, messages, _debug_render_only=True, **request)["_debug_info"][
+            "rendered_template"
+        ]
 
     def show(self, name):
         return _post(self.port, "api/show", {"model": name})
@@ -147,5 +143,9 @@ def _serving(command, log, ready, variables=()):
 
 def _post(port, path, body):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{_LOOPBACK}:{port}/{path}", json.dumps(body).encode(), 120) as reply:
-        return json.load(reply)
+    try:
+        with opener.open(f"http://{_LOOPBACK}:{port}/{path}", json.dumps(body).encode(), 120) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        with error:
+            raise AssertionError(error.read().decode()) from None

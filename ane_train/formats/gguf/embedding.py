@@ -6,6 +6,7 @@ import base64
 import json
 from typing import Any
 
+from ane_train.formats.gguf.served_chat import ServedChat
 from ane_train.formats.gguf.vocabulary import (
     CONTROL,
     NORMAL,
@@ -89,7 +90,8 @@ def embedding_vocabulary(tokenizer: Tokenizer, config: ModelConfig) -> dict[str,
     elif kind == "Unigram":
         settings = _unigram_settings(tokenizer, description, size)
     else:
-        settings = vocabulary_settings(_as_in_llama_cpp(tokenizer, description, ends), size)
+        plain = _as_in_llama_cpp(tokenizer, description, ends).with_templates({})
+        settings = vocabulary_settings(ServedChat(plain), size)
     settings |= {"add_bos_token": bool(starts), "add_eos_token": bool(ends)}
     settings |= {"bos_token_id": starts[0]} if starts else {}
     settings |= dict.fromkeys(("eos_token_id", "seperator_token_id"), ends[0]) if ends else {}  # Sic.

@@ -1,46 +1,28 @@
-"""The Modelfile from which `ollama create` makes a model: its chat format, stop tokens and sampling.
+"""The Modelfile from which `ollama create` makes a model: its chat format, stop tokens and sampling."""
 
-Ollama's templates are Go's, and a model's is Jinja. So the model's is run on sample chats, and the text
-that it puts between the messages is written into a Go template.
-"""
-
-import json
 import logging
-import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import replace
 
+from ane_train.formats.gguf import go_template
+from ane_train.formats.gguf.chat_format import START, ChatFormat, read_format
+from ane_train.formats.gguf.served_chat import ServedChat
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.tokenizer.tokenizer import Tokenizer
 
 FILE_NAME = "Modelfile"
 
-_TURNS = ["user", "assistant", "user", "assistant", "user"]
-_MARK = "\U000f0a11"  # a private-use character, which no template holds
+_GEMMA4_CHAT = "<|turn>user\nq<turn|>\n<|turn>model\na<turn|>\n<|turn>user\nq<turn|>\n<|turn>model\n"
 
 
-class _ChatText(NamedTuple):
-    """What a chat template writes around the messages, in the order of a conversation."""
-
-    opening: str  # before the first question, when there is no system message
-    before_system: str
-    after_system: str
-    after_question: str
-    after_reply: str
-    reply_prompt: str  # after the last question
-
-
-def text(model_file: str, tokenizer: Tokenizer, sampling: Mapping[str, float]) -> str:
+def text(model_file: str, architecture: str, chat: ServedChat, sampling: Mapping[str, float]) -> str:
+    tokenizer, system = chat.tokenizer, chat.system_prompt
     lines = [f"FROM ./{model_file}"]
-    try:
-        lines.append(f'TEMPLATE """{_go_template(tokenizer)}"""')
-    except Error as error:
-        stop_unless_allowed(
-            "no-template",
-            f"the chat template cannot be translated for Ollama: {error}. The Modelfile then has no "
-            "TEMPLATE, and Ollama guesses the chat format. llama.cpp and LM Studio use the model's own",
-        )
+    if system and _can_be_quoted(system):
+        lines.append(f'SYSTEM """{system}"""')
+        chat = replace(chat, system_prompt=None)
+    lines += _for_gemma4(chat) if architecture == "gemma4" else _template_lines(chat)
     stops = [tokenizer.decode([token], keep_special=True) for token in sorted(tokenizer.stop_ids)]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and stop.isprintable() and '"' not in stop]
     # Ollama penalises repeats unless it is told not to.
@@ -49,57 +31,80 @@ def text(model_file: str, tokenizer: Tokenizer, sampling: Mapping[str, float]) -
     return "\n".join(lines) + "\n"
 
 
-def _go_template(tokenizer: Tokenizer) -> str:
-    if not tokenizer.has_chat_template:
-        return "{{ .Prompt }}"
-    chat = _ChatText(*map(_go_literal, _chat_text(tokenizer)))
-    is_last = "eq (len (slice $.Messages $i)) 1"
-    return "\n".join(
-        [
-            f"{{{{- if .System }}}}{chat.before_system}{{{{ .System }}}}{chat.after_system}",
-            f"{{{{- else }}}}{chat.opening}",
-            "{{- end }}",
-            "{{- range $i, $_ := .Messages }}",
-            '{{- if eq .Role "assistant" }}{{ .Content }}',
-            f"  {{{{- if not ({is_last}) }}}}{chat.after_reply}{{{{ end }}}}",
-            '{{- else if ne .Role "system" }}{{ .Content }}',
-            f"  {{{{- if {is_last} }}}}{chat.reply_prompt}",
-            f"  {{{{- else }}}}{chat.after_question}{{{{ end }}}}",
-            "{{- end }}",
-            "{{- end }}",
-        ]
-    )
+def _can_be_quoted(text: str) -> bool:
+    """Says whether a Modelfile keeps this text as it is. It has no escapes."""
+    return '"""' not in f'"{text}"' and not text.endswith('"') and text.replace("\n", "").isprintable()
 
 
-def _go_literal(text: str) -> str:
-    """Gives a Go template's action that prints `text`, so no brace, quote or space in it means anything."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
-
-
-def _chat_text(tokenizer: Tokenizer) -> _ChatText:
-    opening, after_question, after_reply, *rest = _between(tokenizer, _TURNS)
-    reply_prompt = rest[-1]
-    if rest[:-1] != [after_question, after_reply] or _between(tokenizer, ["user"]) != [opening, reply_prompt]:
-        raise Error("it writes different text around different turns")
+def _template_lines(chat: ServedChat) -> list[str]:
+    if not chat.tokenizer.has_chat_template:
+        return ['TEMPLATE """{{ .Prompt }}"""']
     try:
-        before_system, after_system, *later = _between(tokenizer, ["system", *_TURNS])
-    except Error:
+        return _translated(chat, with_tools=True)
+    except Error as error:
+        cause = str(error)
+    try:
+        lines, fate = _translated(chat, with_tools=False), "Ollama then refuses tools"
+    except Error as error:
+        lines, fate, cause = [], "The Modelfile then has no TEMPLATE, and Ollama guesses one", str(error)
+    stop_unless_allowed(
+        "no-template",
+        f"the chat template cannot be translated for Ollama: {cause}. {fate}. llama.cpp and LM Studio use "
+        "the model's own",
+    )
+    return lines
+
+
+def _translated(chat: ServedChat, with_tools: bool) -> list[str]:
+    tokenizer = chat.tokenizer
+    spelled = "".join([*tokenizer.template_sources.values(), *_plain_added_tokens(tokenizer)])
+    format = read_format(tokenizer.data_template, spelled, with_tools)
+    for texts in format.before.values():
+        for case, opening in texts.items():
+            if case.after == START and opening is not None:
+                texts[case] = chat.served(opening)
+    call_tag, parser = _reader_of_calls(format)
+    if format.folds_system:
         logging.getLogger("ane_train").warning(
             "The chat template takes no system message, so the Modelfile puts it at the start of the first "
             "question."
         )
-        before_system, after_system, later = opening, "\n\n", [after_question, after_reply, *rest]
-    if later != [after_question, after_reply, *rest]:
-        raise Error("a system message changes the text around the later turns")
-    start = tokenizer.decode(tokenizer.start_ids, keep_special=True)  # Ollama adds this token itself
-    openings = (opening.removeprefix(start), before_system.removeprefix(start))
-    return _ChatText(*openings, after_system, after_question, after_reply, reply_prompt)
+    template = go_template.text(format, chat.system_prompt, call_tag)
+    return [f'TEMPLATE """{template}"""', *([f"PARSER {parser}"] if parser else [])]
 
 
-def _between(tokenizer: Tokenizer, roles: list[str]) -> list[str]:
-    """Gives the text before each message of a chat with these roles, and after the last."""
-    messages = [{"role": role, "content": f"{_MARK}{index}{_MARK}"} for index, role in enumerate(roles)]
-    parts = re.split(rf"{_MARK}(\d){_MARK}", tokenizer.data_template.render(messages, open_reply=True))
-    if parts[1::2] != [str(index) for index in range(len(roles))]:
-        raise Error("it leaves out, repeats or reorders messages")
-    return parts[::2]
+def _plain_added_tokens(tokenizer: Tokenizer) -> list[str]:
+    """Gives those that replies show. The tags of thoughts are among them if `--add-tokens` named them."""
+    return [text for text in tokenizer.added_tokens.values() if text not in tokenizer.control_tokens]
+
+
+def _reader_of_calls(format: ChatFormat) -> tuple[str | None, str | None]:
+    """Gives the tag at which Ollama looks for a call in JSON, or else its parser for another notation."""
+    if not format.call:
+        return None, None
+    opening, before_arguments = format.call
+    if "<function=" in opening:
+        return None, "qwen3.5" if format.opens_thought else "qwen3-coder"
+    if "<|tool_call_start|>" in opening:
+        return None, "lfm2-thinking" if format.opens_thought else "lfm2"
+    if "<function_calls>" in opening and "(" in before_arguments:
+        return None, "olmo3"
+    tag = opening.partition("{")[0].strip()
+    if not before_arguments.endswith('{"') or not _can_be_quoted(tag):
+        raise Error("Ollama has no parser for its tool calls")
+    return tag or None, None
+
+
+def _for_gemma4(chat: ServedChat) -> list[str]:
+    """Ollama takes no template for this architecture. Its own is Gemma 4's, with thinking on or off."""
+    tokenizer, turns = chat.tokenizer, (("user", "q"), ("assistant", "a"), ("user", "q"))
+    messages = [{"role": role, "content": content} for role, content in turns]
+    prompt = tokenizer.data_template.render(messages, open_reply=True) if tokenizer.has_chat_template else ""
+    problem = (
+        "Ollama writes Gemma 4's own chat format for any such model, and this one was trained on another"
+    )
+    if chat.system_prompt:
+        problem = "a Modelfile cannot quote this model's system prompt, so Ollama needs it in each chat"
+    if chat.system_prompt or _GEMMA4_CHAT not in prompt:
+        stop_unless_allowed("no-template", f"{problem}. llama.cpp and LM Studio follow the file")
+    return [] if "<|think|>" in prompt else ["PARSER gemma4-no-thinking"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from ane_train.formats.gguf.served_chat import ServedChat
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.tokenizer.scored_pieces import BYTE_PIECES, NEVER_MERGED, WORD_START, WORDS, scores_from_merges
@@ -18,6 +19,7 @@ Step = dict[str, Any]  # one normalizer or pre-tokenizer of tokenizer.json
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+_KEEP_SPACES_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 
 # The patterns that cut text into words, as the models that brought them spell them in tokenizer.json.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -46,9 +48,9 @@ _BYTE_LEVEL_RULES = {
 }
 
 
-def vocabulary_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
+def vocabulary_settings(chat: ServedChat, vocab_size: int) -> dict[str, Any]:
     """Gives the keys that follow `tokenizer.ggml`, for a model with `vocab_size` rows."""
-    backend = tokenizer.backend
+    tokenizer, backend = chat.tokenizer, chat.tokenizer.backend
     description = json.loads(backend.to_str())
     model = description["model"]
     if model["type"] != "BPE":
@@ -72,7 +74,7 @@ def vocabulary_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]
     if any(step["type"] == "ByteLevel" for step in splitters):
         settings = _byte_level_settings(model, normalizers, splitters)
     else:
-        settings = _sentencepiece_settings(tokenizer, model, normalizers, splitters)
+        settings = _sentencepiece_settings(chat, model, normalizers, splitters)
         _check_scores_suffice(backend, [t for t, kind in zip(tokens, kinds, strict=True) if kind == NORMAL])
         scores = scores_from_merges(model["merges"])
         settings["scores"] = [scores.get(token, NEVER_MERGED) for token in tokens]
@@ -81,13 +83,24 @@ def vocabulary_settings(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]
         if (unknown := model["vocab"].get(model["unk_token"])) is not None:
             kinds[unknown], settings["unknown_token_id"] = UNKNOWN, unknown
     texts = [token or f"[PAD{index}]" for index, token in enumerate(tokens)]
-    return settings | {"tokens": texts, "token_type": kinds} | _special_ids(tokenizer, vocab_size)
+    settings |= {"tokens": texts, "token_type": kinds, "add_bos_token": chat.adds_start}
+    return settings | _special_ids(tokenizer, vocab_size)
 
 
 def has_qwen2s_rules(backend: tokenizers.Tokenizer) -> bool:
     """Says whether a tokenizer cuts text into words as Qwen2's does."""
     splitters = steps_of(json.loads(backend.to_str())["pre_tokenizer"], "pretokenizers")
     return [step.get("pattern") for step in splitters] == [{"Regex": _QWEN2}, None]
+
+
+def strips_as_phi3(tokenizer: Tokenizer) -> bool:
+    """Says whether its added tokens drop white space just as llama.cpp's do in a file that is named phi-3."""
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    if not {*_KEEP_SPACES_IN_PHI3, "</s>"} <= {token.content for token in added}:
+        return False
+    return all(
+        not token.lstrip and token.rstrip != (token.content in _KEEP_SPACES_IN_PHI3) for token in added
+    )
 
 
 def cut_words_alike(first: str, second: str) -> bool:
@@ -155,7 +168,7 @@ def _pattern_of(step: Step) -> str:
 
 
 def _sentencepiece_settings(
-    tokenizer: Tokenizer, model: Step, normalizers: list[Step], splitters: list[Step]
+    chat: ServedChat, model: Step, normalizers: list[Step], splitters: list[Step]
 ) -> dict[str, Any]:
     if not model["byte_fallback"] or not all(piece in model["vocab"] for piece in BYTE_PIECES):
         raise refusal("it is not byte-level, and has no tokens for bytes to fall back on")
@@ -171,7 +184,7 @@ def _sentencepiece_settings(
             raise unknown_step("normalizer", step)
     for step in splitters:
         if step["type"] == "Metaspace" and step["replacement"] == WORD_START:
-            if step["prepend_scheme"] != "never" and not adds_prefix:
+            if step["prepend_scheme"] != "never" and not adds_prefix and not chat.spaces_only_the_start:
                 after = " and after each special token" if step["prepend_scheme"] == "first" else ""
                 _differs(
                     f"it adds a space before a text that starts with one{after}, and this tokenizer does not"
@@ -185,7 +198,7 @@ def _sentencepiece_settings(
     if not marks_spaces:
         raise refusal(f"it is not byte-level, and does not spell a space as {WORD_START}")
     if cuts_words:
-        split = tokenizer.backend.pre_tokenizer.pre_tokenize_str
+        split = chat.tokenizer.backend.pre_tokenizer.pre_tokenize_str
         for token in model["vocab"]:
             if WORD_START in token[1:] and len(split(token)) > 1:
                 raise refusal(f"it cuts text into words, and its token {token!r:.40} spans two")
@@ -214,7 +227,7 @@ def _check_added_tokens(tokenizer: Tokenizer, description: dict[str, Any]) -> No
             raise refusal(f"its token {text!r:.40} is matched after normalising")
         if added["lstrip"] or added["rstrip"]:
             stripping.append(text)
-    if not stripping:
+    if not stripping or strips_as_phi3(tokenizer):
         return
     cause = f"this tokenizer drops the white space beside its token {stripping[0]!r:.40}"
     if tokenizer.has_chat_template:
@@ -253,6 +266,5 @@ def _special_ids(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     return dict(zip(_STOP_KEYS, stops, strict=False)) | {
         "eos_token_ids": stops,  # Ollama's key
         "bos_token_id": start,
-        "add_bos_token": bool(tokenizer.start_ids),
         "add_eos_token": False,
     }

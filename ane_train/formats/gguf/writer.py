@@ -18,7 +18,8 @@ from ane_train.formats.gguf import blocks, modelfile
 from ane_train.formats.gguf.blocks import GROUP_SIZE
 from ane_train.formats.gguf.embedding import embedding_vocabulary
 from ane_train.formats.gguf.families import Family, family_of
-from ane_train.formats.gguf.vocabulary import cut_words_alike, vocabulary_settings
+from ane_train.formats.gguf.served_chat import ServedChat
+from ane_train.formats.gguf.vocabulary import cut_words_alike, strips_as_phi3, vocabulary_settings
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
 from ane_train.formats.io.tensor_file import bytes_of
 from ane_train.formats.rounded_model import RoundedModel
@@ -71,11 +72,11 @@ class Header:
             )
         files = huggingface_tokenizer.completed(model.tokenizer_files)
         tokenizer, sampling = Tokenizer(files), huggingface_tokenizer.sampling_settings(files)
-        family = family_of(model.config)
+        family, chat = family_of(model.config), ServedChat(tokenizer, system_prompt)
         if model.config.pooling:
             vocabulary = embedding_vocabulary(tokenizer, model.config)
         else:
-            vocabulary = vocabulary_settings(tokenizer, model.config.vocab_size)
+            vocabulary = vocabulary_settings(chat, model.config.vocab_size)
         if family.rules_in_ollama and not cut_words_alike(family.rules_in_ollama, vocabulary["pre"]):
             stop_unless_allowed(
                 "other-tokens",
@@ -85,11 +86,12 @@ class Header:
         family.warn_if_window_is_ignored(model.config)
         # In a model that is called so, llama.cpp drops the spaces after every special token.
         name = re.sub(r"(?i)(phi)-?3", r"\1 3", title.encode(errors="replace").decode())
+        name += " (phi-3)" if strips_as_phi3(tokenizer) else ""
         licence = {key.replace("_", "."): value for key, value in card.items() if key.startswith("license")}
         if model.config.pooling:
             return cls(family, name, licence, vocabulary, {}, {}, f"FROM ./{FILE_NAME}\n")
-        text = modelfile.text(FILE_NAME, tokenizer, sampling)
-        return cls(family, name, licence, vocabulary, sampling, tokenizer.template_sources, text)
+        text = modelfile.text(FILE_NAME, family.architecture, chat, sampling)
+        return cls(family, name, licence, vocabulary, sampling, chat.templates(), text)
 
 
 def write_model(rounded: RoundedModel, header: Header, folder: Path) -> None:

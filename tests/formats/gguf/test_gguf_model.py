@@ -39,7 +39,7 @@ TOLERANCES = {"fp32": 8 * 2**-11, "fp16": 8 * 2**-11, "bf16": 8 * 2**-8, "q8_0":
 
 def relative_error(model, expected_logits, folder, dtype):
     model.tokenizer_files = byte_level_files()
-    formats.export(model, folder, "gguf", dtype, allow="other-tokens")
+    formats.export(model, folder, "gguf", dtype, allow=["other-tokens", "no-template"])
     expected = expected_logits([Tokenizer(model.tokenizer_files).encode(PROMPT)])[0, -1]
     return np.linalg.norm(llama_logits(folder, PROMPT) - expected) / np.linalg.norm(expected)
 

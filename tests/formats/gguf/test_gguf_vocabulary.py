@@ -71,7 +71,7 @@ def sentencepiece_files(folder, **settings):
     [
         pytest.param(None, {}, id="gpt2"),
         pytest.param(SMOLLM, {}, id="smollm2"),
-        pytest.param(split_by(LLAMA3), {"ignore_merges": True, "start": True}, id="llama3"),
+        pytest.param(split_by(LLAMA3), {"ignore_merges": True, "start": True, "template": None}, id="llama3"),
         pytest.param(split_by(LLAMA3, behavior="removed", invert=True), {}, id="phi4"),
         pytest.param(split_by(QWEN2), {}, id="qwen2"),
         pytest.param(split_by(QWEN35), {}, id="qwen3.5"),
