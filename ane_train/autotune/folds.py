@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
+from itertools import takewhile, zip_longest
 
-from ane_train.autotune.disk import DISK_RATE
-from ane_train.autotune.gpu_cost import token_flops
+from ane_train import mil
+from ane_train.autotune.cost import CostModel, StepEstimate
 from ane_train.autotune.memory import Budget, own_memory
+from ane_train.device import DEFAULT_CHIP
 from ane_train.kernels.choices import folded_steps, is_auto, lane_counts
 from ane_train.kernels.spec import Spec, aligned
 from ane_train.options import Options
@@ -18,8 +21,8 @@ FIXED_TOKENS = 512
 """A pass's dispatches and weights cost about as much as this many more tokens."""
 ONE_LANE = 1.25
 """How much longer a pass takes if its rows cannot be halved, so that the device waits for the host."""
-DEVICE_FLOPS = 6e12
-"""The most that a whole pass is modelled to reach on an M4, so the width that hides the reading errs wide."""
+HIDDEN_SHARE = 0.02
+"""A pass that waits for the disk for more of its time may be wider than MOST_TOKENS, up to WIDEST_PASS."""
 WIDEST_PASS = 8192
 
 
@@ -53,20 +56,27 @@ def with_reading_hidden(asked: Options, budget: Budget, ranks: Ranks | None = No
     if not is_auto(asked, "fold") or asked.rows_together > 1 or not ranks.largest(budget.offloads(asked))[0]:
         return asked
     tokens, steps = asked.batch_size * aligned(asked.seq_len), min(asked.accum, asked.steps)
-    best, widest = (math.inf, 1), WIDEST_PASS
     # Of the folds that take equally many passes, the narrowest is the quickest.
-    for fold in sorted({-(-steps // passes) for passes in range(1, steps + 1)}):
-        if fold > 1 and fold * tokens > widest:
+    folds = sorted({-(-steps // passes) for passes in range(1, steps + 1)})
+    ways = (budget.choose(asked.replace(fold=fold)) for fold in folds if fold * tokens <= WIDEST_PASS)
+    fitting = list(takewhile(lambda options: budget.is_within(options, own_memory()), ways))
+    best, is_hidden = (math.inf, 1), False
+    for options, wider in zip_longest(fitting, fitting[1:]):
+        fold = folded_steps(options)
+        if wider and wider.recompute == options.recompute and folded_steps(wider) * tokens <= MOST_TOKENS:
+            continue
+        if is_hidden and fold * tokens > MOST_TOKENS:
             break
-        options = budget.choose(asked.replace(fold=fold))
-        if not budget.is_within(options, own_memory()):
-            break
-        flops = token_flops(Spec.of(budget.config, options)) * (fold * tokens + FIXED_TOKENS)
-        computing, reading = flops / DEVICE_FLOPS, budget.disk_bytes(options) / DISK_RATE
-        best = min(best, (-(-steps // fold) * max(computing, reading), fold))
-        if computing > reading:
-            widest = MOST_TOKENS
+        step = _modelled(Spec.of(budget.config, options), asked.accum, budget.bytes_per_weight(options))
+        best = min(best, (-(-steps // fold) * step.seconds, fold))
+        is_hidden = step.phases.get("read", 0.0) < HIDDEN_SHARE * step.seconds
     return asked.replace(fold=-int(ranks.largest(-best[1])[0]))
+
+
+@lru_cache(maxsize=8)
+def _modelled(spec: Spec, accum: int, stored_bytes: float) -> StepEstimate:
+    """Models a pass on the default chip. The disk's rate is only assumed, so the chip matters little."""
+    return CostModel(mil.chip(DEFAULT_CHIP), stored_bytes).step(spec, accum)
 
 
 def with_wide_batches(options: Options, budget: Budget) -> Options:

@@ -68,7 +68,7 @@ def test_passes_are_as_wide_as_the_update_and_memory_allow_and_then_hide_the_rea
     wide = with_reading_hidden(asked, budget)
     assert wide.fold >= 8 and budget.check(wide).total <= memory.own_memory()
     assert share_of_waiting(asked) > 0.5 and share_of_waiting(wide) < 0.05
-    assert with_reading_hidden(LORA.replace(accum=3), budget).fold == 3
+    assert with_reading_hidden(asked.replace(steps=3), budget).fold == 3
     assert with_reading_hidden(asked.replace(fold=2), budget).fold == 2
     assert with_reading_hidden(asked, Budget(LLAMA_8B, MLX)) == asked
 
