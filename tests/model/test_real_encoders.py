@@ -57,7 +57,7 @@ def test_embeddings_match_sentence_transformers_packed_or_alone(name, arithmetic
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_match_transformers(name, arithmetic):
     model = ane_train.load(name)
-    set_head(model, Pooling("first", "class", LABELS))
+    set_head(model, Pooling(model.config.architecture.classifier_token(model.config.own), "class", LABELS))
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(LABELS))
     for each in model.config.network.head_parameters():
         if ".pooler." not in each:
