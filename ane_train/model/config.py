@@ -88,7 +88,7 @@ class ModelConfig(Hyperparameters):
         """Gives the names of the projections that LoRA's `targets` stand for."""
         names = tuple(dict.fromkeys(self.network.projections.values()))
         if tuple(name for name in targets if name != EXPERTS) == EVERY_PROJECTION:
-            targets = (*names, *targets[len(EVERY_PROJECTION) :])
+            targets = (*names, EXPERTS) if EXPERTS in targets else names
         if self.network.experts:
             names = (*names, EXPERTS)
         if missing := [name for name in targets if name not in names]:

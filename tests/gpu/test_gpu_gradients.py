@@ -35,6 +35,9 @@ OVER_1_PERCENT = [
     ("qwen3_5_text", "lora16", "quarter"),
     ("qwen3_5_text", "lora16", "half"),
     ("qwen3_5_text", "lora4", "quarter"),
+    ("qwen3_5_moe_text", "full", "quarter"),
+    ("qwen3_5_moe_text", "full", "half"),
+    ("qwen3_5_moe_text", "lora16", "quarter"),
     ("gemma4_text", "lora4", "quarter"),
 ]
 """The device's fp16 puts these over the aim, as it does with no GPU beside it."""
