@@ -152,7 +152,7 @@ def teacher_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str
 
 def beyond_memory_suite(base: Case, on_mac: bool) -> tuple[list[Case], list[str]]:
     """Each run is given less memory than its weights take, and the rest is left to `auto`."""
-    options = {"bits": 4, "lora_rank": 8, "quick": False} | base.options
+    options = {"bits": 4, "lora_rank": 8, "quick": False, "once": True} | base.options
     limits = {"Qwen3-30B-A3B": 7.0, "Qwen3.5-27B": 9.0}
     return [
         Case("LoRA, 4 bits", "peak", model, 1, 2048, 1, options | {"limit_gb": limit})

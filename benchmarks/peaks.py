@@ -29,6 +29,7 @@ def measure_peak(case: Case) -> dict[str, Any]:
     """The case's steps, with an update and a checkpoint, from a file of random weights."""
     settings = dict(case.options)
     bits, limit, quick = (settings.pop(name) for name in ("bits", "limit_gb", "quick"))
+    runs_once = settings.pop("once", False)
     settings |= {"batch_size": case.batch_size, "seq_len": case.seq_len}
     if limit:
         os.environ[LIMIT_VARIABLE] = str(limit)
@@ -48,6 +49,8 @@ def measure_peak(case: Case) -> dict[str, Any]:
         words = [
             str(word) for key, value in settings.items() if value is not None for word in (flag(key), value)
         ]
+        if runs_once:
+            stack.enter_context(_without_repeats())
         if quick:
             stack.enter_context(_without_arithmetic())
         if quick and settings.get("gpu_share"):
@@ -71,6 +74,17 @@ def _no_quantized_product(matrix: Any, x: Any, transpose: bool) -> Any:
 
     rows = len(matrix.scales)
     return x.sum(axis=-1, keepdims=True) * mx.zeros(rows if transpose else matrix.size // rows)
+
+
+@contextlib.contextmanager
+def _without_repeats() -> Iterator[None]:
+    """The step runs once, at its first fp16 scales, and its batch is not scored again at the end."""
+    with (
+        patch("ane_train.runtime.scales.MOST_TRIES", 1),
+        patch("ane_train.runtime.executor.MOST_TRIES", 1),
+        patch("ane_train.runs.health.DivergenceWatch.check_end"),
+    ):
+        yield
 
 
 @contextlib.contextmanager

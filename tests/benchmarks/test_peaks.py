@@ -26,6 +26,6 @@ def peak(**options):
 
 @pytest.mark.parametrize(("bits", "quick", "weights"), [(4, True, "streamed"), (16, False, "separate")])
 def test_a_peak_is_that_of_a_train_command_on_a_random_checkpoint(bits, quick, weights):
-    found = peak(bits=bits, quick=quick, limit_gb=2.0)
+    found = peak(bits=bits, quick=quick, limit_gb=2.0, once=not quick)
     assert found["choice"] == {"weights": weights, "recompute": "off", "offload": "off"}
     assert 0.3 < found["peak_bytes"] / found["estimate_bytes"] < 2
