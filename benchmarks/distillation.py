@@ -30,7 +30,8 @@ def measure(name: str, student: str, options: dict[str, Any], chats: Sequence[Ch
     chats = list(chats) or splits("extraction", CHATS + NEW_PROMPTS)["train"]
     if len(chats) < CHATS + NEW_PROMPTS:
         raise ane_train.Error(f"this suite needs {CHATS + NEW_PROMPTS} chats in --data")
-    common, start = options | {"teacher": TEACHER}, time.process_time()
+    common: dict[str, Any] = options | {"teacher": TEACHER}
+    start = time.process_time()
     model = ane_train.finetune(student, chats[:CHATS], eval_every=0, sample_tokens=0, **common | JOBS[name])
     result = {
         "name": name,

@@ -15,7 +15,13 @@ from ane_train.data.tokens.prompts import encode_prompts, read_prompts
 from ane_train.formats.run import folder as run_folder
 from ane_train.inference import Generator
 from ane_train.inference.generator import PREFILL, PromptError, reply_text, require_tokenizer
-from ane_train.inference.request import GENERATOR_OPTIONS, REQUEST_FIELDS, Request, take_prompt_fields
+from ane_train.inference.request import (
+    DEFAULT_TOKENS,
+    GENERATOR_OPTIONS,
+    REQUEST_FIELDS,
+    Request,
+    take_prompt_fields,
+)
 from ane_train.runs.inputs import NO_MODEL
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json, write_stream
@@ -106,13 +112,17 @@ def run(arguments: argparse.Namespace) -> int:
         encoded = encode_prompts(
             prompts, str(path), tokenizer, asked.chat, asked.system, asked.tools, asked.all_template_args()
         )
+        limit, cut_off = request.get("max_tokens") or DEFAULT_TOKENS, 0
         try:
             replies = generator.tokens_many(encoded, **request)
             for prompt, ids, tokens in zip(prompts, encoded, replies, strict=True):
                 text = reply_text(tokenizer, ids, tokens, request.get("stop", ()))
-                say_json(_answered(prompt.fields, text))
+                say_json(prompt.answered(text))
+                cut_off += len(tokens) >= limit
         except PromptError as error:
             raise Error(f"{path}, {prompts[error.index].place}: {error.cause}") from None
+    if cut_off:
+        logger.warning(f"{cut_off:,} of {len(prompts):,} replies were cut off at --max-tokens {limit}")
     return 0
 
 
@@ -122,10 +132,3 @@ def _run_columns(arguments: argparse.Namespace) -> Columns:
     if not source or not run_folder.is_run_folder(source):
         return ()
     return parse_columns(run_folder.run_of(source).description().options.get("columns"))
-
-
-def _answered(fields: dict[str, Any], reply: str) -> dict[str, Any]:
-    """Gives the record with its reply. Where it has `expected`, its `completion` is an earlier answer."""
-    if "expected" not in fields:
-        fields = {"expected" if key == "completion" else key: item for key, item in fields.items()}
-    return fields | {"completion": reply}

@@ -32,8 +32,8 @@ from ane_train.training.teacher.model import Teacher
 BRIEF = {"teacher": "teacher", "steps": 12, "seq_len": 96, "batch_size": 2, "save_every": 4, "eval_every": 12}
 
 
-def save_teacher(folder, seed=1, tokenizer=TOKENIZER):
-    shape = {"num_hidden_layers": 1, "hidden_size": 128, "vocab_size": tokenizer.vocab_size + 24}
+def save_teacher(folder, seed=1, tokenizer=TOKENIZER, padding=24):
+    shape = {"num_hidden_layers": 1, "hidden_size": 128, "vocab_size": tokenizer.vocab_size + padding}
     model = load_reference(random_reference("qwen3", seed, **shape), Path(f"{folder}-source"))
     model.tokenizer_files = dict(tokenizer.files)
     model.save(folder)
@@ -277,6 +277,18 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(desk, refusal, monkeypat
     monkeypatch.setattr(teacher_features.shutil, "disk_usage", lambda _: SimpleNamespace(free=9))
     assert "GB free" in refusal(flags("run", teacher="teacher"))
     assert not (desk / "run").exists()
+
+
+def test_the_way_round_another_vocabulary_learns_the_teachers_replies(desk, capsys):
+    save_teacher("foreign", tokenizer=make_tokenizer("qwen3"), padding=0)
+    assert main(["generate", "--model", "foreign", "--prompts", "chats.jsonl", "--max-tokens", "3"]) == 0
+    written, notices = capsys.readouterr()
+    assert "replies were cut off at --max-tokens 3" in notices
+    (desk / "replies.jsonl").write_text(written)
+    folder = RunFolder(tune("run", data="replies.jsonl", steps=1))
+    dataset = run_tokens.open_data(folder, folder.description(), folder.description().options)
+    replies = {json.loads(line)["completion"].strip() for line in written.splitlines()}
+    assert {each.reply.strip() for each in dataset.exchanges(held_out=False)} == replies - {""}
 
 
 def test_inspect_counts_the_teacher(desk, capsys, monkeypatch):

@@ -8,6 +8,7 @@ from ane_train.data.records.answers import answer_key
 from ane_train.data.records.cells import from_cell, without_nan
 from ane_train.data.records.forms import (
     CLASSIFICATION,
+    REPLY_ROLES,
     THOUGHT_KEYS,
     TOKENISED,
     Form,
@@ -58,6 +59,15 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
         advice = "; a table needs the names of its columns" if isinstance(value, list) else ""
         raise Error(f"expected {expected}, but found {json_kind(value)}{advice}")
     value = without_nan(value)
+    if "expected" in value and isinstance(value.get("completion"), str) and not rules.prompts_only:
+        others = [
+            name for role, name in rules.columns if role in (*REPLY_ROLES, "label") and name != "completion"
+        ]
+        if not others:
+            return _read_answered(value, rules, notes)
+        notes.remark(
+            f'as --columns says, "{others[0]}" is learnt, and not the "completion" that a model wrote'
+        )
     present = tuple(key for key, item in value.items() if item is not None)
     content = tuple(key for key in present if not _is_annotation(key, value))
     form = find_form(content, rules) or find_form(present, rules)
@@ -110,6 +120,32 @@ def read_record(value: object, rules: Rules, notes: Notes) -> Record | None:
             notes.remark("the prompt is empty")
         return record
     return None
+
+
+def _read_answered(value: dict[str, Any], rules: Rules, notes: Notes) -> Completion | Chat | None:
+    """Reads what `generate` wrote: its reply after the prompt that it was given, and no other to learn."""
+    asked = {key: item for key, item in value.items() if key not in ("expected", "completion")}
+    asking = tuple((role, name) for role, name in rules.columns if role not in REPLY_ROLES)
+    rules = replace(rules, columns=asking, pairs=False, prompts_only=True, is_for_training=False)
+    record, reply = read_record(asked, rules, notes), value["completion"]
+    assert isinstance(record, Completion | Chat)
+    form = find_form(tuple(key for key, item in asked.items() if item is not None), rules)
+    replaced = [key for role, key in form.keys.items() if role in REPLY_ROLES] if form else []
+    for key in replaced:
+        notes.used_keys.pop(key, None)
+    tally(notes.used_keys, ["completion"])
+    tally(notes.ignored_keys, [*replaced, "expected"])
+    note_splits(value, notes)
+    if not reply.strip():
+        notes.leave_out("there is no reply to learn", unscorable=True)
+        return None
+    if isinstance(record, Completion):
+        record = replace(record, completion=reply)
+    else:
+        earlier = [turn | {"weight": 0} for turn in record.messages[:-1]]
+        record = replace(record, messages=[*earlier, *_turns("assistant", reply)])
+    check_lengths(record)
+    return record
 
 
 def _is_tokenised(value: dict[str, Any], form: Form, rules: Rules) -> bool:

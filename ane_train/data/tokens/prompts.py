@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ane_train.data.records.answered import answered
 from ane_train.data.records.forms import REPLY_ROLES, folded
 from ane_train.data.records.inputs import FileKind, Input, NotDataError, recognise
 from ane_train.data.records.kinds import ANY_REPLY, Chat, Completion, check_lengths, check_value, to_record
@@ -32,6 +33,11 @@ class FilePrompt:
     place: str
     record: Completion | Chat  # Its last reply is a stand-in.
     fields: dict[str, Any]  # As the file has them.
+    columns: Columns = ()  # Those that it was read with.
+
+    def answered(self, reply: str) -> dict[str, Any]:
+        """Gives its fields with this reply."""
+        return answered(self.fields, self.record, reply, self.columns)
 
 
 def check_conversation(messages: list[Any]) -> list[dict[str, Any]]:
@@ -109,7 +115,8 @@ def _read(path: Path, columns: Columns, label: str) -> list[FilePrompt]:
     rules, notes, prompts = replace(_RULES, columns=columns), Notes(), []
     for place, value, record in _recognise(path, rules).entries(rules, notes):
         assert isinstance(record, Completion | Chat)
-        prompts.append(FilePrompt(place, record, value if isinstance(value, dict) else {"prompt": value}))
+        fields, named = (value, columns) if isinstance(value, dict) else ({"prompt": value}, ())
+        prompts.append(FilePrompt(place, record, fields, named))
     if not prompts:
         raise Error(f"{label} holds no prompt")
     notes.report([label])
