@@ -144,11 +144,6 @@ def export(
             f"in the format hf, --quantize writes for mlx-lm, which loads no model that {pooling.job}; "
             f"for a smaller file, export with --dtype fp16{other}"
         )
-    if format == "mlx" and model.has_trained_rows:
-        raise Error(
-            "the adapter has trained the rows of some tokens, which mlx-lm's adapters cannot hold; "
-            "export with the format hf, which mlx-lm loads too, or peft"
-        )
     if eval_data is not None and not request.rounds:
         raise Error("--eval-data scores an export that rounds, and this one is exact; use the command eval")
     target = checked_target(folder)
@@ -276,13 +271,16 @@ def _write_adapter(model: Model, staging: Path, target: Path, format: str, dtype
             f"the adapter learnt on its base rounded to {bits} bits, so on the unrounded base its outputs "
             f"will differ. To keep them, export with the format hf{in_mlx}",
         )
-    base = bases.for_export(model, staging, target)
+    if format == "mlx":
+        model = bases.with_rows_in_base(model)
+    base = bases.for_export(model, staging, target, format)
     if is_quantised and format == "peft" and not (staging / adapters.BUNDLED_BASE).exists():
         stop_unless_allowed(
             "other-base",
             "the adapter belongs to weights that are quantised as in MLX, which PEFT cannot load, and on the "
             "unquantised model its outputs will differ. The formats hf and mlx keep them",
         )
+    assert model.adapter
     _ADAPTER_WRITERS[format](model.adapter, model.config, base, staging, dtype)
     huggingface_tokenizer.write_files(model.tokenizer_files, staging)
 

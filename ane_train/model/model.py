@@ -90,11 +90,14 @@ class Model:
         return replace(self)
 
     def with_untrained_adapter(self) -> "Model":
-        """Gives the model as it was before its adapter trained. It keeps the adapter's tokens and head."""
+        """Gives the model before its adapter trained. Its new tokens stay, and a new head is blank."""
         assert self.adapter
         ups = {name: each for name, each in self.adapter.parameters.items() if ".lora_B." in name}
         first = {name: np.broadcast_to(np.float32(0), each.shape) for name, each in ups.items()}
         first |= {rows_name(table): self.base_rows(table) for table in self.adapter.token_ids}
+        for name, head in self.config.network.head_parameters().items():
+            is_new = self.adapter.has_own_head
+            first[name] = np.zeros(head.shape, np.float32) if is_new else np.asarray(self.parameters[name])
         return replace(self, adapter=replace(self.adapter, parameters=self.adapter.parameters | first))
 
     def with_plain_weights(self, weights: dict[str, Weight]) -> "Model":

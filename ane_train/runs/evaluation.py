@@ -143,6 +143,7 @@ class Evaluation:
         )
         self._held_out = None if asked.data else self._open_held_out()
         self.last_score: Score | None = None
+        """What the last result was made from, unless that was of a pooled head."""
         self._baseline: Arrays | None = None
         self._reference = ""
         self._writer: _Entrant | None = None
@@ -271,7 +272,7 @@ class Evaluation:
 
     def _result(self, entrant: _Entrant, model: Model, dataset: Dataset, lesson: Lesson | None) -> Result:
         if self._asked.loss == "grpo":
-            found = reward_result(model, dataset, self._sources(dataset), self._asked)
+            found, self.last_score = reward_result(model, dataset, self._sources(dataset), self._asked)
             found |= {"given": lesson.to_json()} if lesson else {}
             return found | {"model": entrant.name, "data": self._label(dataset)}
         if dataset.lengths.are_prompts and self._asked.loss in ("auto", "sft", *PAIRED_LOSSES):

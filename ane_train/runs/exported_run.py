@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from ane_train import formats
-from ane_train.data import Dataset, Tokenizer
-from ane_train.data.dataset import total_size
+from ane_train.data import Dataset
+from ane_train.data.dataset import MOST_STEPS, total_size
+from ane_train.data.pooled.dataset import PooledDataset
 from ane_train.formats.fine_tune import FineTune
 from ane_train.formats.kept_gain import Loss
 from ane_train.formats.run import folder as run_folder
@@ -24,11 +25,14 @@ from ane_train.formats.run.folder import RunFolder
 from ane_train.formats.sources import is_preset
 from ane_train.model import Model
 from ane_train.options import Options
-from ane_train.runs import inputs, new_tokens, resuming
+from ane_train.runs import inputs, resuming
 from ane_train.runs.evaluation import Evaluation
+from ane_train.runs.scores import CUTOFF
 from ane_train.runs.system_prompt import shared_system_prompt
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted
+from ane_train.training import Evaluator
+from ane_train.training.losses import Score
 
 MOST_SCORED_TOKENS = 1 << 15
 """Of each source, in each of the four passes that a rounding takes."""
@@ -61,26 +65,31 @@ def fine_tune_of(model: Model, scoring: Mapping[str, Any], rounds: bool) -> Fine
         return known
     if not (base := known.base or _first_weights(model, stored)):
         known = replace(known, why_no_gain="the model that the run began from can no longer be loaded")
-    if stored.teacher and not _can_be_loaded(stored.teacher):
-        return replace(known, base=base, why_no_gain=f"the run's teacher {stored.teacher} is gone")
+    known = replace(known, base=base)
+    if missing := _missing_for_scoring(stored):
+        return replace(known, why_no_gain=f"the run's {missing} cannot be loaded")
     if data:
-        options = options.giving(data=data)
-    elif dataset and dataset.validation_rows:
-        batches = math.ceil(MOST_SCORED_TOKENS / (stored.batch_size * dataset.seq_len))
-        options = options.giving(eval_batches=stored.eval_batches or max(_LEAST_BATCHES, batches))
-    else:
-        return replace(
-            known, base=base, why_no_gain="the run has no held-out examples; give some as --eval-data"
-        )
-    evaluation = Evaluation([run.path], options, exact_match=False)
-    return replace(known, base=base, loss_of=partial(_loss, evaluation, "given" if data else "held-out"))
+        evaluation = Evaluation([run.path], options.giving(data=data), exact_match=False)
+        return replace(known, loss_of=partial(_loss, evaluation, "given"))
+    if not (dataset and dataset.validation_rows):
+        return replace(known, why_no_gain="the run has no held-out examples; give some as --eval-data")
+    batches = max(_LEAST_BATCHES, math.ceil(MOST_SCORED_TOKENS / (stored.batch_size * dataset.seq_len)))
+    if isinstance(dataset, PooledDataset):
+        options = options.replace(loss=dataset.table.loss, batch_size=stored.batch_size, eval_batches=batches)
+        return replace(known, loss_of=partial(_pooled_loss, dataset, options))
+    evaluation = Evaluation([run.path], options.giving(eval_batches=batches), exact_match=False)
+    return replace(known, loss_of=partial(_loss, evaluation, "held-out"))
 
 
-def _can_be_loaded(source: str) -> bool:
-    with suppress(Error):
-        formats.peek_config(source)
-        return True
-    return False
+def _missing_for_scoring(stored: Options) -> str:
+    """Names what the run's objective needs and cannot have, such as a reward that was a Python function."""
+    try:
+        if stored.teacher:
+            formats.peek_config(stored.teacher)
+        inputs.check_rewards(stored)
+    except Error:
+        return "teacher" if stored.teacher else "reward"
+    return ""
 
 
 def _run_of(model: Model) -> RunFolder | None:
@@ -100,9 +109,30 @@ def _data_of(run: RunFolder, stored: Options) -> Dataset | None:
 
 
 def _loss(evaluation: Evaluation, kind: str, model: Model) -> Loss:
-    evaluation.results(stand_in=model)
-    score = evaluation.last_score
-    assert score
+    (result,) = evaluation.results(stand_in=model)
+    if score := evaluation.last_score:
+        return _as_loss(score, kind)
+    # `eval` gives a pooled head a loss, an error, or for a search the mean reciprocal rank.
+    lower = [result.get("loss"), result.get("mean_error"), 1 - result.get(f"mrr_at_{CUTOFF}", math.nan)]
+    if not math.isfinite(mean := next(each for each in lower if each is not None)):
+        raise Error("the data has classes that the model was never trained on")
+    return Loss(mean, np.zeros((0, 2)), counted(result["examples"], f"{kind} example"))
+
+
+def _pooled_loss(dataset: PooledDataset, options: Options, model: Model) -> Loss:
+    """Scores the batches that the run validated on."""
+    options = options.replace(seq_len=dataset.seq_len, pack=dataset.summary.packed)
+    with Evaluator(model, options) as evaluator, evaluator.evaluating():
+        batches = dataset.validation_batches(options.batch_size, options.eval_batches or MOST_STEPS)
+        loss = _as_loss(Score.of_all(map(evaluator.score, batches)), "held-out")
+    pooling = model.config.pooling
+    if not (pooling and options.loss == "regress" and pooling.answer == "number"):
+        return loss
+    unit = pooling.scale**2  # The error is in units of a scale that an export has in its weights.
+    return loss._replace(mean=loss.mean * unit, by_example=loss.by_example * [unit, 1])
+
+
+def _as_loss(score: Score, kind: str) -> Loss:
     count, unit = (score.examples, "example") if score.examples else (score.targets, "token")
     return Loss(score.means["loss"], np.array(score.by_example), counted(count, f"{kind} {unit}"))
 
@@ -121,15 +151,24 @@ def _first_source(run: RunFolder) -> str | None:
 
 
 def _first_weights(model: Model, stored: Options) -> Model | None:
-    """Loads the model that a run of all weights began from, with the tokens that the run added."""
-    with suppress(Error):
-        if stored.model:
-            base = formats.load(stored.model, seed=stored.seed, scratch=stored.scratch)
-            if model.tokenizer_files and base.config.vocab_size < model.config.vocab_size:
-                base = new_tokens.untrained_with(base, Tokenizer(model.tokenizer_files), stored)
-            if base.config.parameter_shapes() == model.config.parameter_shapes():
-                return replace(base, tokenizer_files=model.tokenizer_files)
-    return None
+    """Gives the model that a run of all weights began from. New tokens stay, and a new head is blank."""
+    if not stored.model:
+        return None
+    try:
+        first = formats.load(stored.model, seed=stored.seed, scratch=stored.scratch)
+        if first.adapter:
+            first.merge_adapter()
+    except Error:
+        return None
+    network, weights = model.config.network, dict(model.parameters)
+    for name, own in model.parameters.items():
+        if name in first.parameters and first.parameters[name].shape == own.shape:
+            weights[name] = first.parameters[name]
+        elif name in network.head_parameters():
+            weights[name] = np.zeros(own.shape, np.float32)
+        elif name not in network.token_tables:
+            return None
+    return replace(model, parameters=weights)
 
 
 def _facts(run: RunFolder, step: int, dataset: Dataset | None) -> dict[str, str]:

@@ -36,8 +36,8 @@ def with_runs_reward(asked: Options, stored: Options) -> Options:
 
 def reward_result(
     model: Model, dataset: Dataset, sources: Sequence[Source], asked: Options
-) -> dict[str, Any]:
-    """Gives the mean reward, its parts and a few of the replies."""
+) -> tuple[dict[str, Any], Score]:
+    """Gives the mean reward, its parts and a few of the replies, and the score that they are from."""
     if not dataset.lengths.are_prompts:
         raise Error("the run was not trained on rewards, so it kept no columns to score with; give --data")
     tokenizer = require_tokenizer(model, dataset.tokenizer)
@@ -60,7 +60,7 @@ def reward_result(
     result = _figures(score) | {"samples": score.replies, "max_tokens": options.max_tokens}
     if dataset.is_mixed:
         result["sources"] = {each.name: _figures(own) for each, own in zip(sources, scores, strict=True)}
-    return result | {"device": device, "objective": "grpo"}
+    return result | {"device": device, "objective": "grpo"}, score
 
 
 def _figures(score: Score) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class SystemTurns:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._plain, self._with_tools = _samples(tokenizer, None), _samples(tokenizer, _TOOLS)
         starts = filter(None, map(_TOOL_START.search, self._with_tools))
-        self._before_tools = [each.string[: each.start()][-_CONTEXT:] for each in starts]
+        self._before_tools = [each.string[: each.start()].rpartition("@")[2][-_CONTEXT:] for each in starts]
 
     def find(self, prompt: str) -> str | None:
         """Gives None if the prompt has no system turn, or the template's default."""

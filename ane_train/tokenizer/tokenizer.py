@@ -119,9 +119,14 @@ class Tokenizer:
             stops.update(token for token in marker if self.added_tokens.get(token, "").strip())
         return frozenset(stops)
 
+    @property
+    def listed_end_ids(self) -> list[int]:
+        """The tokens at which transformers and mlx-lm stop. They do not ask the chat template."""
+        return self._listed_end_ids or self._end_ids
+
     def stopping_at(self, ids: Iterable[int]) -> Tokenizer:
         """A tokenizer whose generation settings, which runs and exports keep, also stop at `ids`."""
-        listed = self._listed_end_ids or self._end_ids
+        listed = self.listed_end_ids
         missing = sorted(set(ids) - set(listed))
         if not missing:
             return self

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 
+import mlx_lm
 import numpy as np
 import peft
 import pytest
@@ -170,7 +171,7 @@ def test_llama_cpp_finds_the_tokens_and_stops(taught):
 
 
 @pytest.mark.parametrize("taught", [(4, True), (4, False)], ids=["tied", "untied"], indirect=True)
-def test_an_adapter_goes_to_peft_and_comes_back_but_mlx_lms_format_refuses_it(taught, monkeypatch):
+def test_an_adapter_goes_to_peft_and_mlx_lm_and_comes_back(taught, monkeypatch):
     monkeypatch.chdir(taught)  # PEFT looks for the base from here.
     model = ane_train.load(taught / "run")
     export(model, folder := taught / "peft", "peft")
@@ -182,9 +183,10 @@ def test_an_adapter_goes_to_peft_and_comes_back_but_mlx_lms_format_refuses_it(ta
     assert ane_train.generate(folder, "cat 99", device="emulator", max_tokens=20) == REPLY
     on_base = ane_train.generate(taught / "base", "cat 99", adapter=folder, device="emulator", max_tokens=20)
     assert on_base == REPLY
-    with pytest.raises(ane_train.Error, match="mlx-lm's adapters cannot hold; export with the format hf"):
-        export(model, taught / "mlx", "mlx")
-    assert not (taught / "mlx").exists()
+    export(model, taught / "mlx", "mlx")
+    loaded, tokenizer = mlx_lm.load("mlx/base", adapter_path="mlx")
+    assert mlx_lm.generate(loaded, tokenizer, tokens[0], max_tokens=20).replace(" ", "") == REPLY
+    assert ane_train.generate(taught / "mlx", "cat 99", device="emulator", max_tokens=20) == REPLY
 
 
 @pytest.mark.parametrize(
