@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import distillation
+import encoders
 import finetune_jobs
 import probes
 import report
@@ -37,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=[*SUITES, "finetune", "rewards", "distillation", "probes"],
+        choices=[*SUITES, "finetune", "rewards", "distillation", "encoders", "probes"],
         default=[],
         help="default: step",
     )
@@ -53,11 +54,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--data",
         type=Path,
-        help="chats for finetune's default job, and for distillation; made-up ones if not given",
+        help="chats for finetune's default job, and for distillation; made-up ones if not given. For "
+        "encoders, Banking77's folder or its name on Hugging Face",
     )
-    jobs = [*finetune_jobs.JOBS, *rewards.JOBS, *distillation.JOBS]
+    jobs = [*finetune_jobs.JOBS, *rewards.JOBS, *distillation.JOBS, *encoders.JOBS]
     parser.add_argument(
         "--jobs", nargs="+", choices=jobs, default=jobs, help="those of the suites of whole jobs"
+    )
+    parser.add_argument(
+        "--peer-rates",
+        nargs="+",
+        type=float,
+        default=encoders.PEER_RATES,
+        help="for the suite encoders, the rates among which transformers' is tuned",
     )
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--seq-len", type=int, default=256)
@@ -70,6 +79,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.batch_size, arguments.seq_len, arguments.steps) < 1:
         parser.error("--batch-size, --seq-len and --steps must be at least 1")
+    if "encoders" in arguments.suite and not arguments.data:
+        parser.error("the suite encoders needs --data, with a training and a test split of texts and classes")
     if arguments.probes is not None and "probes" not in arguments.suite:
         arguments.suite.append("probes")
     if arguments.quick and not any(
@@ -176,6 +187,12 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
                 distillation.measure(name, arguments.model or tasks.MODEL, options, chats) for name in names
             )
             record_jobs(suite, results, distillation.line, arguments.out, header, console)
+            continue
+        if suite == "encoders":
+            source, names = arguments.model or encoders.MODEL, filter(encoders.JOBS.get, arguments.jobs)
+            jobs = encoders.Jobs.on(str(arguments.data), source, options, arguments.peer_rates)
+            results = (encoders.measure(jobs, name) for name in names)
+            record_jobs(suite, results, encoders.line, arguments.out, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         if suite.endswith("memory") and arguments.quick and emulated:

@@ -12,7 +12,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 from support import runs
+from support.encoders import WORDS, random_encoder, save_tokenizer
 from support.text_data import conversation, make_tokenizer, write_jsonl
 
 import ane_train
@@ -26,6 +28,7 @@ PAGES = [
     *(ROOT / f"docs/reference/{name}.md" for name in REFERENCE),
 ]
 SPELLINGS = {"ane-train": "", "python -m ane_train.train": "train", "scripts/train": "train"}
+ENCODERS = {"all-MiniLM-L6-v2": {"auto": transformers.AutoModel}, "ms-marco-MiniLM-L6-v2": {}}
 SHORTER = {r"(steps|max_tokens)=\d+": r"\1=2", r"range\(100\)": "range(8)", "stories110m": "tiny"}
 
 
@@ -64,6 +67,17 @@ def files(tmp_path_factory):
     guide = (ROOT / "docs/guide/base-models.md").read_text(encoding="utf-8")
     (folder / "chat.jinja").write_text(re.search(r"(?s)```jinja\n(.*?)```", guide)[1])
     write_jsonl(folder / "questions.jsonl", [{"prompt": f"{n}", "answer": "cat"} for n in range(12)])
+    for name, settings in ENCODERS.items():
+        random_encoder(num_hidden_layers=1, id2label={0: "LABEL_0"}, **settings).save_pretrained(
+            folder / name
+        )
+        save_tokenizer(folder / name)
+    texts = [(" ".join([*WORDS[n % 5 : n % 7], word]), word) for n in range(20) for word in ("card", "money")]
+    for name in ("tickets.csv", "new.csv", "test.csv"):
+        (folder / name).write_text("text,category\n" + "".join(f"{text},{word}\n" for text, word in texts))
+    write_jsonl(folder / "searches.jsonl", [{"anchor": text, "positive": word} for text, word in texts])
+    judged = [{"query": text, "passage": "card", "label": int(word == "card")} for text, word in texts]
+    write_jsonl(folder / "judged.jsonl", judged)
     (folder / "questions.txt").write_text("cat\ndog\n")
     data = ["--data", str(folder / "chats.jsonl"), "--steps", "2", "--sample-tokens", "2"]
     assert main(["finetune", "--model", str(folder / "base"), *data, "--out", str(folder / "earlier")]) == 0
@@ -78,6 +92,7 @@ def test_a_pages_examples_run(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "here"))
     for language, text in examples(page):
         text = re.sub(r"(HuggingFaceTB|mlx-community)/[\w.-]+", str(files / "base"), text)
+        text = re.sub(r"(sentence-transformers|cross-encoder)/", f"{files}/", text)
         for pattern, shorter in SHORTER.items():
             text = re.sub(pattern, shorter, text)
         if language == "python":
