@@ -393,7 +393,8 @@ def scale_model(job: Job, options: Options) -> Job:
         cut[inputs.table] = np.asarray(cut[inputs.table])[:, : depth * inputs.width]
     copy = Model(shallow, cut)
     add_adapter(copy, options)
-    return replace(job, model=copy, vocabulary=None)
+    kept = job.kept_layers * depth // config.num_hidden_layers
+    return replace(job, model=copy, vocabulary=None, kept_layers=kept)
 
 
 def time_pass(job: Job, options: Options) -> float:

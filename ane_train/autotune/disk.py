@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ane_train.kernels import Spec
@@ -34,6 +36,21 @@ def bytes_spared(spec: Spec, size: Size) -> int:
     return int(spared)
 
 
+def layers_to_keep(spec: Spec, size: Size, room: float) -> tuple[int, int]:
+    """Gives how many layers fit in so much more memory, and their bytes.
+
+    If all would, offloading was asked for to save memory, and none is kept.
+    """
+    if not 0 < room < (spared := bytes_spared(spec, size)):
+        return 0, 0
+
+    def extra(layers: int) -> int:
+        return spared - bytes_spared(replace(spec, kept_layers=layers), size)
+
+    layers = bisect_right(range(1, spec.config.num_hidden_layers), room, key=extra)
+    return layers, extra(layers)
+
+
 def bytes_read(spec: Spec, size: Size) -> Reads:
     """Counts the reads of a step, or of one token of generation.
 
@@ -56,5 +73,5 @@ def _layer_bytes(spec: Spec, size: Size) -> list[tuple[Group, dict[int, float]]]
     shapes = spec.config.parameter_shapes()
     return [
         (group, {layer: size({name: shapes[name] for name in own}) for layer, own in group.names.items()})
-        for group in read_groups(spec.config.network)
+        for group in read_groups(spec)
     ]

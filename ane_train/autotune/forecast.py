@@ -134,7 +134,8 @@ class Forecaster:
 
     def _device_step(self, options: Options, weight_sets: int = 1) -> StepEstimate:
         if (options, weight_sets) not in self._steps:
-            spec = replace(Spec.of(self._budget.config, options), weight_sets=weight_sets)
+            spec, kept = Spec.of(self._budget.config, options), self._budget.kept_layers(options)
+            spec = replace(spec, weight_sets=weight_sets, kept_layers=kept)
             step = self._costs.step(spec, options.accum)
             if options.teacher:
                 product = _teacher_flops(options) / SGEMM_FLOPS[self._costs.chip.name]
@@ -176,7 +177,8 @@ class Forecaster:
 def token_seconds(budget: Budget, options: Options, costs: CostModel) -> float:
     """Gives the seconds in which the Neural Engine writes a token, for a budget that has a cache."""
     spec = Spec.of(budget.config, options, backward=False, cache=budget.cache)
-    return costs.step(replace(spec, weight_sets=budget.weight_sets(options))).seconds
+    spec = replace(spec, weight_sets=budget.weight_sets(options), kept_layers=budget.kept_layers(options))
+    return costs.step(spec).seconds
 
 
 def _teacher_flops(options: Options) -> int:

@@ -27,8 +27,9 @@ class Job:
     """The size of a compact vocabulary."""
     cache: int = 0
     """The positions in generation's KV cache."""
+    kept_layers: int = 0
     weight_sets: int = 1
-    """`with_spare_memory` sets it. Until then, all ranks see the same specs whatever their memory."""
+    """`with_spare_memory` sets these two. Until then, all ranks see the same specs whatever their memory."""
     _structures: dict[Options, list[Structure]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -37,11 +38,13 @@ class Job:
 
     def spec(self, options: Options) -> Spec:
         spec = Spec.of(self.model.config, options, self.backward, self.cache, self.model.has_trained_rows)
-        return replace(spec, weight_sets=self.weight_sets)
+        return replace(spec, weight_sets=self.weight_sets, kept_layers=self.kept_layers)
 
     def with_spare_memory(self, options: Options) -> Job:
-        """Gives the job with a second set of streamed weights, if these options leave room for one."""
-        return replace(self, weight_sets=self.budget.weight_sets(options))
+        """Gives the job with a second set of streamed weights and kept layers, if there is room."""
+        return replace(
+            self, weight_sets=self.budget.weight_sets(options), kept_layers=self.budget.kept_layers(options)
+        )
 
     def structures(self, options: Options) -> list[Structure]:
         if options not in self._structures:

@@ -38,6 +38,8 @@ LIVE_RESULTS = 4
 """How many intermediates as large as a kernel's largest the device is taken to hold at once."""
 OWN_SHARE = 0.8
 """A run's share of a machine's memory. The system needs the rest, so `auto` begins to save from here on."""
+KEEPING_SHARE = 0.75
+"""Narrower passes cannot hide the disk either, so they keep layers in up to this share of their memory."""
 
 LIMIT_VARIABLE = "ANE_TRAIN_MEMORY_GB"
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -54,6 +56,7 @@ class MemoryEstimate:
     is_floor: bool = False
     """Whether it leaves out what only a dry run can count."""
     weight_sets: int = 1
+    kept_layers: int = 0
 
     @property
     def total(self) -> int:
@@ -97,16 +100,21 @@ class Budget:
             replace(spec, quantize="none") if spec.streams else spec
         )
         parts = self._with_teacher(floor.parts | {"device": device, "activations": activations}, options)
-        # It changes no result, so it takes only what every other choice has left.
-        if (
-            second_set
-            and spec.tokens * spec.lanes < WIDE_PASS
-            and sum(parts.values()) + second_set <= own_memory()
-        ):
-            return MemoryEstimate(
-                options, parts | {"device": device + second_set}, floor.available, weight_sets=2
-            )
-        return MemoryEstimate(options, parts, floor.available)
+        if spec.tokens * spec.lanes >= WIDE_PASS:
+            return MemoryEstimate(options, parts, floor.available)
+        # These change no result, so they take only what every other choice has left.
+        sets = 2 if second_set and sum(parts.values()) + second_set <= own_memory() else 1
+        parts["device"] += (sets - 1) * second_set
+        kept, storage = 0, self._in_use(options.quantize)
+        if spec.offloads and storage.is_mapped:
+            room = KEEPING_SHARE * own_memory() - sum(parts.values())
+            kept, extra = disk.layers_to_keep(spec, storage.nbytes, room)
+            parts["weights"] += extra
+        return MemoryEstimate(options, parts, floor.available, weight_sets=sets, kept_layers=kept)
+
+    def kept_layers(self, options: Options) -> int:
+        """Gives how many layers of offloaded weights are to stay in memory all the same."""
+        return self.estimate(options).kept_layers if options.offload == "on" else 0
 
     def weight_sets(self, options: Options) -> int:
         """Gives how many layers' streamed weights the device is to hold."""
@@ -134,7 +142,8 @@ class Budget:
     def disk_bytes(self, options: Options) -> int:
         """Counts the bytes that a pass reads from disk, forward and backward."""
         storage = self._in_use(options.quantize)
-        return sum(disk.bytes_read(self._spec(options), storage.nbytes)) if storage.is_mapped else 0
+        spec = replace(self._spec(options), kept_layers=self.kept_layers(options))
+        return sum(disk.bytes_read(spec, storage.nbytes)) if storage.is_mapped else 0
 
     def choose(self, asked: Options) -> Options:
         """Gives the first way on the ladder that fits, or else the last."""

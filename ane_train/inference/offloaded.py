@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ane_train import mil
 from ane_train.autotune.cost import CostModel
-from ane_train.autotune.disk import DISK_RATE
+from ane_train.autotune.disk import DISK_RATE, bytes_read
 from ane_train.autotune.forecast import SHORT_CACHE, token_seconds
 from ane_train.autotune.memory import OWN_SHARE, Budget, available_memory, own_memory
+from ane_train.kernels import Spec
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.support import shell
@@ -52,8 +53,8 @@ def _advice(model: Model, budget: Budget) -> str:
 
 def affordable_tokens(model: Model, options: Options) -> int | None:
     """Gives how many tokens a run's own samples have time for, or None if its weights are in memory."""
-    if not Budget.of(model).offloads(options):
+    if not (budget := Budget.of(model)).offloads(options):
         return None
-    writing = Options(offload="on", quantize=options.quantize)
-    read = Budget.of(model, backward=False, cache=SHORT_CACHE).disk_bytes(writing)
+    spec = Spec.of(model.config, Options(offload="on"), backward=False, cache=SHORT_CACHE)
+    read = sum(bytes_read(spec, budget.storage.nbytes))
     return max(1, int(SAMPLE_SECONDS * DISK_RATE / read)) if read else None

@@ -55,6 +55,8 @@ class Spec:
     """Whether a layer keeps only its input, and runs forward again before it runs backward."""
     offloads: bool = False
     """Whether streamed weights stay on disk, and are read again in every pass."""
+    kept_layers: int = 0
+    """How many layers' offloaded weights are read only once, since `Budget` has memory to spare for them."""
     weight_sets: int = 1
     """The sets of surfaces for streamed weights. Layers take them in turn; `Budget` says if a second fits."""
     cache: int = 0
@@ -167,6 +169,11 @@ class Spec:
             form in LAST_RESORT and (self.plan, self.weights) == ("classic", "packed")
         )
 
+    def keeps(self, layer: int) -> bool:
+        """Spreads the kept layers evenly, so that the disk reads on while they run."""
+        layers = self.config.num_hidden_layers
+        return (layer + 1) * self.kept_layers // layers > layer * self.kept_layers // layers
+
     def dw_on_device(self, layer: int) -> bool:
         """Spreads the device's share evenly over the layers, so that the CPU's queue never runs dry.
 
@@ -187,6 +194,7 @@ class Spec:
             fold=1,
             recompute=False,
             offloads=False,
+            kept_layers=0,
             weight_sets=1,
             trains_rows=False,
         )

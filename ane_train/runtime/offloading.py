@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ane_train.kernels import Spec
 from ane_train.model.experts import Experts, experts_of
 from ane_train.model.file_copies import FileCopy, read
-from ane_train.model.network import Network
 from ane_train.model.quantized import Weight
 from ane_train.runtime.schedule import Counters
 
@@ -35,11 +35,11 @@ class Group(NamedTuple):
         return 2 if self.experts else 1
 
 
-def read_groups(network: Network) -> list[Group]:
-    """Gives the weights that take turns in buffers. The head's and all small ones stay in memory."""
-    groups: dict[tuple[str, bool], Group] = {}
+def read_groups(spec: Spec) -> list[Group]:
+    """Gives the weights that take turns in buffers. Kept layers', the head's and small ones stay put."""
+    network, groups = spec.config.network, dict[tuple[str, bool], Group]()
     for layer, branches in enumerate(network.layers):
-        for branch in branches:
+        for branch in () if spec.keeps(layer) else branches:
             if paths := [f"{linear.module}.weight" for linear in branch.linears]:
                 group = groups.setdefault((branch.name, False), Group({}))
                 group.names[layer] = [network.parameter_name(layer, path) for path in paths]
@@ -52,9 +52,9 @@ def read_groups(network: Network) -> list[Group]:
 class WeightReader:
     """Gives copies in memory of the weights that `mapped` gives by name."""
 
-    def __init__(self, network: Network, mapped: Callable[[str], Weight], counters: Counters) -> None:
-        self._disk = _Disk(mapped, counters)
-        self._rotations = [_Rotation(group, self._disk) for group in read_groups(network)]
+    def __init__(self, spec: Spec, mapped: Callable[[str], Weight], counters: Counters) -> None:
+        network, self._disk = spec.config.network, _Disk(mapped, counters)
+        self._rotations = [_Rotation(group, self._disk) for group in read_groups(spec)]
         self._places = {
             name: (rotation, layer)
             for rotation in self._rotations
@@ -89,7 +89,7 @@ class WeightReader:
 
     def expert(self, name: str, expert: int) -> Weight:
         """Gives one expert of a stack, as a stack of its own."""
-        if self._reads_all_experts:
+        if self._reads_all_experts or name not in self._places:
             return self.weight(name)[expert : expert + 1]
         found = read(self._disk.mapped(name)[expert : expert + 1])
         self._disk.counters.read_bytes += found.nbytes
@@ -97,8 +97,9 @@ class WeightReader:
 
     def move_past(self, name: str) -> None:
         """Hears that the projections of this weight's branch are on the device, so their buffer is free."""
-        rotation, layer = self._places[name]
-        rotation.move_past(layer)
+        if name in self._places:
+            rotation, layer = self._places[name]
+            rotation.move_past(layer)
 
     def forget(self) -> None:
         """Drops every copy and its memory."""

@@ -261,7 +261,7 @@ class StagedWeights:
         self._bits = BITS_OF.get(spec.quantize) if spec.streams else None
         self._counters = counters
         in_use = partial(model.weight_in_use, bits=self._bits)
-        self.reader = WeightReader(spec.config.network, in_use, counters) if spec.offloads else None
+        self.reader = WeightReader(spec, in_use, counters) if spec.offloads else None
         self._read_revision: int | None = None
         self._on_host: dict[str, np.ndarray] = {}
         self.copies: dict[str, list[StagedCopy]] = {}

@@ -73,6 +73,17 @@ def test_passes_are_as_wide_as_the_update_and_memory_allow_and_then_hide_the_rea
     assert with_reading_hidden(asked, Budget(LLAMA_8B, MLX)) == asked
 
 
+def test_only_narrow_passes_keep_layers_and_only_in_memory_that_is_spare():
+    budget = Budget(LLAMA_8B, BF16)
+    narrow, wide = (budget.check(LORA.replace(seq_len=length)) for length in (256, 1024))
+    assert narrow.kept_layers > 8 and not wide.kept_layers
+    layer = BF16.nbytes({name: shape for name, shape in LLAMA_8B.parameter_shapes().items() if ".0." in name})
+    assert 0 <= memory.KEEPING_SHARE * memory.own_memory() - narrow.total < layer
+    spared = budget.disk_bytes(wide.options) - budget.disk_bytes(narrow.options)
+    assert spared == pytest.approx(2 * narrow.kept_layers * layer, rel=1e-3)
+    assert not Budget(LLAMA_8B, MLX).check(LORA.replace(offload="on")).kept_layers
+
+
 def test_scoring_takes_wide_batches_only_from_disk():
     options = Options(seq_len=256)
     assert with_wide_batches(options, Budget(LLAMA_8B, BF16, backward=False)).batch_size == 8

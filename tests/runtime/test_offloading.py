@@ -104,6 +104,21 @@ def test_each_read_is_under_way_on_another_thread_a_layer_before_it_is_needed(
     assert len(on_this_thread) == len(np.unique(TOKENS[:, :-1]))  # the embedding's rows
 
 
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.slow), "qwen3_moe"])
+def test_layers_that_are_kept_are_not_read_again(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(Budget, "kept_layers", lambda _, options: 2 * (options.offload == "on"))
+    model = mapped_model(tmp_path, monkeypatch, kind)
+    with trainer_of(model, recompute="on") as trainer:
+        assert_same(trainer.loss_and_grads(TOKENS)[1], gradients(model, offload="off"))
+        trainer.step(TOKENS)
+        reads, before = Reads(monkeypatch), trainer.counters.read_bytes
+        trainer.step(TOKENS)
+        read = trainer.counters.read_bytes - before
+    in_layers = sum(weight.nbytes for name, weight in model.parameters.items() if ".layers." in name)
+    assert read == pytest.approx(Budget.of(model).disk_bytes(trainer.resolved_options), rel=0.05)
+    assert reads.most_often() <= 2 and read <= 2 * in_layers * 2 / LAYERS
+
+
 def test_generation_reads_only_the_experts_that_a_token_takes(tmp_path, monkeypatch):
     model = mapped_model(tmp_path, monkeypatch, "qwen3_moe", 4)
     with ane_train.Generator(model, device="emulator", offload="off") as generator:
