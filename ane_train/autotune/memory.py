@@ -296,6 +296,8 @@ class Budget:
         if options.on_policy:
             in_steps += whole(options.batch_size)
         of_passes = sum(parts.get(name, 0) for name in ("device", "activations", "GPU"))
+        if not spec.trains_base and self._in_use(options.quantize).is_mapped:
+            of_passes += self._frozen_bytes(spec)  # The first pass reads them from their file.
         return parts | {"teacher": max(in_steps, whole(most_teacher_rows(options)) - of_passes)}
 
     def _frozen_bytes(self, spec: Spec) -> int:

@@ -150,6 +150,7 @@ def write_prompts(path, count=40):
     return tuning_jobs.write_jsonl(path, records)
 
 
+@pytest.mark.slow
 def test_records_with_no_reply_have_the_student_write(desk, capsys, refusal):
     write_prompts(desk / "prompts.jsonl")
     run = tune("run", teacher="teacher", data="prompts.jsonl", max_tokens=8, steps=24)
@@ -291,6 +292,7 @@ def test_the_way_round_another_vocabulary_learns_the_teachers_replies(desk, caps
     assert {each.reply.strip() for each in dataset.exchanges(held_out=False)} == replies - {""}
 
 
+@pytest.mark.slow
 def test_inspect_counts_the_teacher(desk, capsys, monkeypatch):
     def inspected(*more):
         assert main(["inspect", "--json", "--model", "base", "--device", "gpu", *more]) == 0
@@ -301,6 +303,20 @@ def test_inspect_counts_the_teacher(desk, capsys, monkeypatch):
     assert taught["memory_bytes"] > alone["memory_bytes"] + 4 * 596e6
     assert taught["modelled_step"]["seconds"] > alone["modelled_step"]["seconds"]
     assert alone["memory"]["fits"] and taught["teacher"]["modelled_tokens_per_s"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"on_policy": 1, "max_tokens": 4}], ids=["fixed", "own"])
+def test_a_run_can_be_watched_exported_and_be_a_teacher_itself(desk, more, capsys):
+    run = tune("run", **BRIEF | {"steps": 4} | more)
+    assert runs.report(run)["curves"] and main(["dashboard", "run"]) == 0
+    assert "validation" in (shown := capsys.readouterr().out) and "perplexity" not in shown
+    assert abs(runs.evaluation("--model", run, "--teacher", run)["loss"]) < 1e-4
+    rounded = ["export", "run", "--quantize", "int8", "--allow", "rounding", "--to"]
+    assert main([*rounded, "with"]) == 0
+    shutil.rmtree("teacher")
+    assert main([*rounded, "without"]) == 0
+    assert "teacher" in "".join(capsys.readouterr())
 
 
 def test_a_rate_that_wrecks_the_student_fails_the_run(desk, refusal):

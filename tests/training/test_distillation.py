@@ -1,5 +1,7 @@
 """The KL divergence from a teacher and its gradients, against the formula in PyTorch."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,13 @@ WAYS = {
     "both": {"gpu_share": 0.5},
 }
 DIRECTIONS = ("forward", "reverse")
+
+
+def quick_at(places, cases):
+    """Leaves the other cases to the slow tests."""
+    return [
+        pytest.param(*case, marks=[] if at in places else pytest.mark.slow) for at, case in enumerate(cases)
+    ]
 
 
 def trees():
@@ -92,8 +101,7 @@ def in_many_pieces(monkeypatch):
     monkeypatch.setattr(passes, "MOST_LOGITS", 1)
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("way", "direction"), quick_at((0, 3, 4, 6, 9), product(WAYS, DIRECTIONS)))
 def test_every_weight_follows_the_formula(way, direction, wider, tmp_path):
     student = random_reference("llama3")
     trainer = trainer_of(load_reference(student, tmp_path), wider[1], divergence=direction, **WAYS[way])
@@ -108,9 +116,9 @@ def test_more_targets_than_one_chunk_holds(wider, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("way", "direction"), [("two lanes", "forward"), ("host", "reverse"), ("gpu", "reverse")]
+    ("capped", "way", "direction"),
+    quick_at((1, 7), product(("student", "teacher"), ("two lanes", "gpu"), DIRECTIONS)),
 )
-@pytest.mark.parametrize("capped", ["student", "teacher"])
 def test_one_model_caps_its_logits_and_the_other_scales_them(capped, way, direction, tmp_path):
     kinds = [("gemma4_text", {"final_logit_softcapping": 1.5}), ("granite", {"logits_scaling": 0.8})]
     (kind, config), (teachers_kind, teachers_config) = kinds if capped == "student" else kinds[::-1]
@@ -120,14 +128,17 @@ def test_one_model_caps_its_logits_and_the_other_scales_them(capped, way, direct
     assert_follows_formula(trainer_of(model, folder, divergence=direction, **WAYS[way]), student, teacher)
 
 
-@pytest.mark.parametrize(("kind", "way"), [("qwen3", "both"), ("lfm2", "host"), ("gpt2", "gpu")])
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    quick_at((0, 1), [("qwen3", "host"), ("lfm2", "host"), ("gpt2", "gpu"), ("qwen3_moe", "both")]),
+)
 def test_rows_that_share_prefixes_suit_any_teacher(kind, way, tmp_path):
     student, (teacher, folder) = random_reference("llama"), saved(tmp_path / "teacher", kind)
     trainer = trainer_of(load_reference(student, tmp_path / "student"), folder, **WAYS[way])
     assert_follows_formula(trainer, student, teacher, trees())
 
 
-@pytest.mark.parametrize("way", ["two lanes", "gpu"])
+@pytest.mark.parametrize("way", ["two lanes", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_both_models_have_trained_rows_of_new_tokens(way, tmp_path):
     teacher, taught = with_rows(tmp_path / "base", "qwen3", **WIDER)
     formats.export(taught, tmp_path / "teacher", "peft")
@@ -137,7 +148,7 @@ def test_both_models_have_trained_rows_of_new_tokens(way, tmp_path):
     assert_follows_formula(trainer, in_peft(student, model), in_peft(teacher, taught), batch)
 
 
-@pytest.mark.parametrize(("size", "way"), [(310, "two lanes"), (310, "gpu"), (352, "host")])
+@pytest.mark.parametrize(("size", "way"), quick_at((0,), [(310, "two lanes"), (310, "gpu"), (352, "host")]))
 def test_tables_may_be_padded_to_different_sizes(size, way, tmp_path):
     student, teacher = random_reference("llama"), random_reference("qwen3", seed=1, vocab_size=size)
     model, other = load_reference(student, tmp_path / "student"), load_reference(teacher, tmp_path / "base")
@@ -147,7 +158,7 @@ def test_tables_may_be_padded_to_different_sizes(size, way, tmp_path):
     assert_follows_formula(trainer, student, teacher, Batch(TOKENS % 300, MASK))
 
 
-@pytest.mark.parametrize("way", ["host", "gpu"])
+@pytest.mark.parametrize("way", ["host", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_a_teacher_in_four_bits_is_that_of_the_rounded_weights(way, wider, tmp_path):
     rounded, teacher = ane_train.load(wider[1]).parameters, random_reference("qwen3", **WIDER)
     quantize_parameters(rounded, 4)
