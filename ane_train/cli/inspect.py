@@ -94,6 +94,7 @@ def run(arguments: argparse.Namespace) -> int:
         asked, dataset = preview_finetune(asked, config)
     elif idle := [name for name in DATA_OPTIONS.split() if name in asked.given]:
         raise Error(f"{flag(idle[0])} has no effect here without --data")
+    asked = asked.in_pieces()
     check_size(with_defaults(asked), chip)
     check_positions(config, asked)
     warn_of_too_many_layers(asked, config)

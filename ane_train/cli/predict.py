@@ -21,7 +21,6 @@ HELPS = {
     "data": "files of records, or a text file with a text on each line",
     "columns": "which keys or columns hold the texts, as in text=message",
     "seq_len": "the most tokens of a text",
-    "adapter": "a PEFT adapter to apply",
 }
 DEFAULTS = {
     "data": "",

@@ -116,7 +116,12 @@ def _check_memory(run: Run, source: str | Model) -> None:
     facts = Facts(run.command, budget.config, pretrained)
     if asked.adapter:
         facts = replace(facts, adapter=inputs.peek_adapter(asked.adapter, budget.config))
-    estimate = budget.check(settle(asked, facts))
+    options = settle(asked, facts)
+    if (
+        budget.config.pooling and options.loss == "auto"
+    ):  # The data may yet make it a batch that runs in pieces.
+        options = options.replace(batch_size=options.lanes or 1)
+    estimate = budget.check(options)
     budget.warn_of_swapping(estimate.options, is_loaded=isinstance(source, Model))
 
 

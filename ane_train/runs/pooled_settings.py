@@ -64,24 +64,22 @@ def without_data(options: Options, config: ModelConfig) -> Options:
     return options.defaulting(seq_len=min(options.seq_len, config.longest_text))
 
 
-def with_batch(
-    options: Options, lengths: Lengths, config: ModelConfig, ranks: int, least_rows: int
-) -> Options:
-    """Gives rows that hold every example, and updates of a usual number of examples."""
+def with_batch(options: Options, lengths: Lengths, config: ModelConfig, ranks: int, units: int) -> Options:
+    """Gives rows that hold every example, and updates of a usual number of examples, for one unit or two."""
     options = options.defaulting(pack=True, schedule="linear", sample_tokens=0)
-    unit, mean = options.lanes or 1, int(lengths.tokens.sum()) / lengths.records
-    least_rows = unit * least_rows
+    mean = int(lengths.tokens.sum()) / lengths.records
+    unit = (options.lanes or 1) * units
     if options.loss == "contrastive":
         options = options.defaulting(seq_len=_row_length(lengths, config, options.batch_size * mean, True))
         rows = min(
             math.ceil(1.1 * options.batch_size * mean / options.seq_len), PIECE_TOKENS // options.seq_len
         )
-        return options.defaulting(mini_batch_size=max(least_rows, rows // unit * unit))
+        return options.defaulting(mini_batch_size=max(unit, rows // unit * unit))
     examples = min(max(lengths.records / UPDATES_IN_EPOCH, FEWEST_EXAMPLES), MOST_EXAMPLES) / ranks
     options = options.defaulting(seq_len=_row_length(lengths, config, examples * mean, options.pack))
     rows = max(1, round(examples * mean / options.seq_len if options.pack else examples))
-    steps = math.ceil(rows / max(least_rows, PIECE_TOKENS // options.seq_len))
-    options = options.defaulting(batch_size=max(least_rows, round(rows / steps / unit) * unit))
+    steps = math.ceil(rows / max(unit, PIECE_TOKENS // options.seq_len))
+    options = options.defaulting(batch_size=max(unit, round(rows / steps / unit) * unit))
     return options.defaulting(accum=1 if "batch_size" in options.given else steps)
 
 
@@ -103,7 +101,7 @@ def _row_length(lengths: Lengths, config: ModelConfig, step_tokens: float, is_pa
     longest = lengths.longest
     shortest = math.ceil(longest / ROW_MULTIPLE) * ROW_MULTIPLE
     # Only a row that holds a pair may be longer than the model's positions.
-    limit = config.longest_text if longest <= config.longest_text else shortest
+    limit = config.longest_text * (1 if longest <= config.longest_text else 2)
     if not is_packed:
         return min(shortest, limit)
     most = min(limit, max(1.5 * shortest, min(step_tokens, 4 * shortest)))

@@ -30,9 +30,7 @@ from ane_train.support.errors import Error
 from ane_train.training.objectives.pairs import sigmoid
 from ane_train.training.objectives.pooled import log_softmax
 
-OPTIONS = (
-    "columns seq_len batch_size adapter quantize allow device chip arithmetic plan weights activation avoid"
-)
+OPTIONS = "columns seq_len batch_size quantize allow device chip arithmetic plan weights activation avoid"
 DIGITS = 6
 
 Answer = dict[str, Any]
@@ -57,7 +55,7 @@ def predict(model: Model | Source, data: Any, **options: Any) -> list[Answer]:
 def answers(source: Model | Source, asked: Options) -> Iterator[Answer]:
     """Yields what `predict` gives, for the records of `--data`."""
     with allowing(asked.allow):
-        model, pooling = _model_with_labels(source, asked)
+        model, pooling = _model_with_labels(source)
         selection, records = read_texts(asked, () if asked.columns else _run_columns(source))
         row = asked.seq_len if "seq_len" in asked.given else None
         reader = pooled_data.reader_for(model, inputs.tokenizer_for(model, asked, selection), PREDICT, row)
@@ -78,12 +76,8 @@ def _as_record(item: Any) -> Mapping[str, Any]:
     return item
 
 
-def _model_with_labels(source: Model | Source, asked: Options) -> tuple[Model, Pooling]:
-    if asked.adapter and isinstance(source, Model):
-        raise Error("adapter goes with a model's name; a loaded model takes one with formats.read_adapter")
+def _model_with_labels(source: Model | Source) -> tuple[Model, Pooling]:
     model = source if isinstance(source, Model) else formats.load(source)
-    if asked.adapter:
-        formats.read_adapter(asked.adapter, model)
     if not (pooling := model.config.pooling):
         raise Error(
             f"{model.name} writes text, so it gives no probabilities for classes. Have it answer with "

@@ -147,9 +147,9 @@ def _for_pooled_batch(options: Options, facts: Facts) -> Options:
     _check_own_options(options := options.replace(loss=lengths.pooled_loss), options.loss)
     if facts.command is Command.TRAINER:
         return options
-    least_rows = 2 if _needs_two_rows(options) else 1
+    units = 2 if _needs_two_rows(options) else 1
     options = pooled_settings.without_data(options, facts.config)
-    return pooled_settings.with_batch(options, lengths, facts.config, facts.ranks, least_rows)
+    return pooled_settings.with_batch(options, lengths, facts.config, facts.ranks, units)
 
 
 def _for_pooled_schedule(options: Options, facts: Facts) -> Options:

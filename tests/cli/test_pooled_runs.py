@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 from support import tuning_jobs
 from support.encoders import save_tokenizer
@@ -198,9 +198,21 @@ def test_several_classes_and_a_reranker(encoder):
     model = ane_train.finetune(encoder, passages, epochs=5, **QUICK)
     assert ane_train.evaluate(model, passages)["mrr_at_10"] == 1
     ours = [each["prediction"] for each in ane_train.predict(model, [("my", "money"), ("money", "card")])]
+    model.save("export")
     np.testing.assert_allclose(
-        ours, exported_logits(model, ["my", "money"], ["money", "card"])[0].sigmoid()[:, 0], atol=2e-3
+        ours, CrossEncoder("export").predict([("my", "money"), ("money", "card")]), atol=2e-3
     )
+
+
+def test_a_reward_models_rows_hold_both_of_a_pair_of_long_texts(encoder):
+    data = [{"prompt": "late " * (20 + n % 8), "chosen": "my card", "rejected": "money"} for n in range(12)]
+    assert ane_train.finetune(encoder, data, steps=1, **QUICK).report["status"] == "finished"
+
+
+def test_a_contrastive_batch_needs_only_the_memory_of_a_piece(encoder, monkeypatch):
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", "0.3")
+    model = ane_train.finetune(encoder, jobs()["contrastive"], batch_size=4096, steps=1, **QUICK)
+    assert model.report["examples"] == 4096
 
 
 def test_recall_is_that_of_sentence_transformers_on_the_export(encoder):
