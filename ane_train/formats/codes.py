@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ane_train.model.quantized import QuantizedWeight, quantize
+from ane_train.model.quantized import QuantizedWeight, arrays_of, quantize
 
 _PACK = 8  # So many codes fill whole bytes, whatever their bits.
+_CACHED_VALUES = 1 << 17  # The many passes over so few stay in the processor's cache.
 SYMMETRIC_ZERO = 128
 
 
@@ -51,6 +52,18 @@ def rounded_on_grid(
 
     A group that has grown out of its grid gets a new one, as do the rows that the base lacks.
     """
+    step = max(1, _CACHED_VALUES // values.shape[1])
+    bands = (slice(first, first + step) for first in range(0, len(values), step))
+    parts = [arrays_of(_on_grid(values[rows], base[rows], kind, dtype, chance[rows])) for rows in bands]
+    codes, scales, biases = map(np.concatenate, zip(*parts, strict=True))
+    return QuantizedWeight(codes, scales, biases, kind.bits)
+
+
+def _on_grid(
+    values: np.ndarray, base: QuantizedWeight, kind: Codes, dtype: np.dtype, chance: np.ndarray
+) -> QuantizedWeight:
+    if not len(base):
+        return rounded(values, kind, dtype, chance)
     known, finer = len(base), 1 << (kind.bits - base.bits)
     repeats = base.group_size // kind.group_size
     shape = (len(values), values.shape[1] // kind.group_size, kind.group_size)
@@ -67,7 +80,9 @@ def rounded_on_grid(
     codes = np.zeros(shape, np.uint8)
     codes[:known] = unpack(base).reshape(known, *shape[1:]) * np.uint8(finer)
     places = codes + moves
-    outgrown = ~((places >= -0.5) & (places <= kind.last + 0.5)).all(axis=2)
+    places -= np.float32(kind.last / 2)
+    is_inside = np.abs(places, out=places) <= (kind.last + 1) / 2
+    outgrown = np.zeros(shape[:2], bool) if is_inside.all() else ~is_inside.all(axis=2)
     moves[outgrown] = 0
     moves += (chance := chance.reshape(shape))
     codes = np.clip(np.add(np.floor(moves, out=moves), codes, out=moves), 0, kind.last).astype(np.uint8)

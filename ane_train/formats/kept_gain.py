@@ -6,6 +6,7 @@ alike, so that what rounding costs any model does not count as a lost fine-tune.
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ import numpy as np
 
 from ane_train.formats.rounded_model import RoundedModel, Rounding
 from ane_train.model import Model
+from ane_train.model.quantized import release
 from ane_train.support.allowances import is_allowed, stop_unless_allowed
 from ane_train.support.errors import Error
 
@@ -180,7 +182,11 @@ class Judge:
     def _loss(self, model: Model) -> Loss:
         assert self.loss_of
         # A copy shares the weights, and takes with it the quantised base that scoring may make.
-        return self.loss_of(model.with_same_weights())
+        loss = self.loss_of(model.with_same_weights())
+        gc.collect()  # The next model must not meet this one in memory.
+        for weight in model.parameters.values():
+            release(weight)
+        return loss
 
     def _rounded_loss(self, rounded: RoundedModel) -> Loss:
         path = self.scratch / "scored.safetensors"
