@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -187,6 +188,10 @@ def _export(model: Model, target: Path, request: _Request, fine_tune: FineTune) 
             header = gguf_model.Header.of(model, target.name, fine_tune.system_prompt, inherited)
             rounded, kept = _chosen(judge, request)
             gguf_model.write_model(rounded, header, staging)
+            if fine_tune.system_prompt:
+                logging.getLogger("ane_train").info(
+                    "The file has the run's system prompt, for chats with none"
+                )
         elif request.format in _ADAPTER_WRITERS:
             _write_adapter(model, staging, target, request.format, request.dtype or "fp32")
             kept = _judged_adapter(judge, request.dtype or "fp32")

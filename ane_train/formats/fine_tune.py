@@ -37,7 +37,7 @@ class FineTune:
         why = "it is no run's, so it has no held-out examples; give some as --eval-data"
         return cls(
             base,
-            came.source if came else lineage.settings.get("model"),
+            came.source if came and not came.scratch else lineage.settings.get("model"),
             came.revision if came else None,
             why_no_gain=why if base else "it is no run's and has no adapter, so no base is known",
             system_prompt=lineage.system_prompt,

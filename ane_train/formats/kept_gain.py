@@ -27,6 +27,7 @@ log = logging.getLogger("ane_train")
 
 LEAST_SHARE = 0.95
 _STANDARD_ERRORS = 2
+_FEW_PARAMETERS = 10**8
 
 
 class Loss(NamedTuple):
@@ -117,8 +118,8 @@ class Judge:
         return kept
 
     def _stop(self, kept: Kept, setting: str) -> None:
-        problem = f"in {kept.weights} the export {kept}. That is under {LEAST_SHARE:.0%}"
-        stop_unless_allowed("rounding", f"{problem}; {setting} keeps enough")
+        problem = f"in {kept.weights} the export {kept}. It must keep {LEAST_SHARE:.0%}"
+        stop_unless_allowed("rounding", f"{problem}, which {setting} does")
 
     def _candidates(self, roundings: Sequence[Rounding]) -> Iterator[RoundedModel]:
         for rounding in roundings:
@@ -183,7 +184,8 @@ class Judge:
         assert self.loss_of
         # A copy shares the weights, and takes with it the quantised base that scoring may make.
         loss = self.loss_of(model.with_same_weights())
-        gc.collect()  # The next model must not meet this one in memory.
+        if model.config.parameter_count() > _FEW_PARAMETERS:
+            gc.collect()  # The next model must not meet this one in memory.
         for weight in model.parameters.values():
             release(weight)
         return loss

@@ -14,7 +14,7 @@ from ane_train.formats.io.files import read_small_file
 from ane_train.formats.io.folders import Folder
 from ane_train.formats.kept_gain import Kept
 from ane_train.formats.manifest import Manifest
-from ane_train.formats.sources import is_preset, locate
+from ane_train.formats.sources import is_preset
 from ane_train.model import Model
 from ane_train.support.errors import Error
 from ane_train.support.version import __version__
@@ -88,11 +88,19 @@ def _stated_by(source: str, revision: str | None) -> dict[str, Any]:
     import yaml
 
     with suppress(Error, OSError, ValueError, RecursionError, yaml.YAMLError):
-        if isinstance(place := locate(source, revision=revision), Folder):
-            found = _FRONT_MATTER.match(read_small_file(place.fetch(FILE_NAME)).decode("utf-8-sig"))
-            if found and isinstance(stated := yaml.safe_load(found[1]), dict):
-                return stated
+        found = _FRONT_MATTER.match(read_small_file(_card_of(source, revision)).decode("utf-8-sig"))
+        if found and isinstance(stated := yaml.safe_load(found[1]), dict):
+            return stated
     return {}
+
+
+def _card_of(source: str, revision: str | None) -> Path:
+    if os.path.isabs(source):
+        return Path(source, FILE_NAME)
+    import huggingface_hub
+
+    cached = huggingface_hub.try_to_load_from_cache(source, FILE_NAME, revision=revision)
+    return Path(cached) if isinstance(cached, str) else Folder.on_hub(source, revision).fetch(FILE_NAME)
 
 
 def _base_name(fine_tune: FineTune, inherited: Mapping[str, str]) -> str:

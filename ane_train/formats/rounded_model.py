@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +16,14 @@ import numpy as np
 from ane_train.formats import codes as coding
 from ane_train.formats import rounding as floats
 from ane_train.formats.codes import Codes
+from ane_train.formats.hf import towers
 from ane_train.formats.io import tensor_file
 from ane_train.formats.rounding import FLOAT_TYPES, Q8_0
 from ane_train.model import Model, mapped, quantized
 from ane_train.model.config import Shapes
 from ane_train.model.quantized import QuantizedWeight
 from ane_train.model.stacked import StackedWeight, matrices_of, part_name
+from ane_train.model.towers import Towers
 
 Block = np.ndarray | QuantizedWeight
 """Some rows of a weight. A stack of matrices has the rows of one after those of another."""
@@ -121,9 +124,9 @@ class RoundedModel:
         path: Path,
         pieces: Sequence[Piece],
         metadata: dict[str, str] | None = None,
-        more: Mapping[str, np.ndarray] | None = None,
+        rest: Towers | None = None,
     ) -> None:
-        """Writes safetensors in MLX's layout with these pieces, and then `more` tensors as they are."""
+        """Writes safetensors in MLX's layout with these pieces, and then the `rest` as it is."""
         layout: dict[str, tuple[str, tuple[int, ...]]] = {}
         for piece in pieces:
             codes, kind = self.codes_of(piece.name), FLOAT_TYPES[self.dtype_of(piece.name)]
@@ -137,8 +140,9 @@ class RoundedModel:
                 layout |= dict.fromkeys(
                     quantized.group_names(stored), ("F32" if codes.is_symmetric else kind, groups)
                 )
-        layout |= tensor_file.layout_of(more or {})
-        tensor_file.write_tensors(path, layout, self._arrays(pieces, more or {}), metadata)
+        layout |= tensor_file.layout_of(rest.tensors if rest else {})
+        arrays = chain(self._arrays(pieces), towers.arrays_of(rest) if rest else ())
+        tensor_file.write_tensors(path, layout, arrays, metadata)
 
     def as_model(self, path: Path) -> Model:
         """Gives the model that a reader of the export has. Its weights lie in a new file at `path`."""
@@ -239,7 +243,7 @@ class RoundedModel:
                 is_part = name not in self._turned and rows.start < len(stored)
                 quantized.release(stored[rows] if is_part else stored)
 
-    def _arrays(self, pieces: Sequence[Piece], more: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
+    def _arrays(self, pieces: Sequence[Piece]) -> Iterator[np.ndarray]:
         for name, _, band, bands in pieces:
             scales, biases = [], []
             for block in self.blocks(name, band, bands):
@@ -248,11 +252,6 @@ class RoundedModel:
                     biases.append(block.biases)
                 yield block.codes if isinstance(block, QuantizedWeight) else block
             yield from scales + biases
-        for tensor in more.values():
-            mapped.check_unchanged(tensor)
-            yield tensor
-            mapped.check_unchanged(tensor)
-            mapped.release_pages(tensor)
 
 
 def _as_one_matrix(stack: StackedWeight) -> QuantizedWeight | None:

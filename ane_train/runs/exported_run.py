@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ane_train import formats
-from ane_train.data import Dataset
+from ane_train.data import Dataset, Tokenizer
 from ane_train.data.dataset import MOST_STEPS, total_size
 from ane_train.data.pooled.dataset import PooledDataset
 from ane_train.formats.fine_tune import FineTune
@@ -51,7 +51,10 @@ def fine_tune_of(model: Model, scoring: Mapping[str, Any], rounds: bool) -> Fine
         return replace(known, loss_of=partial(_loss, evaluation, "given"))
 
     stored = resuming.stored_options(run, run.description())
-    dataset = _data_of(run, stored)
+    # An exact export takes only the system prompt from the data, which may be large or need reading again.
+    has_template = bool(model.tokenizer_files) and Tokenizer(model.tokenizer_files).has_chat_template
+    is_wanted = rounds or (has_template and run_tokens.is_held(run.description()))
+    dataset = _data_of(run, stored) if is_wanted else None
     source, settings = _first_source(run), stored.to_json()
     known = replace(
         known,

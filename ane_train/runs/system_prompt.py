@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ane_train.data import Dataset, Tokenizer
+from ane_train.data.rows.prompts import Prompts
 from ane_train.support.errors import Error
 
 _SAMPLE = 32  # examples of each source
@@ -24,8 +25,11 @@ def shared_system_prompt(dataset: Dataset) -> str | None:
         return None
     finder, found = SystemTurns(dataset.tokenizer), Counter[str | None]()
     for source in dataset.training:
-        for exchange in islice(dataset.exchanges(sources=[source]), _SAMPLE):
-            found[finder.find(exchange.prompt)] += 1
+        if dataset.lengths.are_prompts:
+            prompts = (dataset.tokenizer.decode(each.ids, keep_special=True) for each in Prompts([source]))
+        else:
+            prompts = (each.prompt for each in dataset.exchanges(sources=[source]))
+        found.update(map(finder.find, islice(prompts, _SAMPLE)))
     if not found or None in found:
         return None
     ((most, count),) = found.most_common(1)

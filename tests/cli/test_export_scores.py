@@ -60,7 +60,7 @@ def loss_of(model):
     return tuning_jobs.loss_in_transformers("floats", chats(range(24, 32)))[0]
 
 
-@pytest.mark.parametrize("size", ["int4", "int8"])
+@pytest.mark.parametrize("size", ["int4", pytest.param("int8", marks=pytest.mark.slow)])
 def test_the_printed_share_is_that_of_the_file_and_plain_rounding_keeps_less(size, home, capsys):
     assert export(home / "run", "--quantize", size) == 0
     printed = re.search(
@@ -126,7 +126,7 @@ def test_under_95_percent_the_trained_matrices_get_more_bits(home, keeping, caps
 def test_an_export_that_cannot_keep_enough_names_one_that_does(enough, advice, home, keeping, capsys):
     keeping({"4 bits, and 5 in the trained matrices": 0.8, enough: 1})
     assert export(home / "run", "--quantize", "int4", "--format", "gguf") == 1
-    assert re.search(f"keeps 80%.* {advice} keeps enough.* --allow rounding", capsys.readouterr().err)
+    assert re.search(f"keeps 80%.* which {advice} does.* --allow rounding", capsys.readouterr().err)
     assert not list(Path().iterdir())
     assert export(home / "run", "--quantize", "int4", "--format", "gguf", "--allow", "rounding") == 0
     assert "keeps 80%" in Path("out/README.md").read_text()
@@ -208,6 +208,16 @@ def test_the_card_has_the_base_the_settings_and_the_scores_but_no_example_or_pat
     ):
         assert told in card.text
     assert not re.search(f"{home.name}|/tmp|river|stone", card.content)
+
+
+def test_a_run_on_rewards_has_its_system_prompt_too(home):
+    def by_place(completions, **_):
+        return list(range(len(completions)))
+
+    prompts = [{"prompt": each["messages"][:-1]} for each in chats(range(8))]
+    model = rewards.tuned(home / "base", by_place, prompts, steps=1, out="run")
+    assert "reward cannot be loaded" in str(formats.export(ane_train.load("run"), "out", "gguf"))
+    assert model.lineage.system_prompt == SYSTEM and SYSTEM in Path("out/Modelfile").read_text()
 
 
 def test_a_readme_of_the_users_own_is_kept(home):

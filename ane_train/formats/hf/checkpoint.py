@@ -138,12 +138,12 @@ def write_model(rounded: RoundedModel, folder: Path) -> None:
         rounded.write(folder / WEIGHTS, pieces, mlx_layout.METADATA)
         return
     rest, pieces = model.towers, []
-    prefix, others = (rest.prefix, rest.tensors) if rest and rest.tensors else (towers.PLAIN, {})
+    prefix = rest.prefix if rest and rest.tensors else towers.PLAIN
     for name, shape in rounded.shapes.items():
         stored = model.config.architecture.stored_shapes(name, shape)
         pieces.append(Piece(name, {towers.stored_name(prefix, each): stored[each] for each in stored}))
     _write_settings(model, folder, stored_type)
-    rounded.write(folder / WEIGHTS, pieces, tensor_file.FOR_PYTORCH, others)
+    rounded.write(folder / WEIGHTS, pieces, tensor_file.FOR_PYTORCH, rest)
 
 
 def copy_model(model: Model, weights: Path, folder: Path) -> None:

@@ -17,6 +17,7 @@ from support.gguf_programs import llama_ids, llama_prompt_ids, llama_server, oll
 from support.models import load_reference, random_reference
 from support.real_data import real_file
 
+import ane_train
 from ane_train import Error, formats
 from ane_train.data import Tokenizer
 from ane_train.support.allowances import allowing
@@ -213,6 +214,42 @@ def test_llama_server_writes_tools_and_thinks_only_as_training_did(name, tmp_pat
     with llama_server(tmp_path) as post:
         theirs = llama_prompt_ids(post, messages, TOOLS)
     assert tokenizer.decode(theirs, keep_special=True) == ours
+
+
+@pytest.mark.slow
+def test_a_tuned_model_thinks_calls_a_tool_and_reads_its_result(ollama, tmp_path):
+    tools, system = [{"type": "function", "function": CLOCK}], {"role": "system", "content": "Be brief."}
+    call = {"type": "function", "function": {"name": "clock", "arguments": {}}}
+
+    def chat(question):
+        return [
+            system,
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": "", "reasoning_content": "I must look.", "tool_calls": [call]},
+            {"role": "tool", "content": "12"},
+            {"role": "assistant", "content": "It is noon.", "reasoning_content": "So late."},
+        ]
+
+    files = byte_level_files(template=published_template("qwen3"))
+    data = [{"messages": chat(f"Time {number}?"), "tools": tools} for number in range(20)]
+    model = small_model(
+        files, hidden_size=64, intermediate_size=128, head_dim=16, max_position_embeddings=1024
+    )
+    options = {"lora_rank": 0, "lr": 0.01, "steps": 150, "batch_size": 1, "sample_tokens": 0, "quiet": True}
+    ane_train.finetune(model, data, out=tmp_path / "run", device="emulator", **options)
+    formats.export(ane_train.load(tmp_path / "run"), tmp_path / "tuned", "gguf", quantize="int8")
+    ollama.create("tuned", tmp_path / "tuned")
+    tokenizer, messages = Tokenizer(files), chat("Time 7?")[1:2]
+    for index, thought, content in ((2, "I must look.", ""), (4, "So late.", "It is noon.")):
+        result = ollama.chat("tuned", messages, 120, tools=tools)
+        trained = tokenizer.chat_template.render(chat("Time 7?")[:index], tools, open_reply=True)
+        assert ollama.prompt("tuned", messages, tools=tools) == trained
+        reply = result["message"]
+        assert (reply["thinking"].strip(), reply["content"]) == (thought, content)
+        assert [each["function"]["name"] for each in reply.get("tool_calls", ())] == (
+            [] if content else ["clock"]
+        )
+        messages += [reply, {"role": "tool", "content": "12"}]
 
 
 def llama2_files(template, marks=()):
