@@ -22,6 +22,7 @@ from ane_train import mil
 from ane_train.device.emulator.device import EmulatorProgram, EmulatorRequest
 from ane_train.formats.io import tensor_file
 
+MOST_OVER_LONGER = 1.2
 DEVICE_FLOPS = 2e8
 """So slow that a dispatch's time is its delay, whatever else the machine is doing."""
 
@@ -76,7 +77,12 @@ def measure_reading(case: Case) -> dict[str, Any]:
                     disk.seconds_per_byte = ratio * computing / disk.nbytes
                     seconds = min(step_seconds() for _ in range(case.steps))
                     over_longer[ratio] = seconds / max(computing, disk.seconds_per_byte * disk.nbytes)
-    return {"computing_s": computing, "most_reads": max(disk.reads.values()), "over_longer": over_longer}
+    most_reads, worst = max(disk.reads.values()), max(over_longer.values())
+    if most_reads > 2 or worst > MOST_OVER_LONGER:
+        raise ane_train.Error(
+            f"a weight was read {most_reads} times, and a step took {worst:.2f} of the longer"
+        )
+    return {"computing_s": computing, "most_reads": most_reads, "over_longer": over_longer}
 
 
 def _paced(run: Callable[[EmulatorRequest], None]) -> Callable[[EmulatorRequest], None]:

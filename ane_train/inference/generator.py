@@ -110,7 +110,9 @@ class Generator:
         self.tokenizer = Tokenizer(files) if files else None
         self.options = with_adapter(options, self.model.adapter)
         if not isinstance(self.device, Gpu):
-            warn_if_offloaded(self.model, self.options, self.device.chip)
+            # The model's name may be that of its base, whose export would lack the adapter.
+            source = adapter or ("RUN" if isinstance(model, Model) else model)
+            warn_if_offloaded(self.model, self.options, self.device.chip, str(source))
         self.counters = Counters()
         self._adapter = self.model.adapter
         self._hands_over = hands_over and not isinstance(self.device, Gpu)

@@ -23,26 +23,26 @@ SAMPLE_PROMPT = 512
 """The longest prompt that a run picks for itself. Every 32 of its tokens read the weights."""
 
 
-def warn_if_offloaded(model: Model, asked: Options, chip: mil.Chip) -> None:
-    """Says how slowly a model that is beyond memory will write, and what would be quicker."""
+def warn_if_offloaded(model: Model, asked: Options, chip: mil.Chip, source: str) -> None:
+    """Says how slowly a model that is beyond memory will write, and how to export `source` instead."""
     budget = Budget.of(model, backward=False, cache=SHORT_CACHE)
     if not budget.offloads(asked) or not (read := budget.disk_bytes(options := budget.choose(asked))):
         return
     seconds = token_seconds(budget, options, CostModel(chip, budget.bytes_per_weight(options)))
     size, memory = budget.storage.nbytes(model.config.parameter_shapes()), available_memory()
-    why = "--offload is on" if asked.offload == "on" else f"memory is {memory / 1e9:,.1f} GB"
+    why = "--offload is on" if asked.offload == "on" else f"{memory / 1e9:,.1f} GB of memory is too little"
     logging.getLogger("ane_train").warning(
         f"this model's {size / 1e9:,.1f} GB of weights stay on disk, as {why}, so every token reads "
         f"{read / 1e9:,.1f} GB. With a disk of {DISK_RATE / 1e9:g} GB/s, a token is modelled to take "
         f"{duration(seconds)}, and a reply of {REPLY_TOKENS} tokens {duration(REPLY_TOKENS * seconds)}. "
-        f"{_advice(model, budget)}"
+        f"{_advice(source, budget)}"
     )
 
 
-def _advice(model: Model, budget: Budget) -> str:
+def _advice(source: str, budget: Budget) -> str:
     in_four_bits = replace(budget, storage=replace(budget.storage, rounded_to=4), cache=0)
     needed = in_four_bits.estimate(Options(device="gpu"))
-    export = "export", model.name, "--to", "small", "--quantize", "int4"
+    export = "export", source, "--to", "small", "--quantize", "int4"
     if not budget.storage.quantization and in_four_bits.is_within(needed.options, own_memory()):
         return f"In 4 bits it would fit: run `{shell.command(*export)}`, and use that folder"
     return (

@@ -93,10 +93,11 @@ def test_on_a_mac_the_gpu_checks_the_start_of_a_row_and_never_holds_the_model(an
 
 
 def test_generation_says_how_slow_it_is_and_what_to_export(capsys):
-    assert main(["generate", "--model", "base", "--prompt", "cat", "--max-tokens", "2"]) == 0
+    tuning_jobs.tune("run", **RUN | {"steps": 1}, eval_batches=0)
+    assert main(["generate", "--model", "run", "--prompt", "cat", "--max-tokens", "2"]) == 0
     warning = " ".join(capsys.readouterr().err.split())
     assert "weights stay on disk" in warning and "a token is modelled to take" in warning
-    assert "export" in warning and "--quantize int4" in warning
+    assert "export run --to small --quantize int4" in warning
 
 
 def test_inspect_gives_the_bytes_of_a_step_and_follows_the_disks_rate(capsys):
