@@ -18,7 +18,9 @@ from ane_train.runtime.programs import Call
 from ane_train.runtime.schedule import Action, Schedule, Task, interleave
 from ane_train.selftest.cases import random_source
 
-# docs/internals/cost-model.md names the source of each constant. None is fitted to this package.
+# None of these is fitted to this package. The timings on M4 Pro are from benchmarks.md in
+# github.com/colonelpanichacks/neural-engine. Accelerate's are from github.com/sbryngelson/ane-guide and
+# github.com/slavko-at-klincov-it/ANE-Training.
 HOST_BANDWIDTH = 3 * 245e6 / 13.5e-3
 """Bytes/s. Staging 245 MB of fp16, and twice as much fp32 on the other side, took 13.5 ms on M4 Pro."""
 

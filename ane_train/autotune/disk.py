@@ -12,7 +12,7 @@ from ane_train.model.config import Shapes
 from ane_train.runtime.offloading import Group, read_groups
 
 DISK_RATE = 3e9
-"""Bytes/s, assumed. An M5's SSD is published at 4.7e9 and more, and an older or external disk is slower."""
+"""Bytes/s, assumed. github.com/zw5/ane-fieldfare gives 4.7e9 and more on M5, and older disks are slower."""
 
 Size = Callable[[Shapes], float]
 """Gives the bytes in which some weights are stored."""

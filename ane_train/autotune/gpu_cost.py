@@ -10,9 +10,11 @@ from ane_train.kernels import Spec
 from ane_train.model.experts import experts_of
 from ane_train.model.layers import Attention, Branch
 
-# docs/internals/cost-model.md names the source of each constant.
 CORE_FLOPS = {"m1": 0.21e12, "m2": 0.25e12, "m3": 0.26e12, "m4": 0.315e12, "m5": 0.7e12}
-"""One GPU core's rate over a prompt. M2's and M3's are assumed, and M5's follows from its training runs."""
+"""One GPU core's rate over a prompt. M1's and M4's follow from published rates; M2's and M3's are assumed.
+
+M5's follows from the LoRA runs in github.com/taneja-rohit/mac-ml-benchmark. A lone product is twice as quick.
+"""
 
 CORES_AND_BANDWIDTH = {
     "m1": {"": (8, 68e9), "pro": (16, 200e9), "max": (32, 400e9), "ultra": (64, 800e9)},
@@ -24,13 +26,17 @@ CORES_AND_BANDWIDTH = {
 """Apple's figures for the largest GPU that each chip comes with."""
 
 TRAINING_SHARE = 0.6
-"""Published LoRA runs reach 0.45 to 0.9 of the rate over a prompt."""
+"""Published LoRA runs reach 0.45 to 0.9 of the rate over a prompt.
+
+They are from mlx-tune's performance page and, on GitHub, taneja-rohit/mac-ml-benchmark,
+Gautam-Diwan/MacReduce, ml-explore/mlx-lm (mlx_lm/LORA.md) and unslothai/unsloth (issue 1289).
+"""
 
 BANDWIDTH_SHARE = 0.74
-"""Generation reads its weights at this share of the memory's bandwidth."""
+"""Generation reads its weights at this share of the memory's bandwidth: 21 tokens/s for 4-bit 8B on M4."""
 
 BESIDE_DEVICE = 1.2
-"""The GPU has been 10 to 33% slower while the Neural Engine was busy."""
+"""The GPU has been 10 to 33% slower while the Neural Engine was busy (github.com/incoai/splash)."""
 
 _CHIP_NAME = re.compile(r"(?:apple )?(m\d+)(?:[ -]?(pro|max|ultra))?")
 

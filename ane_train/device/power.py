@@ -1,4 +1,7 @@
-"""Energy use from IOReport, which needs no root. The figures are the system's model, not a meter's."""
+"""Energy use from IOReport, which needs no root. The figures are the system's model, not a meter's.
+
+The calls are those of github.com/vladkens/macmon, whose issue 76 reports that macOS 27 withholds the figures.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Estimates how long Apple's compiler takes. docs/internals/cost-model.md names the sources."""
+"""Estimates how long Apple's compiler takes.
+
+The timings are from github.com/maderix/ANE, and those of tiled programs from github.com/nace-ai/kapitsa.
+"""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from ane_train.support.errors import Error
 
 _SHOWN = 8
 _FAST_WEIGHT_BYTES = 32 << 20
+"""Programs with more can slow down (github.com/colonelpanichacks/neural-engine)."""
 
 _log = logging.getLogger("ane_train")
 

@@ -1,7 +1,8 @@
 """A model of how long one dispatch takes, from the shapes of its ops.
 
 The result is an estimate, never a measurement, and it leaves out the host's staging.
-docs/internals/cost-model.md gives the source of each constant, and the error against published timings.
+Each chip's rates are in chips.py. The slowing of deep sums, large weights and unlucky sizes is from
+github.com/kasper0406/stablehlo-coreml, pull request 110. docs/internals/cost-model.md gives the error.
 """
 
 from __future__ import annotations

@@ -1,4 +1,11 @@
-"""The hardware's rules and this package's limits. Each yields the places where a program breaks it."""
+"""The hardware's rules and this package's limits. Each yields the places where a program breaks it.
+
+docs/internals/hardware-rules.md gives each rule's source. Two reported troubles have no rule:
+- A tensor that feeds several matmuls whose results meet again has failed with "Graph has a cycle path"
+  (github.com/colonelpanichacks/neural-engine), yet attention has that shape and compiles.
+- Twelve or more values that meet in one op can take seconds to compile (github.com/sbryngelson/ane-guide,
+  chapter 19).
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 macOS takes a mapped page back only when it runs short of memory, whatever it is advised. A buffer that is
 read into has one size on every system, and a read that fails is an error where a page would be a signal.
+See `vm_map_behavior_set` in github.com/apple-oss-distributions/xnu: MADV_DONTNEED only deactivates pages.
 """
 
 from __future__ import annotations

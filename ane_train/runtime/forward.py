@@ -290,7 +290,8 @@ class ForwardPass:
     def _plain_feed(self, sublayer: Sublayer, input_scale: Operand) -> Callable[[], None]:
         """Gives the action that stages the residual for a branch with no norm.
 
-        Large and small tokens are scaled, and its projections undo that.
+        Large and small tokens are scaled, and its projections undo that. A residual may then reach
+        67 million, but a projection's result must stay under 32,768.
         """
         region, scale_row = (
             self.device_model.workspace.home(each, sublayer.layer)

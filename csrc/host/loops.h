@@ -104,6 +104,7 @@ struct Loops {
   // value = cap * tanh(value / cap)
   void (*soft_cap)(Span<float> values, float cap, float* optional_slopes);
   // Each column's maximum, and its sum of exp(logit - maximum). Logits are capped first, unless the cap is 0.
+  // The sums are doubles, because in fp32 a whole vocabulary loses enough to show in the gradients.
   void (*exp_sums)(Logits logits, float cap, float* maxima, double* sums);
   // Writes the gradient times the scale to halves, and as it is to floats. Either may be absent.
   Half (*softmax_gradient)(Logits logits, std::size_t first_row, const Softmax& softmax, Matrix<Half> halves,

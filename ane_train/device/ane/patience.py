@@ -30,6 +30,19 @@ ADVICE = (
     "or give --device gpu"
 )
 
+# What others have found the framework's errors to mean. Projects are on GitHub.
+#   "(transient; retry)": the Mac is short of memory, has just woken, or serves another app. This is
+#       inferred from the strings of AppleNeuralEngine.framework 382.15.1.
+#   0x20004: the loaded programs fill the address window of about 4 GiB (jundot/omlx, issue 2781).
+#   0x50004: too many programs are loaded (tmc/apple, x/ane/compile.go).
+#   "Failed to allocate memory", "connection to service": the compiler lacked memory or disk, or crashed.
+#   "InvalidMILProgram", "CompilationFailure": it refuses an op or a blob (both 0xCopy/ANE, mlir/README.md).
+# These match no pattern below:
+#   A bare "ANECCompile() FAILED", or no error at all: the disk may be full.
+#   "Compiler internal error": another try may work (both ddalcu/mlx-serve, lib/ane/ane_bridge.m).
+#   "status=0xf": the dispatch timed out (the decompiled framework).
+#   "status=0x1d": a surface is smaller than its port.
+#   Error 10, "verifyBundleAtPath": macOS 27 rejects the program's files (both 0xCopy/ANE).
 _NO_ROOM = re.compile(r"0x[25]0004\b|no ANE resources|no memory")
 _PASSING = re.compile(
     rf"{_NO_ROOM.pattern}|\(transient|Failed to allocate memory"

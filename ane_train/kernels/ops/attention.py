@@ -20,7 +20,10 @@ MASKED = -32768.0
 """Low enough to give a probability of zero, and high enough that adding a score stays finite."""
 
 VALUE_BOOST = 8.0
-"""Probabilities are near 1 / length, and M1 and M3 would drop their products with unraised values."""
+"""Probabilities are near 1 / length, and M1 and M3 would drop their products with unraised values.
+
+The values must therefore stay under 4,096.
+"""
 
 KEPT_LENGTH = 4
 """Full training keeps the probabilities of rows up to this many times the size of a head. An adapter's run is
