@@ -163,7 +163,7 @@ class Judge:
         if not _is_clear_gain(self._base_loss, run):
             return replace(kept, why_no_gain="the run's own gain on them is within their noise")
         losses["rounded_base"] = rounded_base().mean
-        share = (losses["rounded_base"] - losses["export"]) / (losses["base"] - losses["run"])
+        share = share_of_gain(**losses)
         return replace(kept, gain=share, is_enough=share >= LEAST_SHARE)
 
     @cached_property
@@ -196,6 +196,16 @@ class Judge:
             return self._loss(rounded.as_model(path))
         finally:
             path.unlink(missing_ok=True)
+
+
+def share_of_gain(base: float, run: float, rounded_base: float, export: float) -> float:
+    """Compares the two falls in loss, each as a part of the loss that it starts from.
+
+    Rounding raises a loss roughly by a factor. A base that it has wrecked leaves more to gain, and plain
+    differences would count that as kept. They serve only for a loss below zero, as minus a reward is.
+    """
+    share = (rounded_base - export) / (base - run)
+    return share * base / rounded_base if run >= 0 and rounded_base > 0 else share
 
 
 def _is_clear_gain(before: Loss, after: Loss) -> bool:

@@ -19,7 +19,7 @@ import ane_train
 from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.data import Tokenizer
-from ane_train.formats.kept_gain import Judge, Loss
+from ane_train.formats.kept_gain import Judge, Loss, share_of_gain
 from ane_train.runs.system_prompt import SystemTurns
 
 SYSTEM = "Speak of the river."
@@ -87,6 +87,12 @@ def test_every_export_that_rounds_is_scored(format, dtype, home):
     assert not list(Path("out").glob("scored*"))
     if format == "gguf":
         assert f'SYSTEM """{SYSTEM}"""' in Path("out/Modelfile").read_text()
+
+
+def test_a_base_that_rounding_harms_neither_hides_a_loss_nor_counts_as_one():
+    assert share_of_gain(base=0.75, run=0.05, rounded_base=1.2, export=0.4) < 0.75
+    assert share_of_gain(base=3.5, run=3.4, rounded_base=3.85, export=3.74) == pytest.approx(1)
+    assert share_of_gain(base=-0.2, run=-0.6, rounded_base=-0.1, export=-0.4) == pytest.approx(0.75)
 
 
 @pytest.fixture
