@@ -170,6 +170,7 @@ class Options:
         RATE,
         "the direction of the KL divergence: forward covers all that the teacher might say, and reverse "
         "keeps to what it is likely to say",
+        "forward, or reverse where the student writes",
     )
     on_policy: float = option(
         0.0,

@@ -34,7 +34,7 @@ def for_sampling(options: Options) -> Options:
             "--group-size must be at least 2, because a reply is compared with the others of its group"
         )
     if options.teacher:
-        options = options.defaulting(group_size=1)
+        options = options.defaulting(group_size=1, divergence="reverse")
     return options.defaulting(accum=1, **({"beta": 0.0} if options.reward else {}))
 
 

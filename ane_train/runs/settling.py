@@ -117,6 +117,8 @@ def _for_objective(options: Options, facts: Facts) -> Options:
     if options.loss != "auto":
         _check_own_options(options, options.loss)
     if options.teacher and facts.lengths and facts.lengths.are_prompts:
+        if facts.command is Command.TRAINER and options.on_policy != 1:
+            raise Error("for records with no reply, make the Trainer with on_policy=1")
         options = options.replace(on_policy=1.0)
     if writes_replies(options):
         options = sampled_settings.for_sampling(options)

@@ -44,7 +44,7 @@ FIT_OPTIONS = (
     resuming.HARMLESS - {"compile_budget", "recompute", "offload", "dashboard", "report_to"} | DATA_OPTIONS
 )
 """Those that `fit` may set otherwise than the trainer has them."""
-_FROM_THE_DATA = {"steps", "warmup", "loss"}
+_FROM_THE_DATA = {"steps", "warmup", "loss", "max_tokens"}
 _SOURCES = {"model", "adapter"}
 _TOKEN_OPTIONS = {"chat_template", "add_tokens"}
 

@@ -192,9 +192,7 @@ def test_a_step_on_policy_is_a_step_on_the_replies_that_were_drawn(desk, monkeyp
     monkeypatch.setattr(
         Distil, "lesson", lambda s, t, groups, o: drawn.extend(groups) or lesson(s, t, groups, o)
     )
-    run = tune(
-        "run", teacher="teacher", on_policy=0.5, steps=1, max_tokens=6, divergence="reverse", eval_batches=0
-    )
+    run = tune("run", teacher="teacher", on_policy=0.5, steps=1, max_tokens=6, eval_batches=0)
     stored = resuming.stored_options(folder := RunFolder(run), folder.description())
     dataset = run_tokens.open_data(folder, folder.description(), stored.to_json())
     prompts = Prompts(dataset.training, dataset.seed).training(0, 4)
@@ -233,6 +231,7 @@ def test_two_ranks_write_the_replies_that_one_would(desk):
             "seq_len": 64,
             "steps": 2,
             "max_tokens": 4,
+            "on_policy": 1,
             "prompts_per_step": prompts,
             "device": "emulator",
         }
@@ -243,6 +242,21 @@ def test_two_ranks_write_the_replies_that_one_would(desk):
     with ThreadPoolExecutor(2) as pool:
         first, _ = pool.map(losses, two_ranks())
     assert first == pytest.approx(losses(prompts=4), abs=2e-3)
+
+
+@pytest.mark.slow
+def test_a_trainer_writes_replies_only_if_it_was_made_to_and_resumes(desk):
+    write_prompts(desk / "prompts.jsonl")
+    options = {"teacher": "teacher", "seq_len": 96, "steps": 2, "eval_batches": 0}
+    with (
+        ane_train.Trainer(ane_train.load("base"), **options) as trainer,
+        pytest.raises(ane_train.Error, match="on_policy=1"),
+    ):
+        trainer.fit("prompts.jsonl")
+    for more in ({"callbacks": [runs.At(1)]}, {"resume": True}):
+        with ane_train.Trainer(ane_train.load("base"), on_policy=1, **options) as trainer:
+            history = trainer.fit("prompts.jsonl", out="run", **more)
+    assert [record["step"] for record in history] == [2]
 
 
 @pytest.mark.slow

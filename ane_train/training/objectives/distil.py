@@ -93,7 +93,6 @@ class Distil(SampledObjective):
             self._prepare(lambda: map(self._as_read, course.batches()))
 
     def begin(self, dataset: Dataset, options: Options) -> None:
-        self.options = self.options.replace(on_policy=options.on_policy)  # The data may have settled it.
         self._check_token(int(dataset.used_token_ids()[-1]))
         prompts = Prompts(dataset.training, dataset.seed)
         first = _fixed_replies(prompts.training(0, options.prompts_per_step), options)
