@@ -116,3 +116,18 @@ def test_no_table_is_in_memory_whole(format, tmp_path, monkeypatch):
     if format == "hf":
         table = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
         assert (table == 0.25).all(dim=1).nonzero().flatten().tolist() == [5, 2048, 2049, 2050]
+
+
+def test_llama2c_keeps_a_small_change_to_a_model_that_was_in_8_bits(tmp_path):
+    formats.export(ane_train.load("tiny"), tmp_path / "base", "llama2c-q8")
+    model = with_trained_adapter(ane_train.load(tmp_path / "base"), deviation=0.001)
+    formats.export(model, tmp_path / "out", "llama2c-q8")
+    written, kept, whole = ane_train.load(tmp_path / "out"), 0, 0
+    for name, base in model.parameters.items():
+        if (change := model.adapter_change(name)) is not None:
+            assert np.abs(change).max() < np.abs(base).max() / 127 / 2  # half a step
+            kept, whole = (
+                kept + np.vdot(written.parameters[name] - base, change),
+                whole + np.vdot(change, change),
+            )
+    assert kept / whole == pytest.approx(1, abs=0.05)
