@@ -31,6 +31,7 @@ from ane_train.support.checks import (
     text,
 )
 from ane_train.support.errors import Error
+from ane_train.support.flag_words import Keyword, add_keywords
 from ane_train.support.functions import FUNCTIONS
 from ane_train.support.wording import suggestion
 
@@ -50,6 +51,7 @@ def option(default: Any, kind: ValueKind, group: str, help: str, in_words: str =
     return dataclasses.field(default=default, metadata=metadata)
 
 
+BUILT_IN_REWARDS = ("exact-match", "final-number", "json", "regex")
 PAIRED_LOSSES = ("dpo", "orpo")
 POOLED_LOSSES = ("classify", "regress", "reward", "contrastive")
 PIECE_TOKENS = 1024
@@ -63,7 +65,7 @@ REWARD = "rewards, and replies that the model writes"
 RUN, DEVICE = "saving, validating and watching", "device and tuning (few runs need these)"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Options:
     """Everything that can be set about training. An instance is always valid."""
 
@@ -309,6 +311,7 @@ class Options:
     )
     sample_tokens: int = option(48, integer(0, 2**20), RUN, "the most tokens in a sample; 0 writes none")
     dashboard: bool = option(False, SWITCH, RUN, "show a live dashboard in place of the progress bar")
+    profile: bool = option(False, SWITCH, RUN, "also print the device's settings, and where the time went")
     report_to: tuple[str, ...] = option(
         (),
         several(choice("tensorboard", "wandb")),
@@ -437,6 +440,10 @@ class Options:
         for name in FIELDS:
             object.__setattr__(self, name, checked(name, getattr(self, name)))
 
+    def __repr__(self) -> str:
+        changed = (name for name in FIELDS if getattr(self, name) != FIELDS[name].default)
+        return f"Options({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
     @property
     def is_paired(self) -> bool:
         """Whether the loss takes replies in twos."""
@@ -501,6 +508,15 @@ class Options:
 FIELDS: Mapping[str, dataclasses.Field[Any]] = {
     field.name: field for field in dataclasses.fields(Options) if field.metadata
 }
+
+
+def keywords_of(fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str, Keyword]:
+    kinds = {name: field.metadata["kind"] for name, field in fields.items()}
+    return {name: Keyword(kind is SWITCH, kind.choices) for name, kind in kinds.items()}
+
+
+add_keywords(keywords_of(FIELDS))
+add_keywords({"reward": Keyword(choices=BUILT_IN_REWARDS), "exact_match": Keyword(is_switch=True)})
 
 
 def flag(name: str) -> str:

@@ -52,3 +52,13 @@ def exact_arithmetic(monkeypatch):
     from ane_train.device import Emulator
 
     monkeypatch.setattr("ane_train.device.Emulator", lambda chip, exact: Emulator(chip, exact=True))
+
+
+def pytest_unconfigure(config):
+    """Ends the output with what was skipped for want of system packages, and how to get those."""
+    from support.toolchain import left_out_line
+
+    if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+        skipped = [(report.nodeid, str(report.longrepr)) for report in reporter.stats.get("skipped", ())]
+        if line := left_out_line(skipped):
+            reporter.write_line(line)

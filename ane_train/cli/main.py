@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from ane_train.support import shell
 from ane_train.support.errors import Error
+from ane_train.support.flag_words import naming_flags
 from ane_train.support.interrupts import held_for_imports
 from ane_train.support.terminal import showing_notices
 from ane_train.support.version import __version__
@@ -34,6 +35,7 @@ COMMANDS = {
 }
 
 
+@naming_flags()
 def main(argv: Sequence[str] | None = None) -> int:
     if sys.stderr is None:  # it was closed, and the next file to be opened would take its place
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115  (it lasts as long as the process)

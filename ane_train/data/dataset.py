@@ -37,7 +37,7 @@ class Exchange:
     reply: str  # As generation would give it.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Dataset:
     """Gives the batches of some data. It has no position: equal calls give equal ones."""
 
@@ -66,6 +66,9 @@ class Dataset:
         validation = tuple(source for source in validation if len(source.rows))
         summary = summary_of(training, validation, tokenizer)
         return cls(tokenizer, training=tuple(training), validation=validation, summary=summary, **fields)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.description}; rows of {counted(self.seq_len, 'token')}>"
 
     @property
     def seq_len(self) -> int:

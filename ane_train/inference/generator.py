@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import numpy as np
 
@@ -37,6 +37,13 @@ from ane_train.runtime.schedule import Counters
 from ane_train.support import shell
 from ane_train.support.checks import choice, integer
 from ane_train.support.errors import Error
+from ane_train.support.keywords import (
+    DeviceKeywords,
+    FilterKeywords,
+    GenerateKeywords,
+    RequestKeywords,
+    SamplingKeywords,
+)
 from ane_train.support.wording import counted, suggestion
 
 if TYPE_CHECKING:
@@ -83,7 +90,7 @@ class Generator:
         adapter: Source | None = None,
         prefill: str = "device",
         context: int = 1,
-        **keywords: Any,
+        **keywords: Unpack[DeviceKeywords],
     ) -> None:
         _check_names(keywords, SETUP)
         options = Options.from_keywords(**keywords)
@@ -122,12 +129,15 @@ class Generator:
         self._requests = 0
         self._last: Continuation | None = None
 
+    def __repr__(self) -> str:
+        return f"<Generator of {self.model.name} on {self.device.description}>"
+
     @property
     def reached_max_tokens(self) -> bool:
         """Whether the last single prompt's text was cut off, and did not end by itself."""
         return self._last is not None and len(self._last.written) == self._last.count
 
-    def generate(self, prompt: Prompt, **request: Any) -> str:
+    def generate(self, prompt: Prompt, **request: Unpack[RequestKeywords]) -> str:
         """Gives the whole text that follows the prompt. It takes the keywords of `stream`."""
         _check_names(request, REQUEST_FIELDS)
         return "".join(self.stream(prompt, **request))
@@ -146,7 +156,7 @@ class Generator:
         enable_thinking: bool | None = None,
         template_args: str | Mapping[str, Any] | None = None,
         stop: str | Sequence[str] = (),
-        **sampling: Any,
+        **sampling: Unpack[FilterKeywords],
     ) -> Iterator[str]:
         """Yields the text that follows the prompt, piece by piece.
 
@@ -169,22 +179,23 @@ class Generator:
         temperature: float = 0.0,
         top_p: float = 1.0,
         seed: int | None = None,
-        **sampling: Any,
+        **sampling: Unpack[FilterKeywords],
     ) -> Iterator[int]:
         """Yields the ids that follow the prompt's ids, without the stop token. It needs no tokenizer."""
         request = _request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, **sampling)
         return self._continue(prompt, request, reuse_cache=False)
 
-    def generate_many(self, prompts: Iterable[Prompt], **request: Any) -> list[str]:
+    def generate_many(self, prompts: Iterable[Prompt], **request: Unpack[RequestKeywords]) -> list[str]:
         """Gives what `generate` gives for each prompt.
 
         They run side by side: up to 64 on the GPU, and 32 on the Neural Engine.
         """
         tokenizer = require_tokenizer(self.model, self.tokenizer)
         _check_names(request, REQUEST_FIELDS)
-        layout = take_prompt_fields(request)
+        sampling: dict[str, Any] = dict(request)
+        layout = take_prompt_fields(sampling)
         encoded = for_each(prompts, lambda _, prompt: encode_prompt(tokenizer, prompt, **layout))
-        replies = zip(encoded, self.tokens_many(encoded, **request), strict=True)
+        replies = zip(encoded, self.tokens_many(encoded, **sampling), strict=True)
         return [reply_text(tokenizer, ids, tokens, request.get("stop", ())) for ids, tokens in replies]
 
     def tokens_many(
@@ -194,7 +205,7 @@ class Generator:
         max_tokens: int | list[int] | None = None,
         seed: int | list[int] | None = None,
         stop: str | Sequence[str] = (),
-        **sampling: Any,
+        **sampling: Unpack[SamplingKeywords],
     ) -> Iterator[list[int]]:
         """Yields what `tokens` gives for each prompt, in order, as soon as it is whole.
 
@@ -210,7 +221,7 @@ class Generator:
         max_tokens: int | list[int] | None = None,
         seed: int | list[int] | None = None,
         stop: str | Sequence[str] = (),
-        **sampling: Any,
+        **sampling: Unpack[SamplingKeywords],
     ) -> Iterator[tuple[list[int], list[float]]]:
         """Yields what `tokens_many` does, with each token's log-probability beside it.
 
@@ -351,11 +362,12 @@ class Generator:
         raise Error("this stream is over: its generator was closed, or given another prompt")
 
 
-def generate(model: Model | Source, prompt: Prompt, **keywords: Any) -> str:
+def generate(model: Model | Source, prompt: Prompt, **keywords: Unpack[GenerateKeywords]) -> str:
     """Gives the text that follows the prompt. It takes the keywords of `Generator` and of its `stream`."""
     _check_names(keywords, (*SETUP, *REQUEST_FIELDS))
-    request = {name: keywords.pop(name) for name in REQUEST_FIELDS if name in keywords}
-    with Generator(model, **keywords) as generator:
+    setup: dict[str, Any] = dict(keywords)
+    request = {name: setup.pop(name) for name in REQUEST_FIELDS if name in setup}
+    with Generator(model, **setup) as generator:
         return generator.generate(prompt, **request)
 
 

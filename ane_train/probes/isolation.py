@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from ane_train.device import Device, open_device
 from ane_train.probes.timing import Row, Skipped
 from ane_train.support.errors import Error
+from ane_train.support.flag_words import naming_flags
 
 Measure = Callable[[Device], Row | Iterator[Row]]
 """Gives a trial's figures. If it yields them in parts, the parts before a crash are kept."""
@@ -90,6 +91,7 @@ def parts_of(measure: Measure, device: Device) -> Iterator[Row]:
         yield {"error": str(error)}
 
 
+@naming_flags()
 def work() -> None:
     """Is the worker's process. It prints each part of a row as soon as it has it, and null after the last."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -69,7 +69,7 @@ class Step(Trial):
         random, shape = np.random.default_rng(0), (options.batch_size, options.seq_len + 1)
         chip = device.chip.name if self.unit == "ane" else None
         start = time.perf_counter()
-        with Trainer(model, options, device=self.unit, chip=chip) as trainer:
+        with Trainer(model, options.giving(device=self.unit, chip=chip)) as trainer:
 
             def step() -> float:
                 tokens, began = random.integers(self.config.vocab_size, size=shape), time.perf_counter()

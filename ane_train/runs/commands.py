@@ -29,8 +29,8 @@ from ane_train.support.errors import Error
 from ane_train.support.wording import counted
 from ane_train.training.objectives import OBJECTIVES, writes_replies
 
-SHOWN_IF_UNUSUAL = "quantize recompute offload activation dw_share classifier_share tile fold lanes"
-SHOWN_ON_GPU = "quantize recompute fold"
+SHOWN_IF_UNUSUAL = "recompute offload activation dw_share classifier_share tile fold lanes"
+SHOWN_ON_GPU = "recompute fold"
 
 
 def folder_of(asked: Options) -> str:
@@ -159,15 +159,22 @@ def _plan(options: Options, records: int) -> str:
         )
     if writes_replies(options):
         plan = _plan_of_sampling(options)
+    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].describe(options)):
+        plan += f"; {own}"
+    if options.quantize != "none":
+        plan += f"; frozen weights rounded to {options.quantize.removeprefix('int')} bits"
+    if options.profile:
+        plan += f"; {_device_settings(options)}"
+    return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")
+
+
+def _device_settings(options: Options) -> str:
     is_on_gpu = options.device == "gpu"
-    if not is_on_gpu:
-        plan += f"; plan {options.plan}, weights {options.weights}"
+    plan = "on the GPU" if is_on_gpu else f"plan {options.plan}, weights {options.weights}"
     usual = with_defaults(Options())
     for name in (SHOWN_ON_GPU if is_on_gpu else SHOWN_IF_UNUSUAL).split():
         if (value := getattr(options, name)) != getattr(usual, name):
             plan += f", {name.replace('_', ' ')} {value if isinstance(value, str) else format(value, 'g')}"
     if options.avoid and not is_on_gpu:
         plan += f", avoiding {' and '.join(options.avoid)}"
-    if options.loss in OBJECTIVES and (own := OBJECTIVES[options.loss].describe(options)):
-        plan += f"; {own}"
-    return plan + ("; compact vocabulary, so the loss is not the usual one" if options.compact_vocab else "")
+    return plan

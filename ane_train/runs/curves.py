@@ -57,16 +57,22 @@ class Curve:
 class Curves:
     """Holds the curves of a metrics.jsonl. `refresh` reads what the file has gained."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None = None) -> None:
+        """With no `path`, the records come through `add`."""
         self._path = path
         self._clear()
 
     def refresh(self) -> None:
+        assert self._path
         with reading(self._path):
             if not self._path.is_file():
                 self._clear()
                 return
-            self._read()
+            self._read(self._path)
+
+    def add(self, stored: Record) -> None:
+        if 0 < stored["step"] < 2**53:
+            self._add(_drawable(stored))
 
     @property
     def names(self) -> tuple[str, str]:
@@ -88,19 +94,18 @@ class Curves:
         """The step after which the validation loss was lowest, and that loss."""
         self._end, self._tail = 0, b""
 
-    def _read(self) -> None:
+    def _read(self, path: Path) -> None:
         # A resumed run cuts the file back to its checkpoint, and may since have made it longer again.
-        if self._last_bytes() != self._tail:
+        if self._last_bytes(path) != self._tail:
             self._clear()
-        for stored, end in scan_metrics(self._path, self._end):
+        for stored, end in scan_metrics(path, self._end):
             self._end = end
-            if 0 < stored["step"] < 2**53:
-                self._add(_drawable(stored))
-        self._tail = self._last_bytes()
+            self.add(stored)
+        self._tail = self._last_bytes(path)
 
-    def _last_bytes(self) -> bytes:
+    def _last_bytes(self, path: Path) -> bytes:
         size = min(self._end, MAX_LINE_BYTES)
-        with self._path.open("rb") as file:
+        with path.open("rb") as file:
             return os.pread(file.fileno(), size, self._end - size)
 
     def _add(self, record: Record) -> None:

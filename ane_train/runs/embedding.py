@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
+from ane_train.support.keywords import ReadingKeywords
 from ane_train.support.wording import counted
 from ane_train.tokenizer.tokenizer import Tokenizer, check_length
 from ane_train.tokenizer.whole_texts import TextRules, encode_whole
@@ -32,7 +33,11 @@ Place = Callable[[int], str]
 
 
 def embed(
-    model: Model | Source, texts: Iterable[str], *, prompt: str | None = None, **options: Any
+    model: Model | Source,
+    texts: Iterable[str],
+    *,
+    prompt: str | None = None,
+    **options: Unpack[ReadingKeywords],
 ) -> np.ndarray:
     """Gives a vector for each text, as floats [texts, width]. `model` is a Model, or what `load` takes.
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from ane_train import formats
 from ane_train.autotune.folds import with_wide_batches
@@ -51,6 +51,7 @@ from ane_train.runs.unanswered import read_with_or_without_replies
 from ane_train.runs.validation import mixed_score
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
+from ane_train.support.keywords import ScoringKeywords
 from ane_train.support.long_phases import Phase
 from ane_train.support.wording import counted, summarise
 from ane_train.training import Evaluator
@@ -77,7 +78,7 @@ def evaluate(
     *,
     exact_match: bool = False,
     confusion_matrix: str | os.PathLike[str] | None = None,
-    **options: Any,
+    **options: Unpack[ScoringKeywords],
 ) -> Any:
     """Gives what `ane-train eval --json` prints: a dictionary, or for a list of models a list of them.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from ane_train.model import Model
 from ane_train.options import Options
@@ -13,12 +13,14 @@ from ane_train.runs import commands as train_setup
 from ane_train.runs import inputs
 from ane_train.runs.callbacks import Callback, HistoryKeeper, checked_callbacks
 from ane_train.runs.lines import Lines
+from ane_train.runs.notebook import Notebook, is_notebook
 from ane_train.runs.process import exit_if_terminated
 from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
 from ane_train.runs.settling import Command
 from ane_train.support import shell
 from ane_train.support.errors import Error
+from ane_train.support.keywords import TrainingKeywords
 from ane_train.support.terminal import one_line, say
 
 
@@ -28,7 +30,7 @@ def finetune(
     *,
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
-    **options: Any,
+    **options: Unpack[TrainingKeywords],
 ) -> Model:
     """Does what `ane-train finetune` does, and gives the model at its best, with `history` and `report`.
 
@@ -56,7 +58,7 @@ def finetune(
             say(one_line(line))
 
     def callbacks_for(settled: Options) -> list[Callback]:
-        shown = [] if quiet else [Lines()]
+        shown = [] if quiet else [Notebook() if is_notebook() else Lines()]
         return [keeper, *(REPORTERS[name]() for name in settled.report_to), *shown, *callbacks]
 
     model, report = train_setup.train(

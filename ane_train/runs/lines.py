@@ -72,8 +72,8 @@ def shown_reply(reply: dict[str, Any]) -> str:
     return one_line(f"  {reward}: {reply['prompt']} > {reply['reply']}")
 
 
-def report_lines(report: Report, folder: Path | None) -> list[str]:
-    """The closing report. A run that only restarts has none."""
+def report_lines(report: Report, folder: Path | None, profile: bool = False) -> list[str]:
+    """Gives the closing report. A run that only restarts has none."""
     if report["status"] not in OUTCOMES:
         return []
     folder = Path(report["folder"]) if "folder" in report else folder  # it may have been moved
@@ -100,7 +100,7 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
         )
         lines.append(f"  held-out         {rightness.strip()}{best.replace('  ', ' ')}")
     lines.append(
-        f"  tokens/s         {token_rate(report['tokens_per_s'])} in training steps, optimizer included; "
+        f"  tokens/s         {token_rate(report['tokens_per_s'])} in training steps, and "
         f"{token_rate(report['overall_tokens_per_s'])} over the whole run"
     )
     lines.append(f"  examples/s       {_rate(report['examples_per_s'])}, for {report['examples']:,} in all")
@@ -114,13 +114,15 @@ def report_lines(report: Report, folder: Path | None) -> list[str]:
     ):
         if report[key]:
             lines.append(f"  {label:<17}{report[key]:,}")
-    lines.append(f"  power            {_energy(report)}")
+    if report["joules_per_token"] is not None and report["mean_power_w"] is not None:
+        power = (
+            f"{report['mean_power_w']:.1f} W on average, {report['joules_per_token']:.3g} joules per token"
+        )
+        lines.append(f"  power            {power}")
     if gain := report.get("modelled_gpu_gain"):
         lines.append(f"  GPU              left free; {_gpu_gain(**gain)}")
-    lines.append("where the time went")
-    for phase, seconds in sorted(report["phase_seconds"].items(), key=lambda item: -item[1]):
-        if seconds > LEAST_SHARE_SHOWN * elapsed:
-            lines.append(f"  {phase:<17}{duration(seconds):>7}  {seconds / elapsed:6.1%}")
+    if profile:
+        lines += _time_profile(report)
     if latest := report.get("checkpoint"):
         lines.append(f"checkpoint: {_nearby(latest)}")
         if report["best_checkpoint"] not in (None, latest):
@@ -212,10 +214,12 @@ def _rate(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _energy(report: Report) -> str:
-    if report["joules_per_token"] is None or report["mean_power_w"] is None:
-        return "unavailable"
-    return f"{report['mean_power_w']:.1f} W on average, {report['joules_per_token']:.3g} joules per token"
+def _time_profile(report: Report) -> list[str]:
+    lines, elapsed = ["where the time went"], report["elapsed_s"]
+    for phase, seconds in sorted(report["phase_seconds"].items(), key=lambda item: -item[1]):
+        if seconds > LEAST_SHARE_SHOWN * elapsed:
+            lines.append(f"  {phase:<17}{duration(seconds):>7}  {seconds / elapsed:6.1%}")
+    return lines
 
 
 def _gpu_gain(gpu_share: float, speed_up: float) -> str:
@@ -282,5 +286,5 @@ class Lines(Callback):
         say(one_line(f"sample {_moment(step)}: {text}"))
 
     def on_end(self, report: Report) -> None:
-        for line in report_lines(report, self.run.folder):
+        for line in report_lines(report, self.run.folder, self.run.options.profile):
             say(line)

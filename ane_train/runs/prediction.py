@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
+from ane_train.support.keywords import ReadingKeywords
 from ane_train.training.objectives.pairs import sigmoid
 from ane_train.training.objectives.pooled import log_softmax
 
@@ -36,7 +37,7 @@ DIGITS = 6
 Answer = dict[str, Any]
 
 
-def predict(model: Model | Source, data: Any, **options: Any) -> list[Answer]:
+def predict(model: Model | Source, data: Any, **options: Unpack[ReadingKeywords]) -> list[Answer]:
     """Gives each record with `prediction`, and for classes `probabilities`, the likeliest first.
 
     `model` is a Model, or what `load` takes. `data` is a path, or a list of texts, of pairs or of records.

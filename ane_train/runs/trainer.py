@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from ane_train.runs.settling import Command, Facts, check_length, settle
 from ane_train.runs.setup import Run
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
+from ane_train.support.keywords import TrainingKeywords
 
 DATA_OPTIONS = {
     "data",
@@ -60,7 +61,7 @@ class Trainer(training.Trainer):
         ranks: Ranks | None = None,
         vocabulary: np.ndarray | None = None,
         reads_ahead: bool = False,
-        **keywords: Any,
+        **keywords: Unpack[TrainingKeywords],
     ) -> None:
         if not isinstance(model, Model):
             raise Error(f"Trainer takes the result of ane_train.load(...), not a {type(model).__name__}")
@@ -84,7 +85,16 @@ class Trainer(training.Trainer):
         self._left_off: tuple[Run, int, int] | None = None
         """The last `fit` if it stopped early, with the step and the model's revision of that time."""
 
-    def fit(self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Any) -> History:
+    def __repr__(self) -> str:
+        options, adapter = self.options, self.model.adapter
+        trains = f"LoRA of rank {adapter.rank}" if adapter else "every weight"
+        steps = f"step {self.steps_done:,} of {options.steps:,}"
+        rows = f"{options.batch_size} x {options.seq_len} tokens"
+        return f"<Trainer of {self.model.name}: {trains}, {steps}, batches of {rows}, on {self.units}>"
+
+    def fit(
+        self, data: Any = None, *, callbacks: Sequence[Callback] = (), **keywords: Unpack[TrainingKeywords]
+    ) -> History:
         """Trains for `steps` or `epochs`. Keywords are options of the run, such as `out` and `eval_every`."""
         timing, callbacks = Timing.from_now(), checked_callbacks(callbacks)
         asked = self._asked_of_fit(keywords if data is None else {**keywords, "data": data})
@@ -110,7 +120,7 @@ class Trainer(training.Trainer):
         exit_if_terminated(keeper.history.report)
         return keeper.history
 
-    def _asked_of_fit(self, keywords: dict[str, Any]) -> Options:
+    def _asked_of_fit(self, keywords: Mapping[str, Any]) -> Options:
         keywords = inputs.checked_keywords(keywords)
         check_length(keywords)
         for name, value in keywords.items():

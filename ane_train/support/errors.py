@@ -3,6 +3,7 @@
 import re
 import textwrap
 
+from ane_train.support.flag_words import for_reader
 from ane_train.support.wording import printable
 
 
@@ -10,7 +11,7 @@ class Error(Exception):
     """Bad input, or a failure with a known cause; the message says what to do."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return for_reader(printable(super().__str__()))
 
 
 class DeviceError(Error):

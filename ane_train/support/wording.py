@@ -5,6 +5,8 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
+from ane_train.support.flag_words import for_reader
+
 # Controls but for tab and newline, the marks that reorder or break a line, and halves of surrogate pairs.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -16,7 +18,7 @@ def printable(text: str) -> str:
 
 def spell_out(record: logging.LogRecord) -> bool:
     """A filter for the package's log, so that it is harmless whichever handler shows it."""
-    record.msg, record.args = printable(record.getMessage()), None
+    record.msg, record.args = for_reader(printable(record.getMessage())), None
     return True
 
 

@@ -100,6 +100,10 @@ class Tokenizer:
         ids = self.encode(text, start=False)
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
+    def __repr__(self) -> str:
+        template = "a chat template" if self.has_chat_template else "no chat template"
+        return f"<Tokenizer of {self.vocab_size:,} tokens, with {template}>"
+
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
         """The text of `ids`. Ids that only a model's larger vocabulary has give no text."""
         known = [int(token) for token in ids if 0 <= token < self.vocab_size]

@@ -9,6 +9,7 @@ import numpy as np
 
 import ane_train
 from ane_train.device import Device
+from ane_train.options import Options
 from ane_train.probes.timing import Row, summary
 from ane_train.runtime.programs import ANE_COMPILE_BUDGET
 from probes.reference import llama_loss
@@ -25,10 +26,9 @@ def train(device: Device, sizes: Sizes, weights: str) -> Row:
     tokens = np.random.default_rng(0).integers(0, model.config.vocab_size, (1, sizes.seq_len + 1))
     with ane_train.Trainer(
         model,
-        device=device.name,
+        Options.from_keywords(device=device.name, weights=weights),
         chip=device.chip.name,
         arithmetic="fast",
-        weights=weights,
         plan="classic",
         activation="exp",
         dw_share=0.0,

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 from support import runs
+from support.toolchain import MISSING_TOOL
 
 import ane_train
 
 MPIRUN = shlex.split(os.environ.get("ANE_TRAIN_TEST_MPIRUN", "mpirun"))
 needs_mpi = pytest.mark.skipif(
-    not (shutil.which(MPIRUN[0]) and importlib.util.find_spec("mpi4py")), reason="needs mpirun and mpi4py"
+    not (shutil.which(MPIRUN[0]) and importlib.util.find_spec("mpi4py")),
+    reason=f"{MISSING_TOOL}: mpirun or mpi4py",
 )
 
 

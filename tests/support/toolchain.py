@@ -5,29 +5,41 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLCHAIN = Path(os.environ.get("ANE_TRAIN_TOOLCHAIN", ROOT / ".toolchain")).resolve()
+MISSING_TOOL = "a tool is missing"
 
 
 def missing(reason):
     if os.environ.get("CI") == "true":
         pytest.fail(f"{reason}; with CI=true every tool must be there", pytrace=False)
-    pytest.skip(reason)
+    pytest.skip(f"{MISSING_TOOL}: {reason}")
+
+
+def left_out_line(skipped):
+    """Sums up the tests, each with its reason, that were skipped for want of a tool."""
+    tests = [Path(test.partition("::")[0]) for test, reason in skipped if MISSING_TOOL in reason]
+    if not tests:
+        return None
+    folders = Counter(next(part for part in test.parts if part != "tests") for test in tests)
+    where = ", ".join(f"{count} in {folder}" for folder, count in folders.most_common())
+    return f"{len(tests)} tests ({where}) were left out for want of tools; scripts/system-tools installs them"
 
 
 def require_programs(*names):
     for name in names:
         if shutil.which(name) is None:
-            missing(f"{name} is not installed; .ci/run lists Debian's packages")
+            missing(f"{name} is not installed")
 
 
 def require_fetched(name):
     if not (TOOLCHAIN / name).exists():
-        missing(f"{TOOLCHAIN / name} is missing; scripts/toolchain fetches it")
+        missing(f"{TOOLCHAIN / name} is missing")
     return TOOLCHAIN / name
 
 

@@ -80,12 +80,12 @@ class Dashboard(Callback):
 
     def on_start(self, run: RunInfo) -> None:
         assert run.folder
-        self._folder = run.folder
+        self._folder, self._profile = run.folder, run.options.profile
         self._stack.enter_context(Screen(RunState(run.folder), "Ctrl-C saves and stops"))
 
     def on_end(self, report: Report) -> None:
         self.close()
-        for line in report_lines(report, self._folder):
+        for line in report_lines(report, self._folder, self._profile):
             say(line)
 
     def close(self) -> None:
