@@ -84,7 +84,7 @@ def test_a_spent_compile_budget_restarts_into_one_unbroken_run(shop):
     assert runs.report(unbroken)["restarts"] == 0
     assert runs.report(run)["restarts"] == records[-1]["restarts"] >= 3
     assert [record["elapsed_s"] for record in records] == sorted(record["elapsed_s"] for record in records)
-    for once in ("device: ", "before training\n", "after step 4", "step 12/12", "where the time went"):
+    for once in ("device: ", "before training\n", "after step 4", "step 12/12", "finished at"):
         assert output.count(once) == 1
 
 

@@ -15,7 +15,7 @@ def test_a_run_learns_and_leaves_its_record(shop, capsys):
     lines, records, report = capsys.readouterr().out.splitlines(), runs.metrics(run), runs.report(run)
     assert re.match("device: .*emulator", lines[0], re.IGNORECASE)
     assert [line.partition(":")[0] for line in lines if line[0] != " "][1:3] == ["data", "memory"]
-    assert "where the time went" in lines
+    assert not any(word in line for line in lines for word in ("where the time went", "plan fused"))
 
     assert [record["step"] for record in records] == list(range(1, 32))
     assert [record["step"] for record in records if "grad_norm" in record] == [*range(3, 31, 3), 31]
@@ -146,10 +146,13 @@ def test_a_terminal_gets_a_bar_and_no_markup_is_obeyed(shop):
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l"), "the cursor is shown again"
 
 
-def test_the_training_line_names_unusual_choices(shop, capsys):
-    shop.train("usual", steps=1)
-    assert re.search("training: 1 step of .*; plan fused, weights separate\n", capsys.readouterr().out)
-    shop.train("run", steps=1, batch_size=2, lanes=2, activation="sigmoid", dw_share=1, classifier_share=0.5)
+def test_a_profile_names_the_devices_settings_and_where_the_time_went(shop, capsys):
+    shop.train("usual", steps=1, profile=True)
+    printed = capsys.readouterr().out
+    assert re.search("training: 1 step of .*; plan fused, weights separate\n", printed)
+    assert "where the time went" in printed
+    unusual = {"lanes": 2, "activation": "sigmoid", "dw_share": 1, "classifier_share": 0.5}
+    shop.train("run", steps=1, batch_size=2, profile=True, **unusual)
     assert "activation sigmoid, dw share 1, classifier share 0.5, lanes 2\n" in capsys.readouterr().out
 
 
