@@ -53,7 +53,7 @@ def test_options_that_hold_all_weights_are_named(options, advice):
     "options", [{"lora_rank": 0}, {"weights": "baked"}, {"device": "gpu"}, {"gpu_share": 0.5}]
 )
 def test_offloading_is_refused_where_it_cannot_work(options):
-    with pytest.raises(Error, match="--offload on"):
+    with pytest.raises(Error, match='offload="on"'):
         Budget(LLAMA_8B, BF16).check(LORA.replace(offload="on", **options))
 
 

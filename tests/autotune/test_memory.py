@@ -105,17 +105,17 @@ def test_weights_count_as_they_are_stored_and_quantising_saves():
 
 def test_a_run_that_cannot_fit_is_refused_with_options_that_do(limit):
     limit(8)
-    with pytest.raises(Error, match=r"needs over 1\d\.\d GB of 8\.0 GB.*fit with --lora-rank 8;"):
+    with pytest.raises(Error, match=r"needs over 1\d\.\d GB of 8\.0 GB.*fit with lora_rank=8;"):
         QWEN.check(Options())
     limit(16)
-    with pytest.raises(Error, match=r"fit with --offload on or --quantize int4;"):
+    with pytest.raises(Error, match=r'fit with offload="on" or quantize="int4";'):
         Budget(LLAMA_8B, BF16).check(LORA.replace(offload="off"))
-    with pytest.raises(Error, match=r"fit with --lora-rank 8;"):
+    with pytest.raises(Error, match=r"fit with lora_rank=8;"):
         Budget(LLAMA_8B, BF16).check(Options())
-    with pytest.raises(Error, match=r"fit with all of --offload on, --lora-rank 8;"):
+    with pytest.raises(Error, match=r'fit with all of offload="on", lora_rank=8;'):
         Budget(LLAMA_8B, BF16).check(Options(offload="off"))
     limit(8)
-    with pytest.raises(Error, match=r"fit with --recompute on or --seq-len 256;"):
+    with pytest.raises(Error, match=r'fit with recompute="on" or seq_len=256;'):
         Budget(LLAMA_8B, BF16).check(LORA.replace(recompute="off", quantize="int4"))
     limit(1)
     with pytest.raises(Error, match="smaller model"):
@@ -126,7 +126,7 @@ def test_a_huge_batch_is_refused_without_building_its_passes(limit, monkeypatch)
     limit(16)
     built, allocations = [], memory._allocations
     monkeypatch.setattr(memory, "_allocations", lambda spec: built.append(spec.tokens) or allocations(spec))
-    with pytest.raises(Error, match=r"needs over [\d,.]+ GB.*fit with --batch-size 1 "):
+    with pytest.raises(Error, match=r"needs over [\d,.]+ GB.*fit with batch_size=1 "):
         QWEN.check(Options(batch_size=4096, seq_len=2048, lora_rank=8))
     assert built == [2048]
 

@@ -239,7 +239,7 @@ def test_an_adapter_may_be_pointed_to_another_base_if_that_is_allowed(shop, capl
     assert not caplog.text
     runs.small_model(seed=1).save("other")
     set_in_json(settings, base_model_name_or_path="other")
-    with pytest.raises(Error, match="--allow other-base"):
+    with pytest.raises(Error, match='allow="other-base"'):
         ane_train.load("adapter")
     ane_train.load("adapter", allow="other-base")
     assert "outputs will differ" in caplog.text

@@ -153,7 +153,7 @@ def test_two_lanes_get_a_batch_that_they_can_split(shop, options):
     options |= {"lanes": 2, "steps": 1, "sample_tokens": 1, "quiet": True}
     ane_train.finetune(base(), CHATS, out="run", **options)
     assert stored(shop.root / "run")["options"]["batch_size"] == 2
-    with pytest.raises(ane_train.Error, match="which --batch-size 1 does not allow"):
+    with pytest.raises(ane_train.Error, match="which batch_size=1 does not allow"):
         ane_train.finetune(base(), CHATS, batch_size=1, **options)
 
 

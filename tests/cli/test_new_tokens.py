@@ -120,9 +120,7 @@ def test_a_base_gives_up_its_own_template_beside_the_run_that_replaced_it(shop, 
 
 def test_a_token_that_the_training_data_never_has_stops_the_run_unless_it_is_reserved(tmp_path):
     options = QUICK | prepare(tmp_path)
-    with pytest.raises(
-        ane_train.Error, match=r"never has '<a>,<b>'.*--add-tokens '<a>' '<b>'.*unused-tokens"
-    ):
+    with pytest.raises(ane_train.Error, match=r"never has '<a>,<b>'.*add_tokens '<a>' '<b>'.*unused-tokens"):
         ane_train.finetune(base(), CHATS, **options | {"add_tokens": ["<a>,<b>"]})
     (book := tmp_path / "book.txt").write_text("cat <place> dog " * 200)
     with pytest.raises(ane_train.Error, match=r"never has '<spare>', and such a token cannot be learnt\. To"):

@@ -46,7 +46,7 @@ def test_targets_may_be_spelled_as_peft_and_mlx_lm_spell_them(theirs, adapted):
 
 @pytest.mark.parametrize("target", ["mlp.c_proj", "layers.0.self_attn.q_proj"])
 def test_a_target_that_would_adapt_more_than_it_names_is_refused(target):
-    with pytest.raises(ane_train.Error, match="--lora-targets must be one or more of"):
+    with pytest.raises(ane_train.Error, match="lora_targets must be one or more of"):
         Options(lora_targets=target)
 
 

@@ -119,7 +119,7 @@ def test_more_training_keeps_the_classes_that_a_model_has(run):
 def test_a_text_past_the_models_positions_is_cut_only_with_consent(run, encoder):
     data = [*tickets(9), {"text": "card " * 40, "category": "refund"}]
     for job in (ane_train.predict, ane_train.evaluate, ane_train.finetune):
-        with pytest.raises(ane_train.Error, match=r"only 32 tokens.*line 10 has 42.*--allow truncation"):
+        with pytest.raises(ane_train.Error, match=r'only 32 tokens.*line 10 has 42.*allow="truncation"'):
             job(run, data)
     cut, whole = ane_train.predict(run, ["card " * 40, "card " * 30], allow=["truncation"])
     assert cut["probabilities"] == pytest.approx(whole["probabilities"], abs=1e-3)

@@ -265,7 +265,7 @@ def test_scratch_is_refused_for_a_model_that_is_loaded_already(shop):
 
 def test_an_alpha_that_fp16_cannot_hold_is_named(shop, refusal):
     assert "--lora-alpha 1e+06 is too large" in refusal(shop.flags("run", lora_rank=2, lora_alpha=1e6))
-    with pytest.raises(Error, match="--lora-alpha"):
+    with pytest.raises(Error, match="lora_alpha"):
         make_trainer(lora_rank=2, lora_alpha=1e6)
 
 

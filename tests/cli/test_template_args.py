@@ -99,7 +99,7 @@ def test_a_setting_that_would_do_nothing_is_refused(asked, problem):
 
 
 def test_tools_that_the_template_does_not_show_are_refused():
-    with pytest.raises(ane_train.Error, match="--allow tools"):
+    with pytest.raises(ane_train.Error, match='allow="tools"'):
         encode_prompt(make_tokenizer("llama3"), "hi", tools=TOOLS)
 
 

@@ -189,11 +189,11 @@ def test_losing_over_a_fifth_of_the_examples_and_over_two_needs_consent(lost, wo
 def test_losses_add_up_and_what_the_author_left_out_is_no_loss():
     tokenizer = make_tokenizer(chat_template=None)
     kept, empty, long = [sized(n, 2) for n in range(1, 15)], [sized(3, 1)] * 3, [sized(40, 2)] * 3
-    with pytest.raises(Error, match=r"6 of 20 examples would be skipped, 3 with nothing.*--seq-len 40\."):
+    with pytest.raises(Error, match=r"6 of 20 examples would be skipped, 3 with nothing.*seq_len=40\."):
         open_data(kept + empty + long, tokenizer=tokenizer)
-    with pytest.raises(Error, match="--allow skipped"):
+    with pytest.raises(Error, match='allow="skipped"'):
         open_data(kept + empty * 3 + long, tokenizer=tokenizer, allow="truncation")
-    with pytest.raises(Error, match=r"3 of 4 examples would be skipped.*--allow truncation"):
+    with pytest.raises(Error, match=r'3 of 4 examples would be skipped.*allow="truncation"'):
         open_data(kept, eval_data=[sized(20, 2), *long], tokenizer=tokenizer)
     meant = [{"text": ""}, sized(3, 2) | {"label": False}] * 10
     assert open_data(kept + meant, tokenizer=tokenizer).summary.skipped == 20
@@ -201,7 +201,7 @@ def test_losses_add_up_and_what_the_author_left_out_is_no_loss():
 
 def test_skipping_every_example_is_an_error(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [sized(45, 2), sized(40, 2)])
-    with pytest.raises(Error, match=r"every example is skipped.*--seq-len 32.* 40 tokens"):
+    with pytest.raises(Error, match=r"every example is skipped.*seq_len=32.* 40 tokens"):
         open_data(path, tokenizer=make_tokenizer(chat_template=None))
 
 

@@ -254,7 +254,7 @@ def test_weights_are_baked_only_where_the_disk_has_room(ane_double, disk, monkey
     assert chosen_weights() == "baked"
     disk.free = little
     assert chosen_weights() == "separate"
-    with pytest.raises(TransientError, match=r"cannot bake the weights: .*--weights separate"):
+    with pytest.raises(TransientError, match=r'cannot bake the weights: .*weights="separate"'):
         chosen_weights(weights="baked")
 
 

@@ -123,7 +123,7 @@ def test_a_byte_level_tokenizer_is_exported_for_printing_if_allowed(tmp_path, ca
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([CORPUS], 400, show_progress=False)
     tokenizer.save(str(tmp_path / "own.json"))
-    with pytest.raises(Error, match="--allow other-tokens"):
+    with pytest.raises(Error, match='allow="other-tokens"'):
         exported(tmp_path / "own.json", 512, tmp_path / "out", "llama2c")
     with allowing("other-tokens"):
         folder = exported(tmp_path / "own.json", 512, tmp_path / "out", "llama2c")

@@ -110,7 +110,7 @@ def test_steps_of_one_row_are_folded_so_that_there_is_something_to_share():
     with shared_trainer(batch_size=1, accum=8, gpu_share=0.25, reads_ahead=True) as trainer:
         assert (trainer.resolved_options.fold, trainer.resolved_options.gpu_share) == (4, 0.25)
         assert trainer.device_model.plan.spec.step_rows == 3 and "1 of 4 rows on MLX" in trainer.units
-    with pytest.raises(Error, match=r"takes at least 2, and there are 1; .*--batch-size 2"):
+    with pytest.raises(Error, match=r"takes at least 2, and there are 1; .*batch_size=2"):
         shared_trainer(batch_size=1)
 
 

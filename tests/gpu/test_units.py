@@ -57,7 +57,7 @@ def test_auto_takes_the_gpu_when_the_neural_engine_fails(ane_double, fault, reas
 
 def test_a_mac_with_neither_unit_is_told_so(ane_double, without_mlx):
     ane_double.machine.hypervisor = True
-    with pytest.raises(Error, match=r"(?s)virtual machine.*needs MLX.*--device emulator"):
+    with pytest.raises(Error, match=r'(?s)virtual machine.*needs MLX.*device="emulator"'):
         Trainer(small_model(), seq_len=32)
 
 

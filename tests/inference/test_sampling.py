@@ -99,5 +99,5 @@ def test_the_models_own_settings_fill_in_what_is_not_given(stored, given, expect
 
 
 def test_a_bad_setting_of_the_model_names_its_file():
-    with pytest.raises(Error, match=r"generation_config\.json: --top-p must be"):
+    with pytest.raises(Error, match=r"generation_config\.json: top_p must be"):
         with_model_sampling({}, {"generation_config.json": b'{"do_sample": true, "top_p": 7}'})

@@ -49,7 +49,7 @@ def test_baked_kernels_use_convolutions_and_hold_the_norm():
 
 def test_scores_too_large_to_pack_are_refused_with_a_way_out_that_works():
     config, whole = PRESETS["qwen3-0.6b"], ("attention-blocks",)
-    with pytest.raises(Error, match="--weights separate"):
+    with pytest.raises(Error, match='weights="separate"'):
         Plan(Spec(config, 1, 2048, "classic", "packed", avoid=whole)).check(mil.chip("m1"))
     Plan(Spec(config, 1, 2048, "classic", "separate", avoid=whole)).check(mil.chip("m1"))
 

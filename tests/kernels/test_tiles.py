@@ -103,5 +103,5 @@ def test_a_sum_over_tokens_keeps_values_that_m1_would_clip_in_a_slice():
 
 @pytest.mark.parametrize("tile", [0, 100, 4096, 1.5])
 def test_a_tile_that_would_be_unaligned_or_too_deep_is_refused(tile):
-    with pytest.raises(Error, match="--tile must be"):
+    with pytest.raises(Error, match="tile must be"):
         Options(tile=tile)

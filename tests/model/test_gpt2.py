@@ -39,13 +39,13 @@ def test_a_row_may_use_every_position(options):
 
 def test_nothing_goes_past_the_last_position():
     reference, model = model_pair("gpt2", tie_word_embeddings=False, **ODD)
-    with pytest.raises(Error, match="--seq-len 41 is longer than the 40 positions"):
+    with pytest.raises(Error, match="seq_len=41 is longer than the 40 positions"):
         ane_train.Trainer(model, seq_len=41, device="emulator")
     with ane_train.Generator(model, device="emulator") as generator:
         tokens = list(generator.tokens(prompt := random_ids(30, seed=2)))
         assert len(tokens) == 10
         assert_greedy(reference, prompt, tokens)
-        with pytest.raises(Error, match="--max-tokens can be at most 10"):
+        with pytest.raises(Error, match="max_tokens can be at most 10"):
             generator.tokens(prompt, max_tokens=11)
         with pytest.raises(Error, match="has learned 40 positions"):
             generator.tokens(random_ids(40))

@@ -133,7 +133,7 @@ def test_a_reward_that_fails_saves_and_names_its_record(base, tmp_path, fault, u
 
 def test_equal_rewards_cost_no_pass_and_end_the_run(base, monkeypatch):
     monkeypatch.setattr(Executor, "_run_both", None)
-    with pytest.raises(Error, match=r"last 64 prompts.*same reward.*replied.*cut off at --max-tokens 2"):
+    with pytest.raises(Error, match=r"last 64 prompts.*same reward.*replied.*cut off at max_tokens=2"):
         tuned(base, "json", steps=100, prompts_per_step=16, group_size=2, max_tokens=2)
 
 

@@ -167,5 +167,5 @@ def test_an_expansion_that_is_cut_short_leaves_no_trace(tmp_path, monkeypatch):
 
 
 def test_only_frozen_weights_stream():
-    with pytest.raises(Error, match="--weights streamed is for frozen weights"):
+    with pytest.raises(Error, match='weights="streamed" is for frozen weights'):
         trainer_of(ane_train.load("tiny"), weights="streamed")

@@ -165,5 +165,5 @@ def test_the_manual_names_every_form_that_has_a_fallback():
 
 
 def test_a_misspelt_form_is_refused_with_the_names():
-    with pytest.raises(Error, match=r"--avoid must be one or more of weight-left.*did you mean rope-halves"):
+    with pytest.raises(Error, match=r"avoid must be one or more of weight-left.*did you mean rope-halves"):
         train(device="emulator", avoid="rope-halfs")

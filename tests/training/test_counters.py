@@ -70,7 +70,7 @@ def test_baked_programs_are_replaced_and_the_budget_is_kept(folder):
             assert trainer.device.loaded_programs == loaded
     assert trainer.steps_done == done > 1
     assert trainer.counters.compiles <= 40
-    with pytest.raises(ane_train.Error, match="--compile-budget 3 is too small"):
+    with pytest.raises(ane_train.Error, match="compile_budget=3 is too small"):
         trainer_for(folder, weights="baked", compile_budget=3).step(BATCHES[0])
 
 

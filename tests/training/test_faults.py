@@ -111,7 +111,7 @@ def test_an_interrupted_update_leaves_no_gradient_and_no_stale_copy(folder, monk
 
 
 def test_an_update_that_leaves_the_devices_range_gives_advice(folder):
-    with pytest.raises(ane_train.Error, match=r"diverged at step 1: .* holds a value .* lower --lr"):
+    with pytest.raises(ane_train.Error, match=r"diverged at step 1: .* holds a value .* lower lr"):
         trainer_for(folder, weights="packed", lr=1e5).step(BATCHES[0])
 
 

@@ -165,7 +165,7 @@ def test_a_pair_is_never_split_between_lanes():
         (1,),
     ]
     with pytest.raises(
-        Error, match="--lanes 2 takes whole pairs, so --batch-size must be a multiple of 4, not 6"
+        Error, match="lanes=2 takes whole pairs, so batch_size must be a multiple of 4, not 6"
     ):
         Trainer(model_pair()[1], loss="orpo", batch_size=6, lanes=2)
 

@@ -151,7 +151,7 @@ def test_a_context_is_used_once_or_stops_the_job(read, tmp_path):
     assert read(PLAIN | {"prompt": expected[0].prompt, "context": "It is noon."}) == expected
     squad, columns = {"q": "Is it late?", "a": "No.", "context": "It is noon."}, ["prompt=q", "completion=a"]
     assert read(squad, columns=[*columns, "input=context"]) == expected
-    with pytest.raises(Error, match=r"--columns input=context.*--allow unused-keys"):
+    with pytest.raises(Error, match=r'columns={"input": "context"}.*allow="unused-keys"'):
         read(squad, columns=columns)
 
 
@@ -178,7 +178,7 @@ def test_bookkeeping_stops_nothing_but_content_does(read):
         {"messages": [asked, told], "Complex_CoT": "The sun is high."},
         {"messages": [asked | {"images": ["a.png"]}, told]},
     ):
-        with pytest.raises(Error, match="--allow unused-keys"):
+        with pytest.raises(Error, match='allow="unused-keys"'):
             read(record)
 
 

@@ -78,7 +78,7 @@ def test_what_cannot_be_meant_is_refused(change, cause, tmp_path):
 
 
 def test_no_tokenizer_is_trained_for_ids():
-    with pytest.raises(Error, match="--tokenizer"):
+    with pytest.raises(Error, match="tokenizer"):
         open_data([MASKED])
 
 

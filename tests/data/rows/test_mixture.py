@@ -130,5 +130,5 @@ def test_what_cannot_be_mixed_is_refused(book, tmp_path):
     ]:
         with pytest.raises(Error, match=cause):
             mixed(*sources, mix=mix)
-    with pytest.raises(Error, match="--tokenizer"):
+    with pytest.raises(Error, match="tokenizer"):
         open_data(records, write_ids(tmp_path / "a.bin", range(99)))

@@ -184,7 +184,7 @@ def test_what_cannot_share_a_prefix_is_refused(tmp_path):
         ane_train.Trainer(model, seq_len=120) as trainer,
     ):
         trainer.step(batch)
-    with pytest.raises(Error, match=r"both replies lie in one row, .* give --seq-len"):
+    with pytest.raises(Error, match=r"both replies lie in one row, .* give seq_len"):
         trees(pair_records(0), 60)
     tangled = Batch(
         np.ones((1, 5), int), None, np.array([[1, 2, 2, 3, 3]]), parents=np.array([[0, 0, 0, 1, 1]])

@@ -99,7 +99,7 @@ def test_a_gemma4_template_that_writes_thoughts_only_before_calls_teaches_the_sa
 
 def test_a_lost_thought_is_refused_even_if_the_answer_repeats_it():
     turns = [*conversation("2+2="), {"role": "assistant", "content": "4", "thinking": "4"}]
-    with pytest.raises(Error, match="--allow thoughts"):
+    with pytest.raises(Error, match='allow="thoughts"'):
         open_all([{"messages": turns}], shaped_tokenizer("llama3"))
 
 

@@ -152,7 +152,7 @@ def test_thoughts_that_a_template_cuts_are_learnt_or_refused(reply, caplog):
     opened = open_all(records, make_tokenizer(chat_template=OPENS_THOUGHT))
     assert (learnt_texts(opened), caplog.text) == (["Add them.\n</think>\n\n4<|im_end|>"], "")
     for _ in range(2):  # The second time, the tokens come from the cache.
-        with pytest.raises(Error, match=r"1 of 1 record: .* a reply's thoughts.* --allow thoughts"):
+        with pytest.raises(Error, match=r"1 of 1 record: .* a reply's thoughts.* allow=.thoughts."):
             open_all(records, make_tokenizer(chat_template=CUTS_THOUGHTS))
 
 
@@ -194,7 +194,7 @@ def test_tools_take_the_template_for_tools_or_are_refused(tmp_path, caplog):
     expected = in_transformers(both, tmp_path).apply_chat_template(record["messages"], tools=record["tools"])
     assert rows_of(open_all([record], both))[0][0][: len(expected["input_ids"])] == expected["input_ids"]
     assert not caplog.records
-    with pytest.raises(Error, match=r"no chat template of this model shows the tools.* --allow tools"):
+    with pytest.raises(Error, match=r'no chat template of this model shows the tools.* allow="tools"'):
         open_all([record], Tokenizer(files))
 
 

@@ -81,6 +81,6 @@ def test_a_fault_deep_in_a_long_chat_names_its_own_message():
     record = chat(60)
     record.messages[40] = CALL
     with pytest.raises(
-        Error, match=r"message 41: the model's chat template leaves out the tool calls; .*--chat-template"
+        Error, match=r"message 41: the model's chat template leaves out the tool calls; .*chat_template"
     ):
         encoded(record, make_tokenizer("llama2"))

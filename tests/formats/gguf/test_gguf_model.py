@@ -149,7 +149,7 @@ def test_the_file_holds_every_template_and_the_sampling_settings(tmp_path):
 
 
 def test_a_tokenizer_that_ollama_would_override_stops_the_export(tmp_path):
-    with pytest.raises(Error, match=r"Ollama applies the rules of qwen3's usual .* --allow other-tokens"):
+    with pytest.raises(Error, match=r"Ollama applies the rules of qwen3's usual .* allow=.other-tokens."):
         formats.export(small_model(byte_level_files(), qk_norm=True), tmp_path, "gguf")
 
 

@@ -91,7 +91,7 @@ def test_byte_level_rules(pre_tokenizer, settings, tmp_path, caplog):
 @pytest.mark.parametrize(("pattern", "settings"), [(GPT4O, {}), (TEKKEN, {"ignore_merges": True})])
 def test_rules_that_llama_cpp_approximates_need_allowing(pattern, settings, tmp_path):
     files = byte_level_files(split_by(pattern), 900, **settings)
-    with pytest.raises(Error, match=r"combining marks.* --allow other-tokens"):
+    with pytest.raises(Error, match=r'combining marks.* allow="other-tokens"'):
         exported(files, tmp_path)
     with allowing("other-tokens"):
         assert_same_ids(files, tmp_path, REAL_TEXT)
@@ -99,7 +99,7 @@ def test_rules_that_llama_cpp_approximates_need_allowing(pattern, settings, tmp_
 
 def test_a_fourth_stop_token_needs_allowing(tmp_path):
     files = byte_level_files() | as_files(generation_config={"eos_token_id": [0, 1, 2, 3]})
-    with pytest.raises(Error, match=r"may not stop at <\|im_start\|>.* --allow other-tokens"):
+    with pytest.raises(Error, match=r'may not stop at <\|im_start\|>.* allow="other-tokens"'):
         exported(files, tmp_path)
 
 
@@ -137,7 +137,7 @@ def test_gemmas_rules(tmp_path, caplog):
 def test_transformers_llama_tokenizer_differs_only_after_special_tokens(tmp_path):
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "</s>"}
     files = sentencepiece_files(tmp_path) | as_files(tokenizer_config=settings)
-    with pytest.raises(Error, match=r"after each special token.* --allow other-tokens"):
+    with pytest.raises(Error, match=r'after each special token.* allow="other-tokens"'):
         exported(files, tmp_path / "out")
     with allowing("other-tokens"):
         assert_same_ids(files, tmp_path / "out", REAL_TEXT)

@@ -287,7 +287,7 @@ def test_ollama_writes_gemma_4s_own_format_so_another_is_refused(thinks, ollama,
     model.tokenizer_files = byte_level_files()
     with (
         allowing("other-tokens"),
-        pytest.raises(Error, match=r"Gemma 4's own chat format.* --allow no-template"),
+        pytest.raises(Error, match=r"Gemma 4's own chat format.* allow=.no-template."),
     ):
         formats.export(model, tmp_path / "out", "gguf")
     tokenizer = Tokenizer(byte_level_files(template=published_template("gemma4")))
@@ -329,7 +329,7 @@ def test_a_model_with_no_template_continues_the_text(ollama, tmp_path):
 )
 def test_what_cannot_be_translated_stops_the_export(template, tmp_path):
     model = small_model(byte_level_files(template=template))
-    with pytest.raises(Error, match="--allow no-template"):
+    with pytest.raises(Error, match='allow="no-template"'):
         formats.export(model, tmp_path, "gguf")
     formats.export(model, tmp_path, "gguf", allow="no-template")
     assert "TEMPLATE" not in (tmp_path / "Modelfile").read_text()

@@ -70,7 +70,7 @@ def test_a_long_text_is_cut_only_if_that_is_allowed(tmp_path, caplog):
     source = save_embedding_model(tmp_path)
     (source / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
     with pytest.raises(
-        ane_train.Error, match=r"text 4 has 34 tokens.* the 20 .*up to 130.*--allow truncation"
+        ane_train.Error, match=r'text 4 has 34 tokens.* the 20 .*up to 130.*allow="truncation"'
     ):
         ane_train.embed(source, TEXTS)
     cut = ane_train.embed(source, TEXTS, allow=["truncation"], device="gpu")

@@ -105,7 +105,7 @@ def test_an_adapter_that_peft_also_put_on_a_tower_loads_only_if_allowed(tmp_path
     torch.manual_seed(0)
     adapted = peft.get_peft_model(load_whole(tmp_path / "in"), settings)
     adapted.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ane_train.Error, match=r"4 tensors adapt other towers.* --allow partial-adapter"):
+    with pytest.raises(ane_train.Error, match=r'4 tensors adapt other towers.* allow="partial-adapter"'):
         ane_train.load(tmp_path / "adapter")
     ane_train.load(tmp_path / "adapter", allow="partial-adapter").save(tmp_path / "out")
     merged = reference_logits(load_whole(tmp_path / "out"), TOKENS)

@@ -120,7 +120,7 @@ def test_an_adapter_on_a_4_bit_base_merges_to_its_logits(quantised_base, tmp_pat
     np.testing.assert_allclose(merged_logits(adapter), mlx_logits(quantised_base, adapter), atol=1e-4)
     for format in ("mlx", "gguf"):
         formats.export(ane_train.load(adapter), tmp_path / format, format)
-    with pytest.raises(Error, match=r"PEFT cannot load.* --allow other-base"):
+    with pytest.raises(Error, match=r'PEFT cannot load.* allow="other-base"'):
         formats.export(ane_train.load(adapter), tmp_path / "peft", "peft")
 
 

@@ -67,7 +67,7 @@ def test_peft_reads_the_rows_of_tables_with_other_names(tmp_path, kind):
 
 def test_a_whole_table_that_was_trained_is_not_dropped_in_silence(tmp_path):
     saved_by_peft(tmp_path, [320], False, 321, edit=lambda base: base.lm_head.weight[5].add_(0.1))
-    with pytest.raises(ane_train.Error, match=r"holds a whole lm_head\.weight.*--allow partial-adapter"):
+    with pytest.raises(ane_train.Error, match=r'holds a whole lm_head\.weight.*allow="partial-adapter"'):
         ane_train.load(tmp_path / "adapter")
 
 
