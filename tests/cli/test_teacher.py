@@ -209,9 +209,10 @@ def test_a_step_on_policy_is_a_step_on_the_replies_that_were_drawn(desk, monkeyp
 
 @pytest.mark.parametrize(
     "more",
-    [{"on_policy": 0.5}, pytest.param({"on_policy": 1, "sample_on": "gpu"}, marks=pytest.mark.slow)],
+    [{"on_policy": 0.5}, {"on_policy": 1, "sample_on": "gpu"}],
     ids=["half", "gpu"],
 )
+@pytest.mark.slow
 def test_a_run_on_policy_resumes_exactly(desk, more, monkeypatch):
     options = BRIEF | {"steps": 6, "max_tokens": 5, "eval_batches": 1} | more
     whole = tune("whole", **options)
@@ -294,6 +295,7 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(desk, refusal, monkeypat
     assert not (desk / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_way_round_another_vocabulary_learns_the_teachers_replies(desk, capsys):
     save_teacher("foreign", tokenizer=make_tokenizer("qwen3"), padding=0)
     assert main(["generate", "--model", "foreign", "--prompts", "chats.jsonl", "--max-tokens", "3"]) == 0
@@ -333,6 +335,7 @@ def test_a_run_can_be_watched_exported_and_be_a_teacher_itself(desk, more, capsy
     assert "teacher" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_a_rate_that_wrecks_the_student_fails_the_run(desk, refusal):
     message = refusal(flags("run", **BRIEF, lr=3, clip=0, lora_rank=0))
     assert "diverged" in message and "cross-entropy" not in message
