@@ -23,6 +23,7 @@ class Validation(ane_train.Callback):
     def on_evaluation(self, step: int, val_loss: float) -> None:
         times = {"cpu_s": time.process_time(), "wall_s": time.time() - self._began}
         print("validation", json.dumps({"step": step, "reward": 0.0 - val_loss, **times}), flush=True)
+        self.should_stop = val_loss <= -1
 
 
 def main(task: str, source: str, given: str, began: str) -> None:

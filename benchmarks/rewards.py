@@ -26,19 +26,25 @@ Result = dict[str, Any]
 
 GOAL = 0.9
 """Both trainers are timed until they have this share of the gain of our best checkpoint."""
+PATIENCE = 1.5
+"""TRL is scored and stopped once it has had this many times the CPU time that we needed."""
 DELAYS = ((2.0, 2.0), (3.0, 1.5), (1.5, 3.0))
 """The seconds that each step's sampling, and its training, are held up for."""
 
 
 def beside_trl(task: str, source: str, options: dict[str, Any]) -> Result:
-    """Runs our default job, and then TRL with its settings. Each is a whole process."""
+    """Runs our default job until no reply can do better, and then TRL with its settings. Each is a whole process."""
     if not find_spec("trl"):
         return {"name": task, "skipped": "pip install trl peft"}
     printed = _run("reward_job.py", task, source, json.dumps(options))
     (settled,), ours = printed["options"], printed["validation"]
     first, best = ours[0]["reward"], max(each["reward"] for each in ours)
     goal = first + GOAL * (best - first)
-    theirs = _run("trl_reward_job.py", task, json.dumps(settled), str(goal))["validation"]
+    limits = {
+        "goal": goal,
+        "cpu_s": PATIENCE * next(each["cpu_s"] for each in ours if each["reward"] >= goal),
+    }
+    theirs = _run("trl_reward_job.py", task, json.dumps(settled | limits))["validation"]
     return {"name": task, "goal": goal, "ours": ours, "trl": theirs}
 
 
@@ -71,14 +77,14 @@ def line(result: Result) -> str:
     ours, goal = result["ours"], result["goal"]
     return (
         f"{name}: the held-out reward goes from {ours[0]['reward']:.2f} to "
-        f"{max(each['reward'] for each in ours):.2f}, in a job of {ours[-1]['cpu_s']:.0f} s of CPU time. "
+        f"{max(each['reward'] for each in ours):.2f}. "
         f"We {_reached(ours, goal)}, and TRL {_reached(result['trl'], goal)}"
     )
 
 
 def _reached(validations: list[Result], goal: float) -> str:
     at = next((each for each in validations if each["reward"] >= goal), validations[-1])
-    seconds = f"{at['cpu_s']:.0f} s ({at['wall_s']:.0f} by the clock)"
+    seconds = f"{at['cpu_s']:.0f} s of CPU time ({at['wall_s']:.0f} by the clock)"
     return f"had {at['reward']:.2f} after {at['step']} steps and {seconds}"
 
 

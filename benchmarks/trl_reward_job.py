@@ -19,14 +19,15 @@ import trl
 class Validation(transformers.TrainerCallback):
     """Scores greedy replies as `finetune` does, and prints the reward with the time so far."""
 
-    def __init__(self, task: str, options: dict[str, Any], goal: float, began: float) -> None:
-        self._task, self._options, self._goal, self._began = task, options, goal, began
+    def __init__(self, task: str, options: dict[str, Any], began: float) -> None:
+        self._task, self._options, self._began = task, options, began
 
     def on_train_begin(self, _: Any, state: Any, control: Any, **objects: Any) -> None:
         self._validate(state, control, objects["model"], objects["processing_class"])
 
     def on_step_end(self, _: Any, state: Any, control: Any, **objects: Any) -> None:
-        if state.global_step % self._options["eval_every"] == 0 or state.global_step == state.max_steps:
+        is_last = state.global_step == state.max_steps or time.process_time() > self._options["cpu_s"]
+        if state.global_step % self._options["eval_every"] == 0 or is_last:
             self._validate(state, control, objects["model"], objects["processing_class"])
 
     def _validate(self, state: Any, control: Any, model: Any, tokenizer: Any) -> None:
@@ -47,11 +48,13 @@ class Validation(transformers.TrainerCallback):
         reward = sum(rewards) / len(rewards)
         times = {"cpu_s": time.process_time(), "wall_s": time.time() - self._began}
         print("validation", json.dumps({"step": state.global_step, "reward": reward, **times}), flush=True)
-        control.should_training_stop = reward >= self._goal
+        control.should_training_stop = (
+            reward >= self._options["goal"] or times["cpu_s"] > self._options["cpu_s"]
+        )
 
 
-def main(task: str, stored: str, goal: str, began: str) -> None:
-    """`stored` has the options of our run, all of which TRL gets where it has them."""
+def main(task: str, stored: str, began: str) -> None:
+    """`stored` has the options of our run, which TRL gets too, and the `goal` and `cpu_s` to stop at."""
     options = json.loads(stored)
     with tempfile.TemporaryDirectory() as out:
         # TRL's defaults of bf16 and recomputation would only slow it here.
@@ -83,7 +86,7 @@ def main(task: str, stored: str, goal: str, began: str) -> None:
             settings,
             train_dataset=datasets.Dataset.from_list(reward_tasks.splits(task)[0]),
             peft_config=peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
-            callbacks=[Validation(task, options, float(goal), float(began))],
+            callbacks=[Validation(task, options, float(began))],
         ).train()
 
 
