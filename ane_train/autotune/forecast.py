@@ -153,7 +153,11 @@ class Forecaster:
         ways = sharings(asked, best, Spec.of(self._budget.config, best))
         for name in ("lanes",) if self._shares else ("lanes", *SHARES):
             near = [each for each in ways if each == best.replace(**{name: getattr(each, name)})]
-            fitting = [each for each in near if each.lanes == best.lanes or self._budget.estimate(each).fits]
+            # Shares take little memory, which matters only where it is so short that weights stay on disk.
+            is_tight = name == "lanes" or best.offload == "on"
+            fitting = [
+                each for each in near if each == best or not is_tight or self._budget.estimate(each).fits
+            ]
             best = min(fitting, key=lambda each: self._device_step(each).seconds, default=best)
         self._shares = {name: getattr(best, name) for name in SHARES}
         return best
