@@ -45,7 +45,7 @@ _NAMES_IN = {
     "model": ("Model",),
     "runs.callbacks": ("Callback",),
     "runs.embedding": ("embed",),
-    "runs.evaluation": ("evaluate",),
+    "runs.scoring.evaluation": ("evaluate",),
     "runs.prediction": ("predict",),
     "runs.trainer": ("Trainer",),
 }
@@ -58,9 +58,9 @@ if _TYPE_CHECKING:
     from ane_train.model import Model
     from ane_train.runs.callbacks import Callback
     from ane_train.runs.embedding import embed
-    from ane_train.runs.evaluation import evaluate
     from ane_train.runs.finetune import finetune
     from ane_train.runs.prediction import predict
+    from ane_train.runs.scoring.evaluation import evaluate
     from ane_train.runs.trainer import Trainer
     from ane_train.support.errors import CompileBudgetError, DeviceError, Error
 else:

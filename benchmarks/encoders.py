@@ -193,7 +193,7 @@ def _gradient_errors(source: str, pairs: Records, options: dict[str, Any]) -> li
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     from ane_train.options import Options
-    from ane_train.runs.settling import Command, Facts
+    from ane_train.runs.settings.settling import Command, Facts
     from ane_train.runs.setup import laid_out_data
 
     model, shape = ane_train.load(source), {"loss": "contrastive", "batch_size": len(pairs), "seq_len": 128}

@@ -13,8 +13,8 @@ from ane_train.cli.inspect import units_of
 from ane_train.formats.hf.config import parse_config
 from ane_train.formats.hf.quantized_config import Quantization, Storage
 from ane_train.options import Options
-from ane_train.runs.lines import token_rate
-from ane_train.runs.settling import RANK
+from ane_train.runs.settings.settling import RANK
+from ane_train.runs.showing.lines import token_rate
 
 MEMORY = 16 << 30
 CHIPS = ("m1", "m4", "m4-pro", "m4-max", "m5")

@@ -82,7 +82,7 @@ def _without_repeats() -> Iterator[None]:
     with (
         patch("ane_train.runtime.scales.MOST_TRIES", 1),
         patch("ane_train.runtime.executor.MOST_TRIES", 1),
-        patch("ane_train.runs.health.DivergenceWatch.check_end"),
+        patch("ane_train.runs.stepping.health.DivergenceWatch.check_end"),
     ):
         yield
 

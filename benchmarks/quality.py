@@ -16,9 +16,9 @@ import ane_train
 from ane_train.cli.flags import Parser, add_option_flags, given_options
 from ane_train.formats import peek_config
 from ane_train.options import Options
-from ane_train.runs import length
-from ane_train.runs.inputs import checked_keywords
+from ane_train.runs.loading.inputs import checked_keywords
 from ane_train.runs.preview import preview_finetune
+from ane_train.runs.settings import length
 
 
 def measure(trainer: str, task: str, size: int | None, options: dict[str, Any]) -> dict[str, Any]:

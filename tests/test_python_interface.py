@@ -18,7 +18,7 @@ from ane_train.cli.main import main
 from ane_train.inference.generator import SETUP
 from ane_train.inference.request import GENERATOR_OPTIONS, REQUEST_FIELDS
 from ane_train.options import FIELDS
-from ane_train.runs.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS
+from ane_train.runs.scoring.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS
 from ane_train.support import keywords
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ane_train.runs.callbacks import Record, Report, RunInfo
-from ane_train.runs.lines import Lines, seconds_left, step_figures, token_rate
+from ane_train.runs.showing.lines import Lines, seconds_left, step_figures, token_rate
 from ane_train.support.terminal import duration
 
 

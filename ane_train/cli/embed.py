@@ -14,7 +14,7 @@ from ane_train.data.pooled.records import PooledRecord
 from ane_train.formats.io import durable
 from ane_train.options import Options
 from ane_train.runs.embedding import OPTIONS, embed_with
-from ane_train.runs.inputs import NO_MODEL
+from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.runs.prediction import read_texts
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json

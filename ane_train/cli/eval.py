@@ -10,9 +10,9 @@ from ane_train.cli import scores
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.data.rows.summary import shortened
 from ane_train.options import Options
-from ane_train.runs.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS, Evaluation, Result
-from ane_train.runs.inputs import NO_MODEL
-from ane_train.runs.lines import shown_reply, step_figures
+from ane_train.runs.loading.inputs import NO_MODEL
+from ane_train.runs.scoring.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS, Evaluation, Result
+from ane_train.runs.showing.lines import shown_reply, step_figures
 from ane_train.support.errors import Error
 from ane_train.support.terminal import one_line, say, table
 from ane_train.support.wording import counted

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from ane_train.cli import train
-from ane_train.runs import settling
-from ane_train.runs.settling import Command
+from ane_train.runs.settings import settling
+from ane_train.runs.settings.settling import Command
 
 DESCRIPTION = """\
 Teach a pretrained model your examples. Only --model and --data are needed,

@@ -22,7 +22,7 @@ from ane_train.inference.request import (
     Request,
     take_prompt_fields,
 )
-from ane_train.runs.inputs import NO_MODEL
+from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json, write_stream
 

@@ -32,9 +32,9 @@ from ane_train.device.program_files import program_files, write_files
 from ane_train.kernels import Plan, Spec
 from ane_train.kernels.choices import as_flags, folded_steps, with_defaults
 from ane_train.options import Options, checked_as, flag
-from ane_train.runs.inputs import NO_MODEL
-from ane_train.runs.lines import token_rate
+from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.runs.preview import preview_finetune
+from ane_train.runs.showing.lines import token_rate
 from ane_train.selftest.cases import random_source
 from ane_train.support.checks import POSITIVE
 from ane_train.support.errors import Error

@@ -6,7 +6,7 @@ import argparse
 
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.options import Options
-from ane_train.runs.inputs import NO_MODEL
+from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.runs.prediction import OPTIONS, answers
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ane_train.runs.scores import Scores
+from ane_train.runs.scoring.scores import Scores
 from ane_train.support.terminal import one_line, table
 from ane_train.support.wording import counted
 

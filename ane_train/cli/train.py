@@ -19,10 +19,10 @@ from ane_train.parallel.mpi import JobFailedError, launched_ranks
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs.callbacks import Callback
 from ane_train.runs.commands import folder_of, train
-from ane_train.runs.lines import Lines
-from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import RestartNeeded, restart, timing_of_command
-from ane_train.runs.settling import FINE_TUNE_LR, Command
+from ane_train.runs.settings.settling import FINE_TUNE_LR, Command
+from ane_train.runs.showing.lines import Lines
+from ane_train.runs.showing.reporters import REPORTERS
 from ane_train.support import shell
 from ane_train.support.terminal import is_terminal, one_line, say
 

@@ -166,7 +166,7 @@ def export(
 def _fine_tune_of(model: Model, eval_data: Any, device: str, rounds: bool) -> FineTune:
     if not model.run_id and eval_data is None:
         return FineTune.of_model(model)
-    from ane_train.runs import exported_run  # Scoring runs a model, so it cannot be imported first.
+    from ane_train.runs.scoring import exported_run  # Scoring runs a model, so it cannot be imported first.
 
     scoring = {"device": device} | ({} if eval_data is None else {"eval_data": eval_data})
     return exported_run.fine_tune_of(model, scoring, rounds)

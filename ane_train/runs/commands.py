@@ -18,11 +18,12 @@ from ane_train.kernels.choices import with_defaults
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import inputs, length
 from ane_train.runs.callbacks import Callback, Report
-from ane_train.runs.inputs import NO_MODEL
+from ane_train.runs.loading import inputs
+from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.runs.restart import Timing
-from ane_train.runs.settling import Command, Facts, settle
+from ane_train.runs.settings import length
+from ane_train.runs.settings.settling import Command, Facts, settle
 from ane_train.runs.setup import Run
 from ane_train.runs.trainer import Trainer
 from ane_train.support.errors import Error

@@ -13,7 +13,7 @@ from ane_train.data.pooled.table import Tokens
 from ane_train.formats.sources import Source
 from ane_train.model import Model
 from ane_train.options import Options
-from ane_train.runs import inputs
+from ane_train.runs.loading import inputs
 from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing, stop_unless_allowed

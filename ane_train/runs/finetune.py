@@ -10,14 +10,14 @@ from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.runs import commands as train_setup
-from ane_train.runs import inputs
 from ane_train.runs.callbacks import Callback, HistoryKeeper, checked_callbacks
-from ane_train.runs.lines import Lines
-from ane_train.runs.notebook import Notebook, is_notebook
+from ane_train.runs.loading import inputs
 from ane_train.runs.process import exit_if_terminated
-from ane_train.runs.reporters import REPORTERS
 from ane_train.runs.restart import Timing
-from ane_train.runs.settling import Command
+from ane_train.runs.settings.settling import Command
+from ane_train.runs.showing.lines import Lines
+from ane_train.runs.showing.notebook import Notebook, is_notebook
+from ane_train.runs.showing.reporters import REPORTERS
 from ane_train.support import shell
 from ane_train.support.errors import Error
 from ane_train.support.keywords import TrainingKeywords

@@ -22,7 +22,7 @@ from ane_train.formats.sources import Source
 from ane_train.model import Model
 from ane_train.model.pooling import Pooling
 from ane_train.options import Options
-from ane_train.runs import inputs, pooled_data
+from ane_train.runs.loading import inputs, pooled_data
 from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing

@@ -10,8 +10,8 @@ from ane_train.data import Dataset
 from ane_train.formats.sources import is_preset
 from ane_train.model import ModelConfig
 from ane_train.options import Options
-from ane_train.runs import inputs
-from ane_train.runs.settling import Command, Facts, check_length, settle
+from ane_train.runs.loading import inputs
+from ane_train.runs.settings.settling import Command, Facts, check_length, settle
 from ane_train.runs.setup import laid_out_data
 from ane_train.support.allowances import allowing
 from ane_train.training.objectives import OBJECTIVES, objective_name

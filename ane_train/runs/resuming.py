@@ -12,7 +12,7 @@ from ane_train.formats.io.files import reading
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.formats.run.folder import DESCRIPTION, Description, RunFolder
 from ane_train.options import DEVICE, FIELDS, POOLED_LOSSES, RUN, Options, flag, shown
-from ane_train.runs import inputs, pooled_data
+from ane_train.runs.loading import inputs, pooled_data
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.training.objectives import objective_name

@@ -20,19 +20,22 @@ from ane_train.inference.offloaded import SAMPLE_PROMPT, affordable_tokens
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import agreement, checkpoints, inputs, length, new_tokens, pooled_data, resuming
-from ane_train.runs.best import SpareWeights
+from ane_train.runs import agreement, resuming
 from ane_train.runs.callbacks import Callback, Report
-from ane_train.runs.comparison import choose_question
-from ane_train.runs.loop import Loop
-from ane_train.runs.metrics import Progress
-from ane_train.runs.pooled_settings import is_pooled
-from ane_train.runs.recorder import Recorder
+from ane_train.runs.loading import inputs, new_tokens, pooled_data
+from ane_train.runs.loading.system_prompt import shared_system_prompt
+from ane_train.runs.loading.unanswered import read_with_or_without_replies
+from ane_train.runs.recording import checkpoints
+from ane_train.runs.recording.metrics import Progress
+from ane_train.runs.recording.recorder import Recorder
+from ane_train.runs.recording.stored_model import StoredModel, restored_model
 from ane_train.runs.restart import Timing
-from ane_train.runs.settling import Command, Facts, check_length, settle
-from ane_train.runs.stored_model import StoredModel, restored_model
-from ane_train.runs.system_prompt import shared_system_prompt
-from ane_train.runs.unanswered import read_with_or_without_replies
+from ane_train.runs.settings import length
+from ane_train.runs.settings.pooled_settings import is_pooled
+from ane_train.runs.settings.settling import Command, Facts, check_length, settle
+from ane_train.runs.stepping.best import SpareWeights
+from ane_train.runs.stepping.comparison import choose_question
+from ane_train.runs.stepping.loop import Loop
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
 from ane_train.training import Trainer

@@ -17,11 +17,12 @@ from ane_train.formats.run.folder import RunFolder
 from ane_train.model import Model
 from ane_train.options import FIELDS, Options
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import inputs, new_tokens, resuming
+from ane_train.runs import resuming
 from ane_train.runs.callbacks import ENDS, Callback, History, HistoryKeeper, checked_callbacks
+from ane_train.runs.loading import inputs, new_tokens
 from ane_train.runs.process import exit_if_terminated
 from ane_train.runs.restart import Timing
-from ane_train.runs.settling import Command, Facts, check_length, settle
+from ane_train.runs.settings.settling import Command, Facts, check_length, settle
 from ane_train.runs.setup import Run
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error

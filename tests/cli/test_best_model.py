@@ -15,7 +15,7 @@ from support.tuning_jobs import chats, flags, save_base, stored_options, tune
 
 import ane_train
 from ane_train.cli.main import main
-from ane_train.runs import picture
+from ane_train.runs.showing import picture
 from ane_train.training import Trainer
 
 SHORT = {"steps": 8, "eval_every": 2, "lr": 0.02}

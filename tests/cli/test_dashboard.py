@@ -14,7 +14,8 @@ from ane_train.cli.dashboard.state import RunState
 from ane_train.cli.dashboard.view import view
 from ane_train.cli.main import main
 from ane_train.device.power import Energy
-from ane_train.runs import energy, picture
+from ane_train.runs.recording import energy
+from ane_train.runs.showing import picture
 
 LABELS = ["loss", "validation", "tokens/s", "ANE use", "loss scale", "skipped", "memory", "power", "sample"]
 HOSTILE = "\x1b]0;x\x07\x9b2J[red]:smile:\r\u202e"

@@ -20,7 +20,7 @@ from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.data import Tokenizer
 from ane_train.formats.kept_gain import Judge, Loss, share_of_gain
-from ane_train.runs.system_prompt import SystemTurns
+from ane_train.runs.loading.system_prompt import SystemTurns
 
 SYSTEM = "Speak of the river."
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}

@@ -12,7 +12,7 @@ from support.text_data import conversation, make_tokenizer, write_jsonl
 import ane_train
 from ane_train.cli.main import main
 from ane_train.model import Model
-from ane_train.runs.lines import report_lines, seconds_left
+from ane_train.runs.showing.lines import report_lines, seconds_left
 
 TOKENIZER = make_tokenizer("llama3")
 CONFIG = dataclasses.replace(runs.CONFIG, vocab_size=TOKENIZER.vocab_size, residual_scale=1.0)

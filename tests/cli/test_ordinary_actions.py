@@ -17,7 +17,7 @@ from ane_train.cli.main import main
 from ane_train.data.tokens.bpe import train_tokenizer
 from ane_train.formats import manifest
 from ane_train.formats.run import checkpoint as run_checkpoint
-from ane_train.runs.recorder import Recorder
+from ane_train.runs.recording.recorder import Recorder
 from ane_train.training import Evaluator
 
 NAMES = "abcdef"

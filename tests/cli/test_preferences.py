@@ -17,8 +17,8 @@ from ane_train import Error
 from ane_train.cli.main import main
 from ane_train.data import Batch
 from ane_train.options import Options
-from ane_train.runs import health
-from ane_train.runs.metrics import Progress
+from ane_train.runs.recording.metrics import Progress
+from ane_train.runs.stepping import health
 from ane_train.runtime.executor import Executor
 from ane_train.support import long_phases
 from ane_train.training.objectives import dpo

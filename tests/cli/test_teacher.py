@@ -24,7 +24,8 @@ from ane_train.formats.run import teacher_features
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.formats.run.folder import TEACHER_FEATURES, RunFolder
 from ane_train.formats.run.teacher_features import FeatureFile
-from ane_train.runs import loop, resuming
+from ane_train.runs import resuming
+from ane_train.runs.stepping import loop
 from ane_train.support.errors import DeviceError
 from ane_train.training.objectives.distil import Distil
 from ane_train.training.teacher.model import Teacher

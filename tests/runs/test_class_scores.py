@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from ane_train.inference.exact_match import Miss
-from ane_train.runs import scores
+from ane_train.runs.scoring import scores
 
 RANDOM = np.random.default_rng(0)
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageColor
 
-from ane_train.runs import curves as module
-from ane_train.runs import picture
-from ane_train.runs.curves import Curves
+from ane_train.runs.showing import curves as module
+from ane_train.runs.showing import picture
+from ane_train.runs.showing.curves import Curves
 
 
 def line(step, **entries):

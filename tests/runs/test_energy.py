@@ -1,8 +1,8 @@
 import pytest
 
 from ane_train.device.power import Energy
-from ane_train.runs import energy
-from ane_train.runs.metrics import Progress
+from ane_train.runs.recording import energy
+from ane_train.runs.recording.metrics import Progress
 
 
 def account_for(progress, monkeypatch, ranks=1, works=True):

@@ -4,7 +4,7 @@ import pytest
 from support.runs import make_trainer, story
 
 from ane_train import Callback
-from ane_train.runs.lines import report_lines
+from ane_train.runs.showing.lines import report_lines
 
 
 class End(Callback):
@@ -28,7 +28,7 @@ def test_a_run_on_the_neural_engine_hears_what_the_gpu_would_gain(ane_double, tm
 
 
 def test_a_forecast_that_fails_costs_the_run_nothing(ane_double, tmp_path, monkeypatch):
-    monkeypatch.setattr("ane_train.runs.gpu_gain.gain_from_gpu", lambda *_: 1 / 0)
+    monkeypatch.setattr("ane_train.runs.recording.gpu_gain.gain_from_gpu", lambda *_: 1 / 0)
     report = report_of(tmp_path, device="ane")
     assert (report["status"], report["modelled_gpu_gain"]) == ("finished", None)
 

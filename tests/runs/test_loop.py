@@ -17,11 +17,12 @@ from ane_train.data import open_dataset
 from ane_train.device.base import Surface
 from ane_train.formats.run.folder import RunFolder
 from ane_train.parallel.ranks import Ranks
-from ane_train.runs import loop, process
+from ane_train.runs import process
 from ane_train.runs.callbacks import Callback
-from ane_train.runs.loop import Loop
-from ane_train.runs.metrics import Progress
+from ane_train.runs.recording.metrics import Progress
 from ane_train.runs.restart import Timing
+from ane_train.runs.stepping import loop
+from ane_train.runs.stepping.loop import Loop
 from ane_train.support.errors import CompileBudgetError
 from ane_train.support.shell import run_tool
 

@@ -20,7 +20,7 @@ from safetensors.numpy import load_file
 import ane_train
 from ane_train.cli.main import main
 from ane_train.model import Model, ModelConfig
-from ane_train.runs import loop
+from ane_train.runs.stepping import loop
 
 CONFIG = ModelConfig(
     hidden_size=32,

@@ -14,7 +14,7 @@ from support.runs import Workshop, metrics, small_model
 from ane_train import Trainer
 from ane_train.cli import train as train_command
 from ane_train.cli.main import main
-from ane_train.runs import loop
+from ane_train.runs.stepping import loop
 from ane_train.training import step_check
 from ane_train.training.step_check import WrongStepsError
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from ane_train.runs.curves import Point, averaged, value_range
+from ane_train.runs.showing.curves import Point, averaged, value_range
 
 BRAILLE = 0x2800
 DOT_BITS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))

@@ -14,7 +14,7 @@ from rich.text import Text
 from ane_train.cli.dashboard.state import RunState
 from ane_train.cli.dashboard.view import view
 from ane_train.runs.callbacks import Callback, Report, RunInfo
-from ane_train.runs.lines import report_lines
+from ane_train.runs.showing.lines import report_lines
 from ane_train.support.errors import Error
 from ane_train.support.terminal import one_line, say
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from ane_train.formats.run import folder as run_folder
-from ane_train.runs.curves import Curves, as_number
+from ane_train.runs.showing.curves import Curves, as_number
 from ane_train.support.errors import Error
 
 UNDER_WAY = ("starting", "running", "restarting")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ane_train.cli.dashboard.state import RunState
 from ane_train.options import POOLED_LOSSES
 from ane_train.runs.callbacks import Record
-from ane_train.runs.curves import as_number
-from ane_train.runs.lines import LEAST_SHARE_SHOWN, number, seconds_left, token_rate
+from ane_train.runs.showing.curves import as_number
+from ane_train.runs.showing.lines import LEAST_SHARE_SHOWN, number, seconds_left, token_rate
 from ane_train.support.terminal import duration, one_line
 
 MOST_CHARACTERS = 2000

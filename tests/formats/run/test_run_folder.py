@@ -17,7 +17,7 @@ from ane_train.cli.main import main
 from ane_train.formats.io import durable
 from ane_train.formats.run import checkpoint as run_checkpoint
 from ane_train.formats.run.checkpoint import WEIGHTS, Checkpoint
-from ane_train.runs.metrics import MetricsLog, scan_metrics
+from ane_train.runs.recording.metrics import MetricsLog, scan_metrics
 
 STORED = Path(__file__).parents[2] / "released" / "run_version_1"
 FUZZ = settings(

@@ -1,0 +1,1 @@
+"""Reads the model, the tokenizer and the data that a job names."""

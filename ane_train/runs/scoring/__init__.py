@@ -1,0 +1,1 @@
+"""Scores models on data, for `eval` and for exports."""

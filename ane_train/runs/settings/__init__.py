@@ -1,0 +1,1 @@
+"""Settles the options that a run leaves open, and its length."""

@@ -1,0 +1,1 @@
+"""Shows a run as lines, as plots and to other tools."""
