@@ -23,7 +23,7 @@ from ane_train.data.records.sources import Selection, select, select_for_scoring
 from ane_train.options import flag
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-PEER_RATES = (1e-4, 2e-4, 4e-4)
+PEER_RATES = (2e-4, 4e-4, 8e-4)
 TUNING_EXAMPLES, TUNING_SCORED = 2000, 1000
 LARGE_BATCH, USUAL_BATCH = 1024, 32
 
