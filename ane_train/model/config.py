@@ -128,6 +128,10 @@ class ModelConfig(Hyperparameters):
         """Whether LongRoPE turns every token of a sequence with so many inputs by its long factors."""
         return self.rope_scaling is not None and self.rope_scaling.is_long(length)
 
+    def can_share_prefixes(self, longest: int) -> bool:
+        """Tells whether examples of up to so many tokens may share one copy of a prefix."""
+        return not (self.network.is_recurrent or self.is_long(longest))
+
     def parameters(self) -> dict[str, Parameter]:
         return self.network.parameters()
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ane_train.data import Dataset
 from ane_train.data.rows.mixture import Source
 from ane_train.data.rows.prompts import Prompts
-from ane_train.inference import Generator
 from ane_train.inference.generator import require_tokenizer
-from ane_train.inference.request import GENERATOR_OPTIONS
 from ane_train.model import Model
 from ane_train.options import LONGEST_SEQUENCE, Options
+from ane_train.runs.scoring.generating import open_generator
 from ane_train.runs.settings.sampled_settings import with_room_for_replies
 from ane_train.runs.stepping.validation import mixed_score
 from ane_train.support.errors import Error
@@ -48,8 +46,7 @@ def reward_result(
     judge, scores = Judge(options), []
     judge.check(Prompts(dataset.training + dataset.validation))
     most = asked.eval_batches and asked.eval_batches * options.batch_size
-    model = replace(model, tokenizer_files=tokenizer.files)  # It stops where the run's replies did.
-    with Generator(model, **{name: getattr(options, name) for name in GENERATOR_OPTIONS}) as generator:
+    with open_generator(model, tokenizer, options) as generator:
         for source in sources:
             prompts = list(itertools.islice(Prompts([source]), most))
             written = generator.finish_all(greedy_continuations(prompts, options))

@@ -13,7 +13,7 @@ from ane_train.runs.loading import inputs, new_tokens
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Additions:
     """What a run's tokenizer has and a model's lacks."""
 
     run: str
@@ -23,7 +23,7 @@ class Lesson:
     is_of_its_base: bool
 
     @classmethod
-    def of(cls, name: str, run: RunFolder, stored: Options, model: Model, source: str) -> Lesson | None:
+    def of(cls, name: str, run: RunFolder, stored: Options, model: Model, source: str) -> Additions | None:
         """Gives None if the model, which was loaded from `source`, lacks nothing or has other ids."""
         files, own = run.tokenizer_files(), model.tokenizer_files
         is_base = _place(source) in _bases_of(run, stored)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ane_train.data import Batch, Dataset
 from ane_train.data.rows.mixture import Source
 from ane_train.data.rows.packing import Packing
 from ane_train.data.rows.prompts import Prompts
 from ane_train.data.rows.replies import Written, reply_batches
-from ane_train.inference import Generator
 from ane_train.inference.generator import require_tokenizer
-from ane_train.inference.request import GENERATOR_OPTIONS
 from ane_train.model import Model
 from ane_train.options import LONGEST_SEQUENCE, Options
+from ane_train.runs.scoring.generating import open_generator
 from ane_train.runs.settings.sampled_settings import with_room_for_replies
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
@@ -58,9 +56,8 @@ def own_replies(
     model: Model, dataset: Dataset, sources: Sequence[Source], options: Options
 ) -> dict[str, list[Batch]]:
     """Has the model answer each source's prompts, with the draws of a run's validation."""
-    model = replace(model, tokenizer_files=require_tokenizer(model, dataset.tokenizer).files)
     most, found = options.eval_batches and options.eval_batches * options.batch_size, {}
-    with Generator(model, **{name: getattr(options, name) for name in GENERATOR_OPTIONS}) as generator:
+    with open_generator(model, require_tokenizer(model, dataset.tokenizer), options) as generator:
         for source in sources:
             asked = held_out_continuations(list(itertools.islice(Prompts([source]), most)), options)
             whole = Phase("Writing replies", len(asked)).over(generator.finish_all(asked))

@@ -100,9 +100,7 @@ class Teacher:
             release(weight)
 
     def _passes(self, batch: Batch) -> list[Batch]:
-        config = self.model.config
-        needs_whole_examples = config.network.is_recurrent or config.is_long(self._options.seq_len)
-        if batch.parents is not None and needs_whole_examples:
+        if batch.parents is not None and not self.model.config.can_share_prefixes(self._options.seq_len):
             batch = without_shared_prefixes(batch)
         return [batch.only(slice(at, at + self.rows)) for at in range(0, len(batch.tokens), self.rows)]
 
