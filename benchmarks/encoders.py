@@ -116,12 +116,12 @@ class Jobs:
         from sentence_transformers import SentenceTransformer
         from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
 
-        names = {each["label"]: each["label"].replace("_", " ") for each in self.train}
+        names: dict[str, Any] = {each["label"]: each["label"].replace("_", " ") for each in self.train}
         pairs = [
             {"anchor": each["text"], "positive": names[each["label"]]}
             for each in self._of_each_class(12, names)
         ]
-        queries = {str(number): each["text"] for number, each in enumerate(self.test)}
+        queries: dict[str, Any] = {str(number): each["text"] for number, each in enumerate(self.test)}
         relevant = {str(number): {each["label"]} for number, each in enumerate(self.test)}
         evaluator = InformationRetrievalEvaluator(queries, names, relevant, write_csv=False)
         with tempfile.TemporaryDirectory() as folder:
@@ -196,7 +196,8 @@ def _gradient_errors(source: str, pairs: Records, options: dict[str, Any]) -> li
     from ane_train.runs.settings.settling import Command, Facts
     from ane_train.runs.setup import laid_out_data
 
-    model, shape = ane_train.load(source), {"loss": "contrastive", "batch_size": len(pairs), "seq_len": 128}
+    model = ane_train.load(source)
+    shape: dict[str, Any] = {"loss": "contrastive", "batch_size": len(pairs), "seq_len": 128}
     asked = Options.from_keywords(data=ane_train.data.as_sources(pairs), eval_batches=0, **shape)
     batch = laid_out_data(model, asked, Facts(Command.FINETUNE, model.config, True)).train_batch(
         0, len(pairs)

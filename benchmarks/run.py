@@ -189,7 +189,7 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
             record_jobs(suite, results, distillation.line, arguments.out, header, console)
             continue
         if suite == "encoders":
-            source, names = arguments.model or encoders.MODEL, filter(encoders.JOBS.get, arguments.jobs)
+            source, names = arguments.model or encoders.MODEL, list(filter(encoders.JOBS.get, arguments.jobs))
             jobs = encoders.Jobs.on(str(arguments.data), source, options, arguments.peer_rates)
             results = (encoders.measure(jobs, name) for name in names)
             record_jobs(suite, results, encoders.line, arguments.out, header, console)
