@@ -22,7 +22,6 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--epochs", type=float, required=True)
     parser.add_argument("--lr", type=float, required=True)
-    parser.add_argument("--group-by-length", action="store_true")
     arguments = parser.parse_args()
 
     train, test = (
@@ -43,7 +42,7 @@ def main() -> None:
         per_device_eval_batch_size=BATCH_SIZE,
         learning_rate=arguments.lr,
         warmup_steps=0.1,
-        train_sampling_strategy="group_by_length" if arguments.group_by_length else "random",
+        train_sampling_strategy="group_by_length",  # Its default would double its time, in padding.
         save_strategy="no",
         report_to="none",
     )

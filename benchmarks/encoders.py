@@ -81,16 +81,13 @@ class Jobs:
             return ours | {"accuracy": ane_train.evaluate(run, self.test, **self.options)["accuracy"]}
 
     def tuned_peer(self, epochs: float) -> dict[float, float]:
-        """Gives the accuracy of each rate. Batches of like lengths make these runs quicker."""
+        """Gives the accuracy of each rate."""
         some = Random(0).sample(self.train, len(self.train))
         train, scored = some[:TUNING_EXAMPLES], some[-TUNING_SCORED:]
         scored = [each for each in scored if each["label"] in {own["label"] for own in train}]
-        return {
-            rate: self.peer(train, scored, epochs, rate, "--group-by-length")["accuracy"]
-            for rate in self.peer_rates
-        }
+        return {rate: self.peer(train, scored, epochs, rate)["accuracy"] for rate in self.peer_rates}
 
-    def peer(self, train: Records, test: Records, epochs: float, rate: float, *flags: str) -> Result:
+    def peer(self, train: Records, test: Records, epochs: float, rate: float) -> Result:
         with tempfile.TemporaryDirectory() as folder:
             files = [
                 str(_written(each, Path(folder, name))) for name, each in (("train", train), ("test", test))
@@ -101,7 +98,7 @@ class Jobs:
                 *files,
                 f"{folder}/out",
             ]
-            printed = _process(*program, "--epochs", str(epochs), "--lr", str(rate), *flags)["printed"]
+            printed = _process(*program, "--epochs", str(epochs), "--lr", str(rate))["printed"]
         return dict(json.loads(printed.splitlines()[-1]))
 
     def few(self) -> Result:
