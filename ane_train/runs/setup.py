@@ -165,8 +165,8 @@ class Run:
         model.lineage.settings, model.lineage.system_prompt = options.to_json(), shared_system_prompt(dataset)
         loop = self._loop(trainer, options, dataset, timing, callbacks)
         if self.command is Command.FINETUNE and not as_loaded:
-            loop.first_weights = SpareWeights()
-            loop.first_weights.keep(model)
+            loop.keeper.first_weights = SpareWeights()
+            loop.keeper.first_weights.keep(model)
         report = loop.run()
         pooled_data.warn_if_guessing(dataset, report)
         if self.recorder and report["checkpoint"]:
@@ -184,10 +184,10 @@ class Run:
     ) -> Loop:
         loop = Loop(trainer, options, dataset, self._progress, timing, self.recorder, callbacks)
         is_finetuning = self.description.command == Command.FINETUNE.value
-        loop.keeps_best = is_finetuning or options.patience is not None
+        loop.keeper.keeps_best = is_finetuning or options.patience is not None
         loop.may_go_on = self.command is Command.TRAINER
-        if loop.keeps_best and not self.folder:
-            loop.best_weights = self._best_weights = self._best_weights or SpareWeights()
+        if loop.keeper.keeps_best and not self.folder:
+            loop.keeper.best_weights = self._best_weights = self._best_weights or SpareWeights()
         writes_samples = options.sample_tokens and not trainer.model.config.pooling
         if is_finetuning and writes_samples and self.ranks.rank == 0:
             positions = trainer.model.config.max_position_embeddings

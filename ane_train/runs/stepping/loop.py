@@ -12,7 +12,6 @@ from ane_train.data import Dataset
 from ane_train.options import Options
 from ane_train.runs.callbacks import ENDS, Callback, Record, Report, RunInfo
 from ane_train.runs.process import StopSignals, staying_awake
-from ane_train.runs.recording.folder_lock import LostFolderError
 from ane_train.runs.recording.metrics import Progress, finite
 from ane_train.runs.recording.recorder import Recorder
 from ane_train.runs.recording.totals import RunTotals
@@ -20,20 +19,17 @@ from ane_train.runs.restart import RestartNeeded, Timing
 from ane_train.runs.settings import length
 from ane_train.runs.stepping import best, health
 from ane_train.runs.stepping.comparison import Question
+from ane_train.runs.stepping.early_end import end_early
 from ane_train.runs.stepping.feeds import feed_for
+from ane_train.runs.stepping.keeper import Keeper
 from ane_train.runs.stepping.validation import mixed_score
 from ane_train.support.errors import (
-    CompileBudgetError,
-    DeviceError,
     DivergenceError,
     Error,
-    RangeError,
-    WeightFileError,
 )
 from ane_train.support.long_phases import Stopped, stopping_when
 from ane_train.training import Trainer
 from ane_train.training.losses import Score
-from ane_train.training.step_check import FALLBACK_CHOICES, WrongStepsError
 
 log = logging.getLogger("ane_train")
 
@@ -49,12 +45,6 @@ class Loop:
 
     question: Question | None = None
     """It is answered before the first step, and by the model that is handed back."""
-    keeps_best = False
-    """Whether the run stands for its best checkpoint, and not for its last."""
-    best_weights: best.SpareWeights | None = None
-    """Where the best weights go if there are no checkpoints."""
-    first_weights: best.SpareWeights | None = None
-    """Those of a model that the caller holds, to go back to if training ruins it."""
     may_go_on = False
     """Whether the trainer outlives the run, so that one which stops early must keep its last weights."""
 
@@ -70,7 +60,7 @@ class Loop:
     ) -> None:
         self.trainer, self.dataset, self.progress = trainer, dataset, progress
         self.options = options
-        self.timing, self.recorder = timing, recorder
+        self.timing = timing
         self.callbacks = list(callbacks) if trainer.ranks.rank == 0 else []
         self._comparison: dict[str, Any] | None = None
         self._feed = feed_for(trainer, dataset, options)
@@ -82,22 +72,25 @@ class Loop:
         self._validation_batches = length.validation_batches(options, dataset)
         self._stop = ""
         """Why the run is to stop early: one of STOPS."""
-        self._saved_step = -1 if progress.unwritten else trainer.steps_done
-        self._handed_back_step: int | None = None
-        """The step of the weights that were put back into the model, if any were."""
-        self._has_advanced = self._is_spent = False
-        self._first_choices = trainer.resolved_options
+        self.keeper = Keeper(
+            trainer, options, progress, recorder, self._totals, self._divergence, self.callbacks
+        )
+        self.has_advanced = self._is_spent = False
+
+    @property
+    def recorder(self) -> Recorder | None:
+        return self.keeper.recorder
 
     def run(self) -> Report:
         try:
             with self._signals, staying_awake(), closing(self._totals):
                 try:
                     # Ranks can only stop where they agree to.
-                    with stopping_when(lambda: self._is_signalled() and self.trainer.ranks.size == 1):
+                    with stopping_when(lambda: self.is_signalled() and self.trainer.ranks.size == 1):
                         status = self._train()
                 except BaseException as error:
-                    return self._end_early(error)
-                return self._end(status)
+                    return end_early(self, self.keeper, error)
+                return self.end(status)
         except RestartNeeded as needed:
             needed.folder = str(self.recorder.folder.path) if self.recorder else ""
             if self._signals.received is not None:  # it came at the last moment, and a restart would lose it
@@ -116,35 +109,26 @@ class Loop:
         self._agree_on_stop(timed=False)
         if progress.unwritten:
             self._finish_step(progress.unwritten)
-            self._save_if_new()
+            self.keeper.save_if_new()
         while not self._stop and trainer.steps_done < self.options.steps:
             self._finish_step(self._take_step())
-        self._save_if_new()
+        self.keeper.save_if_new()
         is_done = trainer.steps_done >= self.options.steps and not progress.unwritten
-        if self.keeps_best and (is_done or self._stop in ENDS or not self.may_go_on):
-            self._put_back_best()
+        if self.keeper.keeps_best and (is_done or self._stop in ENDS or not self.may_go_on):
+            self.keeper.put_back_best()
         if question and self._stop not in ("interrupted", "terminated"):
             with suppress(Stopped):
                 self._comparison = question.to_json(progress.first_answer, self._answer(question))
         self._agree_on_stop(timed=False)
         return "finished" if is_done and self._stop != "terminated" else self._stop
 
-    def _put_back_best(self) -> None:
-        model, last = self.trainer.model, self.trainer.steps_done
-        if self.recorder:
-            self._handed_back_step = self.recorder.put_back_best(model)
-        elif self.best_weights and (step := best.chosen_step(self.progress, last)) != last:
-            self.best_weights.put_back(model)
-            self._handed_back_step = step
-        if self._handed_back_step is not None:
-            model.mark_updated()
-
     def _start_callbacks(self) -> None:
         trainer, folder = self.trainer, self.recorder.folder.path if self.recorder else None
         names = trainer.model.name, trainer.units, self.dataset.description
         info = RunInfo(self.options, *names, folder, trainer.steps_done, self.timing.restarted)
         # If one refuses to start, those after it must not hear of the end.
-        waiting, self.callbacks = self.callbacks, []
+        waiting = self.callbacks.copy()
+        self.callbacks.clear()  # The keeper has the same list.
         for callback in waiting:
             self.callbacks.append(callback)
             callback.on_start(info)
@@ -153,7 +137,7 @@ class Loop:
         if self.progress.initial_val_loss is None:
             self.progress.initial_val_loss = self._validate()
             self._sample(0)
-        if self.question and not self._is_signalled():
+        if self.question and not self.is_signalled():
             self.progress.first_answer = self._answer(self.question)
 
     def _take_step(self) -> Record:
@@ -166,7 +150,7 @@ class Loop:
         assert last
         seconds = totals.own_seconds(last, seconds + totals.lap("other", inside))
         record = self.progress.unwritten = totals.count_step(last, seconds, content)
-        self._has_advanced = True
+        self.has_advanced = True
         self._slowdown.observe(last.step, seconds)
         try:
             self._divergence.check_step(last)
@@ -196,16 +180,16 @@ class Loop:
             elif progress.val_step == 0 and "val_loss" in record:  # No update has changed the weights.
                 progress.val_step = progress.best_step = progress.tied_step = step
                 progress.best_val_loss = record["val_loss"]
-                self._keep_if_best(step)
+                self.keeper.keep_if_best(step)
             self._sample(step)
         if ending or self._is_out_of_patience():
             self._check_steps(step)
             self._check_end(step, record)
         self._write(record)
-        is_best = progress.best_step == step and (self.keeps_best or options.save_every)
+        is_best = progress.best_step == step and (self.keeper.keeps_best or options.save_every)
         # While the loss is far too high, new checkpoints must not push the good ones out.
         if is_best or (_is_due(step, options.save_every) and not progress.diverging_steps):
-            self._save()
+            self.keeper.save()
 
     def _check_steps(self, step: int) -> None:
         if self.trainer.checked_step is not None and (batch := self._feed.batch_to_check(step)):
@@ -222,14 +206,14 @@ class Loop:
 
     def _score_first_steps(self, steps: int) -> dict[str, float] | None:
         with self._totals.phase("validation"):
-            return self._feed.first_steps_means(steps, self._is_signalled)
+            return self._feed.first_steps_means(steps, self.is_signalled)
 
     def _write(self, record: Record) -> None:
         is_news = "elapsed_s" not in record
         record |= self._totals.running_totals()
         if self.recorder:
             self.recorder.record(record)
-        self.progress.unwritten, self._has_advanced = None, True
+        self.progress.unwritten, self.has_advanced = None, True
         if is_news:
             self._tell("on_step", record)
 
@@ -245,7 +229,7 @@ class Loop:
             return None
         if progress.val_loss is not None and measured > SUSPICIOUS_RISE * (progress.val_loss + 0.1):
             self._check_steps(step)
-        progress.val_loss, progress.val_step, self._has_advanced = measured, step, True
+        progress.val_loss, progress.val_step, self.has_advanced = measured, step, True
         progress.val_metrics = {f"val_{name}": finite(value) for name, value in means.items()}
         progress.val_examples, progress.val_tokens = score.examples, score.targets
         if score.replies:
@@ -256,7 +240,7 @@ class Loop:
             progress.initial_metrics["initial_val_reward"] = means["reward"]
         if step:
             best.note_validation(progress, step, score)
-            self._keep_if_best(step)
+            self.keeper.keep_if_best(step)
         self._tell("on_evaluation", step, measured)
         if self.dataset.is_mixed:
             self._note_source_losses(step, scores)
@@ -264,7 +248,7 @@ class Loop:
 
     def _score_held_out(self) -> list[Score]:
         with self._totals.phase("validation"):
-            return self._feed.held_out_scores(self._is_signalled)
+            return self._feed.held_out_scores(self.is_signalled)
 
     def _note_source_losses(self, step: int, scores: list[Score]) -> None:
         sources = zip(self.dataset.validation, scores, strict=True)
@@ -273,10 +257,6 @@ class Loop:
         if not step:
             self.progress.initial_metrics |= {f"initial_val_loss/{name}": x for name, x in losses.items()}
         self._tell("on_source_losses", step, losses)
-
-    def _keep_if_best(self, step: int) -> None:
-        if self.best_weights and self.progress.best_step == step:
-            self.best_weights.keep(self.trainer.model)
 
     def _is_out_of_patience(self) -> bool:
         return self.options.patience is not None and self.progress.stale_validations >= self.options.patience
@@ -287,7 +267,7 @@ class Loop:
             prompt is None
             or not self.options.sample_tokens
             or self.trainer.ranks.rank != 0
-            or self._is_signalled()
+            or self.is_signalled()
         ):
             return
         with self._totals.phase("sample"):
@@ -302,49 +282,7 @@ class Loop:
         with self._totals.phase("sample"):
             return self.trainer.sample(ids, min(room, self.options.sample_tokens))
 
-    def _save_if_new(self) -> None:
-        # A device fault can rewind the trainer to before the latest checkpoint.
-        if self.trainer.steps_done > max(self._saved_step, 0):
-            self._save()
-
-    def _save(self) -> None:
-        self._divergence.check_weights(self.trainer.steps_done, self.trainer.model.trainable().buffer)
-        step = self._saved_step = self.trainer.steps_done
-        state = self.trainer.state(copy=False)
-        if self.recorder:
-            with self._totals.phase("checkpoint"):
-                self._totals.settle()
-                stands_for_best = self.keeps_best and best.chosen_step(self.progress, step) != step
-                self._note_fallback(self.recorder)
-                path = self.recorder.save(self.trainer, state, self.progress, stands_for_best)
-                self.recorder.prune(self.options.keep_checkpoints, self.trainer.checked_step)
-            self._tell("on_checkpoint", step, path)
-
-    def _note_fallback(self, recorder: Recorder) -> None:
-        """Stores the choices that a check of the steps has changed, so that resuming repeats them."""
-        now, before = self.trainer.resolved_options.to_json(), self._first_choices.to_json()
-        if changed := {name: now[name] for name in FALLBACK_CHOICES if now[name] != before[name]}:
-            recorder.note_choices(changed)
-
-    def _after_wrong_steps(self, error: WrongStepsError) -> BaseException:
-        """Leaves the run at its last checkpoint that can be trusted, and gives the error to end it with."""
-        progress = self.progress  # The report must not vouch for what was measured since.
-        progress.loss = progress.val_loss = progress.best_val_loss = progress.best_step = None
-        if self.first_weights:
-            self.first_weights.put_back(self.trainer.model)
-            self.trainer.model.mark_updated()
-        if not self.recorder or not self.trainer.steps_done:
-            return error
-        self._note_fallback(self.recorder)
-        step = self.recorder.set_aside_after(error.checked_step)
-        where = f"goes back to its checkpoint of step {step}" if step else "goes back to its start"
-        message = f"{error}\nThe run {where}"
-        if not error.is_mended:
-            return DeviceError(f"{message}; --resume --device gpu goes on from there")
-        log.warning(message)
-        return RestartNeeded(f"{message}; resume it to go on")
-
-    def _is_signalled(self) -> bool:
+    def is_signalled(self) -> bool:
         return self._signals.received is not None
 
     def _agree_on_stop(self, timed: bool = True) -> None:
@@ -361,72 +299,14 @@ class Loop:
         own = max(map(STOPS.index, [self._stop, *filter(reasons.get, reasons)]))
         self._stop = STOPS[int(self.trainer.ranks.largest(own)[0])]
 
-    def _end_early(self, error: BaseException) -> Report:
-        """Saves what is worth saving, and raises `error`, unless a signal has asked for this very stop."""
-        alone = self.trainer.ranks.size == 1  # other ranks are somewhere else, and can't be waited for
-        status, outcome = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", error
-        self.progress.rewind(self.trainer.steps_done)
-        if isinstance(error, LostFolderError):
-            self.recorder = None
-        if isinstance(error, Stopped):
-            self._save_if_new()
-            return self._end_as_signalled()
-        try:
-            if isinstance(error, WrongStepsError):
-                outcome = self._after_wrong_steps(error)
-                status = "restarting" if isinstance(outcome, RestartNeeded) else status
-            elif isinstance(error, CompileBudgetError) and alone and self.recorder:
-                if self._has_advanced:
-                    self._save()
-                if self._is_signalled():
-                    return self._end_as_signalled()
-                if self._has_advanced:  # or else a new process would get no further
-                    status, outcome = "restarting", RestartNeeded(str(error))
-            elif isinstance(error, DeviceError | WeightFileError) and alone and self.recorder:
-                self._save_if_new()
-                if self._saved_step > 0:
-                    saved = f"The run is saved at step {self._saved_step}; --resume goes on from there"
-                    kind = DeviceError if isinstance(error, DeviceError) else WeightFileError
-                    outcome = kind(f"{error}\n{saved}")
-            # Gradients that are still being added up lie on all ranks, and the others cannot be asked.
-            elif (alone or not self.trainer.is_accumulating) and not self._is_unwanted(error):
-                self._save_if_new()
-        except Error as second:
-            if isinstance(error, CompileBudgetError):
-                outcome = second
-            else:
-                log.warning(str(second))
-        try:
-            self._end(status, None if status != "failed" else str(outcome) or type(outcome).__name__)
-        except Error as second:
-            log.warning(str(second))
-        if isinstance(error, DivergenceError | RangeError) and self.first_weights:
-            self._spare_the_model(self.first_weights)
-        if outcome is error:
-            raise error
-        raise outcome from error
-
-    def _spare_the_model(self, first_weights: best.SpareWeights) -> None:
-        """Leaves the caller's model at its best after training has ruined it, or else as it was."""
-        progress, model = self.progress, self.trainer.model
-        best_loss, first_loss = progress.best_val_loss, progress.initial_val_loss
-        has_gained = best_loss is not None and first_loss is not None and best_loss < first_loss
-        (self.best_weights if has_gained and self.best_weights else first_weights).put_back(model)
-        model.mark_updated()
-
-    def _end_as_signalled(self) -> Report:
+    def end_as_signalled(self) -> Report:
         self._agree_on_stop(timed=False)
-        return self._end(self._stop)
+        return self.end(self._stop)
 
-    def _is_unwanted(self, error: BaseException) -> bool:
-        """Whether a checkpoint would hold diverged weights, or hold up a second Ctrl-C."""
-        impatient = isinstance(error, KeyboardInterrupt) and self._is_signalled()
-        return impatient or isinstance(error, DivergenceError)
-
-    def _end(self, status: str, error: str | None = None) -> Report:
+    def end(self, status: str, error: str | None = None) -> Report:
         report = self._totals.report(status, error)
-        progress, handed_back = self.progress, self._handed_back_step
-        report["keeps_best"] = self.keeps_best
+        progress, handed_back = self.progress, self.keeper.handed_back_step
+        report["keeps_best"] = self.keeper.keeps_best
         report["model_step"] = handed_back or report["step"]
         if handed_back:
             report["model_val_loss"] = progress.best_val_loss
