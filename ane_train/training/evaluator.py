@@ -25,7 +25,7 @@ from ane_train.support.errors import Error
 from ane_train.training.losses import Loss, Score
 from ane_train.training.objectives import OBJECTIVES, Objective, named_objective, objective_name
 from ane_train.training.objectives.base import Arrays
-from ane_train.training.pieces import outputs_in_pieces
+from ane_train.training.pieces import is_in_pieces, outputs_in_pieces
 from ane_train.training.step_check import FALLBACK_CHOICES, StepCheck, can_check
 
 
@@ -202,12 +202,9 @@ class Evaluator:
     def _logprobs(self, batch: Batch) -> np.ndarray:
         self._check_scoring(batch)
         with self.evaluating():
-            if self._is_in_pieces(batch):
+            if is_in_pieces(batch):
                 return self._checked(outputs_in_pieces(self._executor, batch))
             return self._checked(self._executor.logprobs(batch))
-
-    def _is_in_pieces(self, batch: Batch) -> bool:
-        return "texts" in batch.arrays
 
     def _check_scoring(self, batch: Batch) -> None:
         if self._check and self._check.is_due():

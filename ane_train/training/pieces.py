@@ -20,6 +20,10 @@ from ane_train.support.errors import RangeError
 from ane_train.training.losses import Loss
 
 
+def is_in_pieces(batch: Batch) -> bool:
+    return "texts" in batch.arrays
+
+
 def outputs_in_pieces(executor: AnyExecutor, batch: Batch) -> np.ndarray:
     """Gives the outputs of all the batch's examples, [examples, outputs]."""
     return np.concatenate([_forward(executor, piece) for piece in _cut(executor, batch, Ranks())])

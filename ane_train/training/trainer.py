@@ -19,7 +19,7 @@ from ane_train.autotune.units import samples_on_gpu
 from ane_train.data import Batch
 from ane_train.data.batch import stacked
 from ane_train.inference.samples import Samples
-from ane_train.model import FlatParameters, Model, mapped
+from ane_train.model import FlatParameters, Model
 from ane_train.options import Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.runtime.batch import token_weight
@@ -29,13 +29,13 @@ from ane_train.support.errors import CompileBudgetError, DivergenceError, Error
 from ane_train.support.long_phases import stop_if_asked
 from ane_train.training.accumulation import Accumulation
 from ane_train.training.evaluator import Evaluator
-from ane_train.training.folding import Fold, FoldedStep, checksum
+from ane_train.training.folding import FoldedStep, checksum
+from ane_train.training.gradient_passes import GradientPasses
 from ane_train.training.losses import Loss, Weighted
 from ane_train.training.muon import Muon
 from ane_train.training.objectives import writes_replies
 from ane_train.training.optimizers import AdamW, Optimizer, learning_rate
-from ane_train.training.pieces import Pieces
-from ane_train.training.reduction import GradientReduction
+from ane_train.training.pieces import is_in_pieces
 from ane_train.training.state import StepReport, TrainerState, objective_state
 
 NO_TARGET = "the mask leaves no target to learn from"
@@ -68,7 +68,7 @@ class Trainer(Evaluator):
         self._group = Accumulation()
         self._open(model, options, ranks or Ranks(), vocabulary, backward=True, reads_ahead=reads_ahead)
         self._optimizer.prepare(self._executor.device_model, self.ranks)
-        self._reduction = GradientReduction(self.ranks, self._gradients)
+        self._passes = GradientPasses(self.model, self._executor, self._gradients, self.ranks)
         self.samples = self._new_samples()
 
     @property
@@ -167,13 +167,7 @@ class Trainer(Evaluator):
             accumulated = buffer.copy() if self._group.steps else 0
             scales = self._executor.scales_to_json()
             try:
-                buffer.fill(0)
-                fold = self._fold([loss])
-                total = fold.totals(self._calibrate(fold))[0]["loss"]
-                factor = np.float32(1 / (loss.count * token_weight(self._executor.spec)))
-                return total / loss.count, {
-                    name: each * factor for name, each in self._gradients.arrays.items()
-                }
+                return self._passes.alone(loss)
             finally:
                 buffer[:] = accumulated
                 if self.steps_done:
@@ -312,13 +306,13 @@ class Trainer(Evaluator):
         with self._rolling_back():
             done = self._take_turn(losses, left)
             if closes:
-                self._sum_over_ranks()
+                self._passes.finish_sum(self._group)
         self._group.add(done)
         self.steps_done = step
         lr = learning_rate(self.options, step)
         norm = self._update(lr, following) if closes else None
         self.last = self._report(done, lr, norm, closes)
-        if self._is_in_pieces(loss.batch):
+        if is_in_pieces(loss.batch):
             self.last = replace(self.last, tokens=loss.batch.full_mask.size * self.ranks.size)
         return self.last.loss
 
@@ -365,13 +359,6 @@ class Trainer(Evaluator):
             )
         return done
 
-    def _sum_over_ranks(self) -> None:
-        """Finishes the sum for a run that resumed inside a fold, whose gradients are all on rank 0."""
-        if self.ranks.size > 1 and not self._group.is_summed:
-            with self.counters.timed("reduce"):
-                self._executor.wait_for_gradients()
-                self._reduction.complete()
-
     def _report(self, done: FoldedStep, lr: float, norm: float | None, closed: bool) -> StepReport:
         executor, metrics = self._executor, dict(done.means)
         return StepReport(
@@ -404,53 +391,14 @@ class Trainer(Evaluator):
             self._parameters.adopt(tensors)
             self.model.revision += 1
 
-    def _fold(self, losses: Sequence[Loss]) -> Fold:
-        """Under an adapter the routers are frozen, so there is nothing to balance."""
-        network = self.model.config.network
-        return Fold(losses, network.balancing if network.experts and not self.model.adapter else 0.0)
-
     def _accumulate(self, losses: Sequence[Loss], closes: bool, follows: bool = False) -> list[FoldedStep]:
         """Adds the gradients of these steps in one pass, which `follows` another of the same step or not.
 
         The last of them `closes` the accumulation.
         """
-        fold = self._fold(losses)
         # A run that comes from the GPU finds its scales at the start of an update.
-        if follows or (self.steps_done and (self._executor.is_calibrated or self._group.steps)):
-            overlap = self._reduction.layer_done if closes and self.ranks.size > 1 else None
-            logprobs, in_range = self._backward(fold, overlap, closes)
-        else:
-            logprobs, in_range = self._calibrate(fold), True
-        mapped.check_all(self.model.parameters.values())  # A file that was cut short reads as zeros.
-        totals = fold.totals(logprobs)
-        sums = np.array(
-            [[*each.values(), loss.count] for each, loss in zip(totals, losses, strict=True)], float
-        )
-        if self.ranks.size > 1:
-            with self.counters.timed("reduce"):
-                if closes:
-                    self._reduction.complete()
-                    self._group.is_summed = True
-                sums = self.ranks.total(sums.ravel()).reshape(sums.shape)
-        steps = []
-        for loss, names, (*own, count) in zip(losses, totals, sums.tolist(), strict=True):
-            means = {name: total / max(count, 1) for name, total in zip(names, own, strict=True)}
-            steps.append(FoldedStep(checksum(loss.batch), means, int(count), in_range))
-        return steps
-
-    def _backward(
-        self, fold: Fold, overlap: Callable[[int], None] | None, wait: bool
-    ) -> tuple[np.ndarray, bool]:
-        if self._is_in_pieces(fold.batch):
-            return Pieces(self._executor, fold.first, self.ranks).backward(overlap, wait)
-        return self._executor.backward(
-            fold.batch, fold.weights, overlap, wait, fold.first.usual_weight, fold.balancing
-        )
-
-    def _calibrate(self, fold: Fold) -> np.ndarray:
-        if self._is_in_pieces(fold.batch):
-            return Pieces(self._executor, fold.first, self.ranks).calibrate(self._gradients.buffer)
-        return self._executor.calibrate(fold.batch, fold.weights, fold.balancing)
+        has_scales = follows or (self.steps_done and (self._executor.is_calibrated or self._group.steps))
+        return self._passes.add(losses, self._group, closes, finds_scales=not has_scales)
 
     def _update(self, lr: float, following: Batch | None) -> float | None:
         """Gives the gradient's norm, or None if the update was skipped."""
