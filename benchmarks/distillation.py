@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from tasks import Chat, splits
 
@@ -15,7 +15,7 @@ import ane_train
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHATS, NEW_PROMPTS, REPLY_TOKENS = 60, 16, 32
-DIRECTIONS = ("forward", "reverse")
+DIRECTIONS: Final = ("forward", "reverse")
 JOBS: dict[str, dict[str, Any]] = {
     **{each: {"divergence": each} for each in DIRECTIONS},
     **{

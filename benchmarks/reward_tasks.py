@@ -8,6 +8,8 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
+from tasks import CITIES, NAMES
+
 Record = dict[str, Any]
 
 TRAINING, HELD_OUT = 160, 32
@@ -30,8 +32,6 @@ OPINIONS = {
     ),
 }
 OPENINGS = ("The", "Honestly, this", "I must say that the", "In the end the")
-NAMES = ("Ada", "Omar", "Mei", "Ivan", "Lucy", "Tom", "Sara", "Hugo", "Nina", "Raj", "Eva", "Leo", "Kim")
-CITIES = ("Oslo", "Lima", "Rome", "Cairo", "Boston", "Dublin", "Madrid", "Sydney", "Berlin", "Seoul")
 
 
 def sentiment(random: Random) -> Record:

@@ -33,7 +33,7 @@ DELAYS = ((2.0, 2.0), (3.0, 1.5), (1.5, 3.0))
 
 
 def beside_trl(task: str, source: str, options: dict[str, Any]) -> Result:
-    """Runs our default job until no reply can do better, and then TRL with its settings. Each is a whole process."""
+    """Runs our default job until no reply can do better, then TRL with its settings, each in a process."""
     if not find_spec("trl"):
         return {"name": task, "skipped": "pip install trl peft"}
     printed = _run("reward_job.py", task, source, json.dumps(options))

@@ -12,14 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import distillation
 import encoders
-import finetune_jobs
 import probes
 import report
-import rewards
 import tasks
 from cases import SUITES, Case
+from job_suites import JOB_SUITES
 from random_checkpoints import SHAPES
 from rich.console import Console
 
@@ -38,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=[*SUITES, "finetune", "rewards", "distillation", "encoders", "probes"],
+        choices=[*SUITES, *JOB_SUITES, "probes"],
         default=[],
         help="default: step",
     )
@@ -57,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         help="chats for finetune's default job, and for distillation; made-up ones if not given. For "
         "encoders, Banking77's folder or its name on Hugging Face",
     )
-    jobs = [*finetune_jobs.JOBS, *rewards.JOBS, *distillation.JOBS, *encoders.JOBS]
+    jobs = [name for suite in JOB_SUITES.values() for name in suite.jobs]
     parser.add_argument(
         "--jobs", nargs="+", choices=jobs, default=jobs, help="those of the suites of whole jobs"
     )
@@ -116,21 +114,6 @@ def measure(case: Case) -> dict[str, Any]:
     return row | dict(json.loads(finished.stdout.splitlines()[-1]))
 
 
-def read_chats(path: Path | None) -> list[tasks.Chat]:
-    lines = path.read_bytes().splitlines() if path else []
-    return [json.loads(line) for line in lines if line.strip()]
-
-
-def run_finetune(
-    arguments: argparse.Namespace, options: dict[str, Any], header: dict[str, Any], console: Console
-) -> None:
-    chats = read_chats(arguments.data)
-    jobs = finetune_jobs.Jobs(arguments.model or tasks.MODEL, options, 0.2 if arguments.quick else 1.0, chats)
-    names = [name for name in arguments.jobs if name in finetune_jobs.JOBS]
-    results = (finetune_jobs.measure(jobs, name) for name in names)
-    record_jobs("finetune", results, finetune_jobs.line, arguments.out, header, console)
-
-
 def record_jobs(
     suite: str,
     results: Iterator[dict[str, Any]],
@@ -170,29 +153,8 @@ def run(arguments: argparse.Namespace, console: Console) -> bool:
                 arguments.probes, arguments.quick, device, header, title, arguments.out, console
             )
             continue
-        if suite == "finetune":
-            run_finetune(arguments, options, header, console)
-            continue
-        if suite == "rewards":
-            names = [name for name in arguments.jobs if name in rewards.JOBS]
-            results = (rewards.measure(name, arguments.model or tasks.MODEL, options) for name in names)
-            record_jobs(suite, results, rewards.line, arguments.out, header, console)
-            continue
-        if suite == "distillation":
-            names, chats = (
-                [name for name in arguments.jobs if name in distillation.JOBS],
-                read_chats(arguments.data),
-            )
-            results = (
-                distillation.measure(name, arguments.model or tasks.MODEL, options, chats) for name in names
-            )
-            record_jobs(suite, results, distillation.line, arguments.out, header, console)
-            continue
-        if suite == "encoders":
-            source, names = arguments.model or encoders.MODEL, list(filter(encoders.JOBS.get, arguments.jobs))
-            jobs = encoders.Jobs.on(str(arguments.data), source, options, arguments.peer_rates)
-            results = (encoders.measure(jobs, name) for name in names)
-            record_jobs(suite, results, encoders.line, arguments.out, header, console)
+        if jobs := JOB_SUITES.get(suite):
+            record_jobs(suite, jobs.results(arguments, options), jobs.line, arguments.out, header, console)
             continue
         cases, notes = SUITES[suite](base, sys.platform == "darwin")
         if suite.endswith("memory") and arguments.quick and emulated:
