@@ -54,6 +54,9 @@ def option(default: Any, kind: ValueKind, group: str, help: str, in_words: str =
 BUILT_IN_REWARDS = ("exact-match", "final-number", "json", "regex")
 PAIRED_LOSSES = ("dpo", "orpo")
 POOLED_LOSSES = ("classify", "regress", "reward", "contrastive")
+PROGRAM_OPTIONS = ("chip", "arithmetic", "plan", "weights", "activation", "avoid")
+"""The options that say how the Neural Engine's programs are made."""
+DEVICE_OPTIONS = ("device", *PROGRAM_OPTIONS, "offload")
 PIECE_TOKENS = 1024
 """About the most that a pooled head's run gives the device at once, by default."""
 BETA = real("0, or a number from 0.0001 to 100", lambda x: x == 0 or 1e-4 <= x <= 100)

@@ -17,8 +17,8 @@ from ane_train import Error
 from ane_train.cli.main import main
 from ane_train.inference.generator import SETUP
 from ane_train.inference.request import GENERATOR_OPTIONS, REQUEST_FIELDS
-from ane_train.options import FIELDS
-from ane_train.runs.scoring.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS
+from ane_train.options import DEVICE_OPTIONS, FIELDS
+from ane_train.runs.scoring.evaluation import INPUT_OPTIONS
 from ane_train.support import keywords
 
 
@@ -31,7 +31,7 @@ def test_the_typed_keywords_are_the_options():
     assert names(keywords.ScoringKeywords) == {
         "eval_batches",
         *INPUT_OPTIONS.split(),
-        *DEVICE_OPTIONS.split(),
+        *DEVICE_OPTIONS,
     }
     assert names(keywords.DeviceKeywords) == set(GENERATOR_OPTIONS)
     assert names(keywords.GenerateKeywords) == {*SETUP, *REQUEST_FIELDS}

@@ -14,12 +14,12 @@ from ane_train.autotune.gpu_share import settle_share
 from ane_train.autotune.job import Job
 from ane_train.autotune.memory import Budget
 from ane_train.autotune.split import Split, excludes_gpu, is_on_gpu
-from ane_train.autotune.units import OF_PROGRAMS, gpu_instead, open_unit
+from ane_train.autotune.units import gpu_instead, open_unit
 from ane_train.device import Device
 from ane_train.gpu import Gpu, open_gpu
 from ane_train.kernels.choices import folded_steps
 from ane_train.model import Model
-from ane_train.options import Options, flag
+from ane_train.options import PROGRAM_OPTIONS, Options, flag
 from ane_train.parallel.ranks import Ranks
 from ane_train.selftest import SelfTestError
 
@@ -83,7 +83,7 @@ def _with_device(job: Job, asked: Options, may_fold: bool) -> Placement | None:
 
 
 def _warn_of_idle_options(asked: Options) -> None:
-    idle = [name for name in OF_PROGRAMS if getattr(asked, name) != getattr(Options, name)]
+    idle = [name for name in PROGRAM_OPTIONS if getattr(asked, name) != getattr(Options, name)]
     idle += ["gpu_share"] if asked.gpu_share not in (0, 1) else []
     if idle:
         logging.getLogger("ane_train").warning("--device gpu makes no use of %s", ", ".join(map(flag, idle)))

@@ -11,14 +11,11 @@ from ane_train.device.ane import system
 from ane_train.gpu import Gpu, has_gpu, open_gpu
 from ane_train.kernels.choices import is_exact
 from ane_train.model import Model
-from ane_train.options import Options
+from ane_train.options import PROGRAM_OPTIONS, Options
 from ane_train.parallel.ranks import Ranks
 from ane_train.support.errors import Error
 
 logger = logging.getLogger("ane_train")
-
-OF_PROGRAMS = ("chip", "arithmetic", "plan", "weights", "activation", "avoid")
-"""The options of generation that say how the Neural Engine's programs are made."""
 
 
 def open_unit(options: Options, ranks: Ranks | None = None, quietly: bool = False) -> Device | Gpu:
@@ -54,7 +51,7 @@ def generates_on_gpu(options: Options) -> bool:
     """Says whether text is written on the GPU, as it is by default on a Mac, where that is far quicker."""
     if options.device != "auto":
         return options.device == "gpu"
-    is_about_programs = any(getattr(options, name) != getattr(Options, name) for name in OF_PROGRAMS)
+    is_about_programs = any(getattr(options, name) != getattr(Options, name) for name in PROGRAM_OPTIONS)
     return not is_about_programs and options.offload != "on" and system.this_mac() is not None and has_gpu()
 
 

@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ane_train.cli.flags import add_option_flags, given_options
+from ane_train.cli.text_flags import add_text_flags, model_and_options
 from ane_train.data.pooled.records import PooledRecord
 from ane_train.formats.io import durable
-from ane_train.options import Options
-from ane_train.runs.embedding import OPTIONS, embed_with
-from ane_train.runs.loading.inputs import NO_MODEL
+from ane_train.runs.embedding import embed_with
 from ane_train.runs.prediction import read_texts
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json
@@ -27,22 +25,14 @@ record is printed as a line of JSON, with "embedding".
   ane-train embed --model run --data texts.csv > vectors.jsonl"""
 HELPS = {
     "model": "an embedding model: a run, a folder or a Hugging Face id",
-    "data": "files of records, or a text file with a text on each line",
     "columns": "which key or column holds the text, as in text=message",
-    "seq_len": "the most tokens of a text",
 }
-DEFAULTS = {
-    "data": "",
-    "columns": "the usual keys",
-    "seq_len": "as many as the model is made for",
-    "batch_size": "about 1,024 tokens",
-}
+DEFAULTS = {"columns": "the usual keys", "seq_len": "as many as the model is made for"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model SOURCE --data FILE [options]"
     parser.description = DESCRIPTION
-    add_option_flags(parser, ["model", "data"], group=parser, helps=HELPS, defaults=DEFAULTS)
+    add_text_flags(parser, HELPS, DEFAULTS)
     add = parser.add_argument
     add("--prompt", metavar="NAME", help="one of the model's prompts, such as query, to put before each text")
     add(
@@ -50,19 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.npy",
         help="write the vectors to a new NumPy file instead, a row for each record",
     )
-    add_option_flags(parser, ["columns", *OPTIONS.split()], helps=HELPS, defaults=DEFAULTS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    asked = Options.from_keywords(**given_options(arguments))
-    if not asked.model:
-        raise Error(NO_MODEL)
-    if not asked.data:
-        raise Error("--data is needed: a file of records, or one with a text on each line")
+    model, asked = model_and_options(arguments)
     path = None if arguments.to is None else _new_file(arguments.to)
     _, records = read_texts(asked, ())
     texts = [_text_of(record) for record in records]
-    vectors = embed_with(asked.model, texts, arguments.prompt, asked, lambda index: records[index].place)
+    vectors = embed_with(model, texts, arguments.prompt, asked, lambda index: records[index].place)
     if path:
         with durable.writing(path), durable.replacing(path) as partial, partial.open("wb") as file:
             np.save(file, vectors)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from ane_train.cli import scores
 from ane_train.cli.flags import add_option_flags, given_options
 from ane_train.data.rows.summary import shortened
-from ane_train.options import Options
+from ane_train.options import DEVICE_OPTIONS, Options
 from ane_train.runs.loading.inputs import NO_MODEL
-from ane_train.runs.scoring.evaluation import DEVICE_OPTIONS, INPUT_OPTIONS, Evaluation, Result
+from ane_train.runs.scoring.evaluation import INPUT_OPTIONS, Evaluation, Result
 from ane_train.runs.showing.lines import shown_reply, step_figures
 from ane_train.support.errors import Error
 from ane_train.support.terminal import one_line, say, table
@@ -82,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print a JSON object, or for several models a list of them")
     group = parser.add_argument_group("model and data")
     add_option_flags(parser, INPUT_OPTIONS.split(), group=group, helps=HELPS, defaults=DEFAULTS)
-    add_option_flags(parser, DEVICE_OPTIONS.split())
+    add_option_flags(parser, DEVICE_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> int:

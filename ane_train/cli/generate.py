@@ -17,11 +17,11 @@ from ane_train.inference import Generator
 from ane_train.inference.generator import PREFILL, PromptError, reply_text, require_tokenizer
 from ane_train.inference.request import (
     DEFAULT_TOKENS,
-    GENERATOR_OPTIONS,
     REQUEST_FIELDS,
     Request,
     take_prompt_fields,
 )
+from ane_train.options import DEVICE_OPTIONS
 from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.support.errors import Error
 from ane_train.support.terminal import say_json, write_stream
@@ -77,7 +77,7 @@ def add_generator_flags(
         metavar=PREFILL.metavar,
         help="gpu reads the prompt on the GPU, with MLX (default: device)",
     )
-    add_option_flags(parser, [name for name in GENERATOR_OPTIONS if name != "quantize"])
+    add_option_flags(parser, DEVICE_OPTIONS)
 
 
 def open_generator(arguments: argparse.Namespace) -> Generator:

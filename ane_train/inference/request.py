@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ane_train.data.records.kinds import check_value
-from ane_train.options import checked_as, keywords_of, option
+from ane_train.options import DEVICE_OPTIONS, checked_as, keywords_of, option
 from ane_train.support.checks import (
     JSON_OBJECT,
     NOT_NEGATIVE,
@@ -115,15 +115,5 @@ REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
 add_keywords(keywords_of(REQUEST_FIELDS) | {"prefill": Keyword(choices=("device", "gpu"))})
 PROMPT_FIELDS = ("chat", "system", "tools", "enable_thinking", "template_args")
 """The fields that say how a prompt becomes ids."""
-GENERATOR_OPTIONS = (
-    "device",
-    "chip",
-    "arithmetic",
-    "plan",
-    "weights",
-    "activation",
-    "avoid",
-    "quantize",
-    "offload",
-)
+GENERATOR_OPTIONS = (*DEVICE_OPTIONS, "quantize")
 """The fields of `Options` that generation takes."""

@@ -14,7 +14,7 @@ from ane_train.formats.sources import Source
 from ane_train.model import Model
 from ane_train.options import Options
 from ane_train.runs.loading import inputs
-from ane_train.runs.pooled_outputs import outputs_of_texts
+from ane_train.runs.pooled_outputs import READING_OPTIONS, outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
@@ -22,8 +22,6 @@ from ane_train.support.keywords import ReadingKeywords
 from ane_train.support.wording import counted
 from ane_train.tokenizer.tokenizer import Tokenizer, check_length
 from ane_train.tokenizer.whole_texts import TextRules, encode_whole
-
-OPTIONS = "seq_len batch_size quantize allow device chip arithmetic plan weights activation avoid"
 
 TEXTS_AT_ONCE = 4096
 """The tokenizer takes so many, since it holds about 200 bytes for each token."""
@@ -44,8 +42,8 @@ def embed(
     `prompt` names one of the model's prompts, such as "query". A text may have `seq_len` tokens, by default
     as many as the model's makers give it, and is cut only with `allow=["truncation"]`.
     """
-    if unknown := options.keys() - set(OPTIONS.split()):
-        raise Error(f"embed has no option {min(unknown)}; it has prompt, {OPTIONS.replace(' ', ', ')}")
+    if unknown := options.keys() - set(READING_OPTIONS):
+        raise Error(f"embed has no option {min(unknown)}; it has prompt, {', '.join(READING_OPTIONS)}")
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         raise Error(
             f"texts must be a list of texts, not {type(texts).__name__}; for a single one, give [text]"

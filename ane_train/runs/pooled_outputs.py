@@ -11,12 +11,14 @@ from ane_train.data.pooled.table import Tokens
 from ane_train.data.rows.packing import Deal
 from ane_train.kernels.spec import aligned
 from ane_train.model import Model
-from ane_train.options import Options
+from ane_train.options import PROGRAM_OPTIONS, Options
 from ane_train.runtime.pooling import example_places
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
 from ane_train.training import Evaluator
 
+READING_OPTIONS = ("seq_len", "batch_size", "quantize", "allow", "device", *PROGRAM_OPTIONS)
+"""The options that both `embed` and `predict` take."""
 SHORTEST_ROW = 64
 """Attention costs the square of a row's length, so rows are only as long as the texts need."""
 TOKENS_AT_ONCE = 1024

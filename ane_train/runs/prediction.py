@@ -23,7 +23,7 @@ from ane_train.model import Model
 from ane_train.model.pooling import Pooling
 from ane_train.options import Options
 from ane_train.runs.loading import inputs, pooled_data
-from ane_train.runs.pooled_outputs import outputs_of_texts
+from ane_train.runs.pooled_outputs import READING_OPTIONS, outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
@@ -31,7 +31,7 @@ from ane_train.support.keywords import ReadingKeywords
 from ane_train.training.objectives.pairs import sigmoid
 from ane_train.training.objectives.pooled import log_softmax
 
-OPTIONS = "columns seq_len batch_size quantize allow device chip arithmetic plan weights activation avoid"
+OPTIONS = ("columns", *READING_OPTIONS)
 DIGITS = 6
 
 Answer = dict[str, Any]
@@ -42,8 +42,8 @@ def predict(model: Model | Source, data: Any, **options: Unpack[ReadingKeywords]
 
     `model` is a Model, or what `load` takes. `data` is a path, or a list of texts, of pairs or of records.
     """
-    if unknown := options.keys() - set(OPTIONS.split()):
-        raise Error(f"predict has no option {min(unknown)}; it has {OPTIONS.replace(' ', ', ')}")
+    if unknown := options.keys() - set(OPTIONS):
+        raise Error(f"predict has no option {min(unknown)}; it has {', '.join(OPTIONS)}")
     is_column = getattr(data, "ndim", None) == 1  # An array of numpy's, or a series of pandas'.
     if isinstance(data, list | tuple | Iterator) or is_column:
         data = [_as_record(item) for item in data]

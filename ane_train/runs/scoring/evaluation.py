@@ -12,7 +12,7 @@ from typing import Any, Unpack
 from ane_train import formats
 from ane_train.data.pooled.dataset import PooledDataset
 from ane_train.model import Model
-from ane_train.options import POOLED_LOSSES, Options
+from ane_train.options import DEVICE_OPTIONS, POOLED_LOSSES, Options
 from ane_train.runs.loading import inputs
 from ane_train.runs.scoring import pooled_scoring
 from ane_train.runs.scoring.confusion_picture import check_picture, write_picture
@@ -29,7 +29,6 @@ INPUT_OPTIONS = (
     "tokenizer adapter quantize columns mix mask_prompt pack seq_len batch_size loss beta seed allow "
     "reward reward_weights max_tokens teacher teacher_quantize divergence on_policy"
 )
-DEVICE_OPTIONS = "device chip arithmetic plan weights offload activation avoid"
 
 Result = dict[str, Any]
 
@@ -48,7 +47,7 @@ def evaluate(
     `confusion_matrix` names a PNG file to draw that in.
     """
     given = inputs.checked_keywords({**options, "data": data})
-    if unknown := given.keys() - {"data", "eval_batches", *f"{INPUT_OPTIONS} {DEVICE_OPTIONS}".split()}:
+    if unknown := given.keys() - {"data", "eval_batches", *INPUT_OPTIONS.split(), *DEVICE_OPTIONS}:
         raise Error(f"{min(unknown)} is an option of training, and evaluate does not take it")
     if data is not None and not given["data"]:
         raise Error("the data holds no records")
