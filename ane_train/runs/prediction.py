@@ -28,8 +28,7 @@ from ane_train.support import shell
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
 from ane_train.support.keywords import ReadingKeywords
-from ane_train.training.objectives.pairs import sigmoid
-from ane_train.training.objectives.pooled import log_softmax
+from ane_train.training.logits import log_softmax, sigmoid
 
 OPTIONS = ("columns", *READING_OPTIONS)
 DIGITS = 6

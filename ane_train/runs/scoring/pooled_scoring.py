@@ -23,9 +23,8 @@ from ane_train.runs.scoring.scores import Scores
 from ane_train.support import shell
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted, summarise
+from ane_train.training.logits import log_softmax, sigmoid, surprise
 from ane_train.training.objectives.contrastive import SCALE
-from ane_train.training.objectives.pairs import sigmoid, surprise
-from ane_train.training.objectives.pooled import log_softmax
 
 LOSSES = "losses"
 """Under this key, scores hold each example's loss, by which an export's rounding is judged."""

@@ -63,8 +63,6 @@ class Objective(ABC):
     """An option that makes it the objective of `--loss auto`, whatever the data."""
     own_options: ClassVar[tuple[str, ...]] = ()
     """The options that have no effect with other objectives."""
-    shown_options: ClassVar[tuple[str, ...]] = ()
-    """The numbers among those that a run names as it starts."""
     batch_arrays: ClassVar[tuple[str, ...]] = ()
     """The names of the arrays that a batch may bring beside its tokens."""
     cross_entropy: ClassVar[str] = "loss"
@@ -99,8 +97,7 @@ class Objective(ABC):
     @classmethod
     def describe(cls, options: Options) -> str:
         """Words its own options for the line that announces a run. It is empty if it has none."""
-        values = ", ".join(f"{name} {getattr(options, name):g}" for name in cls.shown_options)
-        return values and f"{options.loss.upper()} with {values}"
+        return ""
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss:
@@ -128,3 +125,8 @@ class Objective(ABC):
         `alone` says that no other model will be scored.
         """
         return {}
+
+
+def name_with_beta(options: Options) -> str:
+    """Describes an objective of which only --beta is worth naming."""
+    return f"{options.loss.upper()} with beta {options.beta:g}"

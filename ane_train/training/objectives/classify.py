@@ -6,9 +6,9 @@ import numpy as np
 
 from ane_train.data import Batch
 from ane_train.support.errors import Error
+from ane_train.training.logits import log_softmax, sigmoid, surprise
 from ane_train.training.losses import Loss
-from ane_train.training.objectives.pairs import sigmoid, surprise
-from ane_train.training.objectives.pooled import PooledLoss, PooledObjective, log_softmax
+from ane_train.training.objectives.pooled import PooledLoss, PooledObjective
 
 
 class Classify(PooledObjective):

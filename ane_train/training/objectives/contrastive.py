@@ -11,8 +11,9 @@ import numpy as np
 from ane_train.data import Batch
 from ane_train.model.network import LEAST_LENGTH
 from ane_train.support.errors import Error
+from ane_train.training.logits import log_softmax
 from ane_train.training.losses import Loss
-from ane_train.training.objectives.pooled import PooledLoss, PooledObjective, log_softmax
+from ane_train.training.objectives.pooled import PooledLoss, PooledObjective
 
 SCALE = 20.0
 """Multiplies the cosines. It is 1 over the usual temperature."""

@@ -14,15 +14,14 @@ from ane_train.options import Options
 from ane_train.runtime.batch import as_array
 from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
+from ane_train.training.logits import sigmoid, surprise
 from ane_train.training.losses import Loss
 from ane_train.training.objectives.base import Arrays, Batches, Scorer
 from ane_train.training.objectives.pairs import (
     SIDES,
     PairObjective,
     PreferenceLoss,
-    sigmoid,
     sum_by_reply,
-    surprise,
 )
 
 _TABLE = ("keys", "logprobs")

@@ -16,7 +16,7 @@ from ane_train.runtime.batch import as_array, for_each_target
 from ane_train.support.errors import Error
 from ane_train.training.learner import Learner
 from ane_train.training.losses import Loss, Score
-from ane_train.training.objectives.base import Arrays, Scorer
+from ane_train.training.objectives.base import Arrays, Scorer, name_with_beta
 from ane_train.training.objectives.sampled import SAMPLING_OPTIONS, Lesson, SampledObjective, own_batches
 from ane_train.training.rewards.built_in import EXACT_MATCH
 from ane_train.training.rewards.judge import Judge, Verdict, mean_metrics, score_of
@@ -39,7 +39,6 @@ class Grpo(SampledObjective):
 
     chosen_by = "reward"
     own_options = ("beta", "reward", "reward_weights", *SAMPLING_OPTIONS)
-    shown_options = ("beta",)
     batch_arrays = ("advantages", "old_logprobs", "reference")
     cross_entropy = "entropy"
 
@@ -53,6 +52,10 @@ class Grpo(SampledObjective):
         self._equal_groups = 0
         self._has_differed = False
         self._last: list[Verdict] = []
+
+    @classmethod
+    def describe(cls, options: Options) -> str:
+        return name_with_beta(options)
 
     @classmethod
     def rate_share(cls, has_adapter: bool) -> float:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ane_train.data import Batch
+from ane_train.training.logits import sigmoid, surprise
 from ane_train.training.losses import Loss
-from ane_train.training.objectives.pairs import SIDES, PairObjective, PreferenceLoss, sigmoid, surprise
+from ane_train.training.objectives.pairs import SIDES, PairObjective, PreferenceLoss
 
 LEAST_MISS = 1e-6
 """A mean log-probability nearer to 0 than this is rounding, and would make the odds infinite."""

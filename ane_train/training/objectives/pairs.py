@@ -12,7 +12,7 @@ from ane_train.data.segments import reply_numbers
 from ane_train.options import Options
 from ane_train.support.errors import Error
 from ane_train.training.losses import Loss
-from ane_train.training.objectives.base import Objective, Scorer
+from ane_train.training.objectives.base import Objective, Scorer, name_with_beta
 
 SIDES = np.array([1.0, -1.0])
 """The sign with which the chosen and the rejected reply enter a margin."""
@@ -22,13 +22,17 @@ class PairObjective(Objective):
     """Teaches a model to prefer one reply to another."""
 
     takes_pairs = True
-    own_options = shown_options = ("beta",)
+    own_options = ("beta",)
     cross_entropy = "chosen_loss"
 
     def __init__(self, scorer: Scorer, options: Options) -> None:
         if not options.beta:
             raise Error("with --beta 0 the pairs' preferences would teach nothing; give a number above 0")
         super().__init__(scorer, options)
+
+    @classmethod
+    def describe(cls, options: Options) -> str:
+        return name_with_beta(options)
 
 
 class PreferenceLoss(Loss):
@@ -98,12 +102,3 @@ def sum_by_reply(batch: Batch, of_targets: np.ndarray) -> np.ndarray:
         return of_targets.sum(axis=1, dtype=np.float64)
     (numbers, count), mask = reply_numbers(batch), batch.full_mask
     return np.bincount(numbers[mask], of_targets[mask], count)
-
-
-def surprise(logits: np.ndarray) -> np.ndarray:
-    """Gives minus the logarithm of their sigmoid."""
-    return np.logaddexp(0, -logits)
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-surprise(logits))

@@ -89,10 +89,3 @@ class PooledLoss(Loss):
 
     def _of_examples(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(outputs[self.places] if outputs.ndim == 3 else outputs, np.float64)
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Normalises each row. An entry of -inf takes no part."""
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    result: np.ndarray = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return result
