@@ -149,10 +149,6 @@ class ModelConfig(Hyperparameters):
         )
         return self.parameter_count() - sum(idle)
 
-    @property
-    def lm_head_name(self) -> str:
-        return self.network.lm_head.table
-
     def rope_frequencies(self) -> np.ndarray:
         """Radians per position, in float64, for each pair of channels in the layers with full attention."""
         return self.architecture.rotation(self).frequencies()

@@ -92,6 +92,6 @@ def test_a_frozen_lm_head_is_staged_once():
         before = trainer.counters.weight_bytes
         loss = trainer.step(tokens)
         assert trainer.counters.weight_bytes - before == 2 * model.trainable().buffer.size
-        model.parameters[model.config.lm_head_name][...] = 0
+        model.parameters[model.config.network.lm_head.table][...] = 0
         model.revision += 1
         assert loss != trainer.step(tokens) == pytest.approx(np.log(2048), abs=1e-4)

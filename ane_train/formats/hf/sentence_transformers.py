@@ -25,7 +25,6 @@ from ane_train.tokenizer.tokenizer import Tokenizer
 from ane_train.tokenizer.whole_texts import PROMPTS_FILE, READING_FILE, TextRules
 
 MODULES = "modules.json"
-FILES = (MODULES, PROMPTS_FILE, READING_FILE)
 
 _POOLING, _NORMALIZE = "1_Pooling", "2_Normalize"
 _TOKENS: dict[str, PooledToken] = {"cls": "first", "mean": "mean", "lasttoken": "last"}

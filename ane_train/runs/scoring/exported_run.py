@@ -29,7 +29,6 @@ from ane_train.runs import resuming
 from ane_train.runs.loading import inputs
 from ane_train.runs.loading.system_prompt import shared_system_prompt
 from ane_train.runs.scoring.evaluation import Evaluation
-from ane_train.runs.scoring.scores import CUTOFF
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted
 from ane_train.training import Evaluator
@@ -113,14 +112,9 @@ def _data_of(run: RunFolder, stored: Options) -> Dataset | None:
 
 
 def _loss(evaluation: Evaluation, kind: str, model: Model) -> Loss:
-    (result,) = evaluation.results(stand_in=model)
-    if score := evaluation.last_score:
-        return _as_loss(score, kind)
-    # `eval` gives a pooled head a loss, an error, or for a search the mean reciprocal rank.
-    lower = [result.get("loss"), result.get("mean_error"), 1 - result.get(f"mrr_at_{CUTOFF}", math.nan)]
-    if not math.isfinite(mean := next(each for each in lower if each is not None)):
-        raise Error("the data has classes that the model was never trained on")
-    return Loss(mean, np.zeros((0, 2)), counted(result["examples"], f"{kind} example"))
+    evaluation.results(stand_in=model)
+    assert evaluation.last_score
+    return _as_loss(evaluation.last_score, kind)
 
 
 def _pooled_loss(dataset: PooledDataset, options: Options, model: Model) -> Loss:
