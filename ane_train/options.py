@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ane_train.model.config import EVERY_PROJECTION, TARGETS
+from ane_train.model.config import EVERY_PROJECTION, TARGETS, ModelConfig
 from ane_train.support.allowances import WORDS
 from ane_train.support.checks import (
     COUNT_OR_SHARE,
@@ -520,6 +520,11 @@ def keywords_of(fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str, Keywo
 
 add_keywords(keywords_of(FIELDS))
 add_keywords({"reward": Keyword(choices=BUILT_IN_REWARDS), "exact_match": Keyword(is_switch=True)})
+
+
+def longest_row(config: ModelConfig) -> int:
+    """Gives the most tokens that both the model and the chips take."""
+    return min(LONGEST_SEQUENCE, config.max_position_embeddings)
 
 
 def flag(name: str) -> str:

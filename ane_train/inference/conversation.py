@@ -10,7 +10,7 @@ from ane_train.inference.generator import Generator, require_tokenizer
 from ane_train.inference.request import Request, take_prompt_fields
 from ane_train.inference.sampling import with_model_sampling
 from ane_train.inference.text import check_stops, encode_prompt
-from ane_train.options import LONGEST_SEQUENCE
+from ane_train.options import longest_row
 from ane_train.support import shell
 from ane_train.support.errors import Error
 
@@ -35,7 +35,7 @@ class Conversation:
         self._layout = take_prompt_fields(dict(self.request))
         encode_prompt(self._tokenizer, "?", **self._layout)  # A bad setting is told before the first turn.
         self.messages: list[dict[str, str]] = []
-        self._limit = min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
+        self._limit = longest_row(model.config)
 
     def reply(self, text: str) -> Iterator[str]:
         """Yields the answer to the user's turn, piece by piece.

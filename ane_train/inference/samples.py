@@ -18,7 +18,7 @@ from ane_train.inference.sampling import Sampler
 from ane_train.inference.scheduler import Continuation, Scheduler
 from ane_train.inference.text import decode_stream, encode_prompt
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, Options, checked_as
+from ane_train.options import Options, checked_as, longest_row
 from ane_train.runtime.device_model import DeviceModel
 from ane_train.runtime.schedule import Counters
 from ane_train.support.checks import integer
@@ -76,7 +76,7 @@ class Samples:
         tokenizer = self.tokenizer
         ids = prompt if isinstance(prompt, list) else encode_prompt(tokenizer, prompt)
         count = checked_as("sample_tokens", max_tokens, integer(1))
-        room = min(LONGEST_SEQUENCE, self._model.config.max_position_embeddings)
+        room = longest_row(self._model.config)
         if len(ids) + count > room:
             # A sample is not worth ending a run for.
             count = room - len(ids) if len(ids) < room else min(count, room // 2)

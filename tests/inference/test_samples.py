@@ -65,7 +65,7 @@ def test_separate_weights_are_read_where_the_trainer_staged_them():
 
 
 def test_a_prompt_that_is_too_long_is_cut_with_a_notice(caplog, monkeypatch):
-    monkeypatch.setattr("ane_train.inference.samples.LONGEST_SEQUENCE", 64)
+    monkeypatch.setattr("ane_train.options.LONGEST_SEQUENCE", 64)
     with new_trainer() as trainer:
         texts = [trainer.sample("seven pears " * count + PROMPT, 4) for count in (100, 200)]
     assert texts[0] == texts[1] != ""

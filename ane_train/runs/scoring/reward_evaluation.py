@@ -11,7 +11,7 @@ from ane_train.data.rows.mixture import Source
 from ane_train.data.rows.prompts import Prompts
 from ane_train.inference.generator import require_tokenizer
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, Options
+from ane_train.options import Options, longest_row
 from ane_train.runs.scoring.generating import open_generator
 from ane_train.runs.settings.sampled_settings import with_room_for_replies
 from ane_train.runs.stepping.validation import mixed_score
@@ -39,7 +39,7 @@ def reward_result(
     if not dataset.lengths.are_prompts:
         raise Error("the run was not trained on rewards, so it kept no columns to score with; give --data")
     tokenizer = require_tokenizer(model, dataset.tokenizer)
-    positions = min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
+    positions = longest_row(model.config)
     options = with_room_for_replies(
         asked, dataset.lengths, tokenizer, positions, has_fixed_rows=False, is_checked=not asked.data
     )

@@ -25,7 +25,7 @@ from ane_train.data.rows.packing import Packing
 from ane_train.data.tokens.corpus import Corpus, read_corpus
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, Options, flag, shown
+from ane_train.options import Options, flag, longest_row, shown
 from ane_train.runs.loading import inputs
 from ane_train.runs.loading.unanswered import read_with_or_without_replies
 from ane_train.runs.scoring.entrants import Entrant, Entrants
@@ -143,7 +143,7 @@ class ScoredData:
         corpus = self.by_columns(partial(read_with_or_without_replies, partial(self._corpus, model)))
         for examples in corpus.training_examples:
             inputs.check_scorable(examples)
-        lengths, positions = corpus.lengths, min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
+        lengths, positions = corpus.lengths, longest_row(model.config)
         whole = (
             USUAL_ROW if lengths.is_stream else math.ceil((lengths.longest - 1) / ROW_MULTIPLE) * ROW_MULTIPLE
         )

@@ -12,7 +12,7 @@ from ane_train.data.rows.prompts import Prompts
 from ane_train.data.rows.replies import Written, reply_batches
 from ane_train.inference.generator import require_tokenizer
 from ane_train.model import Model
-from ane_train.options import LONGEST_SEQUENCE, Options
+from ane_train.options import Options, longest_row
 from ane_train.runs.scoring.generating import open_generator
 from ane_train.runs.settings.sampled_settings import with_room_for_replies
 from ane_train.support.errors import Error
@@ -40,7 +40,7 @@ def with_runs_teacher(asked: Options, stored: Options | None) -> Options:
 
 def with_room_to_write(model: Model, dataset: Dataset, asked: Options) -> Options:
     """Gives rows that hold each prompt with a reply of the model's own."""
-    positions = min(LONGEST_SEQUENCE, model.config.max_position_embeddings)
+    positions = longest_row(model.config)
     options = asked.replace(loss="distill", on_policy=1.0, pack=True, share_prefixes=False)
     return with_room_for_replies(
         options,

@@ -16,7 +16,7 @@ from ane_train.data import Dataset, Tokenizer
 from ane_train.data.rows.lengths import ROW_MULTIPLE, Lengths
 from ane_train.data.rows.packing import Packing
 from ane_train.model import Adapter, ModelConfig
-from ane_train.options import LONGEST_SEQUENCE, Options, flag
+from ane_train.options import Options, flag, longest_row
 from ane_train.runs.settings import pooled_settings, sampled_settings
 from ane_train.runs.settings.length import updates
 from ane_train.support.allowances import stop_unless_allowed
@@ -202,7 +202,7 @@ def _gains_from_trees(options: Options, facts: Facts) -> bool:
 
 
 def _positions(facts: Facts) -> int:
-    return min(LONGEST_SEQUENCE, facts.config.max_position_embeddings)
+    return longest_row(facts.config)
 
 
 def _for_rows(options: Options, facts: Facts) -> Options:
