@@ -25,9 +25,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_table_of_options_lists_exactly_the_options_as_the_help_does():
+def test_the_page_of_options_lists_exactly_the_options_as_the_help_does():
     section = prose(ROOT / "docs/reference/options.md")
-    rows = re.findall(r"(?m)^\| `(--[\w-]+)` \| (.*?) \| (.*) \|$", section)
+    rows = re.findall(r"(?m)^- `(--[\w-]+)`(?: \((.*?)\))?: (.*)$", section)
     assert [row[:2] for row in rows] == [(flag(name), default_text(FIELDS[name])) for name in FIELDS]
     for (_, _, meaning), field in zip(rows, FIELDS.values(), strict=True):
         assert meaning.replace("`", "").startswith(field.metadata["help"])

@@ -1,8 +1,10 @@
 """The commands and examples of the manual run, page by page, on a very small chat model.
 
-Other programs' commands are left out, and every run stops after its first step.
+Other programs' commands are left out, what `mpirun` would start runs as one process, and every run stops
+after its first step.
 """
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -39,6 +41,7 @@ def examples(page):
             yield language, block
         elif language in ("sh", ""):
             for line in block.replace("\\\n", "").splitlines():
+                line = re.sub(r"^mpirun .* -m ", "python -m ", line)
                 starts = (start for start in SPELLINGS if line.startswith(f"{start} "))
                 yield from (("sh", SPELLINGS[start] + line.removeprefix(start)) for start in starts)
 
@@ -78,6 +81,7 @@ def files(tmp_path_factory):
     write_jsonl(folder / "searches.jsonl", [{"anchor": text, "positive": word} for text, word in texts])
     judged = [{"query": text, "passage": "card", "label": int(word == "card")} for text, word in texts]
     write_jsonl(folder / "judged.jsonl", judged)
+    (folder / "run.toml").write_text('model = "tiny"\n')
     (folder / "questions.txt").write_text("cat\ndog\n")
     data = ["--data", str(folder / "chats.jsonl"), "--steps", "2", "--sample-tokens", "2"]
     assert main(["finetune", "--model", str(folder / "base"), *data, "--out", str(folder / "earlier")]) == 0
@@ -98,7 +102,8 @@ def test_a_pages_examples_run(page, files, tmp_path, monkeypatch):
         if language == "python":
             exec(text, {"__name__": "example"})
             continue
-        words = shlex.split(text.partition(" > ")[0], comments=True)
+        command, _, output = text.partition(" > ")
+        words = shlex.split(command, comments=True)
         for word in words:
             if word.startswith("runs/") and not os.path.exists(word):
                 shutil.copytree("earlier", word)
@@ -111,6 +116,20 @@ def test_a_pages_examples_run(page, files, tmp_path, monkeypatch):
         if words[0] in ("generate", "chat"):
             words += ["--max-tokens", "2"]
         if words[0] == "doctor":
-            continue  # It has tests of its own, and takes long.
+            continue  # It takes long, so the next test runs it.
         monkeypatch.setattr("sys.stdin", io.StringIO("cat\n"))
-        assert main(words) == 0, text
+        with contextlib.ExitStack() as stack:
+            if output:
+                file = stack.enter_context(open(output, "w", encoding="utf-8"))
+                stack.enter_context(contextlib.redirect_stdout(file))
+            assert main(words) == 0, text
+
+
+@pytest.mark.slow
+def test_the_commands_of_doctor_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = {text.strip() for page in PAGES for language, text in examples(page) if language == "sh"}
+    doctors = sorted(command for command in commands if command.startswith("doctor"))
+    assert doctors
+    for command in doctors:
+        assert main(shlex.split(command, comments=True)) == 0, command

@@ -1,4 +1,14 @@
-"""Every probe, as the points that it measures."""
+"""Every probe, as the points that it measures.
+
+Others have published these figures, in the repositories on github.com that are named:
+
+- peak: 18.6 TFLOPS on M4, and 35.1 in int8 (maderix/ANE).
+- sram: 4.2 TFLOPS on M4 Pro with 24.5 MB of weights, and 2.0 with 32 MB (colonelpanichacks/neural-engine).
+- matmul: 3.8 TFLOPS on one M3 Ultra die, and 5.5 baked (loading-awesome/MiniMax-H3-Swift).
+- tiles: 10 to 11 TFLOPS on M4 Pro, about five times the rate of a whole product (tgo-app-dev/vpipe).
+- dispatch: about 0.2 ms on M1 (sbryngelson/ane-guide).
+- in-flight: up to 1.3 times the rate of one program, on M4 Pro (colonelpanichacks/neural-engine).
+"""
 
 from __future__ import annotations
 
