@@ -114,7 +114,8 @@ def test_a_pages_examples_run(page, files, tmp_path, monkeypatch):
         if words[0] == "export":
             shutil.rmtree(words[words.index("--to") + 1], ignore_errors=True)
         if words[0] in ("generate", "chat"):
-            words += ["--max-tokens", "2"]
+            # The random model's likeliest reply is blank, and a later command may train on these.
+            words += ["--max-tokens", "2", "--temperature", "5", "--seed", "1"]
         if words[0] == "doctor":
             continue  # It takes long, so the next test runs it.
         monkeypatch.setattr("sys.stdin", io.StringIO("cat\n"))

@@ -10,6 +10,7 @@ from support import runs
 from support.text_data import conversation, make_tokenizer
 
 import ane_train
+import ane_train.parallel.mpi
 from ane_train.data import open_dataset
 
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "reference").glob("*.md"))

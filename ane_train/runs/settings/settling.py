@@ -1,6 +1,6 @@
 """Settles the options that the user left open. Every way of training comes through `settle`.
 
-docs/reference/options.md has the same rules in words.
+docs/reference/options.md sums these rules up.
 """
 
 from __future__ import annotations
