@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +21,7 @@ from ane_train.model import Model
 from ane_train.model.quantized import release
 from ane_train.support.allowances import is_allowed, stop_unless_allowed
 from ane_train.support.errors import Error
+from ane_train.support.noise import standard_error_of_total
 
 log = logging.getLogger("ane_train")
 
@@ -213,8 +213,7 @@ def _is_clear_gain(before: Loss, after: Loss) -> bool:
     if len(before.by_example) < 2 or before.by_example.shape != after.by_example.shape:
         return after.mean < before.mean
     falls, counts = before.by_example[:, 0] - after.by_example[:, 0], before.by_example[:, 1]
-    spread = np.square(falls - counts * falls.sum() / counts.sum()).sum() * len(falls) / (len(falls) - 1)
-    return bool(falls.sum() > _STANDARD_ERRORS * math.sqrt(spread))
+    return bool(falls.sum() > _STANDARD_ERRORS * standard_error_of_total(falls, counts))
 
 
 def _percent(share: float) -> str:

@@ -11,7 +11,7 @@ from ane_train.data import Batch
 from ane_train.model import network
 from ane_train.model.layers import Norm
 from ane_train.runtime.head import Head, HeadPass
-from ane_train.runtime.pooling import example_numbers, pooling_matrix
+from ane_train.runtime.pooling import example_numbers, pooling_matrix, unit_vectors
 from ane_train.runtime.schedule import Task
 from ane_train.runtime.weight_gradients import GradientWork
 
@@ -124,6 +124,5 @@ def _activated(function: str, x: np.ndarray) -> tuple[np.ndarray, Back]:
 
 
 def _of_unit_length(x: np.ndarray) -> tuple[np.ndarray, Back]:
-    lengths = np.maximum(np.linalg.norm(x, axis=1, keepdims=True), network.LEAST_LENGTH)
-    unit = x / lengths
+    unit, lengths = unit_vectors(x)
     return unit, lambda d: (d - unit * (d * unit).sum(axis=1, keepdims=True)) / lengths

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from ane_train.data import Batch
+from ane_train.model.network import LEAST_LENGTH
 from ane_train.model.pooling import PooledToken
 
 
@@ -44,3 +45,9 @@ def pooling_matrix(token: PooledToken, numbers: np.ndarray) -> tuple[np.ndarray,
         chosen = firsts if token == "first" else firsts + counts - 1
         shares[np.arange(len(firsts)), columns[chosen]] = 1
     return shares, columns[firsts]
+
+
+def unit_vectors(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the rows at unit length, and the lengths that they had."""
+    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), LEAST_LENGTH)
+    return vectors / lengths, lengths

@@ -13,13 +13,13 @@ from ane_train.data.pooled.labels import match_classes
 from ane_train.data.pooled.table import TextTable
 from ane_train.data.records.sources import select_for_scoring
 from ane_train.model import Model
-from ane_train.model.network import LEAST_LENGTH
 from ane_train.model.pooling import Pooling
 from ane_train.options import Options
 from ane_train.runs.loading import inputs, pooled_data
 from ane_train.runs.pooled_outputs import outputs_of_texts
 from ane_train.runs.scoring import scores
 from ane_train.runs.scoring.scores import Scores
+from ane_train.runtime.pooling import unit_vectors
 from ane_train.support import shell
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted, summarise
@@ -153,10 +153,7 @@ def _of_embeddings(table: TextTable, records: np.ndarray, vectors: dict[int, np.
 
 def _search_losses(queries: np.ndarray, documents: np.ndarray, relevant: list[set[int]]) -> np.ndarray:
     """Gives each query's contrastive loss, with all the other documents as its negatives."""
-    queries, documents = (
-        each / np.maximum(np.linalg.norm(each, axis=1, keepdims=True), LEAST_LENGTH)
-        for each in (queries, documents)
-    )
+    queries, documents = unit_vectors(queries)[0], unit_vectors(documents)[0]
     losses = []
     for first in range(0, len(queries), scores.QUERIES_AT_ONCE):
         shares = log_softmax(SCALE * queries[first : first + scores.QUERIES_AT_ONCE] @ documents.T)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 import weakref
 
@@ -11,6 +10,7 @@ import numpy as np
 from ane_train.model import Model
 from ane_train.runs.recording.metrics import Progress
 from ane_train.support.errors import Error
+from ane_train.support.noise import standard_error_of_total
 from ane_train.training.losses import Score
 
 LARGEST_TIE = 0.1
@@ -39,8 +39,7 @@ def _is_within_noise(score: Score, best_losses: list[float]) -> bool:
         return False
     rises = losses - best_losses
     rise = rises.sum() / counts.sum()
-    variance = np.square(rises - rise * counts).sum() * len(rises) / (len(rises) - 1)
-    return bool(rise <= min(LARGEST_TIE, math.sqrt(variance) / counts.sum()))
+    return bool(rise <= min(LARGEST_TIE, standard_error_of_total(rises, counts) / counts.sum()))
 
 
 def chosen_step(progress: Progress, last_step: int) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ane_train.data import Batch
-from ane_train.model.network import LEAST_LENGTH
+from ane_train.runtime.pooling import unit_vectors
 from ane_train.support.errors import Error
 from ane_train.training.logits import log_softmax
 from ane_train.training.losses import Loss
@@ -64,10 +64,12 @@ class ContrastiveLoss(PooledLoss):
         return len(self._anchors)
 
     def losses(self, outputs: np.ndarray) -> np.ndarray:
-        return np.concatenate([-logprobs[right] for _, logprobs, right in self._chunks(_unit(outputs)[0])])
+        return np.concatenate(
+            [-logprobs[right] for _, logprobs, right in self._chunks(unit_vectors(outputs)[0])]
+        )
 
     def slopes(self, outputs: np.ndarray) -> np.ndarray:
-        units, lengths = _unit(outputs)
+        units, lengths = unit_vectors(outputs)
         d_units, candidates = np.zeros_like(units), units[self._candidates]
         for anchors, logprobs, right in self._chunks(units):
             d_logits = np.exp(logprobs)
@@ -78,7 +80,10 @@ class ContrastiveLoss(PooledLoss):
 
     def measures(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """An anchor is right if its positive is the nearest text of the batch."""
-        hits = [logprobs.argmax(axis=1) == right[1] for _, logprobs, right in self._chunks(_unit(outputs)[0])]
+        hits = [
+            logprobs.argmax(axis=1) == right[1]
+            for _, logprobs, right in self._chunks(unit_vectors(outputs)[0])
+        ]
         return {"accuracy": np.concatenate(hits)}
 
     def _chunks(
@@ -102,8 +107,3 @@ class ContrastiveLoss(PooledLoss):
         """Gives a number for each two texts, whichever of them is the anchor."""
         one, other = self._keys[first], self._keys[second]
         return np.add(np.minimum(one, other) * len(self._keys), np.maximum(one, other))
-
-
-def _unit(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), LEAST_LENGTH)
-    return vectors / lengths, lengths
