@@ -32,7 +32,7 @@ MAY_IMPORT["support"] = set()
 # formats.export is public too, and runs the model to score what it rounds.
 EXCEPTIONS = {
     ("ane_train.model.model", "ane_train.formats"),
-    ("ane_train.formats.exporting", "ane_train.runs.scoring.exported_run"),
+    ("ane_train.formats.exports.exporting", "ane_train.runs.scoring.exported_run"),
 }
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

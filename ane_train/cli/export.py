@@ -6,7 +6,7 @@ import argparse
 
 from ane_train import formats
 from ane_train.cli.flags import add_option_flags
-from ane_train.formats.exporting import EXPORT_DTYPES, check_format, checked_target
+from ane_train.formats.exports.exporting import EXPORT_DTYPES, check_format, checked_target
 from ane_train.formats.manifest import Manifest
 from ane_train.model.quantized import BITS_OF
 from ane_train.runs.process import exiting_on_signals

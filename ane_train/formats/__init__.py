@@ -1,6 +1,6 @@
 """Models, adapters and tokenizers in other programs' formats."""
 
-from ane_train.formats.exporting import EXPORT_FORMATS, check_exportable, export
+from ane_train.formats.exports.exporting import EXPORT_FORMATS, check_exportable, export
 from ane_train.formats.loading import (
     load,
     peek_config,

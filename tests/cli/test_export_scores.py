@@ -19,7 +19,7 @@ import ane_train
 from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.data import Tokenizer
-from ane_train.formats.kept_gain import Judge, Loss, share_of_gain
+from ane_train.formats.exports.kept_gain import Judge, Loss, share_of_gain
 from ane_train.runs.loading.system_prompt import SystemTurns
 
 SYSTEM = "Speak of the river."

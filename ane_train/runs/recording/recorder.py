@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ane_train.data import Dataset
-from ane_train.formats.exporting import ENTRY_FILES
+from ane_train.formats.exports.exporting import ENTRY_FILES
 from ane_train.formats.hf import towers
 from ane_train.formats.io import durable
 from ane_train.formats.lora import bases

@@ -16,8 +16,8 @@ from ane_train import formats
 from ane_train.data import Dataset, Tokenizer
 from ane_train.data.dataset import MOST_STEPS, total_size
 from ane_train.data.pooled.dataset import PooledDataset
-from ane_train.formats.fine_tune import FineTune
-from ane_train.formats.kept_gain import Loss
+from ane_train.formats.exports.fine_tune import FineTune
+from ane_train.formats.exports.kept_gain import Loss
 from ane_train.formats.run import folder as run_folder
 from ane_train.formats.run import tokens as run_tokens
 from ane_train.formats.run.checkpoint import Checkpoint

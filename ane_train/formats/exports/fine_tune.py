@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ane_train.formats.kept_gain import Loss
+from ane_train.formats.exports.kept_gain import Loss
 from ane_train.model import Model
 
 

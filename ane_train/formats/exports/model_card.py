@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ane_train.formats.fine_tune import FineTune
+from ane_train.formats.exports.fine_tune import FineTune
+from ane_train.formats.exports.kept_gain import Kept
 from ane_train.formats.io.files import read_small_file
 from ane_train.formats.io.folders import Folder
-from ane_train.formats.kept_gain import Kept
 from ane_train.formats.manifest import Manifest
 from ane_train.formats.sources import is_preset
 from ane_train.model import Model

@@ -9,9 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ane_train.formats import export_roundings, fingerprints, model_card, rounding
-from ane_train.formats.destination import Destination, OccupiedError
-from ane_train.formats.fine_tune import FineTune
+from ane_train.formats import fingerprints, rounding
+from ane_train.formats.exports import export_roundings, model_card
+from ane_train.formats.exports.destination import Destination, OccupiedError
+from ane_train.formats.exports.fine_tune import FineTune
+from ane_train.formats.exports.kept_gain import Judge, Kept
 from ane_train.formats.gguf import modelfile
 from ane_train.formats.gguf import writer as gguf_model
 from ane_train.formats.gguf.families import family_of
@@ -20,7 +22,6 @@ from ane_train.formats.hf import checkpoint as huggingface
 from ane_train.formats.hf import tokenizer as huggingface_tokenizer
 from ane_train.formats.hf import towers
 from ane_train.formats.hf.config import model_type_of
-from ane_train.formats.kept_gain import Judge, Kept
 from ane_train.formats.llama2c import checkpoint as llama2c
 from ane_train.formats.llama2c import tokenizer as llama2c_tokenizer
 from ane_train.formats.lora import adapters, bases, mlx, peft

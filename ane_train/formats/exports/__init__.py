@@ -1,0 +1,1 @@
+"""What every export goes through: its rounding and the score of that, its card, and its destination."""
