@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from ane_train.autotune.gpu_takeover import NO_TAKEOVER, takeover_flags
 from ane_train.autotune.job import Job
 from ane_train.device import TransientError
 from ane_train.kernels import Kernel, Plan, Scale
@@ -192,10 +193,8 @@ def _advice(job: Job, verifier: Verifier, usual: Options, failed: list[Options])
         valid = options.quantize == "none" or options.weights == usual.weights
         if valid and options not in failed and failure(job, verifier, options) is None:
             return f"It passes with {as_flags(options, usual)}"
-    return (
-        "No other choice passes either. --device gpu runs on the GPU, and "
-        f"`{shell.command('doctor')}` writes a report for a bug"
-    )
+    instead = f"{flags} runs on the GPU" if (flags := takeover_flags(job.budget, usual)) else NO_TAKEOVER
+    return f"No other choice passes either. {instead}. `{shell.command('doctor')}` writes a report for a bug"
 
 
 def _variations(options: Options, names: list[str]) -> Iterator[Options]:

@@ -15,6 +15,7 @@ from time import perf_counter
 import numpy as np
 
 from ane_train.autotune.fallbacks import fallbacks_for
+from ane_train.autotune.gpu_takeover import NO_TAKEOVER, takeover_flags
 from ane_train.autotune.job import Job
 from ane_train.data import Batch
 from ane_train.device import TransientError
@@ -54,11 +55,16 @@ FALLBACK_CHOICES = ("plan", "weights", "activation", "avoid", "dw_share", "class
 
 
 class WrongStepsError(DeviceError):
-    """The Neural Engine computes wrongly. The steps after `checked_step` cannot be trusted."""
+    """The Neural Engine computes wrongly. The steps after `checked_step` cannot be trusted.
 
-    def __init__(self, message: str, checked_step: int = 0, is_mended: bool = False) -> None:
+    `gpu_flags` move the work to the GPU. They are None if it cannot take over.
+    """
+
+    def __init__(
+        self, message: str, checked_step: int = 0, is_mended: bool = False, gpu_flags: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.checked_step, self.is_mended = checked_step, is_mended
+        self.checked_step, self.is_mended, self.gpu_flags = checked_step, is_mended, gpu_flags
 
 
 class StepCheck:
@@ -107,7 +113,7 @@ class StepCheck:
                 if since < steps_done:
                     doubted = f"steps after step {since}" if self._gradients else "scores so far"
                     message += f". The {doubted} may be wrong"
-                raise WrongStepsError(message, since, is_mended)
+                raise WrongStepsError(message, since, is_mended, self._gpu_flags())
             logger.warning("%s", message)
         self.checked_step, self._last_seconds = steps_done, perf_counter() - began
         self._spent += self._last_seconds
@@ -189,8 +195,12 @@ class StepCheck:
             except (CompileBudgetError, TransientError):
                 break
         self._take(before)
-        advice = f"Go on with --device gpu, and send us what `{shell.command('doctor')}` prints"
-        return f"{message}. No fallback mends that. {advice}", False
+        advice = f"Go on with {flags}" if (flags := self._gpu_flags()) else NO_TAKEOVER
+        request = f"Please send us what `{shell.command('doctor')}` prints"
+        return f"{message}. No fallback mends that. {advice}. {request}", False
+
+    def _gpu_flags(self) -> str | None:
+        return takeover_flags(self._job.budget, self._asked)
 
     def _wrong_dispatch(self, row: Batch, weight: float) -> WrongDispatch | None:
         try:

@@ -1,6 +1,7 @@
 """Kernels that pass the self-test and go wrong on real steps, on the double of a Mac."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.double import has_form
 from support.export_models import with_trained_adapter
 from support.gradients import random_tokens
 from support.models import KINDS, load_reference, random_reference
+from support.offloading import write_model
 from support.runs import Workshop, metrics, small_model
 
 from ane_train import Trainer
@@ -199,6 +201,34 @@ def test_a_kernel_that_goes_wrong_after_100_steps_leaves_no_trace(
         shop.resume("run", device="gpu")
     assert [x["loss"] for x in metrics(run)] == pytest.approx([x["loss"] for x in metrics(right)], abs=0.01)
     assert (run / "checkpoints" / "step-00000110.untrusted-1").exists()
+
+
+@pytest.mark.parametrize("fits_on_gpu", [True, False])
+def test_a_run_from_disk_is_sent_to_the_gpu_only_in_a_way_that_works(
+    ane_double, fits_on_gpu, tmp_path, monkeypatch, capsys
+):
+    model, run = write_model(tmp_path / "model", monkeypatch), str(tmp_path / "run")
+    np.arange(200, dtype=np.uint16).tofile(tmp_path / "ids.bin")
+    step = Trainer.step
+
+    def failing_late(trainer, *arguments, **keywords):
+        if trainer.steps_done == 2 and not ane_double.faults:
+            ane_double.fail("evaluate", "wrong numbers", matching=r"softmax\(")
+        return step(trainer, *arguments, **keywords)
+
+    monkeypatch.setattr(Trainer, "step", failing_late)
+    monkeypatch.setattr(step_check, "SHARE_OF_TIME", 1e9)
+    if not fits_on_gpu:
+        monkeypatch.setattr("ane_train.autotune.memory.gpu_bytes", lambda *_, **__: 10**15)
+    flags = "--lora-rank 2 --steps 4 --seq-len 32 --accum 1 --save-every 1 --eval-batches 0 --plan fused"
+    places = ["--model", str(model), "--data", str(tmp_path / "ids.bin"), "--out", run]
+    assert main(["train", *places, *flags.split(), "--device", "ane", "--offload", "on"]) == 1
+    error = capsys.readouterr().err
+    if fits_on_gpu:
+        advised = re.search(r"; (--resume .*) goes on from there", error)[1]
+        assert main(["train", "--out", run, *advised.split()]) == 0
+    else:
+        assert "The GPU cannot take over" in error and "--device gpu" not in error
 
 
 @pytest.mark.parametrize("good_evaluations", [0, 12])

@@ -27,7 +27,7 @@ COMPILER_REST_SECONDS = 15.0
 
 ADVICE = (
     "Close other apps that use the Neural Engine, free some memory and disk space, and try again; "
-    "or give --device gpu"
+    "or give --device gpu, if the whole model fits in memory"
 )
 
 # What others have found the framework's errors to mean. Projects are on GitHub.

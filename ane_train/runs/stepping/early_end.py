@@ -93,7 +93,8 @@ def _after_wrong_steps(keeper: Keeper, error: WrongStepsError) -> BaseException:
     where = f"goes back to its checkpoint of step {step}" if step else "goes back to its start"
     message = f"{error}\nThe run {where}"
     if not error.is_mended:
-        return DeviceError(f"{message}; --resume --device gpu goes on from there")
+        how = f"--resume {error.gpu_flags}" if error.gpu_flags else "on another Mac, --resume"
+        return DeviceError(f"{message}; {how} goes on from there")
     log.warning(message)
     return RestartNeeded(f"{message}; resume it to go on")
 
