@@ -20,3 +20,11 @@ class Towers:
     """Their tensors, under the stored names. With none, only the text model can be exported."""
     processors: dict[str, dict[str, Any]]
     """The files that say how images and sound are prepared."""
+
+    @property
+    def whole_class(self) -> str | None:
+        """The class in transformers of the whole model, if the checkpoint names one."""
+        match self.settings.get("architectures"):
+            case [str(name), *_] if name.isidentifier() and name.endswith("ForConditionalGeneration"):
+                return name
+        return None

@@ -76,6 +76,10 @@ def text(model: Model, fine_tune: FineTune, inherited: Mapping[str, str], format
     if fine_tune.system_prompt:
         where = "The GGUF file has it as its default." if format == "gguf" else "Give it in each chat."
         parts.append(f"It was trained with a system prompt. {where}")
+    if format == "peft" and model.towers and model.towers.tensors:
+        parts.append(
+            "Load it with `AutoPeftModelForCausalLM`, or onto a base from `AutoModelForImageTextToText`."
+        )
     if kept.is_rounded:
         parts += ["## Rounding", f"In {kept.weights} this export {kept}."]
     if settings := _settings(model, fine_tune):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ane_train.formats import fingerprints
@@ -34,6 +34,14 @@ class Base:
     """The configuration and fingerprint of each model that this one is an export of."""
     is_wrapped: bool = False
     """Whether its text model lies inside a larger one, whose names an exported adapter must use."""
+    whole_class: str | None = None
+    """The class of that larger one in transformers, if it is known."""
+
+    def wrapped_as(self, model: Model) -> Base:
+        """Gives this base with what the model's checkpoint has around its text model."""
+        if not model.towers:
+            return self
+        return replace(self, is_wrapped=True, whole_class=model.towers.whole_class)
 
     @classmethod
     def from_entry(cls, entry: Mapping[str, Any], config: ModelConfig) -> Base:

@@ -65,7 +65,7 @@ def for_export(model: Model, staging: Path, target: Path, format: str) -> Base:
     model = model.without_adapter()
     found, came = fingerprints.of_weights(model), model.provenance
     made_from = came.made_from if came and came.fingerprint == found else ()
-    base = Base(None, model.config, found, made_from=made_from, is_wrapped=bool(model.towers))
+    base = Base(None, model.config, found, made_from=made_from).wrapped_as(model)
     lack = _lack_of_origin(model, format)
     if not lack and model.origin and (name := adapters.shareable_name(model.origin, target)):
         if not came or came.source != model.origin:  # a program has set it
@@ -133,7 +133,7 @@ def _bundle(model: Model, fingerprint: str, folder: Path, format: str) -> Base:
 
 def _base_in(folder: Path) -> Base:
     model = huggingface.read_model(Folder.on_disk(folder))
-    return Base(None, model.config, fingerprints.of_weights(model), is_wrapped=bool(model.towers))
+    return Base(None, model.config, fingerprints.of_weights(model)).wrapped_as(model)
 
 
 def _own_file(model: Model) -> Path:

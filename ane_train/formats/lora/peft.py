@@ -151,11 +151,22 @@ def write_adapter(adapter: Adapter, config: ModelConfig, base: Base, folder: Pat
         numbers, modules = "|".join(map(str, layers)), "|".join(map(re.escape, adapter.paths(config)))
         settings["target_modules"] = rf"model\.(language_model\.)?layers\.({numbers})\.({modules})"
         matrices = replace(_MATRICES, prefix=towers.IN_TRANSFORMERS if base.is_wrapped else towers.PLAIN)
+        if base.whole_class:
+            # On the text model alone, which AutoModelForCausalLM may give, PEFT would leave out every
+            # matrix with only a warning. So no name matches there, and AutoPeftModel is told the class,
+            # which it heeds only where there is no task.
+            settings["target_modules"] = rf"{re.escape(matrices.prefix)}layers\.({numbers})\.({modules})"
+            settings["task_type"] = None
+            settings["auto_mapping"] = {
+                "base_model_class": base.whole_class,
+                "parent_library": "transformers",
+            }
     elif layers.start:
         pattern = config.network.layer_prefix.rpartition(".")[2]
         settings |= {"layers_to_transform": list(layers), "layers_pattern": pattern}
     if experts := adapter.experts(config):
-        stacks = (f"layers.{layer}.{stack}" for layer, node in experts.items() for stack in node.stacks)
+        start = f"{matrices.prefix}layers" if base.whole_class else "layers"
+        stacks = (f"{start}.{layer}.{stack}" for layer, node in experts.items() for stack in node.stacks)
         settings["target_parameters"] = list(stacks)
         settings["target_modules"] = settings["target_modules"] if adapter.paths(config) else []
     if config.network.transposed:

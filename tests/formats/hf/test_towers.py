@@ -1,5 +1,6 @@
 """A checkpoint with towers for images is trained as its text model, and comes out whole."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -90,6 +91,13 @@ def test_exports_and_adapters_fit_the_whole_checkpoint(kind, tmp_path, caplog):
     adapted = peft.PeftModel.from_pretrained(whole, tmp_path / "peft")
     assert all("language_model" in name for name, _ in adapted.named_parameters() if "lora_" in name)
     np.testing.assert_allclose(reference_logits(adapted, TOKENS), expected, atol=1e-3)
+    with contextlib.chdir(tmp_path):
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained("peft", attn_implementation="eager")
+    np.testing.assert_allclose(reference_logits(adapted, TOKENS), expected, atol=1e-3)
+    if kind.startswith("qwen3_5"):  # Its text model alone would take none of the adapter's matrices.
+        text_only = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in")
+        with pytest.raises(ValueError, match="not found in the base model"):
+            peft.PeftModel.from_pretrained(text_only, tmp_path / "peft")
     formats.export(model, tmp_path / "mlx", "mlx")
     in_mlx, _ = mlx_lm.load(str(tmp_path / "base"), adapter_path=str(tmp_path / "mlx"))
     np.testing.assert_allclose(np.array(in_mlx(mx.array(TOKENS))), expected, atol=1e-3)
