@@ -88,6 +88,11 @@ class Forecaster:
         on_gpu = self._gpu.token_seconds(budget.bytes_read(options, is_one_token=True))
         return 1 / token_seconds(budget, options, self._costs), 1 / on_gpu
 
+    def writing_fits_on_gpu(self, asked: Options) -> bool:
+        """Says whether memory holds all the weights, as generation on the GPU needs."""
+        budget = replace(self._budget, backward=False)
+        return budget.estimate(Options(device="gpu", quantize=asked.quantize)).fits
+
     def teacher_tokens_per_s(self, asked: Options) -> float:
         """Gives the rate at which a teacher goes through the data, on the student's unit."""
         assert asked.teacher

@@ -138,6 +138,7 @@ def run(arguments: argparse.Namespace) -> int:
         report["modelled_written_per_s"] = dict(
             zip(("ane", "gpu"), forecaster.written_per_s(asked), strict=True)
         )
+        report["writing_fits_on_gpu"] = forecaster.writing_fits_on_gpu(asked)
     if asked.teacher:
         rate = forecaster.teacher_tokens_per_s(options)
         report["teacher"] = {"model": asked.teacher, "modelled_tokens_per_s": rate}
@@ -185,10 +186,12 @@ def _lines(report: dict[str, Any], options: Options, memory: MemoryEstimate) -> 
     if (active := report["active_parameters"]) < report["parameters"]:
         size += f", {active:,} of them for each token"
     yield f"{one_line(report['model'])}: {size}, {report['layers']} layers"
+    trained = f"LoRA of rank {options.lora_rank}" if options.lora_rank else "every weight"
     if run := report["finetune"]:
-        trained = f"LoRA of rank {options.lora_rank}" if options.lora_rank else "every weight"
         yield one_line(f"Data: {run['data']}")
         yield f"finetune would train {trained} for {counted(run['steps'], 'step')}, with --lr {run['lr']:g}"
+    else:
+        yield f"train would train {trained}. With --data, this answers for finetune instead."
     where = f"{report['chip']}, with {as_flags(options)}" if programs else f"the GPU of {report['gpu']}"
     if programs and split.gpu_rows:
         where += f", and {split.gpu_rows} of {split.rows} rows on the GPU"
@@ -266,10 +269,10 @@ def _unit_lines(report: dict[str, Any]) -> Iterator[str]:
     if teacher := report.get("teacher"):
         rate = token_rate(teacher["modelled_tokens_per_s"])
         yield f"Beside that, the teacher reads each example once, at about {rate} tokens/s."
-    gpu_caveat = " of a Mac with more memory" if report["disk"] and not units["gpu"]["fits"] else ""
     if "both" not in units and not report["disk"]:
         yield "A pass has too few rows to share between both."
     if written := report.get("modelled_written_per_s"):
+        gpu_caveat = "" if report["writing_fits_on_gpu"] else " of a Mac with more memory"
         yield (
             f"Generation: about {token_rate(written['gpu'])} tokens/s on the GPU{gpu_caveat}, "
             f"and {token_rate(written['ane'])} on the Neural Engine."

@@ -96,6 +96,15 @@ def test_on_a_mac_it_answers_for_that_gpu(capsys, monkeypatch):
     assert "on the GPU of m3 pro" in text and "dispatches" not in text and "too few rows" in text
 
 
+@pytest.mark.parametrize(("gigabytes", "fits"), [("0.3", False), ("1", True)])
+def test_it_promises_generation_on_the_gpu_only_if_the_weights_fit(gigabytes, fits, capsys, monkeypatch):
+    monkeypatch.setenv("ANE_TRAIN_MEMORY_GB", gigabytes)
+    assert main(["inspect", "--model", "stories110m", "--seq-len", "32", "--device", "gpu"]) == 0
+    text = capsys.readouterr().out
+    assert ("of a Mac with more memory" not in text) == fits
+    assert "train would train every weight" in text
+
+
 def test_with_a_share_it_shows_the_programs_of_the_rows_that_the_device_keeps(capsys):
     flags = ["--model", "tiny", "--seq-len", 32, "--accum", 1, "--lora-rank", 2]
     shared = inspect(capsys, *flags, "--batch-size", 4, "--gpu-share", 0.3)
