@@ -156,7 +156,10 @@ class Budget:
         options = ways[int(ranks.largest(ways.index(self.choose(asked)))[0])]
         self.warn_if_quantizing_is_in_vain(options)
         if options.offload == "on" and not self._in_use(options.quantize).is_mapped:
-            logger.warning("--offload on has no effect: these weights are in memory, and in no file")
+            logger.warning(
+                "--offload on has no effect: these weights were made or converted in memory, "
+                "or are so small that they were read into it"
+            )
         if not self.cache:  # A decoder may be built many times, and beside a trainer.
             self.warn_of_swapping(options, is_loaded=True)
         return options

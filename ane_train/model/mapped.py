@@ -102,8 +102,8 @@ class MappedFile(mmap.mmap):
 
     def _changed(self) -> WeightFileError:
         return WeightFileError(
-            f"{self._path} was changed while the model's weights were being read from it; load the model "
-            "again, and write new weights to another folder"
+            f"{self._path} was changed while the model's weights were being read from it. Put it back as it "
+            "was, or load the model again. New weights belong in another folder"
         )
 
     def _unreadable(self, cause: str | None) -> WeightFileError:
