@@ -118,7 +118,7 @@ def test_auto_moves_to_a_safer_choice_and_says_so(ane_double, caplog, call, how,
 def test_an_explicit_choice_stops_and_names_one_that_works(ane_double, asked, matching, alternative):
     ane_double.fail("evaluate", "wrong numbers", matching=matching)
     ((name, value),) = alternative.items()
-    with pytest.raises(Error, match=f"It passes with --{name.replace('_', '-')} {value}$"):
+    with pytest.raises(Error, match=f'It passes with {name}="?{value}"?$'):
         trainer(**asked)
     assert not ane_double.loaded
     with trainer(**asked | alternative) as training:

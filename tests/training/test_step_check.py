@@ -120,7 +120,7 @@ def test_a_fault_with_no_fallback_stops_before_any_update(ane_double, monkeypatc
         trainer.evaluate(TOKENS)
         spoil(ane_double, monkeypatch, is_affected, change)
         with pytest.raises(
-            WrongStepsError, match=f"{seen}.*kernel {kernel} in layer 0.*No fallback.*device gpu"
+            WrongStepsError, match=f'{seen}.*kernel {kernel} in layer 0.*No fallback.*device="gpu"'
         ):
             trainer.step(TOKENS)
         assert trainer.steps_done == 0 and np.array_equal(model.trainable().buffer, before)
