@@ -18,6 +18,8 @@ from ane_train.cli.main import main
 from ane_train.inference.generator import SETUP
 from ane_train.inference.request import GENERATOR_OPTIONS, REQUEST_FIELDS
 from ane_train.options import DEVICE_OPTIONS, FIELDS
+from ane_train.runs import prediction
+from ane_train.runs.pooled_outputs import READING_OPTIONS
 from ane_train.runs.scoring.evaluation import INPUT_OPTIONS
 from ane_train.support import keywords
 
@@ -33,6 +35,8 @@ def test_the_typed_keywords_are_the_options():
         *INPUT_OPTIONS.split(),
         *DEVICE_OPTIONS,
     }
+    assert names(keywords.ReadingKeywords) == set(READING_OPTIONS)
+    assert names(keywords.RecordKeywords) == set(prediction.OPTIONS)
     assert names(keywords.DeviceKeywords) == set(GENERATOR_OPTIONS)
     assert names(keywords.GenerateKeywords) == {*SETUP, *REQUEST_FIELDS}
     for name, hint in typing.get_type_hints(keywords.TrainingKeywords).items():

@@ -17,7 +17,7 @@ from ane_train.support.errors import Error
 from ane_train.support.long_phases import Phase
 from ane_train.training import Evaluator
 
-READING_OPTIONS = ("seq_len", "batch_size", "quantize", "allow", "device", *PROGRAM_OPTIONS)
+READING_OPTIONS = ("seq_len", "batch_size", "quantize", "allow", "device", "offload", *PROGRAM_OPTIONS)
 """The options that both `embed` and `predict` take."""
 SHORTEST_ROW = 64
 """Attention costs the square of a row's length, so rows are only as long as the texts need."""

@@ -27,7 +27,7 @@ from ane_train.runs.pooled_outputs import READING_OPTIONS, outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing
 from ane_train.support.errors import Error
-from ane_train.support.keywords import ReadingKeywords
+from ane_train.support.keywords import RecordKeywords
 from ane_train.training.logits import log_softmax, sigmoid
 
 OPTIONS = ("columns", *READING_OPTIONS)
@@ -36,7 +36,7 @@ DIGITS = 6
 Answer = dict[str, Any]
 
 
-def predict(model: Model | Source, data: Any, **options: Unpack[ReadingKeywords]) -> list[Answer]:
+def predict(model: Model | Source, data: Any, **options: Unpack[RecordKeywords]) -> list[Answer]:
     """Gives each record with `prediction`, and for classes `probabilities`, the likeliest first.
 
     `model` is a Model, or what `load` takes. `data` is a path, or a list of texts, of pairs or of records.

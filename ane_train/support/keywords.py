@@ -30,15 +30,20 @@ class DeviceKeywords(TypedDict, total=False):
 
 
 class ReadingKeywords(DeviceKeywords, total=False):
-    """Say how data is read, and run through a model."""
+    """Those of `embed`."""
 
-    columns: Mapping[str, str] | Names
     seq_len: int
     batch_size: int
     allow: Names
 
 
-class ScoringKeywords(ReadingKeywords, total=False):
+class RecordKeywords(ReadingKeywords, total=False):
+    """Those of `predict`."""
+
+    columns: Mapping[str, str] | Names
+
+
+class ScoringKeywords(RecordKeywords, total=False):
     """Those of `evaluate`."""
 
     tokenizer: Path | None

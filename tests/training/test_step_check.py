@@ -16,7 +16,7 @@ from support.runs import Workshop, metrics, small_model
 from ane_train import Trainer
 from ane_train.cli import train as train_command
 from ane_train.cli.main import main
-from ane_train.runs.stepping import loop
+from ane_train.runs.stepping import feeds
 from ane_train.training import step_check
 from ane_train.training.step_check import WrongStepsError
 
@@ -244,14 +244,14 @@ def test_eval_never_prints_the_score_of_wrong_kernels(ane_double, good_evaluatio
 
 
 def test_a_rise_of_the_validation_loss_brings_a_check_at_once(ane_double, tmp_path, monkeypatch, capsys):
-    validate = loop.validate_sources
+    validate = feeds.validate_sources
 
     def failing_from_step_75(trainer, *arguments):
         if trainer.steps_done == 75:
             ane_double.fail("evaluate", "wrong numbers")
         return validate(trainer, *arguments)
 
-    monkeypatch.setattr(loop, "validate_sources", failing_from_step_75)
+    monkeypatch.setattr(feeds, "validate_sources", failing_from_step_75)
     monkeypatch.setattr(step_check, "SHARE_OF_TIME", 0)
     shop = Workshop(tmp_path)
     assert main(shop.flags("run", steps=90, eval_every=15, device="ane", plan="fused")) == 1

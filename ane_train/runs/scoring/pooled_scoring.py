@@ -110,8 +110,9 @@ def _of_classes(model: Model, table: TextTable, records: np.ndarray, logits: np.
         result = scores.class_scores(
             [one for (one,) in expected], [pooling.labels[i] for i in logits.argmax(1)]
         )
-        right = [outputs.get(table.names[index], 0) for index in table.labels_of(records)]
-        losses = -log_softmax(logits)[np.arange(len(right)), right]
+        right = np.array([outputs.get(table.names[index], -1) for index in table.labels_of(records)])
+        # No rounding of the model changes how it does on a class that it lacks.
+        losses = np.where(right < 0, 0.0, -log_softmax(logits)[np.arange(len(right)), right])
     result |= {"unknown_classes": unknown, LOSSES: losses}
     return {"loss": None if unknown else float(losses.mean()), **result}
 
