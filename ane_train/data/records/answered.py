@@ -6,7 +6,7 @@ from typing import Any
 
 from ane_train.data.records.fields import read_record
 from ane_train.data.records.forms import REPLY_ROLES, find_form
-from ane_train.data.records.kinds import Chat, Completion
+from ane_train.data.records.kinds import ANY_REPLY, Chat, Completion
 from ane_train.data.records.notes import Notes
 from ane_train.data.records.rules import Columns, Rules
 from ane_train.support.errors import Error
@@ -44,4 +44,9 @@ def _is_plain(fields: dict[str, Any], columns: Columns) -> bool:
     rules = Rules(tuple(each for each in columns if each[0] not in REPLY_ROLES), pairs=False)
     before = find_form(tuple(fields), replace(rules, prompts_only=True))
     after = find_form((*fields, "completion"), rules)
-    return bool(before and after and after.keys == before.keys | {"completion": "completion"})
+    if not (before and after and after.keys == before.keys | {"completion": "completion"}):
+        return False
+    try:  # The record may end with a blank reply, or have a label that leaves it out.
+        return read_record(fields | {"completion": ANY_REPLY["content"]}, rules, Notes()) is not None
+    except Error:
+        return False
