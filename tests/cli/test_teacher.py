@@ -276,7 +276,7 @@ def test_two_ranks_equal_one_with_both_of_their_rows(desk):
 def test_what_cannot_work_is_refused_and_leaves_nothing(desk, refusal, monkeypatch):
     save_teacher("foreign", tokenizer=make_tokenizer("qwen3"))
     for options, words in [
-        ({"teacher": "foreign"}, "generate --model"),
+        ({"teacher": "foreign"}, "--prompts DATA --max-tokens 1024 > replies.jsonl"),
         ({"teacher": "missing"}, "--teacher: missing: no such file"),
         ({"loss": "distill"}, "needs --teacher"),
         ({"divergence": "reverse"}, "--divergence has no effect"),

@@ -41,6 +41,9 @@ def base(tmp_path_factory):
         ("final-number", "It is 3/4.", ["0.75"], True),
         ("final-number", "It is 3/4.", ["1/4"], False),
         ("final-number", "<think>It is 7", ["7"], False),
+        ("final-number", "It is 5", ["1e-05"], False),
+        ("final-number", "It is 0.00001", ["1e-05"], True),
+        ("final-number", "It is 1,200", ["1.2E+03"], True),
         ("final-number", "none", ["0"], False),
         ("json", '{"a": [1]}', [], True),
         ("json", "7", [], False),
@@ -55,6 +58,16 @@ def base(tmp_path_factory):
 )
 def test_a_built_in_reward(name, reply, answers, expected):
     assert built_in(name).passes(after_thought(reply), answers) is expected
+
+
+@pytest.mark.parametrize("answer", ["2,5", "-0,25", "1.234,5", "1.234.567", "1\xa0200", "1 200.5", "1'200"])
+def test_an_answer_that_would_be_taken_for_its_last_digits_is_refused(answer):
+    assert "write a number as in 1234.5" in built_in("final-number").lacks([answer])
+
+
+@pytest.mark.parametrize("answer", ["1,200", "1.234", "-1,234.5", "2 + 3\n#### 5"])
+def test_an_answer_with_a_clear_last_number_is_taken(answer):
+    assert built_in("final-number").lacks([answer]) is None
 
 
 def test_any_number_is_read_back_as_people_write_it():
@@ -110,6 +123,19 @@ def test_a_function_gets_what_trl_gives(base, is_chat):
     assert history[0]["logged/seven"] == 7 and "sizes" in history[-1]["val_replies"][0]
 
 
+def test_a_parameter_finds_its_column_in_any_case_and_the_epoch_is_given(base):
+    records = [{"Prompt": each["prompt"], "Answer": each["answer"], " Level": 3} for each in questions()]
+    epochs = {}
+
+    def spy(prompts, answer, trainer_state, level=None):
+        assert [each.split()[0] for each in prompts] == answer and set(level) == {3}
+        epochs[trainer_state.global_step] = trainer_state.epoch
+        return list(range(len(prompts)))
+
+    tuned(base, spy, records, steps=2)
+    assert epochs == pytest.approx({0: 0, 1: 2 / 18, 2: 4 / 18})
+
+
 def test_several_rewards_are_weighted_and_logged_each_by_itself(base):
     async def waits(completions):
         await asyncio.sleep(0)
@@ -128,13 +154,16 @@ def test_several_rewards_are_weighted_and_logged_each_by_itself(base):
     chats = [{"prompt": conversation(each["prompt"])} for each in questions()]
     record = tuned(base, rewards, chats, steps=1, reward_weights=[2, -1, 1, 0, 10]).history[0]
     assert (record["reward/waits"], record["reward/for_some"], record["reward/regex"]) == (0.5, 3, 1)
+    parts = [name for name in record if name.startswith("reward/")]
+    assert parts[:2] == ["reward/waits", "reward/for_some"]
     assert record["reward/think_format_reward"] == 0 and record["reward"] == 2 * 0.5 - 1.5 + 10
 
 
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        ("exact_match", "there is no reward exact_match.*exact-match"),
+        ("exact_match", "there is no reward exact_match; did you mean exact-match\\?$"),
+        ("json,exact-match", "spaces between several"),
         ("regex:(", "no regular expression"),
         ("regex", "needs its pattern"),
         ("mine.py", "needs the function's name"),
@@ -160,15 +189,19 @@ def test_a_reward_that_cannot_work_is_refused(base, tmp_path, monkeypatch, rewar
     ("reward", "change", "options", "message"),
     [
         ("exact-match", {"answer": None}, {}, 'line 8, which has no "answer"'),
+        ("exact-match", {"answer": " "}, {}, 'line 8, which has no "answer". Mend or remove that record$'),
+        ("exact-match", {}, {"columns": {"completion": "gold"}}, "if its key has another name"),
+        (vowels, {}, {"teacher": "tiny"}, "not both"),
+        (vowels, {}, {"num_generations": 4}, "did you mean group_size"),
         ("final-number", {"answer": "many"}, {}, "line 8, which has no number in its answer, 'many'"),
         ("json", {"choices": ["x", "y"]}, {}, '"choices" is not used'),
         (vowels, {"prompt": " "}, {}, 'line 8: "prompt" is empty'),
         (vowels, {}, {"group_size": 1}, "at least 2"),
-        (vowels, {}, {"accum": 2}, "--prompts-per-step"),
-        (vowels, {}, {"loss": "sft"}, "no effect with --loss sft"),
+        (vowels, {}, {"accum": 2}, "raise prompts_per_step"),
+        (vowels, {}, {"loss": "sft"}, 'no effect with loss="sft"'),
         (vowels, {}, {"max_tokens": 60_000}, "a reply of 60,000 would not fit"),
-        (vowels, {}, {"reward_weights": [1, 2]}, "--reward names 1, but --reward-weights has 2"),
-        ((), {}, {"loss": "grpo"}, "needs --reward"),
+        (vowels, {}, {"reward_weights": [1, 2]}, "reward names 1, but reward_weights has 2"),
+        ((), {}, {"loss": "grpo"}, "needs reward"),
     ],
 )
 def test_data_or_options_that_do_not_suit_are_refused(base, reward, change, options, message):

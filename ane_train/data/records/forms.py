@@ -1,6 +1,7 @@
 """Recognises a record's form by its keys."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -134,7 +135,7 @@ def _first_to_fit(
     return None
 
 
-def no_form(keys: Iterable[str], rules: Rules, noun: str = "keys") -> str:
+def no_form(keys: Collection[str], rules: Rules, noun: str = "keys") -> str:
     """Says why `find_form` found none."""
     listed = ", ".join(repr(key[:40]) for key in list(keys)[:12]) or "none"
     given = " ".join(f"{role}={name}" for role, name in rules.columns)
@@ -152,9 +153,12 @@ def no_form(keys: Iterable[str], rules: Rules, noun: str = "keys") -> str:
             f"--columns {given} does not give a text, messages, a prompt with its completion, or chosen "
             f"with rejected; its {noun} are: {listed}"
         )
+    advice = "say which is which, as in --columns prompt=question completion=answer"
+    if find_form(tuple(keys), replace(rules, prompts_only=True)):
+        advice += ". Prompts with no replies need --reward or --teacher"
     return (
         'expected "messages", "prompt" and "completion", "instruction" and "output", or "text", but its '
-        f"{noun} are: {listed}; say which is which, as in --columns prompt=question completion=answer"
+        f"{noun} are: {listed}; {advice}"
     )
 
 

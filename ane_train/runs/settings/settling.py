@@ -113,6 +113,8 @@ def _asks_for_lora(options: Options) -> bool:
 
 
 def _for_objective(options: Options, facts: Facts) -> Options:
+    if options.reward and options.teacher:
+        raise Error("a run learns from --reward or from --teacher, not both; train with one, then the other")
     options = options.replace(loss=named_objective(options))
     if options.loss != "auto":
         _check_own_options(options, options.loss)

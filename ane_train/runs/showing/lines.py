@@ -12,6 +12,7 @@ from ane_train.options import POOLED_LOSSES
 from ane_train.runs.callbacks import ENDS, Callback, Record, Report, RunInfo
 from ane_train.support import shell
 from ane_train.support.terminal import duration, one_line, say
+from ane_train.support.wording import counted
 
 LINES_IN_A_RUN = 100
 MOST_SECONDS_BETWEEN_LINES = 30
@@ -62,9 +63,8 @@ def step_figures(record: Record, digits: int = 4) -> str:
         if key.startswith("reward/")
     ]
     reward = f"reward {number(record.get('reward'), 3)}" + (f" ({', '.join(parts)})" if parts else "")
-    return one_line(
-        f"{reward}  replies of {record['reply_length']:.0f} tokens, {record['cut_off']:.0%} cut off"
-    )
+    length = counted(round(record["reply_length"]), "token")
+    return one_line(f"{reward}  replies of {length}, {record['cut_off']:.0%} cut off")
 
 
 def shown_reply(reply: dict[str, Any]) -> str:

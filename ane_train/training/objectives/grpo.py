@@ -69,6 +69,7 @@ class Grpo(SampledObjective):
     def begin(self, dataset: Dataset, options: Options) -> None:
         self._judge = Judge(options)
         self._judge.check(Prompts(dataset.training + dataset.validation))
+        self._steps_in_epoch = Prompts(dataset.training).per_epoch / options.prompts_per_step
         if self._equal_groups >= PATIENT_GROUPS:  # The user has resumed it all the same.
             self._equal_groups = 0
 
@@ -135,8 +136,9 @@ class Grpo(SampledObjective):
         """Has each rank score its own slice of the replies, and gives the verdicts of all."""
         ranks = trainer.ranks
         own = slice(len(prompts) * ranks.rank // ranks.size, len(prompts) * (ranks.rank + 1) // ranks.size)
+        epoch = trainer.steps_done * ranks.size / self._steps_in_epoch
         found = self._judge.verdicts(
-            prompts[own], replies_of(own), trainer.samples.tokenizer, trainer.steps_done
+            prompts[own], replies_of(own), trainer.samples.tokenizer, trainer.steps_done, epoch
         )
         return [each for share in ranks.gather(found) for each in share]
 

@@ -16,7 +16,10 @@ EXACT_MATCH, FINAL_NUMBER, JSON, REGEX = NAMES = BUILT_IN_REWARDS
 
 # A comma joins only groups of three digits, and a hyphen after a word or a number is no minus.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(rf"((?:(?<![\w)])-\$?)?(?:{_DIGITS}))(?:/(\d+))?")
+_EXPONENT = r"[eE][-+]?\d{1,3}(?!\w)"
+_NUMBER = re.compile(rf"((?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:{_EXPONENT})?)(?:/(\d+))?")
+# A decimal comma, or thousands set apart by points, spaces or apostrophes: each reads as several numbers.
+_OTHER_SPELLING = re.compile(r"-?(?:\d+,\d+|\d{1,3}(?:[.'\s]\d{3})+(?:[.,]\d+)?)")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
@@ -66,12 +69,18 @@ def _has_final_number(text: str, answers: list[str]) -> bool:
 def _lacks_answer(answers: list[str]) -> str | None:
     if answers:
         return None
-    return 'has no "answer"; if its key has another name, give that as in --columns completion=NAME'
+    return 'has no "answer"'
 
 
 def _lacks_number(answers: list[str]) -> str | None:
     if answers and all(final_number(each) is None for each in answers):
         return f"has no number in its answer, {answers[0]!r:.60}"
+    for answer in answers:
+        if _OTHER_SPELLING.fullmatch(answer) and len(numbers := _NUMBER.findall(answer)) > 1:
+            return (
+                f"has the answer {answer!r:.60}, whose last number is {numbers[-1][0]}; write a number as "
+                "in 1234.5, or use exact-match"
+            )
     return _lacks_answer(answers)
 
 

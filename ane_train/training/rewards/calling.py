@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ane_train.data.records.forms import folded
 from ane_train.support.errors import Error
 from ane_train.support.wording import counted, summarise
 from ane_train.training.rewards.files import describe
@@ -31,13 +32,18 @@ class RewardFunction:
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._needs = [each.name for each in named if each.default is each.empty]
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._takes = None if takes_any else {each.name for each in named}
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._takes = {each.name for each in named}
+        self._spelled: dict[str, str] = {}
+        """The column for each parameter that the data spells in another way."""
 
-    def check(self, columns: Collection[str]) -> None:
-        """Refuses data that lacks a column which the function has a parameter for."""
+    def match(self, columns: Collection[str]) -> None:
+        """Finds each parameter's column, in any case, and refuses data that lacks one which is needed."""
+        by_folded = {folded(column): column for column in columns}
+        unmatched = self._takes.difference(ALWAYS_GIVEN, columns)
+        self._spelled = {name: by_folded[folded(name)] for name in unmatched if folded(name) in by_folded}
         for name in self._needs:
-            if name not in (*ALWAYS_GIVEN, *columns):
+            if name in unmatched and name not in self._spelled:
                 raise Error(
                     f"the reward {self.name} has a parameter {name}, and nothing of that name is given to "
                     f"it. It gets lists: {summarise(['prompts', 'completions', *columns], 12)}"
@@ -62,7 +68,8 @@ class RewardFunction:
 
     def _call(self, columns: Columns, others: Mapping[str, Any]) -> Any:
         keywords = {**copy.deepcopy(dict(columns)), **others}  # The function may change what it is given.
-        if self._takes is not None:
+        keywords |= {name: keywords[column] for name, column in self._spelled.items()}
+        if not self._takes_any:
             keywords = {name: item for name, item in keywords.items() if name in self._takes}
         result = self._function(**keywords)
         return self._awaited(result) if inspect.isawaitable(result) else result

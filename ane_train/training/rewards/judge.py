@@ -16,7 +16,7 @@ from ane_train.data.rows.summary import shortened
 from ane_train.options import Options
 from ane_train.support.errors import Error
 from ane_train.support.functions import IN_PYTHON, NamedFunction
-from ane_train.support.wording import suggestion
+from ane_train.support.wording import suggestion, summarise
 from ane_train.training.losses import Score
 from ane_train.training.rewards import built_in, files
 from ane_train.training.rewards.built_in import BuiltIn
@@ -57,18 +57,34 @@ class Judge:
         """Refuses data that a reward cannot score. It must see all of the data before any is scored."""
         tests = [(part.name, part.reward) for part in self._parts if isinstance(part.reward, BuiltIn)]
         columns: dict[str, None] = {}
+        refusals: dict[str, str] = {}
+        has_answers = False
         for prompt in prompts:
             columns |= dict.fromkeys(prompt.fields["columns"])
+            place, answers = prompt.fields["place"], prompt.fields["answers"]
+            has_answers |= bool(answers)
             for name, test in tests:
-                if problem := test.lacks(prompt.fields["answers"]):
-                    raise Error(f"--reward {name} cannot score {prompt.fields['place']}, which {problem}")
+                if problem := test.lacks(answers):
+                    refusals.setdefault(place, f"--reward {name} cannot score {place}, which {problem}")
+        if refusals:
+            first, *others = refusals
+            if not has_answers:
+                advice = "; if its key has another name, give that as in --columns completion=NAME"
+            else:
+                advice = ". Mend or remove that record" + (f", and {summarise(others)}" if others else "")
+            raise Error(refusals[first] + advice)
         self._columns = [name for name in columns if name not in ("prompt", *ALWAYS_GIVEN)]
         for part in self._parts:
             if isinstance(part.reward, RewardFunction):
-                part.reward.check(self._columns)
+                part.reward.match(self._columns)
 
     def verdicts(
-        self, prompts: Sequence[Prompt], replies: Sequence[list[int]], tokenizer: Tokenizer, step: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        replies: Sequence[list[int]],
+        tokenizer: Tokenizer,
+        step: int = 0,
+        epoch: float = 0.0,
     ) -> list[Verdict]:
         """Scores each reply, which has its stop token if it ended. If no reward applies, it gets None."""
         if not replies:
@@ -78,7 +94,7 @@ class Judge:
         logged: dict[str, float] = {}
         extra: dict[str, list[Any]] = {}
         others = {
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps, epoch=epoch),
             "log_metric": lambda name, value: logged.update({f"logged/{name}": float(value)}),
             "log_extra": lambda name, values: extra.update({str(name): list(values)}),
         }
@@ -87,7 +103,10 @@ class Judge:
         for index, scores in enumerate(zip(*by_part, strict=True)):
             own = [(part, float(x)) for part, x in zip(self._parts, scores, strict=True) if not np.isnan(x)]
             reward = sum(part.weight * score for part, score in own) if own else None
-            metrics = {f"reward/{part.name}": score for part, score in own if len(self._parts) > 1}
+            metrics: dict[str, float | None] = {}
+            if len(self._parts) > 1:  # Each has its place, so that they are always shown in one order.
+                metrics = {f"reward/{part.name}": None for part in self._parts}
+                metrics |= {f"reward/{part.name}": score for part, score in own}
             metrics |= {"reply_length": len(replies[index]), "cut_off": float(is_cut[index]), **logged}
             shown: Verdict = {
                 name: shortened(str(items[index])) for name, items in extra.items() if items[index:]
@@ -123,9 +142,10 @@ def mean_metrics(verdicts: Sequence[Verdict]) -> dict[str, float]:
     values: dict[str, list[float]] = {}
     for verdict in verdicts:
         for name, value in {"reward": verdict["reward"], **verdict["metrics"]}.items():
+            found = values.setdefault(name, [])
             if value is not None:
-                values.setdefault(name, []).append(value)
-    return {name: float(np.mean(each)) for name, each in values.items()}
+                found.append(value)
+    return {name: float(np.mean(each)) for name, each in values.items() if each}
 
 
 def score_of(verdicts: Sequence[Verdict], prompts: Sequence[Prompt]) -> Score:
@@ -156,18 +176,21 @@ def check_name(given: str) -> None:
     """Refuses what names no reward. It runs none of the user's code."""
     if isinstance(given, NamedFunction) or built_in.built_in(given):
         return
+    several = "; put spaces between several rewards, not commas" if "," in given else ""
     if parts := files.split_name(given):
         if not os.path.isfile(parts[0]):
-            raise Error(f"--reward: there is no file {parts[0]}")
+            raise Error(f"--reward: there is no file {parts[0]}{several}")
     elif given.startswith(IN_PYTHON):
         name = given.removeprefix(IN_PYTHON)
-        raise Error(f"the run's reward {name} was a Python function; give it again, as reward= or --reward")
+        raise Error(
+            f"the run's reward {name} was a Python function; give it again. --reward takes FILE.py:{name}, "
+            "and in Python the function itself"
+        )
     elif given.endswith(files.SUFFIX):
         raise Error(f"--reward needs the function's name after the file's, as in {given}:my_reward")
     else:
-        raise Error(
-            f"there is no reward {given}{suggestion(given, built_in.NAMES)}. --reward takes {_CHOICES}"
-        )
+        advice = several or suggestion(given, built_in.NAMES) or f"; --reward takes {_CHOICES}"
+        raise Error(f"there is no reward {given}{advice}")
 
 
 def are_same_rewards(first: Sequence[str], second: Sequence[str]) -> bool:

@@ -44,7 +44,7 @@ def shared_ids(
 
 
 def refusal(name: str, reason: str) -> Error:
-    write = shell.command("generate", "--model", name, "--prompts", "DATA")
+    write = shell.command("generate", "--model", name, "--prompts", "DATA", "--max-tokens", "1024")
     return Error(
         f"the teacher {name} has another vocabulary: {reason}. So their probabilities cannot be compared. "
         f"Have it write the replies with `{write} > replies.jsonl`, and train on that file without --teacher"

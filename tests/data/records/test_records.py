@@ -87,7 +87,7 @@ def chat(*messages):
         (b'{"text": 5}', '"text" must be a string, not a number'),
         (b'"a"', "but found a string"),
         (b'{"question": "a", "answer": "b"}', "its keys are: 'question', 'answer'"),
-        (b'{"prompt": "a"}', "its keys are: 'prompt'"),
+        (b'{"prompt": "a"}', "its keys are: 'prompt'.*no replies need reward or teacher"),
         (b'{"messages": null}', "null"),
         (b'{"messages": "a"}', "must be a list"),
         (chat({"speaker": "human"}), 'message 1: expected an object with "role"'),
