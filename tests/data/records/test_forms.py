@@ -123,8 +123,8 @@ def test_columns_name_other_keys_and_beat_the_usual_ones(expected, tmp_path):
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        (None, r"its keys are: 'q', 'a'; say which is which, as in --columns"),
-        (["prompt=q"], "--columns prompt=q does not give"),
+        (None, r"its keys are: 'q', 'a'; say which is which, as in columns="),
+        (["prompt=q"], 'columns={"prompt": "q"} does not give'),
         (["prompt=q", "completion=b"], "its keys are: 'q', 'a'"),
         (["answer=a"], "the roles are prompt"),
         (["prompt=q", "completion=q"], "names q twice"),
@@ -288,7 +288,7 @@ def test_each_spelling_of_a_tool_call_gives_the_object_forms_rows():
         ('prompt,completion\na,b\n"c,d\ne,f\n', "line 3: .*must end with one"),
         ('prompt\tcompletion\n"Hi" he said\tb\n', "line 2: .*written twice"),
         ("prompt,completion,Prompt\na,b,c\n", "line 1: two columns are named 'prompt'"),
-        ("q;a\n1;2\n", "line 1: .*its columns are: 'q', 'a'.*--columns"),
+        ("q;a\n1;2\n", "line 1: .*its columns are: 'q', 'a'.*columns="),
         ("q,a\nWhich type?,text\nb,c\n", "its columns are: 'q', 'a'"),
         (",q,a\n0,Which type?,text\n", "its columns are: '', 'q', 'a'"),
         (",q,a\n0,prompt,completion\n1,b,c\n", "its columns are: '', 'q', 'a'"),

@@ -65,7 +65,7 @@ def test_sources_open_the_same_data_from_another_folder(tmp_path, monkeypatch):
         ({"a.jsonl.gz": gzip.compress(b"{}")}, "gzip"),
         ({"a.txt": "some words".encode("utf-16-le")}, "UTF-16 with no byte-order mark"),
         ({"a.dat": b"\1\0\2\0"}, r"ends in \.bin"),
-        ({"a.txt": b"words", "b.bin": bytes(100)}, "--tokenizer"),
+        ({"a.txt": b"words", "b.bin": bytes(100)}, "with tokenizer"),
     ],
 )
 def test_unusable_files_are_refused(files, cause, tmp_path):
