@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     model, asked = model_and_options(arguments)
     path = None if arguments.to is None else _new_file(arguments.to)
-    _, records = read_texts(asked, ())
+    _, records = read_texts(asked, (), is_for_array=path is not None)
     texts = [_text_of(record) for record in records]
     vectors = embed_with(model, texts, arguments.prompt, asked, lambda index: records[index].place)
     if path:

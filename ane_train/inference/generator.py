@@ -108,9 +108,8 @@ class Generator:
             formats.read_adapter(adapter, self.model)
         if pooling := self.model.config.pooling:
             use = "predict" if pooling.labels else "embed"
-            raise Error(
-                f"{self.model.name} {pooling.job} and writes no text; use it with `{shell.command(use)}`"
-            )
+            name = model.name if isinstance(model, Model) else model
+            raise Error(f"{name} {pooling.job} and writes no text; use it with `{shell.command(use)}`")
         if is_on_gpu and options.device == "auto" and not fits_on_gpu(self.model, options.quantize):
             self.device = open_unit(options)
         files = files or self.model.tokenizer_files

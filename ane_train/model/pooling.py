@@ -55,4 +55,6 @@ class Pooling:
         """What the model does, as the end of a sentence."""
         if self.answer == "embedding":
             return "turns a text into a vector"
-        return "gives a text a class" if self.answer in ("class", "classes") else "gives a text a number"
+        if self.answer == "classes":
+            return "gives a text its classes"
+        return "gives a text a class" if self.answer == "class" else "gives a text a number"

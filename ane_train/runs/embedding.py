@@ -8,12 +8,11 @@ from typing import Unpack
 
 import numpy as np
 
-from ane_train import formats
 from ane_train.data.pooled.table import Tokens
 from ane_train.formats.sources import Source
 from ane_train.model import Model
 from ane_train.options import Options
-from ane_train.runs.loading import inputs
+from ane_train.runs.loading import inputs, pooled_data
 from ane_train.runs.pooled_outputs import READING_OPTIONS, outputs_of_texts
 from ane_train.support import shell
 from ane_train.support.allowances import allowing, stop_unless_allowed
@@ -67,7 +66,7 @@ def embed_with(
 
 
 def _embedding_model(source: Model | Source) -> Model:
-    model = source if isinstance(source, Model) else formats.load(source)
+    model = pooled_data.named_model(source)
     if not (pooling := model.config.pooling):
         raise Error(
             f"{model.name} writes text, and does not say how its tokens become one vector. Use an embedding "

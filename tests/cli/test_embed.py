@@ -83,3 +83,21 @@ def test_a_rounded_export_of_a_classifier_is_scored_by_its_own_loss(label, lora_
         assert kept.losses["run"] >= scores["mean_error"] ** 2 > 0
     with pytest.raises(ane_train.Error, match="--dtype fp16"):
         formats.export(model, tmp_path / "codes", quantize="int8")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("lines.txt", "late\r\n\r\nmoney\r\n", 2),
+        ("one.csv", "text\nlate\n\nmoney\n", 3),
+        ("two.csv", "id,text\n1,late\n,\n2,money\n", 3),
+        ("end.txt", "late\nmoney\n\n", None),
+    ],
+)
+def test_an_arrays_rows_are_never_shifted_by_a_blank_line(name, content, line, command, tmp_path, capsys):
+    (tmp_path / name).write_text(content)
+    status = main([*command[:-1], str(tmp_path / name), "--to", str(array := tmp_path / "vectors.npy")])
+    if line:
+        assert status == 1 and f"line {line} is blank" in capsys.readouterr().err and not array.exists()
+    else:
+        assert len(np.load(array)) == 2

@@ -268,3 +268,46 @@ def test_a_run_that_learns_nothing_or_diverges_says_so(encoder, caplog):
     assert "no more than always answering" in caplog.text
     with pytest.raises(ane_train.Error, match="diverged"):
         ane_train.finetune(encoder, tickets(60), steps=20, **QUICK | {"lr": 30})
+
+
+def test_an_empty_text_keeps_its_place_and_gets_no_class(run, caplog):
+    answers = ane_train.predict(run, ["my card", " ", {"text": None}, "my money"])
+    assert [each["prediction"] for each in answers] == ["Lost card", None, None, "refund"]
+    assert "2 empty texts" in caplog.text
+    assert ane_train.predict(run, [""]) == [{"text": "", "prediction": None, "probabilities": {}}]
+
+
+def test_messages_name_the_run_and_not_its_base(run, encoder, refusal, caplog):
+    pd.DataFrame([*tickets(3), {"text": "late", "category": "delay"}]).to_csv("new.csv")
+    assert f"{run} gives a text a class" in refusal(["generate", "--model", run, "--prompt", "my"])
+    assert f"{run} gives a text a class" in refusal(["embed", "--model", run, "--data", "new.csv"])
+    assert "for --loss classify" in refusal(["eval", "--model", encoder, run, "--data", "new.csv"])
+    ane_train.evaluate(run, "new.csv")
+    assert f"{run} was never trained" in caplog.text
+
+
+def test_predict_never_answers_for_a_part_of_what_was_meant(run, encoder):
+    with pytest.raises(ane_train.Error, match=r"give \[text\]"):
+        ane_train.predict(run, "where is my card?")
+    with pytest.raises(ane_train.Error, match=r"preference pair.*completion"):
+        ane_train.predict(run, jobs()["reward"])
+    assert len(ane_train.predict(run, jobs()["reward"][:2], columns=["completion=chosen"])) == 2
+    judged = [{"query": e["text"], "passage": "money", "label": n % 2} for n, e in enumerate(tickets(12))]
+    ane_train.finetune(encoder, judged, steps=1, out="reranker", **QUICK)
+    with pytest.raises(ane_train.Error, match="only one is read"):
+        ane_train.predict("reranker", [{"query": "my card", "doc": "money"}])
+
+
+@pytest.mark.parametrize(("bias", "is_logit"), [(-6.0, True), (0.5, False)])
+def test_a_rerankers_logits_are_scored_as_probabilities(encoder, bias, is_logit):
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, num_labels=1)
+    theirs.classifier.weight.data *= 0.1
+    theirs.classifier.bias.data.fill_(bias)
+    theirs.save_pretrained("reranker")
+    save_tokenizer(Path("reranker"))
+    judged = [{"query": "my card", "passage": word, "label": int(word == "card")} for word in CLASSES]
+    outputs = torch.tensor([each["prediction"] for each in ane_train.predict("reranker", judged)])
+    errors = (outputs.sigmoid() if is_logit else outputs) - torch.tensor([1, 0, 0])
+    assert ane_train.evaluate("reranker", judged)["mean_error"] == pytest.approx(
+        errors.abs().mean().item(), abs=1e-3
+    )

@@ -72,12 +72,18 @@ def words_of(text: Text) -> tuple[str, ...]:
     return (text,) if isinstance(text, str) else text
 
 
+def is_blank(text: Text) -> bool:
+    return not any(map(str.strip, words_of(text)))
+
+
 def _records_in(value: object, place: str, rules: Rules, notes: Notes) -> Iterator[PooledRecord]:
     if rules.prompts_only and isinstance(value, str):
         value, rules = {"text": value}, replace(rules, columns=())
     if not isinstance(value, dict):
         raise Error(f"expected an object, but found {json_kind(value)}")
     fields = without_nan(value)
+    if rules.prompts_only and not rules.columns:
+        _refuse_preference_pair(fields)
     if not (form := find_form(tuple(fields), rules)):
         raise Error(no_form(fields, rules))
     if form.name == RANKED:
@@ -90,10 +96,20 @@ def _records_in(value: object, place: str, rules: Rules, notes: Notes) -> Iterat
     text = _whole_text(fields, form, notes)
     if form.name == UNLABELLED:
         yield PooledRecord(place, form, (text,), fields=fields)
-    elif not any(map(str.strip, words_of(text))):
+    elif is_blank(text):
         notes.leave_out("the text is empty", unscorable=True)
     else:
         yield PooledRecord(place, form, (text,), _label(fields, form))
+
+
+def _refuse_preference_pair(fields: dict[str, Any]) -> None:
+    keys = {folded(key): key for key in fields}
+    if keys.keys() >= {"chosen", "rejected"} and keys.keys().isdisjoint(["completion", "response"]):
+        role = "completion" if "prompt" in keys else "text"
+        raise Error(
+            "this is a preference pair, which has two texts; choose one, as in "
+            f"--columns {role}={keys['chosen']}, or have `eval` compare them"
+        )
 
 
 def _note_keys(fields: dict[str, Any], form: Form, rules: Rules, notes: Notes) -> None:
@@ -109,7 +125,9 @@ def _note_keys(fields: dict[str, Any], form: Form, rules: Rules, notes: Notes) -
     for key in unused if not rules.columns else ():
         if is_pooled_content(folded(key), form.name):
             read = " and ".join(f'"{each}"' for each in form.keys.values())
-            notes.remark(f'only {read} are read, not "{key}"; --columns chooses the keys', word="unused-keys")
+            verb = "is" if len(form.keys) == 1 else "are"
+            remark = f'only {read} {verb} read, not "{key}"; --columns chooses the keys'
+            notes.remark(remark, word="unused-keys")
 
 
 def _whole_text(fields: dict[str, Any], form: Form, notes: Notes) -> Text:

@@ -112,6 +112,8 @@ class Input:
             for number, whole in enumerate(read_lines(self.path, MAX_RECORD_CHARACTERS), 1):
                 if text := whole.removeprefix("\ufeff").strip():
                     yield f"line {number}", text
+                else:
+                    notes.pass_blank(number)
         else:
             if self.layout in (Layout.FEATHER, Layout.ORC):
                 rows = read_feather_or_orc(self.path, orc=self.layout is Layout.ORC)

@@ -33,6 +33,7 @@ class Notes:
 
     def __post_init__(self) -> None:
         self.move_to(0, "")
+        self._first_blank: tuple[int, int, int] | None = None  # Its input, its line, and the records before.
 
     def move_to(self, input_number: int, place: str) -> None:
         """Makes later remarks refer to this record."""
@@ -61,6 +62,17 @@ class Notes:
         self.left_out += 1
         self.unscorable += unscorable
         self.remark(f"left out, as {reason}")
+
+    def pass_blank(self, line: int) -> None:
+        """Remembers the first line that stands where a record would, and is blank."""
+        self._first_blank = self._first_blank or (self._input_number, line, self.records)
+
+    def first_gap(self, labels: Sequence[str]) -> str:
+        """Gives the place of that line, if a record follows it. `labels` name the inputs."""
+        if not self._first_blank:
+            return ""
+        number, line, records_before = self._first_blank
+        return f"{labels[number]}, line {line}" if self.records > records_before else ""
 
     def report(self, labels: Sequence[str]) -> list[str]:
         """Stops at a loss that the user has not allowed, logs the other remarks, and gives all of them."""

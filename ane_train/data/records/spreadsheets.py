@@ -104,6 +104,8 @@ def read_rows(path: Path, rules: Rules, notes: Notes) -> Iterator[tuple[int, dic
             if any(map(str.strip, cells)):
                 named = zip(keys, names, cells, strict=False)
                 yield line, {key: cell for key, name, cell in named if name or cell}
+            elif cells or width == 1:
+                notes.pass_blank(line)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise Error(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from ane_train import formats
 from ane_train.data import Dataset, Tokenizer
 from ane_train.data.pooled import dataset as pooled
 from ane_train.data.pooled.corpus import PooledCorpus, read_pooled
@@ -18,6 +20,7 @@ from ane_train.data.pooled.tokenising import Reader
 from ane_train.data.records.rules import Rules, parse_columns
 from ane_train.data.records.sources import select
 from ane_train.data.rows.lengths import Lengths
+from ane_train.formats.sources import Source
 from ane_train.model import Model, ModelConfig
 from ane_train.model.heads import set_head
 from ane_train.model.pooling import UNNAMED, Answer, Pooling
@@ -33,6 +36,15 @@ log = logging.getLogger("ane_train")
 LOGIT_SCALE = 4.0
 """Multiplies a new classifier's outputs, which would else need many updates just to grow confident."""
 _KINDS = {"class": "class", "classes": "classes", "number": "number", "probability": "number"}
+
+
+def named_model(source: Model | Source) -> Model:
+    """Loads a model under the name that it was asked for. A run would else go by that of its base."""
+    if isinstance(source, Model):
+        return source
+    model = formats.load(source)
+    model.name = os.fspath(source)
+    return model
 
 
 def rules_for(options: Options) -> Rules:
@@ -117,6 +129,11 @@ def warn_if_guessing(dataset: Dataset, report: Report) -> None:
         )
 
 
+def are_probabilities(table: TextTable, numbers: np.ndarray) -> bool:
+    """Says whether these labels are a reranker's, which say from 0 to 1 how well two texts fit."""
+    return bool(table.has_pairs and numbers.min() >= 0 and numbers.max() <= 1)
+
+
 def _pooling_for(model: Model, corpus: PooledCorpus, table: TextTable, trained: np.ndarray) -> Pooling:
     """Gives the head for these training records. It is the model's own, if that will do."""
     config, own = model.config, model.config.pooling
@@ -132,7 +149,7 @@ def _pooling_for(model: Model, corpus: PooledCorpus, table: TextTable, trained: 
         if not np.ptp(numbers):
             raise Error(f'every "{key}" of {place} is {numbers[0]:g}, so there is nothing to learn')
         has_own_unit = own and gives_number and own.answer == "number" and own.labels != UNNAMED
-        if table.has_pairs and numbers.min() >= 0 and numbers.max() <= 1 and not has_own_unit:
+        if are_probabilities(table, numbers) and not has_own_unit:
             return Pooling(token, "probability", table.names)
         # An export holds the shift in the output layer's bias, which not every family has.
         has_bias = config.architecture.classifier_layers(config, 1)[-1].has_bias

@@ -97,6 +97,8 @@ class Evaluation:
             formats.read_adapter(asked.adapter, model)
         try:
             if model.config.pooling or asked.loss in POOLED_LOSSES:
+                if model is not source:
+                    model.name = entrant.name  # A run would else go by the name of its base.
                 result: Result = self._pooled_result(model) | {"model": entrant.name}
                 losses = result.pop(pooled_scoring.LOSSES).tolist()
                 by_example = [[loss, 1.0] for loss in losses]

@@ -13,7 +13,7 @@ from ane_train.data.pooled.labels import match_classes
 from ane_train.data.pooled.table import TextTable
 from ane_train.data.records.sources import select_for_scoring
 from ane_train.model import Model
-from ane_train.model.pooling import Pooling
+from ane_train.model.pooling import UNNAMED, Pooling
 from ane_train.options import Options
 from ane_train.runs.loading import inputs, pooled_data
 from ane_train.runs.pooled_outputs import outputs_of_texts
@@ -35,6 +35,8 @@ def score_data(model: Model, asked: Options) -> Scores:
     pooling = _pooling_of(model)
     if asked.mix or asked.eval_batches:
         raise Error("a pooled head is scored on all of the data alike, so leave out --mix and --eval-batches")
+    if not pooling.labels and asked.loss in ("classify", "regress", "reward"):
+        raise _other_job(pooling, "the data", asked.loss)
     rules = pooled_data.rules_for(asked.replace(loss=pooling.loss))
     selection = select_for_scoring(asked.data, rules)
     corpus = read_pooled(selection, rules, pooled_data.known_kind(model.config), is_scored=True)
@@ -51,10 +53,16 @@ def score_data(model: Model, asked: Options) -> Scores:
 def score_held_out(model: Model, dataset: PooledDataset, asked: Options) -> Scores:
     pooling, table = _pooling_of(model), dataset.table
     if pooling.loss != table.loss.replace("reward", "regress"):
-        raise Error(f"it {pooling.job}, and the data that the run held out is for --loss {table.loss}")
+        raise _other_job(pooling, "the data that the run held out", table.loss)
     if dataset.tokenizer and inputs.changes_ids(model.tokenizer_files, dataset.tokenizer.files):
         raise Error("it has another tokenizer than the run that held the data out; give --data")
     return _score(model, table, dataset.records_of(dataset.validation), asked)
+
+
+def _other_job(pooling: Pooling, data: str, loss: str) -> Error:
+    return Error(
+        f"it {pooling.job}, and {data} is for --loss {loss}; score only a model that is tuned for that"
+    )
 
 
 def _pooling_of(model: Model) -> Pooling:
@@ -131,7 +139,12 @@ def _of_numbers(pooling: Pooling, table: TextTable, records: np.ndarray, outputs
             LOSSES: surprise(margins),
         }
     expected = table.numbers[records]
-    numbers = sigmoid(predicted) if pooling.answer == "probability" else predicted
+    # Rerankers such as MS MARCO's give logits, and no setting tells them from a regression on 0 to 1.
+    is_far_outside = bool(np.abs(predicted - 0.5).max() > 1.5)
+    gives_logits = (
+        pooling.labels == UNNAMED and is_far_outside and pooled_data.are_probabilities(table, expected)
+    )
+    numbers = sigmoid(predicted) if pooling.answer == "probability" or gives_logits else predicted
     result = scores.number_scores(expected, numbers) | {LOSSES: np.square(numbers - expected)}
     if table.has_pairs and np.isin(expected, (0, 1)).all():
         result |= scores.reranking_scores(table.group_keys[records].tolist(), expected == 1, predicted)

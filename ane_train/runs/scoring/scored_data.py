@@ -66,6 +66,8 @@ class ScoredData:
             try:
                 found = read(asked.replace(columns=()))
             except Error as error:
+                if str(error) == str(misfit):
+                    raise misfit from None
                 raise Error(f"with the run's --columns: {misfit}\nand without them: {error}") from None
             notice = f"the data is read without the run's --columns, because of this: {misfit}"
             logging.getLogger("ane_train").warning(notice)
