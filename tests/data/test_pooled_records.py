@@ -19,6 +19,7 @@ from ane_train.data.records.forms import Form
 from ane_train.data.records.rules import Rules, parse_columns
 from ane_train.data.records.sources import select
 from ane_train.support.errors import Error
+from ane_train.support.flag_words import naming_flags
 
 TOKENIZER = make_tokenizer()
 WRITERS = {
@@ -171,7 +172,7 @@ def test_the_loss_the_model_and_columns_say_how_a_record_is_meant(record, asked,
 )
 def test_what_would_be_misread_is_refused(records, loss, message, tmp_path):
     write_jsonl(tmp_path / "data.jsonl", records)
-    with pytest.raises(Error, match=message):
+    with naming_flags(), pytest.raises(Error, match=message):
         read(tmp_path / "data.jsonl", loss)
 
 
