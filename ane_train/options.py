@@ -31,7 +31,6 @@ from ane_train.support.checks import (
     text,
 )
 from ane_train.support.errors import Error
-from ane_train.support.flag_words import Keyword, add_keywords
 from ane_train.support.functions import FUNCTIONS
 from ane_train.support.wording import suggestion
 
@@ -51,7 +50,6 @@ def option(default: Any, kind: ValueKind, group: str, help: str, in_words: str =
     return dataclasses.field(default=default, metadata=metadata)
 
 
-BUILT_IN_REWARDS = ("exact-match", "final-number", "json", "regex")
 PAIRED_LOSSES = ("dpo", "orpo")
 POOLED_LOSSES = ("classify", "regress", "reward", "contrastive")
 PROGRAM_OPTIONS = ("chip", "arithmetic", "plan", "weights", "activation", "avoid")
@@ -511,15 +509,6 @@ class Options:
 FIELDS: Mapping[str, dataclasses.Field[Any]] = {
     field.name: field for field in dataclasses.fields(Options) if field.metadata
 }
-
-
-def keywords_of(fields: Mapping[str, dataclasses.Field[Any]]) -> dict[str, Keyword]:
-    kinds = {name: field.metadata["kind"] for name, field in fields.items()}
-    return {name: Keyword(kind is SWITCH, kind.choices) for name, kind in kinds.items()}
-
-
-add_keywords(keywords_of(FIELDS))
-add_keywords({"reward": Keyword(choices=BUILT_IN_REWARDS), "exact_match": Keyword(is_switch=True)})
 
 
 def longest_row(config: ModelConfig) -> int:

@@ -22,6 +22,7 @@ from ane_train.runs import prediction
 from ane_train.runs.pooled_outputs import READING_OPTIONS
 from ane_train.runs.scoring.evaluation import INPUT_OPTIONS
 from ane_train.support import keywords
+from ane_train.support.allowances import ALLOWANCES
 
 
 def names(kind):
@@ -39,6 +40,7 @@ def test_the_typed_keywords_are_the_options():
     assert names(keywords.RecordKeywords) == set(prediction.OPTIONS)
     assert names(keywords.DeviceKeywords) == set(GENERATOR_OPTIONS)
     assert names(keywords.GenerateKeywords) == {*SETUP, *REQUEST_FIELDS}
+    assert typing.get_args(keywords.Allowance) == tuple(ALLOWANCES)
     for name, hint in typing.get_type_hints(keywords.TrainingKeywords).items():
         if (kind := FIELDS[name].metadata["kind"]).choices and not kind.many:
             assert typing.get_args(hint) == kind.choices, name

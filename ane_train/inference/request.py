@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ane_train.data.records.kinds import check_value
-from ane_train.options import DEVICE_OPTIONS, checked_as, keywords_of, option
+from ane_train.options import DEVICE_OPTIONS, checked_as, option
 from ane_train.support.checks import (
     JSON_OBJECT,
     NOT_NEGATIVE,
@@ -20,7 +20,6 @@ from ane_train.support.checks import (
     real,
 )
 from ane_train.support.errors import Error
-from ane_train.support.flag_words import Keyword, add_keywords
 from ane_train.tokenizer.template_args import THINKING, Arguments
 
 PROBABILITY = real("a number above 0, and at most 1", lambda x: 0 < x <= 1)
@@ -112,7 +111,6 @@ def take_prompt_fields(keywords: dict[str, Any]) -> dict[str, Any]:
 REQUEST_FIELDS: Mapping[str, dataclasses.Field[Any]] = {
     each.name: each for each in dataclasses.fields(Request)
 }
-add_keywords(keywords_of(REQUEST_FIELDS) | {"prefill": Keyword(choices=("device", "gpu"))})
 PROMPT_FIELDS = ("chat", "system", "tools", "enable_thinking", "template_args")
 """The fields that say how a prompt becomes ids."""
 GENERATOR_OPTIONS = (*DEVICE_OPTIONS, "quantize")

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cache
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-
-class Keyword(NamedTuple):
-    """What it takes to tell an option's value from the words that follow its flag."""
-
-    is_switch: bool = False
-    choices: tuple[str, ...] = ()
-
-
-KEYWORDS: dict[str, Keyword] = {}
-"""The options that Python has too. Each table of options adds its own."""
+from ane_train.support.keywords import GenerateKeywords, TrainingKeywords
 
 _in_command = False
 
@@ -38,12 +30,6 @@ def naming_flags() -> Iterator[None]:
         _in_command = before
 
 
-def add_keywords(keywords: Mapping[str, Keyword]) -> None:
-    for name, keyword in keywords.items():
-        known = KEYWORDS.get(name, keyword)
-        KEYWORDS[name] = keyword._replace(choices=(*known.choices, *keyword.choices))
-
-
 def for_reader(message: str) -> str:
     """Words a message for its reader: `--seq-len 64` in a command, and `seq_len=64` in Python."""
     return message if _in_command or "--" not in message else _FLAG.sub(_as_keyword, message)
@@ -51,16 +37,29 @@ def for_reader(message: str) -> str:
 
 def _as_keyword(match: re.Match[str]) -> str:
     name, following = (match[1] or "").replace("-", "_"), match[2] or ""
-    if name.startswith("no_") and name[3:] in KEYWORDS:
+    if name.startswith("no_") and name[3:] in _keywords():
         return f"{name[3:]}=False{following}"
-    if not (keyword := KEYWORDS.get(name)):
+    if not (kind := _keywords().get(name)):
         return match[0]
     word = following.strip()
-    if keyword.is_switch:
+    if kind in (bool, bool | None):
         return f"{name}=True{following}"
     if "=" in word:
         roles = ", ".join('"{}": "{}"'.format(*each.split("=")) for each in word.split())
         return f"{name}={{{roles}}}"
-    if word in keyword.choices:
+    if word in _choices(kind):
         return f'{name}="{word}"'
     return f"{name}={word.replace(',', '')}" if word[:1].isdigit() else name + following
+
+
+@cache
+def _keywords() -> dict[str, Any]:
+    """Gives the type of each flag that Python has as a keyword or an argument."""
+    arguments = {"model": str, "data": str, "exact_match": bool}
+    return get_type_hints(GenerateKeywords) | get_type_hints(TrainingKeywords) | arguments
+
+
+def _choices(kind: Any) -> tuple[str, ...]:
+    if get_origin(kind) is Literal:
+        return get_args(kind)
+    return tuple(word for each in get_args(kind) for word in _choices(each))

@@ -10,7 +10,26 @@ Path = str | os.PathLike[str]
 Data = Path | Iterable[Any]
 """Paths and names, records, a `datasets.Dataset`, or a dictionary of splits."""
 Names = str | Sequence[str]
-Reward = str | Callable[..., Any]
+Reward = Literal["exact-match", "final-number", "json"] | str | Callable[..., Any]
+Allowance = Literal[
+    "truncation",
+    "skipped",
+    "unscored",
+    "unused-keys",
+    "unused-tokens",
+    "mixed-splits",
+    "thoughts",
+    "tools",
+    "turns",
+    "double-template",
+    "tokenizer",
+    "changed-data",
+    "other-base",
+    "partial-adapter",
+    "rounding",
+    "other-tokens",
+    "no-template",
+]
 Bits = Literal["none", "int4", "int8"]
 Switch = Literal["auto", "on", "off"]
 
@@ -34,7 +53,7 @@ class ReadingKeywords(DeviceKeywords, total=False):
 
     seq_len: int
     batch_size: int
-    allow: Names
+    allow: Allowance | Sequence[Allowance]
 
 
 class RecordKeywords(ReadingKeywords, total=False):

@@ -9,10 +9,9 @@ from fractions import Fraction
 from typing import NamedTuple, NoReturn
 
 from ane_train.data.tokens.thoughts import END_THINK, THINK
-from ane_train.options import BUILT_IN_REWARDS
 from ane_train.support.errors import Error
 
-EXACT_MATCH, FINAL_NUMBER, JSON, REGEX = NAMES = BUILT_IN_REWARDS
+EXACT_MATCH, FINAL_NUMBER, JSON, REGEX = NAMES = ("exact-match", "final-number", "json", "regex")
 
 # A comma joins only groups of three digits, and a hyphen after a word or a number is no minus.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
