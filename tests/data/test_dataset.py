@@ -181,7 +181,7 @@ def test_losing_over_a_fifth_of_the_examples_and_over_two_needs_consent(lost, wo
         return open_data(records, tokenizer=make_tokenizer(chat_template=None), **options)
 
     assert (opened(16, 4).summary.skipped, opened(2, 2).summary.skipped) == (4, 2)
-    with pytest.raises(Error, match=f"5 of 20 examples would be skipped.*--allow {word}"):
+    with pytest.raises(Error, match=f"5 of 20 examples would be skipped.*allow=.{word}"):
         opened(15, 5)
     assert opened(15, 5, allow=word).summary.skipped == 5
 

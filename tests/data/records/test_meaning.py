@@ -51,7 +51,7 @@ def test_a_few_repeating_values_beside_a_lone_text_are_not_passed_over(key, valu
         write_jsonl(
             tmp_path / f"{number}.jsonl", [{"text": f"cat {number}{n}", key: value} for n in range(3)]
         )
-    with pytest.raises(Error, match=f"6 of 6 records: .*--columns prompt=text completion={key}.*unused-keys"):
+    with pytest.raises(Error, match=f"6 of 6 records: .*columns=.*text.*completion.*{key}.*unused-keys"):
         open_all(tmp_path)
     answers = learnt_texts(open_all(tmp_path, columns=["prompt=text", f"completion={key}"]))
     assert answers[-1].lower() == f"{values[1]}<|eot_id|>".lower()
@@ -95,7 +95,7 @@ def test_a_pairs_prompt_is_never_guessed(read):
         assert read(replies | {key: "Late?"}) == expected
     assert read(replies | {"ask": "Late?"}, columns="prompt=ask") == expected
     for record in (replies, replies | {"ask": "Late?"}):
-        with pytest.raises(Error, match=r"line 1: the pair has no \"prompt\".*--columns prompt=NAME"):
+        with pytest.raises(Error, match=r"line 1: the pair has no \"prompt\".*columns=.*prompt.*NAME"):
             read(record)
 
 
@@ -161,7 +161,7 @@ def test_a_context_is_used_once_or_stops_the_job(read, tmp_path):
 )
 def test_media_stop_the_job_with_their_count(media, columns, read):
     (key,) = media
-    with pytest.raises(Error, match=rf'2 of 3 records: .*"{key}" is not used.*line 2.*--allow unused-keys'):
+    with pytest.raises(Error, match=rf'2 of 3 records: .*"{key}" is not used.*line 2.*allow=.unused-keys'):
         read(PLAIN, PLAIN | media, PLAIN | media, columns=columns)
 
 
@@ -186,7 +186,7 @@ def test_bookkeeping_stops_nothing_but_content_does(read):
 def test_a_messages_content_that_the_template_leaves_out_stops_the_job(key):
     asked, told = conversation("a", "b")
     open_all([{"messages": [asked, told | {key: "", "id": "7"}]}])
-    with pytest.raises(Error, match=f'a message\'s "{key}".*--allow unused-keys'):
+    with pytest.raises(Error, match=f'a message\'s "{key}".*allow=.unused-keys'):
         open_all([{"messages": [asked, told | {key: "It is noon."}]}])
 
 

@@ -67,8 +67,8 @@ def test_tables_hold_them_too(tmp_path):
         ({"input_ids": None}, '"input_ids" is null'),
         ({"attention_mask": [2] * len(IDS)}, "only 0 and 1"),
         ({"seq_lengths": [1]}, "add up to"),
-        ({"text": "a river"}, "made for another model.*--allow tokenizer"),
-        ({"pixel_values": [0.5]}, "--allow unused-keys"),
+        ({"text": "a river"}, "made for another model.*allow=.tokenizer"),
+        ({"pixel_values": [0.5]}, "allow=.unused-keys"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(change, cause, tmp_path):

@@ -120,7 +120,7 @@ def test_what_cannot_be_mixed_is_refused(book, tmp_path):
         ([records, book], [1], "1 share for the 2 sources"),
         ([records, book], [1, 0], "numbers above 0"),
         ([records, records], [1, 1], "in two sources"),
-        ([records, test], [1, 1], "test.jsonl has a share of --mix, but is held-out"),
+        ([records, test], [1, 1], "test.jsonl has a share of mix, but is held-out"),
         ([tmp_path], [], "one source cannot mix them"),
         (
             [[{"prompt": "a", "chosen": "b", "rejected": "c"}], book],

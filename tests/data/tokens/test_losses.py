@@ -49,11 +49,11 @@ def notes_on(records, folder, **settings):
 )
 def test_a_loss_stops_with_its_count_its_first_place_and_its_word(record, word, tmp_path, caplog):
     notes = notes_on([PLAIN, record, record], tmp_path)
-    with pytest.raises(Error, match=rf"2 of 3 records: .*first is in a.jsonl, line 2.* --allow {word}$"):
+    with pytest.raises(Error, match=rf"2 of 3 records: .*first is in a.jsonl, line 2.* allow=.{word}.$"):
         notes.report(["a.jsonl"])
     with allowing(word):
         (notice,) = notes.report(["a.jsonl"])
-    assert notice.removesuffix(".") in caplog.text
+    assert notice.removesuffix(".").replace("--columns", "columns") in caplog.text
 
 
 ALPACA = {"instruction": "Add these.", "input": "1\n2", "output": "3"}
