@@ -26,7 +26,7 @@ Result = dict[str, Any]
 
 GOAL = 0.9
 """Both trainers are timed until they have this share of the gain of our best checkpoint."""
-PATIENCE = 1.5
+PATIENCE = 1.25
 """TRL is scored and stopped once it has had this many times the CPU time that we needed."""
 DELAYS = ((2.0, 2.0), (3.0, 1.5), (1.5, 3.0))
 """The seconds that each step's sampling, and its training, are held up for."""

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ane_train")
 
+FIRST_CACHE = 512
+"""Every request starts from this many slots. A device attends to all of them, and their number affects
+rounding, so what an earlier request needed would cost time, and a resumed run would differ."""
+
 
 class Samples:
     """Writes text from a model that is being trained with `options`, on its device or on the GPU."""
@@ -51,8 +55,8 @@ class Samples:
             self._tokenizer = require_tokenizer(self._model, Tokenizer(files) if files else None)
         return self._tokenizer
 
-    def writer(self, continuations: list[Continuation], slots: int) -> Callable[[], int]:
-        """Gives a function that finishes these, from a cache of `slots`, and gives the size that it grew to.
+    def writer(self, continuations: list[Continuation]) -> Callable[[], None]:
+        """Gives a function that finishes these continuations.
 
         With `has_own_unit`, another thread may call that, for as long as the weights do not change.
         """
@@ -62,12 +66,11 @@ class Samples:
             with gpu_errors():
                 self._held_weights.prepare()
 
-        def write() -> int:
-            with self._decoding(max(slots, longest), is_exact=True) as decoder:
+        def write() -> None:
+            with self._decoding(max(FIRST_CACHE, longest), is_exact=True) as decoder:
                 scheduler = Scheduler(decoder, continuations, tokenizer, most_slots=SHARED_CACHE)
                 for each in Phase("Writing replies", len(continuations)).over(continuations):
                     scheduler.finish(each)
-                return decoder.capacity
 
         return write
 

@@ -41,16 +41,14 @@ class Group(NamedTuple):
 class _Drawn(NamedTuple):
     step: int
     replies: list[Reply]
-    slots: int
-    """The size to which the KV cache has grown. It affects rounding, so a resumed run must have the same."""
 
 
 class Rollouts:
     """Draws replies that follow from the seed and the weights alone. Every rank ends up with all of them."""
 
     def __init__(self) -> None:
-        self._drawn = _Drawn(0, [], 0)
-        self._writing: Future[int] | None = None
+        self._drawn = _Drawn(0, [])
+        self._writing: Future[None] | None = None
 
     @contextmanager
     def of_step(self, trainer: Learner, prompts: Prompts, options: Options) -> Iterator[list[Group]]:
@@ -59,22 +57,22 @@ class Rollouts:
         if self._drawn.step != step:
             with trainer.counters.timed_as_one("generate"):
                 asked = _continuations(trainer, prompts, options, step)
-                slots = trainer.samples.writer(asked, self._drawn.slots)()
-            self._drawn = _gathered(trainer, step, asked, slots)
+                trainer.samples.writer(asked)()
+            self._drawn = _gathered(trainer, step, asked)
         drawn, own = self._drawn, _prompts_of(trainer, prompts, options, step)
         groups = [Group(each, drawn.replies[n * size : (n + 1) * size]) for n, each in enumerate(own)]
         if not trainer.samples.has_own_unit or step >= options.steps:
             yield groups
             return
         following, is_dropped = _continuations(trainer, prompts, options, step + 1), Event()
-        write = trainer.samples.writer(following, drawn.slots)
+        write = trainer.samples.writer(following)
 
-        def work() -> int:
+        def work() -> None:
             import mlx.core as mx
 
             try:
                 with stopping_when(is_dropped.is_set):
-                    return write()
+                    write()
             finally:
                 mx.clear_streams()  # Left to the thread's end, this can abort a process that is exiting.
 
@@ -87,7 +85,8 @@ class Rollouts:
                 raise
             finally:
                 self._writing = None
-        self._drawn = _gathered(trainer, step + 1, following, writing.result())
+        writing.result()
+        self._drawn = _gathered(trainer, step + 1, following)
 
     def wait(self) -> None:
         """Returns when the weights are no longer being read, and raises whatever sampling has."""
@@ -98,9 +97,9 @@ class Rollouts:
 
     def state(self) -> dict[str, np.ndarray]:
         """Gives the last replies, since those drawn ahead came from weights that no checkpoint has."""
-        step, replies, slots = self._drawn
+        step, replies = self._drawn
         return {
-            "rollout_counts": np.array([step, slots, *(len(each.ids) for each in replies)], np.uint32),
+            "rollout_counts": np.array([step, *(len(each.ids) for each in replies)], np.uint32),
             "rollout_ids": np.array([token for each in replies for token in each.ids], np.uint32),
             "rollout_logprobs": np.array([x for each in replies for x in each.logprobs], np.float32),
         }
@@ -108,12 +107,10 @@ class Rollouts:
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         if "rollout_counts" not in state:
             return
-        step, slots, *lengths = state["rollout_counts"].tolist()
+        step, *lengths = state["rollout_counts"].tolist()
         ends = np.cumsum(lengths, dtype=int)
         parts = (np.split(state[name], ends)[:-1] for name in ("rollout_ids", "rollout_logprobs"))
-        self._drawn = _Drawn(
-            step, [Reply(a.tolist(), b.tolist()) for a, b in zip(*parts, strict=True)], slots
-        )
+        self._drawn = _Drawn(step, [Reply(a.tolist(), b.tolist()) for a, b in zip(*parts, strict=True)])
 
     def greedy(self, trainer: Learner, prompts: Sequence[Prompt], options: Options) -> list[list[int]]:
         """Gives the likeliest reply to each prompt."""
@@ -122,7 +119,7 @@ class Rollouts:
     def finish(self, trainer: Learner, asked: list[Continuation]) -> list[Continuation]:
         """Writes these, and leaves later steps as they would have been."""
         if asked:
-            trainer.samples.writer(asked, self._drawn.slots)()
+            trainer.samples.writer(asked)()
         return asked
 
 
@@ -164,8 +161,6 @@ def _continuations(trainer: Learner, prompts: Prompts, options: Options, step: i
     return asked
 
 
-def _gathered(trainer: Learner, step: int, written: list[Continuation], slots: int) -> _Drawn:
+def _gathered(trainer: Learner, step: int, written: list[Continuation]) -> _Drawn:
     own = [(each.written, np.array(each.logprobs, np.float32).tolist()) for each in written]
-    shares = trainer.ranks.gather((own, slots))
-    replies = [Reply(*each) for share, _ in shares for each in share]
-    return _Drawn(step, replies, max(size for _, size in shares))
+    return _Drawn(step, [Reply(*each) for share in trainer.ranks.gather(own) for each in share])

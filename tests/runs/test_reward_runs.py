@@ -202,3 +202,16 @@ def test_exact_match_writes_little_more_than_the_longest_answer(base, tmp_path):
         tuned(base, "exact-match", steps=1, max_tokens=None, out=tmp_path / "run")
     longest = max(len(tuning_jobs.TOKENIZER.encode(each["answer"], start=False)) for each in questions())
     assert longest < tuning_jobs.stored_options(tmp_path / "run")["max_tokens"] <= longest + 4
+
+
+def test_long_replies_leave_later_steps_a_small_cache(base, monkeypatch):
+    sizes, begin = [], Scheduler.__init__
+
+    def noting(self, decoder, *arguments, **keywords):
+        sizes.append(decoder.capacity)
+        decoder.reserve(2048)
+        begin(self, decoder, *arguments, **keywords)
+
+    monkeypatch.setattr(Scheduler, "__init__", noting)
+    tuned(base, steps=2, eval_batches=0)
+    assert sizes == [512, 512]
