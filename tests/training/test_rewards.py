@@ -5,6 +5,7 @@ import functools
 import math
 import random
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -209,3 +210,18 @@ def test_data_or_options_that_do_not_suit_are_refused(base, reward, change, opti
     records[7] |= change
     with pytest.raises(Error, match=message):
         tuned(base, reward, records, **options)
+
+
+def test_a_csvs_columns_have_the_types_that_datasets_gives_them(base, tmp_path):
+    rows = [f"cat {n},{n},{n / 2},{n % 2 == 0},{n or 'none'},{n % 3 * 'x'},0{n}" for n in range(8)]
+    (path := tmp_path / "questions.csv").write_text("\n".join(["prompt,n,half,even,word,note,code", *rows]))
+    seen = {}
+
+    def spy(prompts, n, half, even, word, note, code):
+        seen.update(zip(prompts, zip(n, half, even, word, note, code, strict=True), strict=True))
+        return list(range(len(prompts)))
+
+    tuned(base, spy, path, steps=4, eval_batches=0, max_tokens=1)
+    for row in datasets.Dataset.from_csv(str(path), cache_dir=str(tmp_path)):
+        *ours, code = seen[row.pop("prompt")]
+        assert repr(ours) == repr(list(row.values())[:-1]) and code == f"0{row['n']}"

@@ -12,7 +12,7 @@ import tokenizers
 
 from ane_train.data.records.answers import prompt_fields
 from ane_train.data.records.classes import ClassFinder
-from ane_train.data.records.inputs import FileKind, Input
+from ane_train.data.records.inputs import FileKind, Input, Layout
 from ane_train.data.records.keys import keys_of
 from ane_train.data.records.kinds import Chat, Completion, Text
 from ane_train.data.records.rules import Rules
@@ -100,7 +100,8 @@ def _prompts(
             yield (
                 example,
                 keys_of(record),
-                prompt_fields(f"{_short_name(item)}, {place}", value, record, rules),
+                prompt_fields(f"{_short_name(item)}, {place}", value, record, rules)
+                | {"is_csv": item.layout is Layout.TABLE},
             )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ane_train.data import Tokenizer
+from ane_train.data.records.cells import column_reader
 from ane_train.data.rows.prompts import Prompt
 from ane_train.data.rows.summary import shortened
 from ane_train.options import Options
@@ -58,9 +59,12 @@ class Judge:
         tests = [(part.name, part.reward) for part in self._parts if isinstance(part.reward, BuiltIn)]
         columns: dict[str, None] = {}
         refusals: dict[str, str] = {}
+        cells: dict[str, set[str]] = {}
         has_answers = False
         for prompt in prompts:
             columns |= dict.fromkeys(prompt.fields["columns"])
+            for name, cell in prompt.fields["columns"].items() if prompt.fields["is_csv"] else ():
+                cells.setdefault(name, set()).add(cell or "")
             place, answers = prompt.fields["place"], prompt.fields["answers"]
             has_answers |= bool(answers)
             for name, test in tests:
@@ -73,6 +77,7 @@ class Judge:
             else:
                 advice = ". Mend or remove that record" + (f", and {summarise(others)}" if others else "")
             raise Error(refusals[first] + advice)
+        self._readers = {name: column_reader(each) for name, each in cells.items()}
         self._columns = [name for name in columns if name not in ("prompt", *ALWAYS_GIVEN)]
         for part in self._parts:
             if isinstance(part.reward, RewardFunction):
@@ -127,7 +132,7 @@ class Judge:
         if isinstance(test := part.reward, BuiltIn):
             said = zip(map(built_in.after_thought, texts), records, strict=True)
             return [float(test.passes(text, record["answers"])) for text, record in said]
-        columns = {name: [record["columns"].get(name) for record in records] for name in self._columns}
+        columns = {name: [self._value(record, name) for record in records] for name in self._columns}
         columns["prompts"] = [record["prompt"] for record in records]
         columns["completions"] = [
             text if isinstance(record["prompt"], str) else [{"role": "assistant", "content": text}]
@@ -135,6 +140,10 @@ class Judge:
         ]
         columns["completion_ids"] = list(replies)
         return test(columns, others, [record["place"] for record in records])
+
+    def _value(self, record: dict[str, Any], column: str) -> Any:
+        value = record["columns"].get(column)
+        return self._readers[column](value) if record["is_csv"] and value is not None else value
 
 
 def mean_metrics(verdicts: Sequence[Verdict]) -> dict[str, float]:
