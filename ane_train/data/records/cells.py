@@ -27,7 +27,7 @@ def without_nan(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def column_reader(cells: Iterable[str]) -> Callable[[str], Any]:
-    """Gives what reads a CSV column as `datasets` does: as numbers or booleans if all are, a blank as None."""
+    """Gives what reads a CSV column as `datasets` does: as numbers or booleans, if all of it is."""
     filled = {cell.strip() for cell in cells} - {""}
     kinds = (read for spelling, read in _SPELLINGS if all(map(spelling.fullmatch, filled)))
     read = next(kinds, str)
