@@ -520,14 +520,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_name(name: str) -> None:
-    if name not in FIELDS:
-        raise Error(f"there is no option {name}{suggestion(name, FIELDS)}")
+def check_name(name: str, others: tuple[str, ...] = ()) -> None:
+    """Refuses a name that is no option's. The error may suggest one of `others` too."""
+    if name in FIELDS:
+        return
+    if (switch := name.removeprefix("no_")) in FIELDS and isinstance(FIELDS[switch].default, bool):
+        raise Error(f"there is no option {name}; did you mean {switch}=False?")
+    raise Error(f"there is no option {name}{suggestion(name, [*FIELDS, *others])}")
 
 
-def checked(name: str, value: Any) -> Any:
-    """The stored form of an option's value."""
-    check_name(name)
+def checked(name: str, value: Any, others: tuple[str, ...] = ()) -> Any:
+    """The stored form of an option's value. `others` is as for `check_name`."""
+    check_name(name, others)
     field = FIELDS[name]
     if value is None and field.default in (None, ()):
         return field.default

@@ -21,6 +21,7 @@ from ane_train.inference.request import (
     Request,
     take_prompt_fields,
 )
+from ane_train.inference.text import usable_default
 from ane_train.options import DEVICE_OPTIONS
 from ane_train.runs.loading.inputs import NO_MODEL
 from ane_train.support.errors import Error
@@ -109,8 +110,10 @@ def run(arguments: argparse.Namespace) -> int:
     with open_generator(arguments) as generator:
         tokenizer = require_tokenizer(generator.model, generator.tokenizer)
         asked = Request(**take_prompt_fields(request))
+        default = usable_default(tokenizer, asked.chat, generator.model.lineage.system_prompt)
+        system = default if asked.system is None else asked.system
         encoded = encode_prompts(
-            prompts, str(path), tokenizer, asked.chat, asked.system, asked.tools, asked.all_template_args()
+            prompts, str(path), tokenizer, asked.chat, system, asked.tools, asked.all_template_args()
         )
         limit, cut_off = request.get("max_tokens") or DEFAULT_TOKENS, 0
         try:

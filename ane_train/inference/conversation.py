@@ -33,6 +33,7 @@ class Conversation:
         self.request = with_model_sampling(given, self._tokenizer.files | model.tokenizer_files)
         check_stops(Request(**self.request).stop)
         self._layout = take_prompt_fields(dict(self.request))
+        self._layout["default_system"] = model.lineage.system_prompt
         encode_prompt(self._tokenizer, "?", **self._layout)  # A bad setting is told before the first turn.
         self.messages: list[dict[str, str]] = []
         self._limit = longest_row(model.config)

@@ -163,8 +163,8 @@ class Generator:
         The prompt may be a list of messages. What it shares with the last request is then not run again.
         `sampling` takes `top_k`, `min_p` and `repetition_penalty`.
         """
-        tokenizer = require_tokenizer(self.model, self.tokenizer)
-        ids = encode_prompt(tokenizer, prompt, chat, system, tools, enable_thinking, template_args)
+        tokenizer, default = require_tokenizer(self.model, self.tokenizer), self.model.lineage.system_prompt
+        ids = encode_prompt(tokenizer, prompt, chat, system, tools, enable_thinking, template_args, default)
         stops = check_stops(stop)
         request = _request(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, **sampling)
         tokens = self._continue(ids, request, reuse_cache=not isinstance(prompt, str))
@@ -193,6 +193,7 @@ class Generator:
         _check_names(request, REQUEST_FIELDS)
         sampling: dict[str, Any] = dict(request)
         layout = take_prompt_fields(sampling)
+        layout["default_system"] = self.model.lineage.system_prompt
         encoded = for_each(prompts, lambda _, prompt: encode_prompt(tokenizer, prompt, **layout))
         replies = zip(encoded, self.tokens_many(encoded, **sampling), strict=True)
         return [reply_text(tokenizer, ids, tokens, request.get("stop", ())) for ids, tokens in replies]

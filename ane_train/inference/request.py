@@ -47,7 +47,9 @@ TOOLS = ValueKind("a JSON list with an object for each tool", "JSON", _tools)
 class Request:
     """What may be asked of generation for one prompt: the flags of `generate`, and Generator's keywords."""
 
-    system: str | None = option(None, ANY_TEXT, "text", "a system message to put before the prompt")
+    system: str | None = option(
+        None, ANY_TEXT, "text", "a system message to put before the prompt", "the run's"
+    )
     chat: bool | None = option(
         None, SWITCH, "text", "put the prompt in the model's chat template", "on if it has one"
     )

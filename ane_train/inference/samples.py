@@ -76,8 +76,8 @@ class Samples:
 
     def write(self, prompt: str | list[int], max_tokens: int) -> str:
         """Gives the greedy text that follows the prompt. It changes no training state."""
-        tokenizer = self.tokenizer
-        ids = prompt if isinstance(prompt, list) else encode_prompt(tokenizer, prompt)
+        tokenizer, system = self.tokenizer, self._model.lineage.system_prompt
+        ids = prompt if isinstance(prompt, list) else encode_prompt(tokenizer, prompt, default_system=system)
         count = checked_as("sample_tokens", max_tokens, integer(1))
         room = longest_row(self._model.config)
         if len(ids) + count > room:

@@ -26,11 +26,13 @@ def encode_prompt(
     tools: list[Any] | None = None,
     enable_thinking: bool | None = None,
     template_args: str | Arguments | None = None,
+    default_system: str | None = None,
 ) -> list[int]:
-    """Gives the ids that the reply follows."""
+    """Gives the ids that the reply follows. `default_system` is for a chat with no system turn of its own."""
     asked = Request(tools=tools, enable_thinking=enable_thinking, template_args=template_args)
     tools, args = list(asked.tools or ()) or None, asked.all_template_args()
     check_templated(chat, system, tools, args)
+    default_system = usable_default(tokenizer, chat, default_system)
     if isinstance(prompt, list | tuple) and all(isinstance(turn, Mapping) for turn in prompt):
         messages = check_conversation([dict(turn) for turn in prompt])
         if chat is False:
@@ -38,9 +40,11 @@ def encode_prompt(
     else:
         _check_text("the prompt", prompt, "text or a list of messages")
         assert isinstance(prompt, str)
-        if system is None and not tools and not args:
+        if system is None and not (default_system or tools or args):
             return tokenizer.encode_prompt(prompt, chat)
         messages = [{"role": "user", "content": prompt}]
+    if system is None and messages[0]["role"] != "system":
+        system = default_system
     if system is not None:
         _check_text("--system", system)
         if messages[0]["role"] == "system":
@@ -51,6 +55,11 @@ def encode_prompt(
     if template.hides(messages, tools):
         stop_unless_allowed("tools", HIDDEN_TOOLS)
     return tokenizer.encode(template.render(messages, tools, open_reply=True), start=False)
+
+
+def usable_default(tokenizer: Tokenizer, chat: bool | None, system: str | None) -> str | None:
+    """Gives a run's system prompt, unless the prompt goes into no chat template."""
+    return system if chat is not False and tokenizer.has_chat_template else None
 
 
 def check_stops(stop: str | Sequence[str]) -> list[str]:

@@ -22,8 +22,9 @@ class Lineage:
     step: int = 0
     """Where that run was, and the checkpoint's step."""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    """The options of its last run in this process."""
     system_prompt: str | None = None
-    """The options of its last run in this process, and the system prompt of that run's examples."""
+    """The one that its last run's examples share, which a chat gets if it has none."""
     exported_as: set[str] = field(default_factory=set)
     """The makers that its exports' manifests name."""
     trained_on: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))

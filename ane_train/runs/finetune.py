@@ -25,7 +25,7 @@ from ane_train.support.terminal import one_line, say
 
 
 def finetune(
-    source: str | os.PathLike[str] | Model,
+    source: str | os.PathLike[str] | Model | None = None,
     data: Any = None,
     *,
     callbacks: Sequence[Callback] = (),
@@ -42,7 +42,9 @@ def finetune(
     loaded = source if isinstance(source, Model) else None
     if "model" in options:
         raise Error("give the model as the first argument of finetune, not as model=")
-    given = inputs.checked_keywords({**options, "model": None if loaded else source, "data": data})
+    given = inputs.checked_keywords(
+        {**options, "model": None if loaded else source, "data": data}, ("callbacks", "quiet")
+    )
     given = {name: value for name, value in given.items() if value not in (None, ())}
     if given.get("dashboard"):
         raise Error(

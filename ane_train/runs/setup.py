@@ -156,13 +156,14 @@ class Run:
         objective.expect(Course(batches, dataset.tokenizer, folder, is_sampled=writes_replies(options)))
         with trainer.evaluating():
             objective.prepare(partial(dataset.all_batches, options.batch_size))
+        model.lineage.system_prompt = shared_system_prompt(dataset)
         if stored and self.recorder:
             self._describe(self.recorder, trainer, options, dataset, stored)
             self.recorder.rewind(trainer.steps_done, trainer.steps_done - bool(self._progress.unwritten))
         self.has_begun, self._fingerprint = True, dataset.fingerprint
         model.lineage.trained_on = np.union1d(model.lineage.trained_on, dataset.trained_keys())
         model.lineage.objective = objective_name(options.loss, dataset.paired), objective.state()
-        model.lineage.settings, model.lineage.system_prompt = options.to_json(), shared_system_prompt(dataset)
+        model.lineage.settings = options.to_json()
         loop = self._loop(trainer, options, dataset, timing, callbacks)
         if self.command is Command.FINETUNE and not as_loaded:
             loop.keeper.first_weights = SpareWeights()
@@ -290,6 +291,8 @@ class Run:
             description.options = options.replace(resume=False).to_json()
         if not run_tokens.is_held(description):
             description.data = recorder.store_tokens(dataset)
+        if system_prompt := model.lineage.system_prompt:
+            description.data["system_prompt"] = system_prompt
         stored.describe()
         chosen, asked = trainer.resolved_options.to_json(), trainer.options.to_json()
         description.resolved |= {

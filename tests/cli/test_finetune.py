@@ -1,6 +1,7 @@
 """`finetune`, and what `train` shares with it: epochs, packing, columns, and the figures of a run."""
 
 import dataclasses
+import io
 import json
 import shlex
 
@@ -11,6 +12,7 @@ from support.text_data import conversation, make_tokenizer, write_jsonl
 
 import ane_train
 from ane_train.cli.main import main
+from ane_train.inference.scheduler import Continuation
 from ane_train.model import Model
 from ane_train.runs.showing.lines import report_lines, seconds_left
 
@@ -237,9 +239,58 @@ def test_the_time_left_does_not_repeat_what_came_before_the_first_step():
     assert seconds_left({"step": 2, "elapsed_s": 104, "phase_seconds": phases}, steps=12) == 20
 
 
-@pytest.mark.parametrize("system", ["Be brief.", None])
-def test_the_command_to_try_it_has_the_system_turn_of_the_examples(tune, shop, capsys, system):
-    write_jsonl(shop.root / "chats.jsonl", [{"messages": conversation(*p, system=system)} for p in PAIRS])
+@pytest.mark.parametrize("system", ["Be brief.", "Say {}.", None])
+def test_the_command_to_try_it_has_a_system_turn_that_is_not_the_default(tune, shop, capsys, system):
+    chats = [{"messages": conversation(*p, system=system and system.format(n))} for n, p in enumerate(PAIRS)]
+    write_jsonl(shop.root / "chats.jsonl", chats)
     tune("run", steps=1)
     words = shlex.split(capsys.readouterr().out.splitlines()[-2])
-    assert (words[words.index("--system") + 1] if "--system" in words else None) == system
+    given = words[words.index("--system") + 1][:4] if "--system" in words else None
+    assert given == ("Say " if system == "Say {}." else None)
+
+
+def test_every_way_to_ask_a_run_gives_it_the_system_prompt_of_its_examples(shop, monkeypatch):
+    asked, begin = [], Continuation.__init__
+
+    def noting(self, prompt, *rest, **keywords):
+        asked.append(TOKENIZER.decode(prompt, keep_special=True))
+        begin(self, prompt, *rest, **keywords)
+
+    def fed(system):
+        turns = conversation("owl", "", system=system)[:-1]
+        return TOKENIZER.chat_template.render(turns, open_reply=True)
+
+    monkeypatch.setattr(Continuation, "__init__", noting)
+    chats = [{"messages": conversation(*pair, system="Be brief.")} for pair in PAIRS]
+    options = {"steps": 1, "sample_prompt": "owl", "sample_tokens": 1, "quiet": True}
+    model = ane_train.finetune(base(), chats, out="run", **options)
+    assert {text for text in asked if "owl" in text} == {fed("Be brief.")}
+
+    asked.clear()
+    (shop.root / "prompts.txt").write_text("owl\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("owl\n"))
+    for command in (["generate", "--prompt", "owl"], ["generate", "--prompts", "prompts.txt"], ["chat"]):
+        assert main([*command, "--model", "run", "--max-tokens", "1"]) == 0
+    with ane_train.Generator(model) as generator:
+        generator.generate_many(["owl", [{"role": "user", "content": "owl"}]], max_tokens=1)
+        assert asked == [fed("Be brief.")] * 5
+
+        asked.clear()
+        generator.generate("owl", system="Be long.", max_tokens=1)
+        generator.generate(conversation("owl", "", system="Be long.")[:-1], max_tokens=1)
+        generator.generate("owl", chat=False, max_tokens=1)
+    assert asked[:2] == [fed("Be long.")] * 2 and "brief" not in asked[2]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ane_train.finetune(model="base", data=CHATS), "as the first argument of finetune"),
+        (lambda: ane_train.finetune("base", CHATS, callback=[]), "did you mean callbacks"),
+        (lambda: ane_train.finetune("base", CHATS, no_pack=True), "did you mean pack=False"),
+        (lambda: ane_train.evaluate("base", CHATS, exactmatch=True), "did you mean exact_match"),
+    ],
+)
+def test_a_mistaken_keyword_is_told_the_right_one(call, message):
+    with pytest.raises(ane_train.Error, match=message):
+        call()

@@ -63,11 +63,12 @@ def text(model: Model, fine_tune: FineTune, inherited: Mapping[str, str], format
         {key: value for key, value in metadata.items() if value} | {"tags": ["ane_train"]}
     )
     base, licence = _base_name(fine_tune, inherited), inherited.get("license_name", inherited.get("license"))
+    reader = ", for mlx-lm" if (format, library) == ("hf", "mlx") else ""
     about = {
         "Base": base,
         "Base's licence": licence or "not found; look it up before you share this model",
         "Architecture": f"{model.config.architecture.title}, {model.config.parameter_count():,} parameters",
-        "Format": f"{format}, in {kept.weights}",
+        "Format": f"{format}, in {kept.weights}{reader}",
         **fine_tune.facts,
     }
     if base == "none":

@@ -61,7 +61,7 @@ class Description:
     model: dict[str, Any] = field(default_factory=dict)
     """name, pretrained and config; for LoRA also adapter (rank, alpha, targets) and base."""
     data: dict[str, Any] = field(default_factory=dict)
-    """description, sources, fingerprint, and split, the checksum of what `run_tokens` wrote."""
+    """description, sources, fingerprint, any system_prompt, and split, the checksum of the held tokens."""
     command: str = "train"
     """The command that began the run, "train" or "finetune", whose defaults it has."""
     id: str = ""
@@ -80,6 +80,7 @@ class Description:
         if model := description.model:
             _require(model, name=str, pretrained=bool, config=dict)
             _require(description.data, description=str, sources=list, fingerprint=str)
+            _require({"system_prompt": ""} | description.data, system_prompt=str)
             if "adapter" in model or "base" in model:
                 _require(model, adapter=dict, base=dict)
                 _require(model["adapter"], rank=int, alpha=int | float, targets=list)

@@ -81,6 +81,7 @@ def model_at(
     model.name, model.pretrained, model.tokenizer_files = stored["name"], True, files
     if (run.path / TOWERS).exists():
         model.towers = towers.restore(run.path / TOWERS)
+    model.lineage.system_prompt = description.data.get("system_prompt")
     model.mark_stored(description.id, run.path, checkpoint.step)
     return model
 

@@ -40,10 +40,13 @@ from ane_train.training.rewards.judge import check_name
 log = logging.getLogger("ane_train")
 
 
-def checked_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks options that were given in Python, where the data may also be the records themselves."""
+def checked_keywords(keywords: Mapping[str, Any], own: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Checks options that were given in Python, where the data may also be the records themselves.
+
+    `own` has the caller's other keywords, which a misspelt name may have meant.
+    """
     sources = {name: as_sources(keywords[name]) for name in ("data", "eval_data") if name in keywords}
-    return {name: checked(name, value) for name, value in {**keywords, **sources}.items()}
+    return {name: checked(name, value, own) for name, value in {**keywords, **sources}.items()}
 
 
 def anchored(options: Options) -> Options:

@@ -46,7 +46,7 @@ def evaluate(
     `model` is what `load` takes, or a Model. With no `data`, it is the data that a run held out.
     `confusion_matrix` names a PNG file to draw that in.
     """
-    given = inputs.checked_keywords({**options, "data": data})
+    given = inputs.checked_keywords({**options, "data": data}, ("exact_match", "confusion_matrix"))
     if unknown := given.keys() - {"data", "eval_batches", *INPUT_OPTIONS.split(), *DEVICE_OPTIONS}:
         raise Error(f"{min(unknown)} is an option of training, and evaluate does not take it")
     if data is not None and not given["data"]:

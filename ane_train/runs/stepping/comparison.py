@@ -8,7 +8,7 @@ from typing import Any
 
 from ane_train.data import Dataset
 from ane_train.data.dataset import Exchange
-from ane_train.runs.loading.system_prompt import SystemTurns
+from ane_train.runs.loading.system_prompt import SystemTurns, shared_system_prompt
 
 CANDIDATES = 8
 """The shortest of this many is shown."""
@@ -21,7 +21,7 @@ class Question:
     exchange: Exchange
     held_out: bool
     system: str | None = None
-    """The example's own system turn, which a prompt needs too if it is to be like those of training."""
+    """The example's system turn, if that is not the run's default. A prompt like it needs that too."""
 
     def to_json(self, before: str | None, after: str) -> dict[str, Any]:
         asked = {"prompt": self.exchange.prompt, "expected": self.exchange.reply or None}
@@ -36,7 +36,9 @@ def choose_question(dataset: Dataset, positions: int) -> Question | None:
         some = islice(dataset.exchanges(held_out), CANDIDATES)
         if fitting := [each for each in some if len(each.prompt_ids) < min(positions, dataset.seq_len + 1)]:
             shortest = min(fitting, key=lambda each: len(each.prompt_ids + each.reply_ids))
-            return Question(shortest, held_out, SystemTurns(dataset.tokenizer).find(shortest.prompt))
+            system = SystemTurns(dataset.tokenizer).find(shortest.prompt)
+            is_default = not system or system == shared_system_prompt(dataset)
+            return Question(shortest, held_out, None if is_default else system)
     if next(dataset.exchanges(held_out=False), None):
         return None
     batch = next(dataset.validation_batches(1, 1), None) or dataset.train_batch(0, 1)
