@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ane_train import Error
-from ane_train.options import FIELDS, Options, flag
+from ane_train.options import FIELDS, Options
 from ane_train.training.objectives import OBJECTIVES
 
 
@@ -36,7 +36,7 @@ from ane_train.training.objectives import OBJECTIVES
     ],
 )
 def test_a_bad_value_names_its_option(name, value):
-    with pytest.raises(Error, match=f"{flag(name)} must be"):
+    with pytest.raises(Error, match=f"^{name} must be"):
         Options(**{name: value})
 
 

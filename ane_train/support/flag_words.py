@@ -43,7 +43,7 @@ def _as_keyword(match: re.Match[str]) -> str:
         return match[0]
     word = following.strip()
     if kind in (bool, bool | None):
-        return f"{name}=True{following}"
+        return name + following if word == "must" else f"{name}=True{following}"
     if "=" in word:
         roles = ", ".join('"{}": "{}"'.format(*each.split("=")) for each in word.split())
         return f"{name}={{{roles}}}"

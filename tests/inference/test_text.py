@@ -23,8 +23,8 @@ def test_a_chat_prompt_has_the_tokens_that_transformers_gives(tmp_path, system):
 @pytest.mark.parametrize(
     ("prompt", "chat", "system", "message"),
     [
-        ("Who?", False, "Be brief.", "--no-chat leaves out"),
-        ("Who?", None, "a\udcff", "--system is not valid Unicode at character 2"),
+        ("Who?", False, "Be brief.", "chat=False leaves out"),
+        ("Who?", None, "a\udcff", "^system is not valid Unicode at character 2"),
         ([1, 2], None, None, "the prompt must be text or a list of messages, not list"),
     ],
 )
