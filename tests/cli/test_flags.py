@@ -123,8 +123,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     ("contents", "message"),
     [
         (b"mask_promt = true", "did you mean mask_prompt"),
-        (b"lr = nan", "--lr must be a finite number"),
-        (b'steps = "5"', "--steps must be a whole number"),
+        (b"lr = nan", "lr must be a finite number"),
+        (b'steps = "5"', "steps must be a whole number"),
         (b"steps = 5\nlr =\n", "line 2"),
         (b"[train]\nsteps = 5", r"remove the heading \[train\]"),
         (b"seq_len = 5\nseq-len = 6", "set twice"),

@@ -89,8 +89,8 @@ def test_flags_give_it_too_and_a_record_wins_over_them(base, expected, fed, tmp_
         ({"template_args": {"messages": []}}, "comes from the conversation"),
         ({"template_args": {"enable_thinking": "false"}}, "must be true or false"),
         ({"template_args": {"enable_thinking": True}, "enable_thinking": False}, "different values"),
-        ({"enable_thinking": True, "chat": False}, "--no-chat"),
-        ({"tools": [print]}, "--tools must be a JSON list"),
+        ({"enable_thinking": True, "chat": False}, "chat=False"),
+        ({"tools": [print]}, "tools must be a JSON list"),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(asked, problem):
