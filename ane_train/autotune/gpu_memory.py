@@ -46,7 +46,8 @@ def _kept_bytes(spec: Spec, branch: Branch) -> int:
 def _working_bytes(spec: Spec, branch: Branch, rows: int, widens: bool) -> int:
     values = sum(node.result.width for node in branch.nodes)
     if experts := experts_of(branch):
-        values += experts.router.top_k * (experts.result.width + 2 * experts.width)
+        # Each choice has its own copy of the token, going in and coming out.
+        values += experts.router.top_k * 2 * (experts.result.width + experts.width)
     queries = spec.seq_len if spec.seq_len <= 2 * QUERY_BLOCK else QUERY_BLOCK
     scores = queries * sum(node.result.heads for node in branch.nodes if isinstance(node, Attention))
     live = (

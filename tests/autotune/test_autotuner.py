@@ -119,7 +119,7 @@ def test_a_short_job_on_a_large_model_compiles_only_what_it_runs(
     ane_double.hooks["evaluate"] = lambda question: runs_of.update(
         [ane_double.loaded[question["handle"]].source.text]
     )
-    tuning_jobs.tune("run", device="ane", steps=2, sample_tokens=2, weights="streamed")
+    tuning_jobs.tune("run", device="ane", steps=2, sample_tokens=2, weights="streamed", profile=True)
     assert "dw share 1" in capsys.readouterr().out
     assert ane_double.calls["compile"] == len(runs_of) > 10
     assert min(runs_of.values()) > 1  # The first run is the self-test.
@@ -150,7 +150,7 @@ def test_a_quick_candidate_with_wrong_numbers_loses_with_a_notice(ane_double, cl
     clock.slow = SEVERAL_INPUTS
     ane_double.fail("evaluate", "wrong numbers", matching=r"func main<ios18>\(tensor<[^>]*> i00\)")
     assert chosen().weights == "separate"
-    assert re.search("So auto does not take --plan fused --weights packed", caplog.text)
+    assert re.search('So auto does not take plan="fused" weights="packed"', caplog.text)
 
 
 @pytest.mark.parametrize("dw_works", [True, False])
@@ -199,7 +199,7 @@ def test_generation_is_tested_and_timed_on_its_own_kernels(ane_double, clock, ca
     with ane_train.Generator(Model.random(CONFIG), device="ane") as generator:
         assert len(list(generator.tokens([1, 2, 3], max_tokens=2))) == 2
         assert all("= conv(" in program.source.text for program in ane_double.loaded.values())
-    assert "kernel decode_ffn" in caplog.text and "Using --activation sigmoid" in caplog.text
+    assert "kernel decode_ffn" in caplog.text and 'Using activation="sigmoid"' in caplog.text
 
 
 def test_weights_too_large_to_load_baked_are_not_baked(clock, monkeypatch):

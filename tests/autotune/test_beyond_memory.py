@@ -39,9 +39,9 @@ def test_a_dense_27b_of_15_gb_fits_in_9_gb_with_2048_tokens():
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"device": "gpu"}, "--device ane"),
-        ({"gpu_share": 0.5, "batch_size": 2}, "--gpu-share 0"),
-        ({"quantize": "int4"}, "--quantize none"),
+        ({"device": "gpu"}, 'device="ane"'),
+        ({"gpu_share": 0.5, "batch_size": 2}, "gpu_share=0"),
+        ({"quantize": "int4"}, 'quantize="none"'),
     ],
 )
 def test_options_that_hold_all_weights_are_named(options, advice):

@@ -225,7 +225,7 @@ def test_an_adapter_refuses_a_base_that_has_changed(shop, caplog, format, change
     change(shop.model)
     with pytest.raises(Error, match=f"not the base that the adapter .* was trained on.*{cause}"):
         ane_train.load("adapter")
-    with pytest.raises(Error, match=f"{cause}.* --allow other-base"):
+    with pytest.raises(Error, match=f'{cause}.* allow="other-base"'):
         formats.read_adapter("adapter", chosen := ane_train.load(shop.model))
     formats.read_adapter("adapter", chosen, allow="other-base")
     assert cause in caplog.text

@@ -51,8 +51,8 @@ def test_a_picture_that_fails_costs_only_a_notice(shop, capsys, monkeypatch):
 def test_power_reaches_the_metrics_the_dashboard_and_the_report(shop, capsys, monkeypatch):
     monkeypatch.setattr(energy.PowerMeter, "read", lambda self: None)
     run = shop.train("run", steps=3)
-    for text in (capsys.readouterr().out, snapshot(run, capsys)):
-        assert re.search("power +unavailable", text)
+    assert "\n  power" not in capsys.readouterr().out
+    assert re.search("power +unavailable", snapshot(run, capsys))
     monkeypatch.setattr(energy, "SECONDS_BETWEEN_READINGS", 0)
     monkeypatch.setattr(energy, "LEAST_WINDOW_SECONDS", 1e-9)
     totals = []

@@ -295,9 +295,9 @@ def test_a_model_with_no_tokenizer_gets_one_with_the_tokens(tmp_path):
 @pytest.mark.parametrize(
     "options, template, message",
     [
-        ({"add_tokens": ["c"]}, None, "--add-tokens: 'c' is an ordinary token"),
+        ({"add_tokens": ["c"]}, None, "add_tokens: 'c' is an ordinary token"),
         ({"add_tokens": ["<a> "]}, None, "cannot be a token"),
-        ({"chat_template": "missing.jinja"}, None, "--chat-template missing.jinja: no such file.*or chatml"),
+        ({"chat_template": "missing.jinja"}, None, "chat_template missing.jinja: no such file.*or chatml"),
         ({"chat_template": "base"}, None, "this model has no chat template"),
         ({"chat_template": "base/config.json"}, None, "expected a Jinja template"),
         ({"chat_template": "own.jinja"}, b"{% for m in messages %}", "own.jinja: .*template"),

@@ -42,7 +42,7 @@ def base(kind, tmp_path, monkeypatch):
 
 def test_finetune_offloads_folds_and_keeps_its_sample_short(monkeypatch, capsys):
     monkeypatch.setattr(offloaded, "SAMPLE_SECONDS", 1e-3)
-    run = tuning_jobs.tune("run", **RUN, sample_tokens=None)
+    run = tuning_jobs.tune("run", **RUN, sample_tokens=None, profile=True)
     printed = capsys.readouterr().out
     assert "offload on" in printed and "fold 2" in printed
     assert 1 < tuning_jobs.stored_options(run)["sample_tokens"] < 8

@@ -16,6 +16,7 @@ import ane_train
 from ane_train import Error
 from ane_train.cli.main import main
 from ane_train.data import Batch
+from ane_train.data.segments import reply_keys
 from ane_train.options import Options
 from ane_train.runs.recording.metrics import Progress
 from ane_train.runs.stepping import health
@@ -147,7 +148,7 @@ def test_the_key_of_a_stored_row_is_fixed_and_ignores_padding():
         np.array([[1, 2, 3, 3], [1, 2, 3, 9], [1, 2, 3, 3]]),
         np.array([[0, 1, 0], [0, 1, 0], [1, 1, 0]], bool),
     )
-    first, padded, other = dpo._reply_keys(Batch(tokens, mask)).tolist()
+    first, padded, other = reply_keys(Batch(tokens, mask)).tolist()
     assert first == padded == 5407555055392018224 != other
 
 
@@ -199,7 +200,8 @@ def test_refusals(shop, refusal):
 
 def steps_until_divergence(losses, chosen_losses):
     progress, options = Progress(loss=1.0), Options(loss="dpo")
-    watch = health.DivergenceWatch(progress, dpo.Dpo, options, vocab_size=320)
+    objective = dpo.Dpo(SimpleNamespace(model=SimpleNamespace(adapter=None)), options)
+    watch = health.DivergenceWatch(progress, objective, options, vocab_size=320)
     for step, (loss, chosen_loss) in enumerate(zip(losses, chosen_losses, strict=False), 1):
         taken = SimpleNamespace(
             step=step, loss=loss, metrics={"chosen_loss": chosen_loss}, scale_at_floor=False

@@ -128,7 +128,7 @@ def test_a_baked_int8_run_stays_baked(root, tmp_path, refusal):
 
 def test_a_quantize_that_does_little_says_so(root, caplog):
     Generator(root / "mlx", device="emulator", quantize="int8").tokens(PROMPT)
-    assert "--quantize int8 has no effect: this model is in 4 bits" in caplog.text
+    assert 'quantize="int8" has no effect: this model is in 4 bits' in caplog.text
     model = load_reference(random_reference(), root / "narrow")
     Generator(model, device="emulator", quantize="int4").tokens(PROMPT)
     assert "whose rows are not whole groups of 64" in caplog.text

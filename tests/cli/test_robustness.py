@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -252,7 +253,9 @@ def test_more_lora_layers_than_the_model_has_get_one_notice(shop, caplog):
         for layers in (1, 2):
             use(layers)
         assert (
-            caplog.text.count("--lora-layers") == caplog.text.count("2 is more than the model's 1") == count
+            len(re.findall("lora.layers", caplog.text))
+            == caplog.text.count("2 is more than the model's 1")
+            == count
         )
 
 

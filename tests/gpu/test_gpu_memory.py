@@ -1,6 +1,7 @@
 """The estimate of the GPU's memory against MLX's own count."""
 
 import dataclasses
+import gc
 
 import mlx.core as mx
 import numpy as np
@@ -52,6 +53,7 @@ def test_the_estimate_is_near_the_peak_of_a_step(shape, rows, length, options):
     model = Model.random(dataclasses.replace(PRESETS["tiny"], max_position_embeddings=512, **shape))
     if options:
         model.parameters = {name: each.astype(np.float16) for name, each in model.parameters.items()}
+    gc.collect()  # or an earlier test's arrays would count as held, and then go
     held = mx.get_active_memory()
     with ane_train.Trainer(model, device="gpu", batch_size=rows, seq_len=length, **options) as trainer:
         trainer._executor.prepare()

@@ -63,9 +63,7 @@ def test_a_mac_with_neither_unit_is_told_so(ane_double, without_mlx):
 
 @pytest.mark.parametrize(("name", "value"), [("device", "gpu"), ("gpu_share", 0.5)])
 def test_without_mlx_one_line_says_what_to_install(name, value, without_mlx):
-    with pytest.raises(
-        Error, match=rf"^(a )?--{name.replace('_', '-')}.* needs MLX.*pip install .?mlx[^\n]*$"
-    ):
+    with pytest.raises(Error, match=rf"^(a )?{name}.* needs MLX.*pip install .?mlx[^\n]*$"):
         Trainer(small_model(), batch_size=2, **{name: value})
 
 

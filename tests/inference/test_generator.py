@@ -117,17 +117,17 @@ def test_going_past_the_positions_of_the_model_gives_a_notice(caplog):
     ("prompt", "keywords", "message"),
     [
         ([1] * 65536, {}, "up to 65,536 tokens, and the prompt has 65,536; shorten"),
-        ([1] * 65488, {"max_tokens": 49}, "--max-tokens can be at most 48, not 49"),
+        ([1] * 65488, {"max_tokens": 49}, "max_tokens can be at most 48, not 49"),
         ([], {}, "prompt is empty"),
         ([1, 320], {}, "token 320 at position 1 .* vocabulary of 320"),
         ([-1], {}, "token -1 at position 0"),
         (np.ones((1, 3), int), {}, "flat list of token ids"),
         ("text", {}, "flat list of token ids"),
-        ([1], {"max_tokens": 0}, "--max-tokens must be a whole number"),
-        ([1], {"temperature": -1}, "--temperature must be"),
-        ([1], {"temperature": float("nan")}, "--temperature must be"),
-        ([1], {"top_p": 0}, "--top-p must be"),
-        ([1], {"seed": -1}, "--seed must be"),
+        ([1], {"max_tokens": 0}, "max_tokens must be a whole number"),
+        ([1], {"temperature": -1}, "temperature must be"),
+        ([1], {"temperature": float("nan")}, "temperature must be"),
+        ([1], {"top_p": 0}, "top_p must be"),
+        ([1], {"seed": -1}, "seed must be"),
     ],
 )
 def test_a_bad_request_is_refused_before_anything_compiles(prompt, keywords, message):
@@ -142,12 +142,12 @@ def test_a_bad_request_is_refused_before_anything_compiles(prompt, keywords, mes
     [
         ({"temprature": 1}, "no option temprature; did you mean temperature"),
         ({"lr": 1}, "no option lr"),
-        ({"prefill": "cpu"}, "--prefill must be one of device, gpu"),
+        ({"prefill": "cpu"}, "prefill must be one of device, gpu"),
         ({"context": 65537}, "context must be a whole number from 1 to 65,536"),
-        ({"quantize": "int8", "weights": "packed"}, "excludes --weights packed"),
+        ({"quantize": "int8", "weights": "packed"}, 'excludes weights="packed"'),
         ({"chat": True}, "no chat template"),
         ({"system": "Be brief."}, "no chat template"),
-        ({"stop": [""]}, "--stop must be text"),
+        ({"stop": [""]}, "stop must be text"),
     ],
 )
 def test_bad_options_are_refused(model, keywords, message):

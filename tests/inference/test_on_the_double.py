@@ -59,7 +59,7 @@ def test_auto_turns_to_packed_weights_where_only_one_input_works(ane_double, cap
     reference, model = model_pair()
     with Generator(model, device="ane") as generator:
         assert_greedy(reference, PROMPT, list(generator.tokens(PROMPT, max_tokens=4)))
-    assert "Using --weights packed instead" in caplog.text
+    assert 'Using weights="packed" instead' in caplog.text
 
 
 def test_samples_during_training_compile_once(ane_double):

@@ -49,7 +49,7 @@ def test_equal_logits_with_a_tiny_top_p_keep_one_token(size):
 
 def test_top_p_alone_gives_a_notice(caplog):
     warn_of_idle_filters(Request(top_p=0.9))
-    assert "--top-p has no effect" in caplog.text
+    assert "top_p has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_a_stop_token_or_text_frees_the_column(passes):
         ([[{"role": "boss", "content": "a"}]], {}, "message 1: the role 'boss'"),
         ([[{"role": "user"}]], {}, 'message 1: "content" is missing'),
         ([[{"role": "assistant", "content": "a"}]], {}, "nothing to answer"),
-        ([[{"role": "user", "content": "a"}]], {"chat": False}, "--no-chat"),
+        ([[{"role": "user", "content": "a"}]], {"chat": False}, "chat=False"),
         ([[{"role": "system", "content": "a"}]], {"system": "b"}, "system turn already"),
     ],
 )

@@ -16,6 +16,7 @@ from ane_train.kernels.operands import activation, normal
 from ane_train.kernels.ops import OPS
 from ane_train.kernels.ops.base import Wiring
 from ane_train.model import PRESETS, layers
+from ane_train.model.experts import Experts
 from ane_train.model.layers import Norm, Value
 from ane_train.model.rope import Rotation
 
@@ -276,8 +277,9 @@ def test_a_head_norm_is_right_from_its_epsilon_to_its_limit(avoid):
 
 
 def test_every_kind_of_node_has_an_op_and_a_case():
+    """Experts need the host's routing, so tests/runtime has their cases."""
     kinds = {each for each in layers.Node.__subclasses__() if each.__module__ == layers.__name__}
-    assert kinds == set(OPS) == {type(node) for node, _, _ in CASES.values()}
+    assert kinds == set(OPS) - {Experts} == {type(node) for node, _, _ in CASES.values()}
 
 
 @pytest.mark.parametrize("limit", [0, np.inf, np.nan])

@@ -160,7 +160,7 @@ def test_openais_files_have_no_root_and_hold_masks(tmp_path):
         {"add_cross_attention": True},
         {"n_head": 7},
         {"n_inner": "x"},
-        {"architectures": ["GPT2ForSequenceClassification"]},
+        {"architectures": ["GPT2ForTokenClassification"]},
     ],
     ids=json.dumps,
 )

@@ -96,7 +96,7 @@ def test_a_hopeless_run_stops_with_advice(text, tmp_path, monkeypatch, change, m
             trainer.last = dataclasses.replace(trainer.last, **change)
 
     monkeypatch.setattr(trainer, "step", spoilt_step)
-    with pytest.raises(Error, match=f"step {last_step}: .*{message}.*--lr"):
+    with pytest.raises(Error, match=f"step {last_step}: .*{message}.*lr"):
         trainer.fit(text, out="run", save_every=2)
     assert runs.saved_steps(tmp_path / "run") == [2, 4]
     assert "NaN" not in (tmp_path / "run/metrics.jsonl").read_text()

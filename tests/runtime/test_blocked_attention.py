@@ -223,9 +223,9 @@ def test_blocks_of_any_heads_fit_m1(heads, kv_heads, size, rows, seq_len, cache,
 @pytest.mark.parametrize(
     ("spec", "way_out", "changes"),
     [
-        (Spec(QWEN3_4B, 1, 8192, weights="packed"), "--weights separate", {"weights": "separate"}),
-        (Spec(QWEN3_4B, 4, 8192), "a smaller --batch-size", {"rows": 2}),
-        (Spec(QWEN3_4B, 1, 16385), "--seq-len 16384", {"seq_len": 16384}),
+        (Spec(QWEN3_4B, 1, 8192, weights="packed"), 'weights="separate"', {"weights": "separate"}),
+        (Spec(QWEN3_4B, 4, 8192), "a smaller batch_size", {"rows": 2}),
+        (Spec(QWEN3_4B, 1, 16385), "seq_len=16384", {"seq_len": 16384}),
     ],
 )
 def test_what_m1_cannot_take_is_refused_with_a_way_out_that_works(spec, way_out, changes):

@@ -87,7 +87,7 @@ def test_a_candidate_with_a_refused_form_is_passed_over(ane_double, monkeypatch,
     losses, chosen = train(deep, 2, lora_rank=2)
     assert losses == pytest.approx(train(deep, 2, lora_rank=2, device="emulator")[0], rel=0.01)
     assert chosen.weights == "separate"
-    assert re.search(f"So auto does not take .*--weights baked.*{name}", caplog.text)
+    assert re.search(f'So auto does not take .*weights="baked".*{name}', caplog.text)
 
 
 def test_all_of_them_at_once(ane_double, monkeypatch, caplog, right_losses):

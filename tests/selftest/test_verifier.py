@@ -83,10 +83,10 @@ def test_a_cache_that_cannot_be_written_costs_one_notice(ane_double, cache_root,
 @pytest.mark.parametrize(
     ("call", "how", "matching", "expected", "flags"),
     [
-        ("evaluate", "wrong numbers", ACTIVATIONS_SLOPE, ("classic", "separate", "exp"), "--plan classic"),
-        ("evaluate", "wrong numbers", SEVERAL_INPUTS, ("fused", "packed", "exp"), "--weights packed"),
-        ("evaluate", "error", SEVERAL_INPUTS, ("fused", "packed", "exp"), "--weights packed"),
-        ("compile", "error", r"= exp\(", ("fused", "separate", "sigmoid"), "--activation sigmoid"),
+        ("evaluate", "wrong numbers", ACTIVATIONS_SLOPE, ("classic", "separate", "exp"), 'plan="classic"'),
+        ("evaluate", "wrong numbers", SEVERAL_INPUTS, ("fused", "packed", "exp"), 'weights="packed"'),
+        ("evaluate", "error", SEVERAL_INPUTS, ("fused", "packed", "exp"), 'weights="packed"'),
+        ("compile", "error", r"= exp\(", ("fused", "separate", "sigmoid"), 'activation="sigmoid"'),
     ],
 )
 def test_auto_moves_to_a_safer_choice_and_says_so(ane_double, caplog, call, how, matching, expected, flags):

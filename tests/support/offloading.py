@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from concurrent.futures import wait
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from support.models import random_reference
 import ane_train
 from ane_train.formats.io import tensor_file
 from ane_train.model.quantized import quantize_parameters, stored_tensors
+from ane_train.runtime import offloading
 
 LAYERS = 5
 
@@ -48,6 +50,17 @@ def mapped_model(folder, patch, kind="llama", bits=16):
     for matrix in model.add_adapter(4).parameters.values():
         matrix[...] = random.normal(0, 0.05, matrix.shape)
     return model
+
+
+def read_at_once(patch):
+    """Keeps what a step reads ahead for the next from being counted in both."""
+    fill = offloading._Disk.fill
+
+    def waiting(self, memory, copy, reads):
+        fill(self, memory, copy, reads)
+        wait(reads)
+
+    patch.setattr(offloading._Disk, "fill", waiting)
 
 
 class Reads:

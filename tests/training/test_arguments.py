@@ -32,10 +32,10 @@ def test_a_bad_batch_is_refused_before_anything_compiles(tokens, mask, message, 
     ("options", "message"),
     [
         ({"quantize": "int8"}, "frozen weights"),
-        ({"quantize": "int8", "lora_rank": 2, "weights": "packed"}, "excludes --weights packed"),
-        ({"batch_size": 1024, "chip": "m1"}, "does not fit m1.*smaller --batch-size"),
-        ({"lanes": 2}, "--batch-size 1 does not allow"),
-        ({"lanes": 2, "batch_size": 2, "weights": "packed"}, "--weights separate, streamed or baked"),
+        ({"quantize": "int8", "lora_rank": 2, "weights": "packed"}, 'excludes weights="packed"'),
+        ({"batch_size": 1024, "chip": "m1"}, "does not fit m1.*smaller batch_size"),
+        ({"lanes": 2}, "batch_size=1 does not allow"),
+        ({"lanes": 2, "batch_size": 2, "weights": "packed"}, 'weights="separate", streamed or baked'),
         ({"compact_vocab": True}, "go together"),
         ({"seqlen": 3}, "did you mean seq_len"),
     ],
@@ -60,10 +60,10 @@ def test_the_adapter_keyword_starts_from_that_adapter(folder, tmp_path):
     ("keywords", "message"),
     [
         ({"scratch": True}, "when the model is loaded"),
-        ({"lora_alpha": 4}, "no effect without --lora-rank"),
-        ({"lora_targets": ["q_proj"]}, "no effect without --lora-rank"),
+        ({"lora_alpha": 4}, "no effect without lora_rank"),
+        ({"lora_targets": ["q_proj"]}, "no effect without lora_rank"),
         ({"options": {"seq_len": 8}}, "as keywords"),
-        ({"seq_len": 10**6}, "--seq-len must be a whole number from 1 to 65,536"),
+        ({"seq_len": 10**6}, "seq_len must be a whole number from 1 to 65,536"),
         *(
             ({"compact_vocab": True, "vocabulary": ids}, "must list token ids")
             for ids in ([], [-1, 3], [1, 10**6], [1.5])

@@ -167,7 +167,7 @@ def test_the_form_at_fault_is_replaced_and_the_step_repeated(ane_double, caplog)
         ane_double.fail("evaluate", "wrong numbers", matching=has_form("rope-halves"))
         assert losses_of(trainer) == pytest.approx(right_losses(small_model()), abs=5e-3)
         assert trainer.resolved_options.avoid == ("rope-halves",)
-    assert "They agree with --avoid rope-halves" in caplog.text
+    assert 'They agree with avoid="rope-halves"' in caplog.text
 
 
 @pytest.mark.parametrize("has_fallback", [True, False])

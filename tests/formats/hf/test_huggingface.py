@@ -175,7 +175,7 @@ def test_json_saved_on_windows_is_read(encoding, tmp_path):
 def test_a_bare_tokenizer_keeps_its_ids_in_transformers(kind, tmp_path, caplog):
     tokenizer = write_tokenizer(saved(tmp_path / "in", kind))
     formats.export(ane_train.load(tmp_path / "in"), tmp_path / "out", allow="other-tokens")
-    assert ("--allow other-tokens" in caplog.text) == (kind == "qwen2")
+    assert ('allow="other-tokens"' in caplog.text) == (kind == "qwen2")
     loader = transformers.PreTrainedTokenizerFast if kind == "qwen2" else transformers.AutoTokenizer
     exported = loader.from_pretrained(tmp_path / "out")
     assert exported.encode(TEXT) == tokenizer.encode(TEXT).ids
