@@ -253,7 +253,7 @@ def test_more_lora_layers_than_the_model_has_get_one_notice(shop, caplog):
         for layers in (1, 2):
             use(layers)
         assert (
-            len(re.findall("lora.layers", caplog.text))
+            len(re.findall("lora.layers.2 is", caplog.text))
             == caplog.text.count("2 is more than the model's 1")
             == count
         )

@@ -60,6 +60,7 @@ def test_the_estimate_is_near_the_peak_of_a_step(shape, rows, length, options):
         if options:  # Frozen weights are another part of the estimate.
             held = mx.get_active_memory()
         mx.reset_peak_memory()
-        trainer.step(random_tokens(300, rows, length))
+        for _ in range(3):  # How far MLX runs ahead varies, and the estimate is for the furthest.
+            trainer.step(random_tokens(300, rows, length))
         estimate = Budget.of(model).estimate(trainer.resolved_options).parts["GPU"]
     assert 0.8 < estimate / (mx.get_peak_memory() - held) < 1.4

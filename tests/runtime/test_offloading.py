@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support.gradients import random_tokens
 from support.models import KINDS
-from support.offloading import LAYERS, Reads, mapped_model
+from support.offloading import LAYERS, Reads, mapped_model, read_at_once
 
 import ane_train
 from ane_train.autotune.memory import Budget
@@ -62,6 +62,7 @@ def test_a_step_has_the_same_bits_and_reads_each_weight_at_most_twice(
         ours = trainer.loss_and_grads(TOKENS)[1]
         assert resident_bytes(tmp_path) <= after_loading
         assert_same(ours, gradients(model, offload="off", **options))
+        read_at_once(monkeypatch)
         trainer.step(TOKENS)
         reads, before = Reads(monkeypatch), trainer.counters.read_bytes
         trainer.step(TOKENS)
@@ -110,6 +111,7 @@ def test_layers_that_are_kept_are_not_read_again(kind, tmp_path, monkeypatch):
     model = mapped_model(tmp_path, monkeypatch, kind)
     with trainer_of(model, recompute="on") as trainer:
         assert_same(trainer.loss_and_grads(TOKENS)[1], gradients(model, offload="off"))
+        read_at_once(monkeypatch)
         trainer.step(TOKENS)
         reads, before = Reads(monkeypatch), trainer.counters.read_bytes
         trainer.step(TOKENS)
