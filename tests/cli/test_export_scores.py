@@ -19,7 +19,7 @@ import ane_train
 from ane_train import Error, formats
 from ane_train.cli.main import main
 from ane_train.data import Tokenizer
-from ane_train.formats.exports.kept_gain import Judge, Loss, share_of_gain
+from ane_train.formats.exports.kept_gain import GainCheck, Loss, share_of_gain
 from ane_train.runs.loading.system_prompt import SystemTurns
 
 SYSTEM = "Speak of the river."
@@ -100,7 +100,7 @@ def keeping(monkeypatch):
     """Makes the score of each rounding fall short by the share that the test gives for it."""
 
     def script(shares):
-        score = Judge._rounded_loss
+        score = GainCheck._rounded_loss
 
         def scripted(judge, rounded):
             if rounded.model is judge.base:
@@ -108,7 +108,7 @@ def keeping(monkeypatch):
             gain, loss = judge._base_loss.mean - judge._run_loss.mean, score(judge, rounded)
             return loss._replace(mean=judge._base_loss.mean - gain * shares.get(str(rounded.rounding), 0.5))
 
-        monkeypatch.setattr(Judge, "_rounded_loss", scripted)
+        monkeypatch.setattr(GainCheck, "_rounded_loss", scripted)
 
     return script
 
@@ -150,7 +150,7 @@ def test_with_no_gain_to_measure_the_change_to_the_weights_is(home, monkeypatch)
 
     losses = iter([[3, 1, 3, 1], [3, 1, 3, 1], [1, 4, 2, 2]])  # of the run, the export and the base
     noisy = lambda *_: Loss(sum(each := next(losses)) / 4, torch.tensor([each, [1] * 4]).T.numpy(), "4")  # noqa: E731
-    monkeypatch.setattr(Judge, "_loss", noisy)
+    monkeypatch.setattr(GainCheck, "_loss", noisy)
     kept = formats.export(model, "d", quantize="int8")
     assert (
         kept.gain is None and kept.change == pytest.approx(1, abs=0.03) and "within their noise" in str(kept)

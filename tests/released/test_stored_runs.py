@@ -24,6 +24,9 @@ THIRD = Path(__file__).parent / "stored_version_3"
 # Run format 2, each stopped after step 7 of 12: `finetune` on records from Python, DPO that goes on with its
 # adapter, and plain text inside an accumulation. They hold their tokens.
 FORMAT_2 = Path(__file__).parent / "stored_format_2"
+# Run format 3, each stopped after step 4 of 8: rewards, with the next step's replies drawn ahead; a teacher;
+# and a classifier.
+FORMAT_3 = Path(__file__).parent / "stored_format_3"
 WRITTEN_IN = "/tmp/example"
 EXPECTED = {
     name: losses
@@ -44,7 +47,7 @@ def run(tmp_path):
 def stored(tmp_path, monkeypatch):
     """The folders, as if they had been written where they now are."""
     root = shutil.copytree(STORED, tmp_path / "stored")
-    for folder in (VERSION_1, ADDED, THIRD, FORMAT_2):
+    for folder in (VERSION_1, ADDED, THIRD, FORMAT_2, FORMAT_3):
         shutil.copytree(folder, root, dirs_exist_ok=True)
     for path in [*root.glob("*/run.json"), *root.glob("*/adapter_config.json")]:
         path.write_text(path.read_text().replace(WRITTEN_IN, str(root)))
@@ -162,3 +165,11 @@ def test_an_older_export_stays_irreplaceable_after_the_same_files_are_exported_t
     assert main(["export", "lora", "--to", "old"]) == main(["train", "--resume", "--out", "lora"]) == 0
     assert main(["export", "lora", "--to", "old"]) == 1
     assert "from an older ane_train" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((FORMAT_3 / "expected.json").read_text()).items())
+def test_a_run_of_another_objective_resumes_and_is_scored(stored, name, expected):
+    assert runs.evaluated(name) == near(expected["held_out_loss"])
+    assert main(["finetune", "--resume", "--out", name]) == 0
+    record, then = runs.metrics(stored / name)[4], expected["step_5"]
+    assert {key: record[key] for key in then} == pytest.approx(then, rel=0.02, abs=ROUNDING)

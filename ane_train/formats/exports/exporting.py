@@ -13,7 +13,7 @@ from ane_train.formats import fingerprints, rounding
 from ane_train.formats.exports import export_roundings, model_card
 from ane_train.formats.exports.destination import Destination, OccupiedError
 from ane_train.formats.exports.fine_tune import FineTune
-from ane_train.formats.exports.kept_gain import Judge, Kept
+from ane_train.formats.exports.kept_gain import GainCheck, Kept
 from ane_train.formats.gguf import modelfile
 from ane_train.formats.gguf import writer as gguf_model
 from ane_train.formats.gguf.families import family_of
@@ -178,16 +178,16 @@ def _export(model: Model, target: Path, request: _Request, fine_tune: FineTune) 
     mapped.check_all(model.parameters.values())
     destination = _destination(model, target, request.format)
     with destination.staged() as staging:
-        judge = Judge(model, fine_tune.base, fine_tune.loss_of, fine_tune.why_no_gain, staging)
+        check = GainCheck(model, fine_tune.base, fine_tune.loss_of, fine_tune.why_no_gain, staging)
         inherited = model_card.heritage(fine_tune)
         # What can refuse the model comes first, as scoring takes time.
         if request.format == "hf":
             _check_tokens_in_transformers(model)
-            rounded, kept = _chosen(judge, request)
+            rounded, kept = _chosen(check, request)
             huggingface.write_model(rounded, staging)
         elif request.format == "gguf":
             header = gguf_model.Header.of(model, target.name, fine_tune.system_prompt, inherited)
-            rounded, kept = _chosen(judge, request)
+            rounded, kept = _chosen(check, request)
             gguf_model.write_model(rounded, header, staging)
             if fine_tune.system_prompt:
                 logging.getLogger("ane_train").info(
@@ -195,9 +195,9 @@ def _export(model: Model, target: Path, request: _Request, fine_tune: FineTune) 
                 )
         elif request.format in _ADAPTER_WRITERS:
             _write_adapter(model, staging, target, request.format, request.dtype or "fp32")
-            kept = _judged_adapter(judge, request.dtype or "fp32")
+            kept = _checked_adapter(check, request.dtype or "fp32")
         else:
-            kept = _write_llama2c(judge, request, staging)
+            kept = _write_llama2c(check, request, staging)
         card = model_card.text(model, fine_tune, inherited, request.format, kept)
         (staging / model_card.file_name_in(target)).write_bytes(card.encode(errors="replace"))
         mapped.check_all(model.parameters.values())
@@ -206,22 +206,22 @@ def _export(model: Model, target: Path, request: _Request, fine_tune: FineTune) 
     return kept
 
 
-def _chosen(judge: Judge, request: _Request) -> tuple[RoundedModel, Kept]:
+def _chosen(check: GainCheck, request: _Request) -> tuple[RoundedModel, Kept]:
     exact = {"llama2c-q8": "--format llama2c"}.get(request.format, "--dtype fp32")
-    return judge.choose(
-        export_roundings.roundings(judge.model, *request),
-        export_roundings.finer_roundings(judge.model, *request),
+    return check.choose(
+        export_roundings.roundings(check.model, *request),
+        export_roundings.finer_roundings(check.model, *request),
         exact + (" with no --quantize" if request.quantize else ""),
     )
 
 
-def _judged_adapter(judge: Judge, dtype: str) -> Kept:
-    if dtype == "fp32" or not (adapter := judge.model.adapter):
+def _checked_adapter(check: GainCheck, dtype: str) -> Kept:
+    if dtype == "fp32" or not (adapter := check.model.adapter):
         return Kept(dtype)
     stored = {
         name: rounding.rounded(each, dtype).astype("float32") for name, each in adapter.parameters.items()
     }
-    return judge.judge_adapter(dtype, replace(judge.model, adapter=replace(adapter, parameters=stored)))
+    return check.judge_adapter(dtype, replace(check.model, adapter=replace(adapter, parameters=stored)))
 
 
 def _refuse_own_source(model: Model, target: Path) -> None:
@@ -291,14 +291,14 @@ def _write_adapter(model: Model, staging: Path, target: Path, format: str, dtype
     huggingface_tokenizer.write_files(model.tokenizer_files, staging)
 
 
-def _write_llama2c(judge: Judge, request: _Request, staging: Path) -> Kept:
-    model = judge.model
+def _write_llama2c(check: GainCheck, request: _Request, staging: Path) -> Kept:
+    model = check.model
     if model.tokenizer_files:
         llama2c_tokenizer.write(
             model.tokenizer_files, model.config.vocab_size, staging / llama2c_tokenizer.FILE_NAME
         )
         huggingface_tokenizer.write_files(model.tokenizer_files, staging)
-    rounded, kept = _chosen(judge, request)
+    rounded, kept = _chosen(check, request)
     scratch = staging / "rounded.safetensors"
     # The writer rounds to the nearest code, which leaves alone a weight that is rounded already.
     written = rounded.as_model(scratch) if rounded.rounding.is_stochastic else model

@@ -79,7 +79,7 @@ class Kept:
 
 
 @dataclass(frozen=True, eq=False)
-class Judge:
+class GainCheck:
     """Compares rounded forms of `model` with it. They are scored from a file in `scratch`, one at a time."""
 
     model: Model
