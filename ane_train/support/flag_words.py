@@ -47,7 +47,7 @@ def _as_keyword(match: re.Match[str]) -> str:
     if "=" in word:
         roles = ", ".join('"{}": "{}"'.format(*each.split("=")) for each in word.split())
         return f"{name}={{{roles}}}"
-    if word in _choices(kind) or (name == "avoid" and word):
+    if word in _choices(kind) or (name == "avoid" and ("-" in word or word == "tiles")):
         return f'{name}="{word}"'
     return f"{name}={word.replace(',', '')}" if word[:1].isdigit() else name + following
 
