@@ -258,7 +258,7 @@ def test_ollama_computes_what_llama_cpp_computes_with_experts_in_4_bits(tmp_path
             model.tokenizer_files, folder = byte_level_files(), tmp_path / kind
             letters = [Tokenizer(model.tokenizer_files).encode(letter)[0] for letter in ascii_lowercase]
             model.parameters["lm_head.weight"][np.setdiff1d(range(320), letters)] = 0
-            formats.export(model, folder, "gguf", quantize="int4", allow="other-tokens")
+            formats.export(model, folder, "gguf", quantize="int4", allow=["other-tokens", "no-template"])
             ollama.create(kind, folder)
             logits = llama_logits(folder, "jxq")
             expected = logits.max() - np.log(np.exp(logits).sum())
