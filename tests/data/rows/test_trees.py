@@ -19,7 +19,7 @@ from ane_train.data.rows.packing import Packing
 from ane_train.data.segments import depths_and_ends, unpacked_replies
 from ane_train.support.cells import CELL
 
-RECURRENT = ("qwen3_5_text", "lfm2")
+RECURRENT = ("qwen3_5_text", "qwen3_5_moe_text", "lfm2")
 
 
 def token_records(seed, count=60, prefixes=(45, 70), longest=25):
