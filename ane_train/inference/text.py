@@ -12,7 +12,7 @@ from ane_train.inference.request import Request
 from ane_train.support.allowances import stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.tokenizer.template_args import Arguments
-from ane_train.tokenizer.tokenizer import check_length
+from ane_train.tokenizer.tokenizer import check_text
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """Text, or a conversation's messages so far."""
@@ -108,7 +108,4 @@ def watch_for(stops: Sequence[str], tokenizer: Tokenizer, prompt: Sequence[int])
 def _check_text(what: str, text: object, expected: str = "text") -> None:
     if not isinstance(text, str):
         raise Error(f"{what} must be {expected}, not {type(text).__name__}")
-    try:
-        check_length(text, what)
-    except UnicodeEncodeError as error:
-        raise Error(f"{what} is not valid Unicode at character {error.start + 1}") from None
+    check_text(text, what)

@@ -19,7 +19,7 @@ from ane_train.support.allowances import allowing, stop_unless_allowed
 from ane_train.support.errors import Error
 from ane_train.support.keywords import ReadingKeywords
 from ane_train.support.wording import counted
-from ane_train.tokenizer.tokenizer import Tokenizer, check_length
+from ane_train.tokenizer.tokenizer import Tokenizer, check_text
 from ane_train.tokenizer.whole_texts import TextRules, encode_whole
 
 TEXTS_AT_ONCE = 4096
@@ -120,7 +120,4 @@ def _tokenise(
 def _check_text(text: object, place: str) -> None:
     if not isinstance(text, str):
         raise Error(f"{place} is {text!r:.40}, which is no text")
-    try:
-        check_length(text, place)
-    except UnicodeEncodeError as error:
-        raise Error(f"{place} is not valid Unicode at character {error.start + 1}") from None
+    check_text(text, place)

@@ -354,6 +354,14 @@ def failing_as(what: str) -> Iterator[None]:
 MAX_MESSAGE_BYTES = 1 << 20  # 16 for each token of the longest row. Tokenising takes 200 times as many.
 
 
+def check_text(text: str, what: str) -> None:
+    """Refuses a caller's text that is too long, or that UTF-8 cannot hold."""
+    try:
+        check_length(text, what)
+    except UnicodeEncodeError as error:
+        raise Error(f"{what} is not valid Unicode at character {error.start + 1}") from None
+
+
 def check_length(text: str, what: str) -> None:
     if (size := len(text.encode())) > MAX_MESSAGE_BYTES:
         raise Error(f"{what} has {size:,} bytes, more than the limit of {MAX_MESSAGE_BYTES:,}")

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ane_train.data.records import spreadsheets
 from ane_train.data.records.cells import from_cell, without_nan
 from ane_train.data.records.fields import note_splits, read_record
 from ane_train.data.records.forms import Form, find_form, folded, no_form
-from ane_train.data.records.inputs import FileKind, Input, Layout
-from ane_train.data.records.kinds import Chat, Completion, Pair, check_value, json_kind
+from ane_train.data.records.inputs import FileKind, Input
+from ane_train.data.records.kinds import Chat, Completion, Pair, json_kind
 from ane_train.data.records.media import note_media
 from ane_train.data.records.messages import as_text, from_transcript, is_messages_cell
 from ane_train.data.records.notes import Notes, tally
@@ -47,18 +46,12 @@ def read_records(inputs: Sequence[Input], rules: Rules, notes: Notes) -> list[Po
                 f'{item.label} holds {item.kind.value}, and this job needs records, such as a "text" with '
                 'its "label", or an "anchor" with its "positive"'
             )
-        notes.move_to(number, "")
-        for place, value in item.values(rules, notes):
-            notes.move_to(number, place)
-            notes.records += 1
-            try:
-                check_value(value)
-                if item.layout is Layout.TABLE and spreadsheets.is_header(value):
-                    notes.leave_out("it repeats the header")
-                    continue
-                records += _records_in(value, f"{item.label}, {place}", rules, notes)
-            except Error as error:
-                raise Error(f"{item.label}, {place}: {error}") from None
+
+        def read(place: str, value: Any, label: str = item.label) -> list[PooledRecord]:
+            return list(_records_in(value, f"{label}, {place}", rules, notes))
+
+        for _, _, found in item.read_each(read, rules, notes, number):
+            records += found
     return records
 
 

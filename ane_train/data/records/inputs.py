@@ -3,11 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ane_train.data.records import spreadsheets
 from ane_train.data.records.arrow import read_feather_or_orc, read_table
@@ -36,6 +36,8 @@ _OTHER_FORMATS = {
     b"\x93NUMPY": "a NumPy file; write its ids with array.astype('uint16').tofile('tokens.bin')",
 }
 _LFS_POINTER = b"version https://git-lfs"
+
+T = TypeVar("T")
 
 
 class FileKind(Enum):
@@ -84,6 +86,12 @@ class Input:
 
     def entries(self, rules: Rules, notes: Notes, number: int = 0) -> Iterator[tuple[str, Any, Record]]:
         """Gives what `records` does, and between each place and record the value as the file has it."""
+        return self.read_each(lambda _, value: read_record(value, rules, notes), rules, notes, number)
+
+    def read_each(
+        self, read: Callable[[str, Any], T | None], rules: Rules, notes: Notes, number: int
+    ) -> Iterator[tuple[str, Any, T]]:
+        """Gives each place and value with what `read` makes of them, if anything. Errors name the place."""
         notes.move_to(number, "")
         for place, value in self.values(rules, notes):
             notes.move_to(number, place)
@@ -92,7 +100,7 @@ class Input:
                 check_value(value)
                 if self.layout is Layout.TABLE and spreadsheets.is_header(value):
                     notes.leave_out("it repeats the header")
-                elif record := read_record(value, rules, notes):
+                elif record := read(place, value):
                     yield place, value, record
             except Error as error:
                 raise Error(f"{self.label}, {place}: {error}") from None
